@@ -1,0 +1,38 @@
+"""Launch distributed training: `launcher.run("train.py", hosts="hostfile")`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import events
+    from .api import RunningJob, run, start
+    from .errors import JobFailed, LaunchError, RemoteError
+    from .once import once_per_machine
+    from .results import RankResult, Result, Verdict
+
+__version__ = "0.1.0"
+__all__ = [
+    "JobFailed", "LaunchError", "RankResult", "RemoteError", "Result", "RunningJob", "Verdict", "events",
+    "once_per_machine", "run", "start",
+]  # fmt: skip
+
+# Loaded on first use: a rank that wants only `once_per_machine` should not pay for the controller.
+_HOMES = {
+    "JobFailed": "errors", "LaunchError": "errors", "RemoteError": "errors", "RankResult": "results",
+    "Result": "results", "Verdict": "results", "RunningJob": "api", "run": "api", "start": "api",
+    "once_per_machine": "once",
+}  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "events":
+            return import_module(".events", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+        return getattr(import_module("." + _HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

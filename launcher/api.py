@@ -1,0 +1,168 @@
+"""The library. A job runs on a thread of its own, and touches none of the caller's signals, variables or children."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import inspect
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .control.exchange import StopRequest
+from .errors import JobFailed, LaunchError
+from .events import Event
+from .job import OPTIONS, Job, build
+from .node.protocol import PREPARE, Message
+from .options import Options, Path
+from .results import Result
+from .session import Session
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class RunningJob:
+    """A job in the background. Leaving its `with` block stops it, and so does the end of the program."""
+
+    def __init__(self, job: Job, check: bool, on_event: Callable[[Event], object] | None) -> None:
+        self._job, self._check, self._pid = job, check, os.getpid()
+        self._ended = threading.Event()
+        self._outcome: Result | BaseException
+        self._cause: BaseException | None = None
+        self._session: Session | None = None
+        if job.dry_run:
+            from .dry_run import dry_run
+
+            self._outcome = dry_run(job)
+            self.run_id: str = self._outcome.run_id
+            self._ended.set()
+            return
+        self._session = Session(job, on_event)
+        self.run_id = self._session.run_id
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._run, args=(self._session,), daemon=True, name="launch").start()
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Return the result. Raises JobFailed unless `check` is off, and TimeoutError with the job still running."""
+        if not self._wait(timeout):
+            raise TimeoutError(f"job {self.run_id} is still running after {timeout} s")
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        if self._check and not self._outcome.ok:
+            raise JobFailed(self._outcome) from self._cause
+        return self._outcome
+
+    def stop(self) -> None:
+        """Give the ranks `grace` to exit, kill the rest, and return once nothing is left."""
+        self._check = self._check and self.done  # a stop that was asked for is no failure to raise
+        self._post(lambda session: session.stop(StopRequest(0)))
+        if threading.current_thread().name != "launch-output":  # the job's end waits for on_event to return
+            self._wait(None)
+
+    def stacks(self) -> dict[int, str]:
+        """Return each running rank's Python stack, innermost call first."""
+        answers: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        self._post(lambda session: session.frontend.stacks(answers.put))
+        while not self.done:
+            try:
+                return {dump["rank"]: dump["text"] for dump in answers.get(timeout=0.1) if dump["rank"] >= 0}
+            except queue.Empty:
+                continue
+        return {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.stop()
+
+    def _post(self, action: Callable[[Session], object]) -> None:
+        if session := self._session:
+            session.loop.post(lambda: action(session))
+
+    def _wait(self, timeout: float | None) -> bool:
+        try:
+            return self._ended.wait(timeout)
+        except KeyboardInterrupt:
+            try:
+                self._post(lambda session: session.stop(StopRequest(signal.SIGINT)))
+                self._ended.wait()
+            except KeyboardInterrupt:
+                self._post(Session.kill)
+                self._ended.wait()
+            raise
+
+    def _run(self, session: Session) -> None:
+        try:
+            self._outcome = self._unpack(session.run(), session.frontend.returned)
+        except BaseException as error:
+            self._outcome = error
+        finally:
+            atexit.unregister(self._at_exit)
+            self._session = None
+            self._ended.set()
+
+    def _unpack(self, result: Result, returned: dict[int, bytearray]) -> Result:
+        verdict = result.verdict
+        preparing = verdict is not None and verdict.stage == "prepare"
+        if not callable(self._job.prepare if preparing else self._job.target):
+            return result
+        from . import functions
+
+        if verdict is None:
+            return dataclasses.replace(result, values=functions.values(returned, len(result.ranks)))
+        self._cause = functions.exception(returned.get(PREPARE if verdict.rank is None else verdict.rank), verdict)
+        return result
+
+
+def start(
+    target: Path | Callable[..., object],
+    args: Sequence[Any] = (),
+    *,
+    check: bool = True,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Unpack[Options],
+) -> RunningJob:
+    """Start a script or a function on every rank, and return at once. `on_event` is called on another thread."""
+    if target is None:
+        raise LaunchError("expected a script to run, or a function.")
+    return RunningJob(build(target, args, options), check, on_event)
+
+
+def run(
+    target: Path | Callable[..., object],
+    args: Sequence[Any] = (),
+    *,
+    check: bool = True,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Run a script or a function on every rank, and return once nothing of the job is left.
+
+    The options are those of `launch`, with underscores. A failed job raises JobFailed, unless `check` is off.
+    """
+    with start(target, args, check=check, on_event=on_event, **options) as job:
+        return job.wait()
+
+
+def _spell_out_options(function: Any) -> None:
+    """Notebooks complete keywords from the signature, and do not read `Unpack`."""
+    signature = inspect.signature(function)
+    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Job, name)) for name in OPTIONS]
+    function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])
+
+
+_spell_out_options(run)
+_spell_out_options(start)

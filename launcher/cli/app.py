@@ -1,0 +1,119 @@
+"""The typer application: help and completion for every command, and the commands that start no job."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from ..job import OPTIONS, Option, flag
+from ..slurm.batch import BATCH_OPTIONS
+from . import explaining, jobs
+from .commands import CHECK_OPTIONS
+from .dialects import deepspeed, torchrun
+
+_ABOUT = "Run distributed training on one machine or many. When it fails, get one verdict and nothing left running."
+_EXAMPLES = """Examples:
+
+launch --nproc-per-node 8 train.py --lr 3e-4
+
+launch --hosts hostfile --prepare make_cache.py --prepare-dir cache train.py
+
+launch torchrun --nnodes 2 --node-rank 0 --master-addr node1 train.py
+
+launch sbatch --nnodes 4 --gpus-per-node 8 --time 2h --wait train.py
+
+launch explain slurm-1234.out"""
+
+app = typer.Typer(
+    help=_ABOUT, epilog=_EXAMPLES, no_args_is_help=True, pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)  # fmt: skip
+
+
+def _signature(tables: tuple[Mapping[str, Option], ...], script: bool) -> inspect.Signature:
+    parameters, taken = [], set()
+    if script:
+        argument = typer.Argument(
+            None, metavar="SCRIPT [ARGS]...", help="All after SCRIPT is its own.", show_default=False
+        )
+        parameters.append(
+            inspect.Parameter("words", inspect.Parameter.KEYWORD_ONLY, default=argument, annotation=list[str])
+        )
+    for number, table in enumerate(tables):
+        for name, option in table.items():
+            spellings = [each for each in (flag(name), *option.aliases) if each not in taken]
+            taken.update(spellings)
+            if flag(name) in spellings:
+                kind = str if option.metavar else bool
+                default = typer.Option(
+                    None if option.metavar else False, *spellings, metavar=option.metavar or " ",
+                    help=option.help.replace("[", r"\["), rich_help_panel=option.group, show_default=False,
+                )  # fmt: skip
+                key = f"{name}_{number}"
+                parameters.append(
+                    inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+                )
+    return inspect.Signature(parameters)
+
+
+def _describe(register: Callable[..., Any], tables: tuple[Mapping[str, Option], ...], script: bool = True) -> None:
+    """Declare options that `flags.read` parses, so that they have help and completion."""
+
+    def declared(**_: object) -> None:
+        pass
+
+    signature = _signature(tables, script)
+    declared.__signature__ = signature  # type: ignore[attr-defined]
+    declared.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    register(declared)
+
+
+_VERSION = {"version": Option("Options", "", bool, "Show the version and exit.")}
+_describe(app.callback(subcommand_metavar="SCRIPT [ARGS]... | COMMAND [ARGS]..."), (_VERSION, OPTIONS), script=False)
+_describe(app.command("run", help="Run a script on every rank. The default command.", epilog=_EXAMPLES), (OPTIONS,))
+_describe(
+    app.command("check", help="Connect to every host and check it; start nothing."), (CHECK_OPTIONS, OPTIONS), False
+)
+_describe(app.command("torchrun", help="Run a torchrun command line, unchanged."), (torchrun.FLAGS, OPTIONS))
+_describe(app.command("deepspeed", help="Run a deepspeed command line, unchanged."), (deepspeed.FLAGS, OPTIONS))
+_describe(app.command("sbatch", help="Submit the same job to Slurm."), (BATCH_OPTIONS, OPTIONS))
+
+Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Its id, or the end of it. Default: the only one.")]
+
+
+@app.command()
+def explain(
+    files: Annotated[
+        list[str] | None, typer.Argument(help="Logs or a report; - is stdin. Default: the last run.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON, or null.")] = False,
+) -> None:
+    """Give the verdict for a saved log or report."""
+    explaining.explain(files or [], as_json)
+
+
+@app.command()
+def ps() -> None:
+    """List your jobs that were started on this machine."""
+    jobs.ps()
+
+
+@app.command()
+def stacks(run: Run = None) -> None:
+    """Show where each rank of a running job is."""
+    jobs.stacks(run)
+
+
+@app.command()
+def stop(run: Run = None) -> None:
+    """Stop a running job, and wait until it is gone."""
+    jobs.stop(run)
+
+
+def invoke(words: list[str]) -> int:
+    try:
+        app(words, prog_name="launch")
+    except SystemExit as leaving:
+        return int(leaving.code or 0)
+    return 0

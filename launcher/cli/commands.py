@@ -1,0 +1,146 @@
+"""The commands that start or check a job. Each takes the words after its name, and returns the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+
+from ..control.controller import Controller
+from ..control.exchange import StopRequest
+from ..errors import LaunchError
+from ..job import OPTIONS, Job, Option, build
+from ..results import Result
+from ..session import Session
+from ..values import suggest, switch
+from . import flags
+
+CHECK_OPTIONS = {"json": Option("Output", "", switch, "Print JSON, not a table.")}
+
+
+def run(words: list[str]) -> int:
+    try:
+        line = flags.read(words, OPTIONS)
+    except flags.UnknownFlag as error:
+        from .dialects import owner_of
+
+        if peer := owner_of(error.word):
+            raise LaunchError(f"{error.word} is {peer}'s option. Put launch in front: launch {peer} ...") from None
+        raise
+    script = _script(line)
+    if not (line.options[0].keys() & {"module", "no_python"} or os.path.exists(script) or "." in script):
+        commands = ("check", "torchrun", "deepspeed", "sbatch", "explain", "ps", "stacks", "stop")
+        if script.startswith("python"):
+            raise LaunchError(f"leave out {script}: launch starts the interpreter. --python picks another.")
+        if hint := suggest(script, commands):
+            raise LaunchError(f"there is no script {script}.{hint} A command comes before its options.")
+    return _launch(build(script, line.args, line.options[0]))
+
+
+def torchrun(words: list[str]) -> int:
+    from .dialects import torchrun
+
+    line = flags.read(words, torchrun.FLAGS, OPTIONS, abbreviate=True)
+    return _launch(build(_script(line), line.args, *torchrun.translate(line.options[0], line.options[1], os.environ)))
+
+
+def deepspeed(words: list[str]) -> int:
+    from .dialects import deepspeed
+
+    line = flags.read(words, deepspeed.FLAGS, OPTIONS, abbreviate=True)
+    job = build(_script(line), line.args, *deepspeed.translate(line.options[0], line.options[1], os.environ))
+    with deepspeed.pid_file() if line.options[0].get("save_pid") and not job.dry_run else contextlib.nullcontext():
+        return _launch(job)
+
+
+def check(words: list[str]) -> int:
+    from . import findings
+
+    line = flags.read(words, OPTIONS, CHECK_OPTIONS)
+    if line.script:
+        raise LaunchError(f"launch check takes options only, not {line.script}. For a hostfile, add --hosts.")
+    job = build(None, (), line.options[0])
+    if job.dry_run:
+        return _launch(job)
+    session = Session(job)
+    result = _attend(session)
+    nodes = session.frontend.machine.roster.nodes if isinstance(session.frontend, Controller) else []
+    found = findings.collect(nodes, result, job.min_shm)
+    print(json.dumps(found, indent=1) + "\n" if line.options[1] else findings.as_table(found), end="", flush=True)
+    if result.verdict:
+        from ..console.text import verdict_text
+
+        sys.stderr.write(verdict_text(result.verdict))
+    return result.exit_code
+
+
+def sbatch(words: list[str]) -> int:
+    from ..slurm import batch, follow
+
+    line = flags.read(words, OPTIONS, batch.BATCH_OPTIONS)
+    job = build(_script(line), line.args, line.options[0])
+    composed = batch.compose(job, *line.options)
+    if job.dry_run:
+        sys.stdout.buffer.write(os.fsencode(composed.script))
+        return 0
+    if job.mode == "script" and not job.setup and not os.path.exists(os.path.join(job.cwd, job.title)):
+        raise LaunchError(f"there is no script {os.path.join(job.cwd, job.title)}. Nothing was submitted.")
+    job_id = batch.submit(composed)
+    waiting = "wait" in line.options[1]
+    try:
+        log = follow.log_path(job_id, follow.describe(job_id))
+        print(f"Submitted batch job {job_id}\nlog: {log}", file=sys.stderr if waiting else sys.stdout, flush=True)
+        return follow.follow(job_id, log) if waiting else 0
+    except KeyboardInterrupt:
+        print(f"\nlaunch: detached, and job {job_id} goes on. To end it: scancel {job_id}", file=sys.stderr)
+        return 130
+
+
+def _script(line: flags.Line) -> str:
+    if line.script is None:
+        raise LaunchError("there is no script to run. Usage: launch [OPTIONS] SCRIPT [ARGS...]")
+    return line.script
+
+
+def _launch(job: Job) -> int:
+    if job.dry_run:
+        from ..dry_run import dry_run
+
+        return dry_run(job).exit_code
+    return _attend(Session(job)).exit_code
+
+
+def _attend(session: Session) -> Result:
+    """Run the job with this process's signals as its controls."""
+    job, frontend, loop = session.job, session.frontend, session.loop
+    interrupts = 0
+
+    def handle(number: int) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if job.requeue and number == job.requeue_signal != signal.SIGTERM:
+            session.stop(StopRequest(number, warning=True))
+        elif number in (signal.SIGUSR1, signal.SIGUSR2) and number not in job.dialect.stop_signals:
+            frontend.relay(number)
+        elif number == signal.SIGTSTP:
+            frontend.suspend()
+        elif interrupts > 1:
+            session.kill()
+        else:
+            session.stop(StopRequest(number))
+
+    usual = (
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGQUIT,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+        signal.SIGTSTP,
+    )
+    for number in {*usual, *job.dialect.stop_signals}:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
+            loop.on_signal(number, handle)
+    return session.run()

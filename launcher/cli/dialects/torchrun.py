@@ -1,0 +1,181 @@
+"""`launch torchrun`: every flag of torch 2.13, and its PET_ variable."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ... import values as v
+from ...errors import LaunchError
+from ...job import Dialect, Option, flag, parse_option
+
+
+def _flag(metavar: str, help: str, *aliases: str) -> Option:
+    return Option("torchrun", metavar, str, help, aliases)
+
+
+_IDLE = "No effect: "
+FLAGS = {
+    "nnodes": _flag("N|MIN:MAX", "Nodes in the job."),
+    "nproc_per_node": _flag("N", "A number, gpu, cpu or auto. Default: 1."),
+    "rdzv_backend": _flag("NAME", "static or c10d."),
+    "rdzv_endpoint": _flag("HOST:PORT", "Where the nodes meet."),
+    "rdzv_id": _flag("ID", "Nodes with another id are turned away."),
+    "rdzv_conf": _flag("K=V,...", "timeout, join_timeout, last_call_timeout and is_host."),
+    "standalone": _flag("", "One node, on a free port."),
+    "max_restarts": _flag("N", "Restarts of the whole job."),
+    "monitor_interval": _flag("SECONDS", _IDLE + "launch does not poll."),
+    "start_method": _flag("NAME", _IDLE + "each rank is a new interpreter; see --preload."),
+    "event_log_handler": _flag("NAME", _IDLE + "see --report."),
+    "role": _flag("NAME", "Becomes ROLE_NAME."),
+    "module": _flag("", "SCRIPT is a module.", "-m"),
+    "no_python": _flag("", "SCRIPT is a program."),
+    "run_path": _flag("", "Run SCRIPT as a Python file, whatever --module and --no-python say."),
+    "log_dir": _flag("DIR", "A file for each rank and attempt."),
+    "redirects": _flag("0-3", "Send these streams to the log files only.", "-r"),
+    "tee": _flag("0-3", "Send these streams to the log files too.", "-t"),
+    "local_ranks_filter": _flag("RANKS", "Show only these local ranks."),
+    "duplicate_stdout_filters": _flag("TEXTS", _IDLE + "grep the files in --log-dir."),
+    "duplicate_stderr_filters": _flag("TEXTS", _IDLE + "grep the files in --log-dir."),
+    "node_rank": _flag("N", "This node's number."),
+    "master_addr": _flag("HOST", "Node 0's address."),
+    "master_port": _flag("PORT", "Node 0's port."),
+    "local_addr": _flag("HOST", "On the first node, the ranks' MASTER_ADDR."),
+    "logs_specs": _flag("NAME", "Refused: use --log-dir."),
+    "numa_binding": _flag("MODE", "node, socket, exclusive or core-complex."),
+    "signals_to_handle": _flag("SIGNALS", "These stop the job, and reach the ranks as themselves."),
+    "shutdown_timeout": _flag("SECONDS", "As --grace."),
+    "virtual_local_rank": _flag("", "Each rank sees one GPU, and LOCAL_RANK=0."),
+}
+
+
+def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], Dialect]:
+    given = {name: value for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
+    if "logs_specs" in given:
+        raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
+    notes = [
+        f"{flag(name)} has no effect: {FLAGS[name].help.removeprefix(_IDLE)}"
+        for name in given
+        if FLAGS[name].help.startswith(_IDLE)
+    ]
+    options = {
+        "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),
+        "max_restarts": given.get("max_restarts"),
+        "module": given.get("module") and not given.get("run_path"),
+        "no_python": given.get("no_python") and not given.get("run_path"),
+        "python": environ.get("PYTHON_EXEC"),
+        "bind": given.get("numa_binding"),
+        "grace": given.get("shutdown_timeout", environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")),
+    }
+    names = given.get("signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(",")
+    dialect = Dialect(
+        spares=False,
+        allocation=False,
+        role=given.get("role", "default"),
+        fill_local_rank=True,
+        virtual_local_rank=bool(given.get("virtual_local_rank")),
+        stop_signals=tuple(parse_option("signals_to_handle", v.signal_number, name) for name in names),
+    )
+    dialect = _rendezvous(given, options, dialect, notes, by_ssh="hosts" in own)
+    dialect = _logs(given, options, dialect, notes)
+    return {**options, **own}, dialect._replace(notes=tuple(notes))
+
+
+def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, option in FLAGS.items():
+        value = environ.get(variable := "PET_" + name.upper(), "")
+        if option.metavar:
+            found[name] = value
+        elif not re.fullmatch(r"\d*|true|false", value.lower()):
+            raise LaunchError(f"{variable} is {value!r}: expected 0 or 1.")
+        elif value.lower().strip("0") not in ("", "false"):
+            found[name] = True
+    return found
+
+
+def _rendezvous(
+    given: dict[str, Any], options: dict[str, Any], dialect: Dialect, notes: list[str], by_ssh: bool
+) -> Dialect:
+    def unused(why: str, *names: str) -> None:
+        notes.extend(f"{flag(name)} has no effect {why}" for name in names if given.pop(name, None) is not None)
+
+    if given.get("standalone"):
+        unused(
+            "with --standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "master_addr", "master_port", "node_rank"
+        )
+    backend = given.get("rdzv_backend", "static")
+    if backend not in ("static", "c10d"):
+        raise LaunchError(
+            f"--rdzv-backend {backend} is not supported. Use c10d, with the first node as --rdzv-endpoint."
+        )
+    nodes = parse_option("nnodes", v.node_range, given.get("nnodes", 1))
+    if given.get("standalone") and nodes[0] > 1:
+        raise LaunchError("--standalone is for one node. Drop it, or --nnodes.")
+    address, port = given.get("master_addr"), given.get("master_port")
+    if "rdzv_endpoint" in given:
+        unused("with --rdzv-endpoint", "master_addr", "master_port")
+        endpoint = re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d+))?", given["rdzv_endpoint"].strip())
+        if not endpoint:
+            raise LaunchError(f"--rdzv-endpoint {given['rdzv_endpoint']!r}: expected HOST or HOST:PORT.")
+        address, port = endpoint[1], endpoint[2] or (29400 if backend == "c10d" else None)
+    named = given.get("rdzv_id", "none" if address or port or nodes[1] > 1 or backend == "c10d" else "")
+    dialect = dialect._replace(rdzv_id=named)
+    if backend == "c10d":
+        unused("with c10d, where the first node is the endpoint and the rest go by name", "node_rank")
+    if by_ssh or nodes[1] == 1 or given.get("standalone"):
+        if given.get("node_rank", "0") != "0":
+            raise LaunchError(f"--node-rank {given['node_rank']} needs a larger --nnodes, and no --hosts.")
+        kept = {"master_addr": given.get("local_addr", address), "master_port": port}
+        options.update(kept if backend == "static" else {"master_addr": given.get("local_addr")})
+        options["nnodes"] = given.get("nnodes") if by_ssh else None
+    else:
+        if backend == "c10d" and not address:
+            raise LaunchError("--rdzv-backend c10d on several nodes needs --rdzv-endpoint HOST:PORT.")
+        options.update(master_addr=address or "127.0.0.1", master_port=port)
+        options.update(
+            {"nnodes": nodes} if backend == "c10d" else {"nnodes": nodes[1], "node_rank": given.get("node_rank", 0)}
+        )
+        dialect = dialect._replace(meet=backend == "c10d", local_addr=given.get("local_addr"))
+    for pair in filter(None, given.get("rdzv_conf", "").split(",")):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise LaunchError(f"--rdzv-conf {pair!r}: expected KEY=VALUE.")
+        if key == ("join_timeout" if backend == "c10d" else "timeout"):
+            options["connect_timeout"] = value
+        elif key == "last_call_timeout":
+            dialect = dialect._replace(last_call=parse_option("rdzv_conf", v.duration, value))
+        elif key == "is_host":
+            dialect = dialect._replace(is_host=value.lower() in ("1", "true", "t", "yes", "y"))
+        else:
+            notes.append(f"--rdzv-conf {key} has no effect; --node-timeout says when a silent node is lost")
+    return dialect
+
+
+def _masks(name: str, text: str) -> dict[int | None, int]:
+    if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text):
+        raise LaunchError(f"{flag(name)} {text!r}: expected 0 to 3, or one for each local rank, as in 0:1,1:2.")
+    pairs = (part.rpartition(":") for part in text.split(","))
+    return {int(rank) if rank else None: int(mask) for rank, _, mask in pairs}
+
+
+def _logs(given: dict[str, Any], options: dict[str, Any], dialect: Dialect, notes: list[str]) -> Dialect:
+    redirects, tee = (_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
+    folder = given.get("log_dir")
+    if folder is None and any((*redirects.values(), *tee.values())):
+        import tempfile
+
+        folder = tempfile.mkdtemp(prefix="launch_logs_")
+        notes.append(f"the ranks' log files are in {folder}")
+    options["log_dir"] = None if folder == os.devnull else folder
+    hidden = {
+        rank: redirects.get(rank, redirects.get(None, 0)) & ~tee.get(rank, tee.get(None, 0))
+        for rank in (None, *redirects, *tee)
+    }
+    shown = given.get("local_ranks_filter")
+    return dialect._replace(
+        hidden=hidden if options["log_dir"] else {},
+        show_local_ranks=shown and parse_option("local_ranks_filter", v.numbers, shown),
+    )

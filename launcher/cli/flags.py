@@ -1,0 +1,72 @@
+"""Reads the options in front of a script, and leaves all that follows it untouched.
+
+One reader serves launch and both dialects, from tables. typer builds the help and completion from the same tables,
+but is not loaded to start a job: importing it takes longer than starting one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import LaunchError
+from ..job import Option, flag
+from ..values import suggest
+
+
+class HelpWanted(Exception):
+    pass
+
+
+class UnknownFlag(LaunchError):
+    def __init__(self, word: str, known: Sequence[str]) -> None:
+        hint = suggest(word.replace("_", "-"), known) or " See --help. A script's own options go after its name."
+        super().__init__(f"there is no option {word}.{hint}")
+        self.word = word
+
+
+class Line(NamedTuple):
+    """`options` holds one dictionary for each table."""
+
+    options: list[dict[str, Any]]
+    script: str | None
+    args: list[str]
+
+
+def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool = False) -> Line:
+    """An earlier table wins a clash. With `abbreviate`, the first table's flags may be cut short, as in argparse."""
+    known: dict[str, tuple[int, str, Option]] = {}
+    for number, table in enumerate(tables):
+        for name, option in table.items():
+            for spelling in (flag(name), *option.aliases):
+                known.setdefault(spelling.replace("_", "-"), (number, name, option))
+    found: list[dict[str, Any]] = [{} for _ in tables]
+    rest = list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if word in ("--help", "-h"):
+            raise HelpWanted
+        written, equals, value = word.partition("=")
+        if not word.startswith("--") and len(written) > 2 and word[:2] in known:
+            written, equals, value = word[:2], "=", word[2:]
+        spelling = written.replace("_", "-")
+        if abbreviate and spelling not in known and len(spelling) > 2:
+            longer = {entry[1]: each for each, entry in known.items() if each.startswith(spelling) and entry[0] == 0}
+            spelling = longer.popitem()[1] if len(longer) == 1 else spelling
+        if spelling not in known:
+            raise UnknownFlag(written, list(known))
+        number, name, option = known[spelling]
+        if not option.metavar:
+            if equals:
+                raise LaunchError(f"{written} is a switch, and takes no value.")
+            found[number][name] = True
+            continue
+        if not equals:
+            passes_flags = name in ("sbatch_option", "ssh_option", "launcher_args")
+            if not rest or (rest[0].replace("_", "-") in known and not passes_flags):
+                raise LaunchError(f"{written} needs a value: {written} {option.metavar}.")
+            value = rest.pop(0)
+        found[number][name] = [*found[number].get(name, ()), value] if option.repeats else value
+    return Line(found, rest[0] if rest else None, rest[1:])

@@ -1,0 +1,1 @@
+"""All that the user sees: prefixed streams, progress and verdicts."""

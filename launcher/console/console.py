@@ -1,0 +1,262 @@
+"""The one owner of the terminal: ranks' lines behind their prefixes, and the launcher's own words on stderr."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from ..events import AttemptFailed, Event, Finished, Notice, Output
+from ..job import Job
+from ..node.loop import Loop
+from ..node.protocol import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
+from .dedup import Dedup
+from .lines import Lines
+from .logfiles import LogFiles
+from .screen import Screen
+from .sink import HIGH_WATER, Stream, Worker
+from .text import printable, verdict_text
+
+BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
+_UNFINISHED = 128 << 20  # bytes in lines that have no end yet, over all ranks
+_HELPERS = {PREPARE: "prepare", PRELOAD: "preload", SETUP: "setup"}
+_COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
+
+
+class _Source(Lines):
+    """One stream of one process."""
+
+    __slots__ = ("bar_shown", "host", "kind", "prefix", "rank", "shown")
+
+    def __init__(self, host: str, rank: int, kind: int, prefix: bytes, shown: bool) -> None:
+        super().__init__()
+        self.host, self.rank, self.kind, self.prefix, self.shown = host, rank, kind, prefix, shown
+        self.bar_shown = -math.inf
+
+
+class Console:
+    def __init__(self, job: Job, run_id: str, loop: Loop, on_event: Callable[[Event], object] | None) -> None:
+        self._job, self._run_id, self._loop, self._on_event = job, run_id, loop, on_event
+        self.on_closed_output: Callable[[], object] = lambda: None
+        self._workers: list[Worker] = []
+        out, err = Stream(sys.stdout), Stream(sys.stderr)
+        self._streams = {STDOUT: out, STDERR: err}
+        err.worker = self._new_worker()
+        out.worker = err.worker if out.same_as(err) else self._new_worker()
+        out.on_closed = err.on_closed = lambda: self.on_closed_output()
+        # What a pipe's reader prints, as tee does, would land in the middle of the redrawn rows.
+        piped = out.fd >= 0 and stat.S_ISFIFO(os.fstat(out.fd).st_mode)
+        self.live = err.coloured and not piped and job.debug_rank is None
+        self._screen = Screen(err)
+        self._logs = LogFiles(job.log_dir, self._new_worker(), self._warn_from_thread) if job.log_dir else None
+        self._listener = self._new_worker() if on_event else None
+        self._dedups = {kind: Dedup() for kind in self._streams} if job.dedup else {}
+        self._sources: dict[tuple[str, int, int], _Source] = {}
+        self._with_bars: dict[_Source, None] = {}
+        self._progress: Callable[[], str] | None = None
+        self._attempt = self._unfinished = 0
+        self._ticking = self._mid_line = False
+
+    def _new_worker(self) -> Worker:
+        self._workers.append(Worker(lambda: self._loop.post(lambda: None)))
+        return self._workers[-1]
+
+    def _warn_from_thread(self, text: str) -> None:
+        self._loop.post(lambda: self.emit(Notice(text, warning=True)))
+
+    @property
+    def congested(self) -> bool:
+        return any(worker.backlog > HIGH_WATER for worker in self._workers)
+
+    def begin_attempt(self, run_id: str, attempt: int, world: int) -> None:
+        if attempt != self._attempt:
+            self.flush()
+        self._run_id, self._attempt = run_id, attempt
+        for dedup in self._dedups.values():
+            dedup.everyone = len(self._job.show_ranks or range(world))
+
+    def output(self, host: str, rank: int, local: int, kind: int, data: bytes) -> None:
+        source = self._sources.get((host, rank, kind)) or self._add_source(host, rank, local, kind)
+        if rank == self._job.debug_rank:
+            self._show_at_once(source, data)
+        before = len(source.partial)
+        self._put(source, source.feed(data))
+        self._unfinished += len(source.partial) - before
+        if source.bars:
+            self._with_bars[source] = None
+            self._tick_soon()
+        if self._unfinished > _UNFINISHED:
+            self._end(max(self._sources.values(), key=lambda each: len(each.partial)))
+
+    def end_of(self, host: str, rank: int) -> None:
+        for kind in self._streams:
+            if source := self._sources.get((host, rank, kind)):
+                self._end(source)
+
+    def emit(self, event: Event) -> None:
+        coloured = self._streams[STDERR].coloured
+        if isinstance(event, Notice) and (event.warning or not self._job.quiet):
+            lead = "launch: warning:" if event.warning else "launch:"
+            self.say(
+                (f"\x1b[{'1;33' if event.warning else '1'}m{lead}\x1b[0m" if coloured else lead)
+                + f" {printable(event.text)}\n"
+            )
+        elif isinstance(event, AttemptFailed):
+            self.flush()
+            self.say(verdict_text(event.verdict, coloured=coloured) + "\n")
+        elif isinstance(event, Finished) and event.result.verdict and event.result.verdict.signal != "SIGPIPE":
+            self.say(verdict_text(event.result.verdict, event.result.report, coloured))
+        if self._listener:
+            self._listener.put(functools.partial(self._deliver, [event]))
+
+    def say(self, text: str) -> None:
+        self._release(math.inf)
+        self._write(STDERR, text.encode(errors="backslashreplace"))
+
+    def progress(self, line: Callable[[], str] | None) -> None:
+        self._progress = line if self.live and not self._job.quiet else None
+        if self._progress:
+            self._tick_soon()
+
+    def flush(self) -> None:
+        for source in self._sources.values():
+            self._end(source)
+        self._sources.clear()
+        self._progress = None
+        self._release(math.inf)
+        self._screen.show([])
+
+    def suspend(self) -> None:
+        self._screen.show([])
+        deadline = time.monotonic() + 0.2
+        while self._streams[STDERR].worker.backlog and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    @property
+    def backlog(self) -> int:
+        return sum(worker.backlog for worker in self._workers)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        for worker in self._workers:
+            worker.join(0 if worker.backlog else 1)
+
+    def _add_source(self, host: str, rank: int, local: int, kind: int) -> _Source:
+        job, dialect = self._job, self._job.dialect
+        prefix = f"[{host}:{_HELPERS.get(rank, rank)}]"
+        if self._streams[kind].coloured:
+            prefix = f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{prefix}\x1b[0m"
+        hidden = rank >= 0 and (
+            (job.show_ranks is not None and rank not in job.show_ranks)
+            or (dialect.show_local_ranks is not None and local not in dialect.show_local_ranks)
+            or dialect.hidden.get(local, dialect.hidden.get(None, 0)) & (1 if kind == STDOUT else 2)
+        )
+        source = _Source(host, rank, kind, b"" if job.no_prefix else os.fsencode(prefix + " "), not hidden)
+        self._sources[host, rank, kind] = source
+        return source
+
+    def _end(self, source: _Source) -> None:
+        self._unfinished -= len(source.partial)
+        self._put(source, source.flush())
+
+    def _prefix(self, source: _Source) -> bytes:
+        if not self._job.timestamps:
+            return source.prefix
+        now = time.time()
+        return b"%s.%03d %s" % (time.strftime("%H:%M:%S", time.localtime(now)).encode(), now % 1 * 1000, source.prefix)
+
+    def _put(self, source: _Source, block: bytes, on_screen: bool = True) -> None:
+        if not block:
+            return
+        if source in self._with_bars and not source.bars:
+            del self._with_bars[source]
+            if self.live:
+                self._redraw()
+        if self._logs:
+            name = (
+                f"attempt-{self._attempt}/rank-{source.rank}"
+                if source.rank >= 0
+                else f"{_HELPERS.get(source.rank)}-{source.host}"
+            )
+            self._logs.write(f"{self._run_id}/{name}.log", block)
+        if self._listener:
+            rank, stream = source.rank if source.rank >= 0 else None, "stdout" if source.kind == STDOUT else "stderr"
+            events = (
+                Output(source.host, rank, stream, line) for line in block[:-1].decode(errors="replace").split("\n")
+            )
+            self._listener.put(functools.partial(self._deliver, events), len(block))
+        if not on_screen or not source.shown or source.rank == self._job.debug_rank:
+            return
+        prefix = self._prefix(source)
+        if self._dedups and source.rank >= 0:
+            self._dedups[source.kind].add(source.rank, prefix, block, self._loop.now)
+            self._release(self._loop.now)
+            self._tick_soon()
+        elif prefix:
+            self._write(
+                source.kind, b"".join((prefix, memoryview(block.replace(b"\n", b"\n" + prefix))[: -len(prefix)]))
+            )
+        else:
+            self._write(source.kind, block)
+
+    def _show_at_once(self, source: _Source, data: bytes) -> None:
+        """A debugger's prompt has no newline to wait for."""
+        prefix = self._prefix(source)
+        text = prefix * (not self._mid_line) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+        self._streams[source.kind].write(text)
+        self._mid_line = not data.endswith(b"\n")
+
+    def typed(self) -> None:
+        """The terminal has echoed the user's Enter."""
+        self._mid_line = self._mid_line and not (os.isatty(0) and self._streams[STDOUT].terminal)
+
+    def _write(self, kind: int, lines: bytes) -> None:
+        stream = self._streams[kind]
+        if self._mid_line and lines:
+            self._mid_line = False
+            self._streams[STDOUT].write(b"\n")
+        stream.write(self._screen.around(lines) if self.live and stream.terminal and lines else lines)
+
+    def _release(self, now: float) -> None:
+        for kind, dedup in self._dedups.items():
+            self._write(kind, b"".join(dedup.release(now)))
+
+    def _tick_soon(self) -> None:
+        if not self._ticking:
+            self._ticking = True
+            self._loop.later(0.1, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        now = self._loop.now
+        self._release(now)
+        self._with_bars = {source: None for source in self._with_bars if source.bars}
+        for source in self._with_bars:
+            if now >= source.bar_shown + BAR_PERIOD and not self.congested:
+                source.bar_shown = now
+                self._put(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
+        if self.live and not self.congested:
+            self._redraw()
+        if self._with_bars or self._progress or any(dedup.holding for dedup in self._dedups.values()):
+            self._tick_soon()
+
+    def _redraw(self) -> None:
+        sources = sorted((source for source in self._with_bars if source.shown), key=lambda source: source.rank)
+        rows = [source.prefix + source.bars[row] for source in sources for row in sorted(source.bars, reverse=True)]
+        if self._progress:
+            rows.append(os.fsencode(f"\x1b[2m{'|/-+'[int(self._loop.now * 8) % 4]} {self._progress()}"))
+        self._screen.show(rows)
+
+    def _deliver(self, events: Iterable[Event]) -> None:
+        for event in events:
+            try:
+                if self._on_event:
+                    self._on_event(event)
+            except BaseException as error:
+                self._warn_from_thread(f"on_event raised {type(error).__name__}: {error}. It gets no more events.")
+                self._on_event = None

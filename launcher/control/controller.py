@@ -1,0 +1,145 @@
+"""The controller's loop: it feeds the state machine what the links bring, and carries out what that decides."""
+
+from __future__ import annotations
+
+import functools
+import signal
+from collections.abc import Callable
+
+from ..console.console import Console
+from ..diagnosis.hosts import Problem
+from ..events import AttemptFailed, Notice
+from ..hosts.ranges import fold
+from ..job import Job
+from ..links import connector_for
+from ..links.connector import Arrival
+from ..node.loop import Loop
+from ..node.protocol import Message, encode
+from ..plan import Plan
+from ..results import Result, to_report
+from ..values import show_duration
+from .exchange import Action, Connect, Dismiss, Send, StopRequest
+from .frontend import Frontend, Wire
+from .machine import Machine
+from .spec import beat_period
+
+_DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
+_BEAT = encode({"type": "beat"})
+
+
+class Controller(Frontend):
+    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
+        super().__init__(job, plan, run_id, loop, console)
+        self.machine = Machine(job, plan, run_id)
+        self.connector = connector_for(job, plan, loop)
+        self.connector.on_arrival, self.connector.on_failure = self._arrived, self._failed
+        self.connector.on_notice = console.emit
+        self.on_signalled: Callable[[StopRequest], object] = self.stop
+        self._reported = "", 0.0
+
+    def run(self) -> Result:
+        self.loop.every(beat_period(self.job), self._beat)
+        while True:
+            for action in self.machine.step(self.loop.now):
+                self._perform(action)
+            if self.machine.result:
+                return self.machine.result
+            self._repay()
+            self._show_progress()
+            self.loop.turn(self.machine.exchange.wake - self.loop.now)
+
+    def announce(self, result: Result) -> None:
+        """Give the nodes that were started on their own the job's result."""
+        self._tell_peers({"type": "finish", "report": to_report(result)})
+
+    def close(self) -> None:
+        super().close()
+        self.connector.on_arrival = lambda arrival: arrival.channel.close()
+        self.connector.on_failure = lambda *_: None
+        self.connector.close()
+
+    def stop(self, request: StopRequest) -> None:
+        self.machine.request_stop(request)
+
+    def kill(self) -> None:
+        self.machine.kill()
+
+    def relay(self, number: int) -> None:
+        self.machine.relay(number)
+
+    def status(self) -> Message:
+        active = self.machine.roster.active
+        hosts = fold(node.label for node in active)
+        return {"stage": self.machine.stage, "hosts": hosts, "ranks": sum(len(node.ranks) for node in active)}
+
+    def _perform(self, action: Action) -> None:
+        if isinstance(action, Connect):
+            self.connector.open(action.node)
+        elif isinstance(action, Send):
+            if wire := self.wires.get(action.node):
+                self._send(wire, action.message)
+        elif isinstance(action, Dismiss):
+            self.wires.pop(action.node, None)
+            self.connector.drop(action.node)
+        else:
+            event = action.event
+            self.console.emit(event)
+            if isinstance(event, Notice):
+                self._tell_peers({"type": "notice", "text": event.text, "warning": event.warning})
+            elif isinstance(event, AttemptFailed):
+                self._tell_peers({"type": "failed", "attempt": event.attempt, "verdict": vars(event.verdict)})
+
+    def _tell_peers(self, message: Message) -> None:
+        for wire in self.wires.values() if self.plan.meeting else ():
+            if not wire.trusted:
+                wire.channel.send(message)
+
+    def _arrived(self, arrival: Arrival) -> None:
+        host = self.plan.hosts[arrival.node]
+        wire = self.wires[arrival.node] = Wire(arrival.channel, arrival.label or host.label, not arrival.briefed)
+        arrival.channel.on_frame = functools.partial(self._on_frame, arrival.node, wire)
+        if not arrival.briefed:
+            self._briefing.send(arrival.channel, host, arrival.missing)
+        self.machine.linked(arrival.node, wire.label)
+
+    def _failed(self, index: int, problem: Problem) -> None:
+        self.machine.lose(index, problem, self.loop.now)
+
+    def _on_frame(self, index: int, wire: Wire, kind: int, rank: int, body: bytes) -> None:
+        if message := self._take(wire, kind, rank, body):
+            if message["type"] != "signalled":
+                self.machine.receive(index, message, self.loop.now)
+            elif message["number"] == signal.SIGKILL:  # a second Ctrl-C on that node
+                self.kill()
+            else:
+                self.on_signalled(StopRequest(message["number"] % 128, wire.label))
+
+    def _beat(self) -> None:
+        limit = self.job.node_timeout
+        for index, wire in list(self.wires.items()):
+            if not wire.paused and self.loop.now - wire.channel.heard > limit:
+                fix = (
+                    "Check that host and its network. It ends its own ranks. If it was only slow, raise --node-timeout."
+                )
+                self._failed(index, Problem("host-lost", f"it was silent for {show_duration(limit)}", fix))
+            elif self._suspending is None and not wire.channel.backed_up:
+                wire.channel.write(_BEAT)
+
+    def _show_progress(self) -> None:
+        machine = self.machine
+        stage, pending, elapsed = machine.stage, machine.exchange.pending, self.loop.now - machine.stage_began
+        if stage not in _DOING or not pending:
+            self.console.progress(None)
+            return
+
+        def line() -> str:
+            return f"{_DOING[stage]} {fold(node.label for node in pending)} ({show_duration(round(elapsed))})"
+
+        self.console.progress(line)
+        # Where nothing can be redrawn, a line now and then: soon at first, then less often.
+        last = self._reported[1] if self._reported[0] == stage and self._reported[1] <= elapsed else 0
+        if elapsed >= (last + min(max(last, 30), 300) if last else 10):
+            self._reported = stage, elapsed
+            self._tell_peers({"type": "notice", "text": "still " + line(), "warning": False})
+            if not self.console.live:
+                self.console.emit(Notice("still " + line()))

@@ -1,0 +1,127 @@
+"""The state machine's only contact with the world: what it has heard, and what it wants done.
+
+Stages are generators that yield whenever they need more news. Time is whatever the caller last said it was.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from typing import NamedTuple, TypeVar
+
+from ..diagnosis.hosts import Problem
+from ..events import Event, Notice
+from ..node.protocol import Message
+from ..results import Verdict
+from .roster import Node, Roster
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+
+
+class Connect(NamedTuple):
+    node: int
+
+
+class Send(NamedTuple):
+    node: int
+    message: Message
+
+
+class Dismiss(NamedTuple):
+    node: int
+
+
+class Emit(NamedTuple):
+    event: Event
+
+
+Action = Connect | Send | Dismiss | Emit
+
+
+class StopRequest(NamedTuple):
+    """`origin` is the host that got the signal, unless the launcher did. 0 is a call of `stop()`."""
+
+    signal: int
+    origin: str = ""
+    warning: bool = False  # Slurm's notice that time is running out
+
+
+class Stopped(Exception):
+    pass
+
+
+class Failed(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class Exchange:
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.now = 0.0
+        self.wake = math.inf
+        self.actions: list[Action] = []
+        self.stop: StopRequest | None = None
+        self.pending: dict[Node, None] = {}  # whose answer is awaited
+        self.losses = 0
+        self._expected = ""
+        self._replies: dict[Node, Message] = {}
+
+    def send(self, node: Node, kind: str, **fields: object) -> None:
+        if node.linked:
+            self.actions.append(Send(node.index, {"type": kind, **fields}))
+
+    def emit(self, event: Event) -> None:
+        self.actions.append(Emit(event))
+
+    def say(self, text: str, warning: bool = False) -> None:
+        self.emit(Notice(text, warning))
+
+    def answer(self, node: Node, message: Message) -> None:
+        if message["type"] == self._expected and node in self.pending:
+            del self.pending[node]
+            self._replies[node] = message
+
+    def lose(self, node: Node, problem: Problem) -> None:
+        self.losses += 1
+        node.problem = node.problem or problem
+        self.dismiss(node)
+
+    def dismiss(self, node: Node) -> None:
+        self.pending.pop(node, None)
+        if node.linked:
+            node.linked = False
+            self.actions.append(Dismiss(node.index))
+
+    def pause(self, deadline: float, stoppable: bool = True) -> Step[None]:
+        """Wait for any news, or for the deadline."""
+        if not (stoppable and self.stop):
+            self.wake = deadline
+            yield
+        if stoppable and self.stop:
+            raise Stopped
+
+    def until(self, done: Callable[[], object], timeout: float = math.inf, stoppable: bool = True) -> Step[None]:
+        deadline = self.now + timeout
+        while not done() and self.now < deadline:
+            yield from self.pause(deadline, stoppable)
+
+    def expect(self, questions: Mapping[Node, Message | None], reply: str) -> dict[Node, Message]:
+        """Send questions. The result fills as `pending` empties; a node that is lost never answers."""
+        self._expected, self._replies = reply, {}
+        self.pending = {node: None for node in questions if node.linked}
+        for node in self.pending:
+            if question := questions[node]:
+                self.actions.append(Send(node.index, question))
+        return self._replies
+
+    def ask(
+        self, questions: Mapping[Node, Message | None], reply: str, timeout: float = math.inf, stoppable: bool = True
+    ) -> Step[dict[Node, Message]]:
+        replies = self.expect(questions, reply)
+        yield from self.until(lambda: not self.pending, timeout, stoppable)
+        for node in list(self.pending):
+            fix = "Look for a hung file system or GPU driver on it."
+            self.lose(node, Problem("host-lost", f"it is connected, but did not answer within {timeout:.0f} s", fix))
+        return replies

@@ -1,0 +1,164 @@
+"""What the process that a user started does on any node: show output, pass stdin on, and take requests."""
+
+from __future__ import annotations
+
+import abc
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable
+
+from ..console.console import Console
+from ..job import Job
+from ..node import protocol
+from ..node.channel import Channel
+from ..node.loop import Loop
+from ..node.protocol import Message
+from ..plan import Plan
+from ..results import Result
+from .exchange import StopRequest
+from .spec import Briefing, window
+
+
+class Wire:
+    """A channel to one agent."""
+
+    def __init__(self, channel: Channel, label: str, trusted: bool = True) -> None:
+        self.channel, self.label = channel, label
+        self.trusted = trusted  # it runs our own command, so its output and values are ours
+        self.first_rank = 0
+        self.owed = 0
+        self.paused = False
+        self.stack_requests: list[Callable[[Message], object] | None] = []
+
+
+class Frontend(abc.ABC):
+    """Methods run on the loop: other threads go through `loop.post`."""
+
+    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
+        self.job, self.plan, self.run_id, self.loop, self.console = job, plan, run_id, loop, console
+        self.wires: dict[int, Wire] = {}
+        self.returned: dict[int, bytearray] = {}  # what function ranks sent back
+        self._briefing = Briefing(job, plan)
+        self._in_debt: set[Wire] = set()
+        self._repay_at = window(plan) // 4
+        self._suspending: set[Wire] | None = None
+        self._done = threading.Event()
+        console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
+
+    @abc.abstractmethod
+    def run(self) -> Result: ...
+
+    @abc.abstractmethod
+    def stop(self, request: StopRequest) -> None: ...
+
+    @abc.abstractmethod
+    def kill(self) -> None: ...
+
+    @abc.abstractmethod
+    def relay(self, number: int) -> None: ...
+
+    @abc.abstractmethod
+    def status(self) -> Message: ...
+
+    def close(self) -> None:
+        self._done.set()
+
+    def stacks(self, reply: Callable[[list[Message]], object]) -> None:
+        """Collect the stacks of the ranks on every host that answers."""
+        waiting = {wire for wire in self.wires.values() if not wire.channel.closed}
+        found: list[Message] = []
+        replies = [reply]
+
+        def finish() -> None:
+            if replies:
+                replies.pop()(sorted(found, key=lambda dump: dump["rank"]))
+
+        def collect(wire: Wire, message: Message) -> None:
+            found.extend({**dump, "host": wire.label} for dump in message["ranks"])
+            waiting.discard(wire)
+            if not waiting:
+                finish()
+
+        for wire in waiting:
+            wire.stack_requests.append(lambda message, wire=wire: collect(wire, message))  # type: ignore[misc]
+            wire.channel.send({"type": "dump"})
+        self.loop.later(6 if waiting else 0, finish)
+
+    def suspend(self) -> None:
+        """Ctrl-Z: have the agents lift their deadline, then stop."""
+        if self._suspending is None:
+            waiting = self._suspending = set(self.wires.values())
+            for wire in waiting:
+                wire.channel.send({"type": "pause"})
+            deadline = self.loop.now + 2
+
+            def when_confirmed() -> None:
+                if waiting and self.loop.now < deadline:
+                    self.loop.later(0.01, when_confirmed)
+                    return
+                self.console.suspend()
+                os.kill(os.getpid(), signal.SIGSTOP)
+                self._suspending = None
+
+            when_confirmed()
+
+    def _send(self, wire: Wire, message: Message) -> None:
+        if message["type"] == "start":
+            wire.first_rank = message["first_rank"]
+            self.returned.clear()
+            self.console.begin_attempt(message["run_id"], message["attempt"], message["world"])
+        elif message["type"] == "dump":
+            wire.stack_requests.append(None)
+        wire.channel.send(message)
+
+    def _take(self, wire: Wire, kind: int, rank: int, body: bytes) -> Message | None:
+        """Handle what concerns only this process, and return any other message."""
+        if kind != protocol.MESSAGE:
+            if not wire.trusted or kind not in (protocol.STDOUT, protocol.STDERR, protocol.VALUE):
+                raise protocol.ProtocolError("a frame that is not for the controller")
+            if kind == protocol.VALUE:
+                self.returned.setdefault(rank, bytearray()).extend(body)
+            else:
+                self.console.output(wire.label, rank, rank - wire.first_rank, kind, body)
+            wire.owed += len(body)
+            if wire.owed >= self._repay_at:
+                self._in_debt.add(wire)
+            return None
+        message = protocol.decode(body, protocol.FROM_AGENT)
+        name = message["type"]
+        if name == "pause" and self._suspending is not None:
+            self._suspending.discard(wire)
+        elif name in ("pause", "beat"):
+            wire.paused = name == "pause"
+        elif name == "exited":
+            self.console.end_of(wire.label, message["rank"])
+        elif name == "fed":
+            if wire.trusted and self.job.debug_rank is not None:
+                self.loop.background(self._read_stdin, lambda data: self._feed(wire, data))
+            return None
+        elif name == "stacks" and wire.stack_requests and (asker := wire.stack_requests.pop(0)):
+            asker(message)
+            return None
+        return message
+
+    def _repay(self) -> None:
+        """Let the agents send more, unless the reader of our output is behind."""
+        while self._in_debt and not self.console.congested:
+            wire = self._in_debt.pop()
+            wire.channel.send({"type": "credit", "bytes": wire.owed})
+            wire.owed = 0
+
+    def _read_stdin(self) -> bytes:
+        try:
+            while not self._done.is_set():  # a plain read would take the caller's input after the job has ended
+                if select.select([0], [], [], 0.1)[0]:
+                    return os.read(0, 4096)
+        except OSError:
+            pass
+        return b""
+
+    def _feed(self, wire: Wire, data: bytes) -> None:
+        self.console.typed()
+        wire.channel.send_frame(protocol.STDIN, 0, data)

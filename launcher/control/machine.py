@@ -1,0 +1,291 @@
+"""A job's life: connect, check, prepare, train, perhaps again, and then one verdict.
+
+No I/O and no clock: news comes in through the methods, and `step` returns what is to be done.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import signal
+
+from ..diagnosis import hosts
+from ..diagnosis.hosts import Problem
+from ..errors import LaunchError
+from ..events import AttemptFailed, StageStarted
+from ..hosts.ranges import fold
+from ..job import Job
+from ..node.protocol import PREPARE, Message
+from ..plan import Plan, check_ranks
+from ..results import Result, Verdict
+from ..values import plural, show_duration, signal_name
+from . import readying
+from .attempt import FAILURE_GRACE, Attempt
+from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest
+from .preparing import Preparation
+from .roster import Node, Roster
+
+FENCE = 6.0  # by then a host that lost its link has ended its ranks, even with a stuck agent
+_HARDWARE = ("gpu-hardware", "gpu-driver")
+
+
+class Machine:
+    def __init__(self, job: Job, plan: Plan, run_id: str) -> None:
+        self._job, self._plan, self._run_id = job, plan, run_id
+        self.roster = Roster(plan)
+        self.exchange = Exchange(self.roster)
+        self.stage = "connect"
+        self.stage_began = 0.0
+        self.result: Result | None = None
+        self.grace_limit = math.inf  # how long a scheduler that has sent TERM leaves us
+        self._preparation = Preparation(self.exchange, job, run_id)
+        self._attempt: Attempt | None = None
+        self._attempts = 0
+        self._history: list[Verdict] = []
+        self._ports: list[int] = []
+        self._fenced_until = 0.0
+        self._hurry = False
+        self._unkillable: list[str] = []
+        self._notes: set[str] = set()
+        self._life = self._live()
+
+    def step(self, now: float) -> list[Action]:
+        exchange = self.exchange
+        exchange.now, exchange.wake = now, math.inf
+        if self.result is None:
+            try:
+                next(self._life)
+            except StopIteration as end:
+                self.result = end.value
+        actions, exchange.actions = exchange.actions, []
+        return actions
+
+    def linked(self, index: int, label: str | None = None) -> None:
+        node = self.roster.nodes[index]
+        node.label = label or node.label
+        self.exchange.answer(node, {"type": "linked"})
+
+    def receive(self, index: int, message: Message, now: float) -> None:
+        node, kind, attempt = self.roster.nodes[index], message["type"], self._attempt
+        self.exchange.now = now
+        if not node.linked:
+            return
+        if kind == "beat" and message["active"] and attempt:
+            attempt.heard_output = now
+        elif kind == "ready" and not node.facts:
+            node.facts = message["facts"]
+            if message["trouble"] or not node.facts or not 0 < node.facts["ranks"] <= 4096:
+                why = message["trouble"][0] if message["trouble"] else {"cause": "its answer makes no sense", "fix": ""}
+                node.problem = Problem("check-failed", why["cause"], why["fix"])
+        elif kind == "prepared" or (kind in ("raised", "exited") and message["rank"] == PREPARE):
+            self._preparation.receive(node, message)
+        elif kind in ("raised", "exited") and attempt and attempt.running:
+            attempt.receive(node, message)
+        elif kind == "note" and message["text"] not in self._notes:  # many hosts may say the same
+            self._notes.add(message["text"])
+            self.exchange.say(f"{node.label}: {message['text']}", message["warning"])
+        elif kind == "leaving":
+            self.lose(index, Problem("host-lost", message["reason"], "Find out who sent the signal on that host."), now)
+        self.exchange.answer(node, message)
+
+    def lose(self, index: int, problem: Problem, now: float) -> None:
+        node = self.roster.nodes[index]
+        if node.linked and node.facts:
+            self._fenced_until = now + FENCE
+        if node.linked and self._attempt and self._attempt.running:
+            self._attempt.lose(node)
+        self.exchange.lose(node, problem)
+
+    def request_stop(self, request: StopRequest) -> None:
+        """The first request counts, except that a real one outranks a warning."""
+        stop = self.exchange.stop
+        if stop is None or (stop.warning and not request.warning):
+            self.exchange.stop = request
+
+    def kill(self) -> None:
+        """Give up on the grace period."""
+        self._hurry = True
+        self.request_stop(StopRequest(signal.SIGINT))
+
+    def relay(self, number: int) -> None:
+        for node in self.roster.active:
+            self.exchange.send(node, "signal", number=number)
+
+    def _enter(self, stage: str, nodes: list[Node]) -> None:
+        self.stage, self.stage_began = stage, self.exchange.now
+        self.exchange.emit(StageStarted(stage, len(self._history), [node.label for node in nodes]))
+
+    def _live(self) -> Step[Result]:
+        verdict: Verdict | None
+        try:
+            while True:
+                self._attempts += 1
+                address, port = yield from self._assemble()
+                verdict = (yield from self._train(address, port)) if self._job.target is not None else None
+                if not verdict or not self._may_restart():
+                    break
+                yield from self._restart(verdict)
+        except Failed as failure:
+            verdict = failure.verdict
+            if self.stage == "prepare":
+                yield from self._clear(min(self._job.grace, FAILURE_GRACE), {PREPARE})
+                if self._preparation.tally.failures:
+                    verdict = self._preparation.tally.verdict("prepare")  # now with its exit status
+        except Stopped:
+            if self.stage == "prepare":
+                yield from self._clear(self._grace())
+            verdict = self._interrupted()
+        if self._unkillable and verdict:
+            verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, *self._unkillable])
+        ranks = self._attempt.results(verdict) if self._attempt else []
+        exit_code = (verdict.exit_code or 1) if verdict else 0
+        return Result(self._run_id, exit_code, self._attempts, verdict, self._history, ranks)
+
+    def _assemble(self) -> Step[tuple[str, int]]:
+        """Get every host in use connected, checked and prepared, with spares for those that fail."""
+        exchange, roster, job = self.exchange, self.roster, self._job
+        while True:
+            if fresh := [node for node in roster.active if not node.called]:
+                self._enter("connect", fresh)
+                yield from readying.connect(exchange, fresh)
+                if self._plan.meeting and self._plan.meeting.node_rank is None:
+                    roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
+            self._enter("check", roster.active)
+            yield from readying.check(exchange, job)
+            master = None
+            if not roster.troubled():
+                self._check_rank_options(roster.assign_ranks())
+                port = 0 if self._plan.meeting else job.master_port or 0
+                master = yield from readying.find_master(exchange, self._plan, port, self._ports)
+            if master and job.prepare and job.target is not None and not all(node.prepared for node in roster.active):
+                self._enter("prepare", roster.active)
+                yield from self._preparation.run()
+            troubled = roster.troubled()
+            if exchange.stop:
+                raise Stopped
+            if master and not troubled:
+                return master
+            if not roster.can_do_without(troubled) or job.target is None:
+                raise Failed(hosts.verdict([(n.label, n.problem) for n in troubled if n.problem], self.stage))
+            self._replace(troubled)
+
+    def _check_rank_options(self, world: int) -> None:
+        try:
+            check_ranks(self._job, world)
+        except LaunchError as error:
+            if not self._history:
+                raise Failed(Verdict("bad-option", str(error), "check", measured=True, exit_code=2)) from None
+
+    def _replace(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            self.exchange.dismiss(node)
+            spare = self.roster.replace(node)
+            instead = f"{spare.label} takes its place" if spare else "the job goes on without it"
+            self.exchange.say(f"{node.label}: {node.problem.cause if node.problem else ''}; {instead}", warning=True)
+
+    def _train(self, address: str, port: int) -> Step[Verdict | None]:
+        exchange, job, nodes = self.exchange, self._job, self.roster.active
+        self._enter("train", nodes)
+        attempt = self._attempt = Attempt(exchange, job)
+        world = len(attempt.tally.fates)
+        self._ports = [*self._ports[-100:], port]
+        exchange.say(f"starting {plural(world, 'rank')} on {fold(node.label for node in nodes)} (run {self._run_id})")
+        for place, node in enumerate(nodes):
+            exchange.send(
+                node, "start", run_id=self._run_id, attempt=len(self._history), max_restarts=job.max_restarts,
+                first_rank=node.ranks.start, world=world, node_rank=place, nodes=len(nodes), master_addr=address,
+                master_port=port, own_addr=node.own_addr,
+            )  # fmt: skip
+        verdict: Verdict | None
+        try:
+            yield from attempt.watch()
+        except Stopped:
+            verdict = yield from self._stop_as_asked(attempt)
+        else:
+            yield from self._clear(min(job.grace, FAILURE_GRACE), attempt.sparing(self._may_restart()))
+            verdict = attempt.verdict()
+            if verdict and exchange.stop and self._plan.scheduled and attempt.told_from_outside(verdict):
+                verdict = self._interrupted()
+        attempt.running = False
+        if not verdict:
+            everyone = {1: "the rank", 2: "both ranks"}.get(world, f"all {world} ranks")
+            exchange.say(f"{everyone} finished in {show_duration(exchange.now - self.stage_began)}")
+        return verdict
+
+    def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
+        stop, job = self.exchange.stop, self._job
+        assert stop
+        if stop.warning:
+            seconds = min(
+                job.requeue_before - min(job.requeue_before / 4, 20), self._grace() if stop.origin else math.inf
+            )
+            self.exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
+            self.relay(job.requeue_signal)
+            yield from attempt.await_checkpoints(seconds)
+            yield from self._clear(
+                min(job.grace, job.requeue_before / 8, 2) if self.exchange.stop is stop else self._grace()
+            )
+            return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
+        if stop.signal == signal.SIGINT and not self._hurry:
+            self.exchange.say(f"stopping; ranks have {show_duration(self._grace())} to exit. Ctrl-C again kills them.")
+        number = stop.signal if stop.signal in job.dialect.stop_signals else signal.SIGTERM
+        yield from self._clear(self._grace(), number=number)
+        return self._interrupted()
+
+    def _grace(self) -> float:
+        stop = self.exchange.stop
+        by_scheduler = stop and stop.signal == signal.SIGTERM
+        return min(self._job.grace, self.grace_limit if by_scheduler else math.inf)
+
+    def _clear(self, grace: float, spare: set[int] | None = None, number: int = signal.SIGTERM) -> Step[None]:
+        """End every process of this stage, on every host, and wait until they are gone."""
+        exchange = self.exchange
+
+        def order(node: Node, seconds: float) -> Message:
+            own = [rank for rank in (PREPARE, *node.ranks) if spare and rank in spare]
+            return {"type": "stop", "grace": seconds, "signal": int(number), "spare": own}
+
+        replies = exchange.expect({node: order(node, grace) for node in self.roster.active}, "idle")
+        limit = grace + self._job.node_timeout + 30
+        yield from exchange.until(lambda: not exchange.pending or self._hurry, limit, stoppable=False)
+        if self._hurry and exchange.pending:
+            for node in exchange.pending:
+                exchange.send(node, "stop", grace=0, signal=int(signal.SIGKILL), spare=[])
+            yield from exchange.until(lambda: not exchange.pending, 12, stoppable=False)
+        for node in list(exchange.pending):
+            self.lose(node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now)
+        for node, reply in replies.items():
+            if pids := reply["survivors"]:
+                cause = f"pid {', '.join(map(str, pids[:8]))} cannot be killed, and may still hold a GPU"
+                node.problem = node.problem or Problem("check-failed", cause, "Look for a hung driver or mount there.")
+                self._unkillable.append(f"on {node.label}, {cause}")
+                exchange.say(self._unkillable[-1], warning=True)
+
+    def _may_restart(self) -> bool:
+        troubled = self.roster.troubled()
+        allowed = len(self._history) < self._job.max_restarts and not self.exchange.stop
+        return allowed and (not troubled or self.roster.can_do_without(troubled))
+
+    def _restart(self, verdict: Verdict) -> Step[None]:
+        exchange, roster = self.exchange, self.roster
+        exchange.emit(AttemptFailed(len(self._history), verdict))
+        self._history.append(verdict)
+        exchange.say(f"restarting ({len(self._history)} of {self._job.max_restarts})")
+        faulty = [node for node in roster.active if verdict.kind in _HARDWARE and node.label in verdict.hosts]
+        if faulty and roster.can_do_without(list({*faulty, *roster.troubled()})):
+            for node in faulty:
+                node.problem = node.problem or Problem("check-failed", "it showed a GPU fault")
+        self._replace(roster.troubled())
+        self.stage = "check"
+        yield from exchange.until(lambda: False, self._fenced_until - exchange.now)
+
+    def _interrupted(self) -> Verdict:
+        stop = self.exchange.stop
+        assert stop
+        number = stop.signal or signal.SIGTERM
+        how = {0: "on request", signal.SIGPIPE: "because its output was closed", signal.SIGINT: "by Ctrl-C (SIGINT)"}
+        summary = f"the job was stopped {how.get(stop.signal, 'by ' + signal_name(number))}"
+        return Verdict(
+            "interrupted", summary + (f" on {stop.origin}" if stop.origin else ""), self.stage,
+            signal=signal_name(number), measured=True, exit_code=128 + number,
+        )  # fmt: skip

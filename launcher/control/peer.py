@@ -1,0 +1,154 @@
+"""A node that someone else started, and that is not the first: it joins the controller and runs its own agent.
+
+The agent's spec comes from this node's own command line. Only layout, addresses and signals are passed on to it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+
+from ..console.console import Console
+from ..diagnosis.hosts import Problem
+from ..errors import LaunchError
+from ..events import AttemptFailed, Notice, RankExited
+from ..job import Job
+from ..links.connector import Arrival
+from ..links.direct import Direct
+from ..links.meeting import Caller
+from ..node import protocol
+from ..node.channel import Channel
+from ..node.loop import Loop
+from ..node.protocol import Message
+from ..plan import Plan
+from ..results import Result, Verdict, from_report, to_verdict
+from ..values import show_duration, signal_name
+from .exchange import StopRequest
+from .frontend import Frontend, Wire
+from .spec import beat_period
+
+_FROM_CONTROLLER = {
+    **{name: schema for name, schema in protocol.TO_AGENT.items() if name != "credit"},
+    "notice": {"text": str, "warning": bool},
+    "failed": {"attempt": int, "verdict": dict},
+    "finish": {"report": dict},
+}
+
+
+class Peer(Frontend):
+    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
+        super().__init__(job, plan, run_id, loop, console)
+        assert plan.meeting
+        self._address = plan.meeting.address
+        self._host = plan.hosts[plan.meeting.node_rank or 0]
+        self._caller = Caller(job, plan, loop, self._joined, self._give_up)
+        self._own = Direct(job, [self._host], loop, local=True)
+        self._own.on_arrival, self._own.on_failure = self._agent_started, self._agent_failed
+        self._upstream: Channel | None = None
+        self._upstream_paused = False
+        self._result: Result | None = None
+        self._stage = "connect"
+
+    def run(self) -> Result:
+        self.loop.every(beat_period(self.job), self._beat)
+        self.loop.later(
+            10, lambda: None if self._upstream else self.console.emit(Notice(f"waiting for {self._address}"))
+        )
+        while not self._result:
+            self._repay()
+            self.console.progress(None if self._upstream else lambda: f"waiting for {self._address}")
+            self.loop.turn()
+        return self._result
+
+    def close(self) -> None:
+        super().close()
+        self._caller.cancel()
+        self._own.close()
+        if self._upstream:
+            self._upstream.close()
+
+    def stop(self, request: StopRequest) -> None:
+        number = request.signal or signal.SIGTERM
+        if self._upstream:
+            self._upstream.send({"type": "signalled", "number": int(number)})
+        else:
+            name = signal_name(number)
+            self._end(Verdict("interrupted", f"the job was stopped by {name}", signal=name, exit_code=128 + number))
+
+    def kill(self) -> None:
+        self.stop(StopRequest(signal.SIGKILL))
+
+    def relay(self, number: int) -> None:
+        """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
+
+    def status(self) -> Message:
+        return {"stage": self._stage, "hosts": self._host.label, "ranks": 0}
+
+    def suspend(self) -> None:
+        if self._upstream:
+            self._upstream.send({"type": "pause"})
+        super().suspend()
+
+    def _end(self, verdict: Verdict) -> None:
+        verdict = dataclasses.replace(verdict, stage=self._stage, measured=True)
+        self._result = self._result or Result(self.run_id, verdict.exit_code or 125, 1, verdict)
+
+    def _give_up(self, host: str, problem: Problem) -> None:
+        from ..diagnosis import hosts
+
+        self._end(hosts.verdict([(host, problem)], self._stage))
+
+    def _joined(self, channel: Channel) -> None:
+        self._upstream, self._stage = channel, "check"
+        channel.on_frame = self._from_controller
+        channel.on_close = lambda error: self._lost_controller(error or "its connection closed")
+        self._own.open(0)
+
+    def _lost_controller(self, cause: str) -> None:
+        fix = "That node leads the job, so look at its log. The ranks here were stopped."
+        self._give_up(self._address, Problem("host-lost", cause, fix))
+
+    def _agent_started(self, arrival: Arrival) -> None:
+        wire = self.wires[0] = Wire(arrival.channel, self._host.label)
+        arrival.channel.on_frame = lambda *frame: self._from_agent(wire, *frame)
+        self._briefing.send(arrival.channel, self._host, arrival.missing)
+
+    def _agent_failed(self, _: int, problem: Problem) -> None:
+        if self._upstream:
+            self._upstream.send({"type": "leaving", "reason": problem.cause})
+        self._give_up(self._host.label, problem)
+
+    def _from_agent(self, wire: Wire, kind: int, rank: int, body: bytes) -> None:
+        message = self._take(wire, kind, rank, body)
+        if not message or not self._upstream or (self._suspending is not None and message["type"] in ("beat", "pause")):
+            return
+        if message["type"] == "exited" and message["rank"] >= 0:
+            self.console.emit(RankExited(wire.label, message["rank"], message["returncode"]))
+        self._upstream.send(message)
+
+    def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
+        message = protocol.decode(body, _FROM_CONTROLLER)
+        name = message["type"]
+        try:
+            if name == "notice":
+                self.console.emit(Notice(message["text"], message["warning"]))
+            elif name == "failed":
+                self.console.emit(AttemptFailed(message["attempt"], to_verdict(message["verdict"])))
+            elif name == "finish":
+                self._result = from_report(message["report"])
+                if not protocol.is_word(self._result.run_id):
+                    self._result = dataclasses.replace(self._result, run_id=self.run_id)
+            elif wire := self.wires.get(0):
+                if name == "start" and not protocol.is_word(message["run_id"]):
+                    raise TypeError("the run id is no word")
+                self._upstream_paused = name == "pause" or (self._upstream_paused and name != "beat")
+                self._stage = {"prepare": "prepare", "start": "train"}.get(name, self._stage)
+                if name != "bye" and not (name == "beat" and self._suspending is not None):
+                    self._send(wire, message)
+        except (LaunchError, TypeError):
+            raise protocol.ProtocolError(f"a malformed {name!r} message") from None
+
+    def _beat(self) -> None:
+        limit = self.job.node_timeout
+        if self._upstream and not self._upstream_paused and self.loop.now - self._upstream.heard > limit:
+            self._lost_controller(f"it was silent for {show_duration(limit)}")

@@ -1,0 +1,123 @@
+"""The prepare stage: one worker for each distinct storage, and a barrier that every host has to pass."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ..diagnosis.fate import Fate
+from ..diagnosis.hosts import Problem
+from ..hosts.ranges import fold
+from ..job import Job
+from ..node.protocol import PREPARE, Message
+from ..results import Verdict
+from ..values import show_duration
+from .exchange import Exchange, Failed, Step
+from .readying import PATIENCE
+from .roster import Node
+from .tally import Tally
+
+
+class Preparation:
+    def __init__(self, exchange: Exchange, job: Job, run_id: str) -> None:
+        self._exchange, self._job, self._run_id = exchange, job, run_id
+        self.tally = Tally([])
+        self._fates: dict[Node, Fate] = {}
+        self._tokens: dict[str, None] = {}  # of the markers that this job has accepted
+        self._refused: list[tuple[Node, Message]] = []
+        self._round = 0
+
+    def receive(self, node: Node, message: Message) -> None:
+        if message["type"] == "prepared":
+            if message["trouble"]:
+                self._refused.append((node, message["trouble"]))
+        elif node in self._fates:
+            self.tally.record(self._fates[node], message, self._exchange.now)
+
+    def run(self) -> Step[None]:
+        """Prepare the hosts that are not yet, unless one is lost on the way."""
+        exchange, began = self._exchange, self._exchange.now
+        leader_of = yield from self._find_leaders()
+        if exchange.roster.troubled():
+            return
+        leaders = list(dict.fromkeys(leader_of.values()))
+        question = {"type": "prepare", "run_id": self._run_id, "accept": list(self._tokens)}
+        self._fates = {node: Fate(PREPARE, node.label) for node in leaders}
+        self.tally = Tally(list(self._fates.values()))
+        done = yield from self._await(dict.fromkeys(leaders, question), began)
+        self._tokens.update(dict.fromkeys(reply["token"] for reply in done.values()))
+        followers: dict[Node, Message | None] = {
+            node: {"type": "verify", "token": done[leader]["token"]}
+            for node, leader in leader_of.items()
+            if leader in done and node is not leader and not node.prepared
+        }
+        if not exchange.roster.can_do_without(exchange.roster.troubled()):
+            return
+        seen = yield from self._await(followers, began)
+        for node in (*done, *seen):
+            node.prepared = True
+        if worked := [node.label for node in leaders if node in done and not done[node]["skipped"]]:
+            exchange.say(f"preprocessing finished on {fold(worked)} in {show_duration(exchange.now - began)}")
+        elif done and self._round == 1:
+            exchange.say("preprocessing is up to date, and was skipped")
+
+    def _find_leaders(self) -> Step[dict[Node, Node]]:
+        """Find out by experiment who shares the folder: each leaves a file there, then looks for the others'."""
+        exchange, active = self._exchange, self._exchange.roster.active
+        self._round += 1
+        first_on: dict[str, Node] = {}
+        by_machine = {node: first_on.setdefault(node.facts["machine"], node) for node in active if node.facts}
+        if len(first_on) == 1:
+            return by_machine
+        nonce, machines = f"{self._run_id}.{self._round}", list(first_on.values())
+        marks = {node: {"type": "mark", "nonce": nonce, "index": index} for index, node in enumerate(machines)}
+        yield from exchange.ask(marks, "marked", PATIENCE)
+        seen = yield from exchange.ask(
+            {node: {"type": "look", "nonce": nonce} for node in machines}, "looked", PATIENCE
+        )
+        sharing: dict[Node, Node] = {}
+        for index, node in enumerate(machines):
+            first = seen[node]["first"] if node in seen else -1
+            sharing[node] = sharing[machines[first]] if 0 <= first < index else node
+        if self._job.prepare_dir:
+            return {node: sharing[machine] for node, machine in by_machine.items()}
+        sizes = Counter(sharing.values())
+        if (crowd := [node.label for node in machines if sizes[sharing[node]] > 1]) and self._round == 1:
+            exchange.say(
+                f"{fold(crowd)} share the working folder, and each runs --prepare. If it writes there, they will"
+                " overwrite each other's files: name its output with --prepare-dir, and it runs once.",
+                warning=True,
+            )
+        return by_machine
+
+    def _await(self, questions: dict[Node, Message | None], began: float) -> Step[dict[Node, Message]]:
+        exchange, roster = self._exchange, self._exchange.roster
+        replies = exchange.expect(questions, "prepared")
+        deadline = began + (self._job.prepare_timeout or math.inf)
+        losses = exchange.losses
+        while exchange.pending:
+            yield from exchange.pause(deadline)
+            if self.tally.failures:
+                # Other machines may be failing in the same way.
+                yield from exchange.until(lambda: self.tally.failures >= len(exchange.pending), 1.0)
+                raise Failed(self.tally.verdict("prepare"))
+            if self._refused:
+                from ..diagnosis import hosts
+
+                found = [
+                    (node.label, Problem("prepare-refused", why["cause"], why["fix"])) for node, why in self._refused
+                ]
+                raise Failed(hosts.verdict(found, "prepare"))
+            if exchange.losses > losses and not roster.can_do_without(roster.troubled()):
+                break
+            losses = exchange.losses
+            if exchange.pending and exchange.now >= deadline:
+                raise Failed(self._timed_out([node.label for node in exchange.pending]))
+        return replies
+
+    def _timed_out(self, late: list[str]) -> Verdict:
+        limit = show_duration(self._job.prepare_timeout or 0)
+        return Verdict(
+            "prepare-timeout", f"preprocessing on {fold(late)} did not finish within {limit}", "prepare", late[0],
+            hosts=late, measured=True, advice=["Raise --prepare-timeout, or leave it out."], exit_code=124,
+        )  # fmt: skip

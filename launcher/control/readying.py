@@ -1,0 +1,87 @@
+"""The connect and check stages: reaching every host, judging its facts, and finding a master address."""
+
+from __future__ import annotations
+
+import math
+
+from ..diagnosis import hosts
+from ..diagnosis.hosts import Problem
+from ..hosts.ranges import fold
+from ..job import Job
+from ..plan import Plan
+from .exchange import Connect, Exchange, Step
+from .roster import Node
+
+PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
+
+
+def connect(exchange: Exchange, nodes: list[Node]) -> Step[None]:
+    for node in nodes:
+        node.called = node.linked = True
+        exchange.actions.append(Connect(node.index))
+    yield from exchange.ask(dict.fromkeys(nodes), "linked")
+
+
+def check(exchange: Exchange, job: Job) -> Step[None]:
+    """Leave a problem on each new node that cannot run the job."""
+    active = exchange.roster.active
+    fresh = [node for node in active if not node.checked]
+    waiting = [node for node in fresh if not node.facts and not node.problem]
+    yield from exchange.ask(dict.fromkeys(waiting), "ready", math.inf if job.setup else PATIENCE)
+    found = hosts.check({node.label: node.facts for node in active if node.facts}, job.min_shm)
+    by_label = {node.label: node for node in fresh}
+    warnings = []
+    for label, problem in found:
+        if label in by_label and problem.kind == "warning":
+            warnings.append((label, problem))
+        elif label in by_label:
+            by_label[label].problem = by_label[label].problem or problem
+    for names, problem in hosts.folded(warnings):
+        exchange.say(f"{names}: {problem.cause}. {problem.fix}", warning=True)
+    for node in fresh:
+        node.checked = True
+
+
+def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> Step[tuple[str, int] | None]:
+    """Return an address and port of the first host that every other host has just connected to."""
+    (master, *others), given = exchange.roster.active, plan.master_addr
+    replies = yield from exchange.ask({master: {"type": "listen", "port": port, "avoid": used}}, "listening", PATIENCE)
+    if not (offer := replies.get(master)):
+        return None
+    port = offer["port"]
+    if offer["error"]:
+        kind = "port-in-use" if "in use" in offer["error"] else "check-failed"
+        fix = "Leave out --master-port, so that a free one is picked, or stop what holds it."
+        master.problem = Problem(kind, f"cannot listen on port {port}: {offer['error']}", fix)
+        return None
+    master.own_addr = ""
+    if not others:
+        return given or "127.0.0.1", port
+    apart = len({node.facts["machine"] for node in (master, *others) if node.facts}) > 1
+    addresses = [given] if given else offer["addresses"] if apart else ["127.0.0.1"]
+    if plan.meeting and not given:  # behind a Kubernetes service, only the meeting's own port may answer there
+        addresses = [plan.meeting.address, *addresses]
+    question = {"type": "probe", "addresses": addresses, "port": port, "nonce": offer["nonce"]}
+    replies = yield from exchange.ask(dict.fromkeys(others, question), "probed", PATIENCE)
+    if exchange.roster.troubled():
+        return None
+    reached = {node: {each["address"]: each for each in reply["reached"]} for node, reply in replies.items()}
+    best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
+    cut_off = [node for node in others if best not in reached[node]]
+    fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
+    tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
+    if len(cut_off) == len(others) > 1:
+        why = replies[others[0]]["error"]
+        master.problem = Problem(
+            "check-failed", f"{fold(n.label for n in others)} cannot connect to {tried}: {why}", fix
+        )
+    else:
+        for node in cut_off:
+            node.problem = Problem("check-failed", f"it cannot connect to {tried}: {replies[node]['error']}", fix)
+    if cut_off:
+        return None
+    for node in others:
+        node.own_addr = reached[node][best]["own"] if apart else ""
+        if apart and not reached[node][best]["peer"].startswith("127."):
+            master.own_addr = reached[node][best]["peer"]
+    return best, port

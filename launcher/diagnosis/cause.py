@@ -1,0 +1,286 @@
+"""Why one process failed: from its exception, its signal, its last output, and what was measured as it died."""
+
+from __future__ import annotations
+
+import json
+import re
+import signal
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..values import show_size, signal_name
+from . import rules, stacks, tracebacks
+from .rules import Rule
+from .tracebacks import Chain
+
+Evidence = Mapping[str, Any]
+
+_FULL = 1 << 20  # free bytes below which a file system counts as full
+_BY_SIGNAL: dict[int, str] = {
+    signal.SIGBUS: "sigbus", signal.SIGKILL: "host-oom", signal.SIGILL: "illegal-instruction",
+    signal.SIGSEGV: "native-crash", signal.SIGABRT: "native-crash", signal.SIGFPE: "native-crash",
+}  # fmt: skip
+_SIGNAL_WORDS = {
+    "bus error": 7, "killed": 9, "segmentation fault": 11, "illegal instruction": 4, "aborted": 6,
+    "floating point exception": 8, "floating-point exception": 8, "terminated": 15,
+}  # fmt: skip
+_CHILD_DIED = re.compile(
+    r"(?i)(?:status|code|returned|exited with)[ :=(]{1,4}(-(?:4|6|7|8|9|11)|13[24-79])\b"
+    r"|(?:signal|died with|exit codes of the workers are)[ :<{]{1,3}(?:Signals\.)?(SIG[A-Z]{3,4}\b|\d{1,2}\b)"
+    rf"|killed by signal: ({'|'.join(_SIGNAL_WORDS)})"
+)
+HARMLESS = re.compile(
+    r"(?i)^\[?[WIV] ?\d{3,8} |^\[W |^warn|\bwarning\b|\w+warning:|nccl info|\binfo\b|\bdebug\b|retry|recover|skipping"
+    r"|falling back|fall back|\bcaught\b(?! (collective|signal))|ignor(ed|ing)|reducing|continuing"
+)
+HINT = re.compile(r"NCCL WARN (?!Failed to open libib)|\] Assertion|Xid|Unexpected bus error")
+_PROGRESS = re.compile(r"(?i)\b(step|epoch|iter|iteration|loss|batch)\b.{0,12}\d|\dit/s|\ds/it")
+_COMPLETE = re.compile(r"(?i)(training|run|job) (is )?(complete|finished|done)|^(done|finished)\b|exits successfully")
+_FATAL = re.compile(
+    r"(?i)error|^\[?[EF] ?\d{3,8} |^\[[EF] |what\(\):|fatal|failed|fault|abort|terminate called|watchdog|xid"
+    r"|no module named|no space left|illegal instruction|out of memory|corrupt|\(\): invalid"
+)
+_LOGGING_FRAME = re.compile(
+    r"google::|absl::|c10::(Error|detail)|\b_?Py|__libc|_start\b|\(unknown\)|<unknown|abort|raise"
+)
+
+
+class Cause(NamedTuple):
+    """`what` happened to the process and `why`, as the two halves of a sentence."""
+
+    kind: str
+    what: str
+    why: str = ""
+    blame: str = rules.OWN
+    measured: bool = False
+    at: str | None = None
+    evidence: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+    traceback: str | None = None
+    signal: int | None = None
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for ranks that failed the same way."""
+        return self.kind, self.what, self.at if self.signal is None else None
+
+    @property
+    def is_victim(self) -> bool:
+        return self.blame in (rules.PEER_GONE, rules.TIMED_OUT)
+
+
+def shorten(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def signal_of(returncode: int | None) -> int | None:
+    """A shell reports its child's signal as 128 plus the number."""
+    if returncode is not None and returncode < 0:
+        return -returncode
+    return returncode - 128 if returncode and returncode - 128 in _BY_SIGNAL else None
+
+
+def signal_named(word: str) -> int | None:
+    if word.lstrip("-").isdigit():
+        return abs(int(word)) % 128 or None
+    return _SIGNAL_WORDS.get(word.lower()) or getattr(signal.Signals.__members__.get(word.upper()), "value", None)
+
+
+def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
+    """`returncode` is None for a process that has raised and not yet exited."""
+    number = signal_of(returncode)
+    stderr, stdout = (list(map(tracebacks.clean, evidence[name].split("\n"))) for name in ("stderr", "stdout"))
+    hints = [line for line in stdout[-40:] + stderr[-200:] if HINT.search(line)]
+    for text in (evidence["exception"], "" if number else _recorded(evidence["record"])):
+        if chain := _exact(text):
+            return from_chain(chain, text, hints, evidence, host)
+    if returncode is None:
+        return Cause("python-exception", "raised an exception", measured=True, traceback=evidence["exception"])
+    if number:
+        return from_signal(number, returncode, stderr, evidence, host)
+    what, leaving = f"exited with status {returncode}", _exact(evidence["exit_site"])
+    if leaving and len(leaving.links) > 1:  # it caught an exception, and left from the handler
+        caught = leaving._replace(links=leaving.links[:-1])
+        if caught.root().short_name not in ("ArgumentError", "SystemExit"):
+            return from_chain(caught, evidence["exit_site"], hints, evidence, host)
+    if evidence["lines_after"] < 3 and (cause := from_output(stderr, hints, evidence, host, near=4 if leaving else 40)):
+        return cause._replace(measured=cause.measured and not evidence["shimmed"])
+    last = [line.strip() for line in (stdout if evidence["lines_after"] else stderr) if line.strip()][-3:]
+    site = leaving and tracebacks.place(leaving.links[-1].frames)
+    cause = Cause("exit-code", what, measured=True, at=str(site) if site else None)
+    return cause._replace(evidence=tuple(f"it last printed: {shorten(line)}" for line in last[-1:]))
+
+
+def _exact(text: str) -> Chain | None:
+    chains = tracebacks.parse([tracebacks.clean(line) for line in text.split("\n")], exact=True) if text else []
+    return chains[-1] if chains else None
+
+
+def _recorded(text: str) -> str:
+    """Return the traceback in a file from torch's @record."""
+    try:
+        message = json.loads(text)["message"]
+        return message if isinstance(message, str) else str(message["extraInfo"]["py_callstack"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return ""
+
+
+def _ruled(cause: Cause, rule: Rule, *evidence: str) -> Cause:
+    return cause._replace(
+        kind=rule.kind,
+        why=rule.cause,
+        blame=rule.blame,
+        measured=rule.certain,
+        evidence=(*cause.evidence, *evidence),
+        advice=tuple(filter(None, rules.named(rule.kind).fix.split("\n"))),
+    )
+
+
+def from_chain(chain: Chain, text: str, hints: list[str], evidence: Evidence, host: str) -> Cause:
+    root = chain.root()
+    outward = chain.links[chain.links.index(root) :]
+    frames = [frame for link in reversed(outward) for frame in link.frames]
+    site = tracebacks.place(frames)
+    said = shorten(f"{root.short_name}: {root.message}" if root.message else root.short_name)
+    cause = Cause("python-exception", f"raised {root.short_name}", shorten(root.message), measured=True)
+    cause = cause._replace(at=site and str(site), traceback=text.strip("\n"))
+    if died := _CHILD_DIED.search("\n".join(root.lines[:3])):
+        number = signal_named(died[1] or died[2] or died[3])
+        if number in _BY_SIGNAL:
+            what = f"had a child process killed by {signal_name(number or 0)}"
+            return _explain_signal(cause._replace(what=what, evidence=(said,)), number or 0, hints, evidence, host)
+    found = None
+    for link in outward:
+        file = link.frames[-1].file if link.frames else ""
+        found = found or rules.match(f"{file}\n{link.name}: " + "\n".join(link.lines[:12]))
+    if found and found[0].kind == "native-crash":
+        found = None  # a message that merely quotes a failed check
+    vague = "exited unexpectedly" in root.message or re.search(r"CU(BLAS|DNN)_STATUS|CUDA error", root.message)
+    if (found[0].kind == "nccl-error" if found else vague) and (hinted := rules.match("\n".join(hints[-8:]))):
+        found = hinted
+    if found:
+        rule, line = found
+        extra = [] if root.message[:60] in line else [shorten(line)]
+        return _with_figures(_ruled(cause, rule, said, *extra), evidence, host)
+    inner = root.frames[-1] if root.frames else None
+    if inner and "torch/distributed/" in inner.file and root.short_name.startswith(("Runtime", "Dist", "Connection")):
+        return cause._replace(blame=rules.DOUBTFUL)
+    if re.search(r"unexpected keyword argument|module '[\w.]+' has no attribute", root.message):
+        torch = f" (torch is {evidence['torch']})" if evidence.get("torch") else ""
+        return cause._replace(advice=(f"The code may be written for another version of that library{torch}.",))
+    return cause
+
+
+def from_signal(number: int, returncode: int, lines: list[str], evidence: Evidence, host: str) -> Cause:
+    cause = Cause("killed", f"was killed by {signal_name(number)} (exit status {returncode})", signal=number)
+    dump = evidence.get("crash") or "\n".join(lines).partition("Fatal Python error")[2]
+    stack = stacks.parse(dump, thread="Current thread")
+    stack = stack._replace(frames=tuple(f for f in stack.frames if not re.search(r"/node/\w+\.py$", f.file)))
+    if site := tracebacks.place(stack.frames):
+        cause = cause._replace(at=str(site), traceback=stacks.as_traceback(stack))
+    return _explain_signal(cause, number, lines, evidence, host)
+
+
+def _explain_signal(cause: Cause, number: int, lines: list[str], evidence: Evidence, host: str) -> Cause:
+    if number == signal.SIGBUS:
+        return _explain_sigbus(cause, lines, evidence, host)
+    if number == signal.SIGKILL:
+        return _explain_sigkill(cause, evidence, host)
+    kind = _BY_SIGNAL.get(number)
+    if kind is None:
+        unhandled = f"It has no handler for {signal_name(number)}: install one with signal.signal()."
+        cause = _ruled(cause, rules.named("killed"))
+        return cause._replace(advice=(unhandled,)) if number in (signal.SIGUSR1, signal.SIGUSR2) else cause
+    if number == signal.SIGABRT:
+        own = [line for line in lines if not tracebacks.frame_of(line) and "Fatal Python" not in line][-120:]
+        if found := _fatal_line(own, near=60):
+            return _ruled(cause, found[0], *found[1])
+    return _ruled(cause, rules.named(kind))
+
+
+def _explain_sigbus(cause: Cause, lines: list[str], evidence: Evidence, host: str) -> Cause:
+    files = {found["state"]: found for found in reversed(evidence.get("files", ()))}
+    changed, shm = rules.named("sigbus-mapped-file"), evidence.get("shm")
+    if found := files.get("shrank"):
+        sizes = f"{show_size(found['size'])}, with {show_size(found['mapped'])} of it mapped"
+        return _ruled(cause, changed, f"{found['path']} on {host} had shrunk to {sizes}")
+    if found := files.get("stale"):
+        return _ruled(cause, changed, f"{found['path']} was replaced on the file server while {host} had it mapped")
+    if shm and shm["free"] < _FULL and shm["when"] != "unmapped":
+        return _with_figures(_ruled(cause, rules.named("shm-full")), evidence, host)
+    if found := files.get("disk-full"):
+        return _ruled(cause, rules.named("disk-full"), f"the disk under the mapped file {found['path']} had no space")
+    if found := files.get("rewritten") or files.get("replaced"):
+        likely = changed._replace(certain=False)
+        return _ruled(cause, likely, f"{found['path']} was {found['state']} while {host} had it mapped")
+    # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
+    guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in lines)
+    if guessed and not (shm and shm["when"] in ("crash", "unmapped") and evidence["crash"]):
+        return _with_figures(_ruled(cause, rules.named("shm-full")._replace(certain=False)), evidence, host)
+    return _with_figures(_ruled(cause, rules.named("sigbus")), evidence, host)
+
+
+def _explain_sigkill(cause: Cause, evidence: Evidence, host: str) -> Cause:
+    oom = evidence.get("oom")
+    peak = [f"its peak memory was {show_size(evidence['peak'])}"] if evidence.get("peak") and cause.signal else []
+    if oom is None:
+        return _ruled(
+            cause, rules.named("host-oom")._replace(certain=False), "SIGKILL is how the OOM killer acts", *peak
+        )
+    if not oom["counter"]:
+        return _ruled(cause, rules.named("killed"), f"the OOM killer did not act on {host}", *peak)
+    limit = f", whose limit is {show_size(oom['limit'])}" if oom["limit"] and oom["counter"] == "cgroup" else ""
+    where = f"the job's cgroup{limit}" if oom["counter"] == "cgroup" else "the kernel's count"
+    return _ruled(cause, rules.named("host-oom"), f"the OOM killer acted on {host}, by {where}", *peak)
+
+
+def _with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
+    shm = evidence.get("shm")
+    if not shm or cause.kind not in ("shm-full", "sigbus"):
+        return cause
+    when = {"exit": "just afterwards", "before": "shortly before"}.get(shm["when"], "at the moment of the crash")
+    figures = f"/dev/shm on {host} had {show_size(shm['free'])} of {show_size(shm['size'])} free {when}"
+    return cause._replace(evidence=(*cause.evidence, figures))
+
+
+def from_output(
+    lines: list[str], hints: list[str], evidence: Evidence, host: str, near: int = 40, outlived: bool = False
+) -> Cause | None:
+    """Find the error that ended some output. One that the program went on after counts only if `outlived`."""
+    causes = []
+    for chain in tracebacks.parse(lines):
+        first, last = chain.span
+        if outlived or not _went_on(lines[last + 1 :], near):
+            causes.append(from_chain(chain, "\n".join(lines[first : last + 1]), hints, evidence, host))
+    if own := [cause for cause in causes if not cause.is_victim]:
+        return own[0]
+    found = _fatal_line(lines, near, outlived)
+    if found and not (causes and found[0].blame != rules.OWN):
+        return _ruled(Cause("", "failed"), found[0], *found[1])
+    return causes[0] if causes else None
+
+
+def _went_on(rest: list[str], near: int) -> bool:
+    rest = [line for line in rest if line.strip()]
+    if near < 10 and len(rest) > near:
+        return True
+    quiet = [line for line in rest if not (_FATAL.search(line) or line.startswith(" "))]
+    return any(map(_COMPLETE.search, quiet)) or sum(bool(_PROGRESS.search(line)) for line in quiet) >= 3
+
+
+def _fatal_line(lines: list[str], near: int, outlived: bool = False) -> tuple[Rule, list[str]] | None:
+    """Find the most telling error outside any traceback, with the native frames under it."""
+    best: tuple[Rule, list[str]] | None = None
+    for number, line in enumerate(lines):
+        if not _FATAL.search(line) or HARMLESS.search(line[:200]) or HINT.search(line) or line.startswith("    "):
+            continue
+        found = rules.match(line)
+        if not found or (best and rules.RULES.index(best[0]) <= rules.RULES.index(found[0])):
+            continue
+        if outlived or not _went_on(lines[number + 1 :], near):
+            after = lines[number + 1 : number + 40]
+            frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
+            useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
+            detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]
+            best = found[0], [shorten(line.strip()), *detail, *useful * (found[0].kind == "native-crash")]
+    return best

@@ -1,0 +1,124 @@
+"""Trouble with whole hosts: what the checks found, and the verdict when a host cannot be used."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..hosts.ranges import fold
+from ..results import Verdict
+from ..values import plural, show_size
+
+Facts = Mapping[str, Any]
+
+_SMALL_SHM = 1 << 30
+_SHM_FIX = "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or remove old files from it."
+
+
+class Problem(NamedTuple):
+    """One host's trouble. With `kind` "warning" the host is still used."""
+
+    kind: str
+    cause: str
+    fix: str = ""
+
+
+def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Problem]]:
+    """Refuse only what cannot work, and warn about the rest."""
+    found = [(host, problem) for host, each in facts.items() for problem in _check_one(each, min_shm)]
+    traits = {
+        "the script's content": {host: each["script"] for host, each in facts.items()},
+        **{
+            name: {
+                host: each["versions"][name] or "missing" for host, each in facts.items() if each["versions"]["python"]
+            }
+            for name in ("python", "torch", "deepspeed")
+        },
+        "the script's argument list": {host: each["command"] for host, each in facts.items()},
+    }
+    for trait, by_host in traits.items():
+        counts = Counter(filter(None, by_host.values()))
+        usual = counts.most_common(1)[0][0] if counts else ""
+        rest = fold(host for host, value in by_host.items() if value == usual) if len(counts) > 1 else ""
+        for host, value in by_host.items():
+            if value and value != usual:
+                odd = f"{trait} differs from" if " " in trait else f"{trait} is {value}, against {usual} on"
+                found.append((host, Problem("warning", f"{odd} {rest}", "Make the hosts alike, unless that is meant.")))
+    machines: dict[str, str] = {}
+    for host, each in facts.items():
+        if (twin := machines.setdefault(each["machine"], host)) != host and each["gpus"]:
+            found.append(
+                (host, Problem("warning", f"it is the same machine as {twin}, with the same GPUs", "List it once."))
+            )
+    return found
+
+
+def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem]:
+    shm, disk = facts["shm"], facts["disk"]
+    severity = "check-failed" if min_shm else "warning"
+    if not shm or not shm["writable"]:
+        yield Problem(severity, f"/dev/shm is {'not writable' if shm else 'missing'}", "Mount a writable tmpfs there.")
+    elif shm["free"] < (_SMALL_SHM if min_shm is None else min_shm):
+        need = (
+            f"less than --min-shm {show_size(min_shm)}" if min_shm else "so DataLoader workers or NCCL may get SIGBUS"
+        )
+        free = show_size(shm["free"] >> 20 << 20)  # rounded, so that like hosts fold into one line
+        yield Problem(severity, f"/dev/shm has {free} of {show_size(shm['size'])} free, {need}", _SHM_FIX)
+    if facts["ranks"] > facts["gpus"] > 0:
+        cause = f"{facts['ranks']} ranks but only {plural(facts['gpus'], 'GPU')}"
+        yield Problem("warning", cause, "NCCL needs a GPU for each rank: lower --nproc-per-node or the slots.")
+    if busy := facts["busy_gpus"]:
+        cause = "GPUs are already in use: " + ", ".join(busy[:3]) + (f" and {len(busy) - 3} more" if busy[3:] else "")
+        yield Problem("warning", cause, "Stop those processes, or pick other GPUs with --include.")
+    if disk and (low := low_disk(disk["path"], disk["free"])):
+        yield low
+    if facts["open_files"] < 4096:
+        cause = f"the limit on open files is {facts['open_files']}, which DataLoader workers can exhaust"
+        yield Problem(
+            "warning", cause, "Raise the hard limit (`ulimit -Hn`), in limits.conf or docker's --ulimit nofile."
+        )
+    if facts["infiniband"] and facts["locked_memory"] is not None and facts["locked_memory"] < 1 << 30:
+        cause = f"the limit on locked memory is {show_size(facts['locked_memory'])}, too low for InfiniBand"
+        yield Problem(
+            "warning", cause, "Make `ulimit -l` unlimited, in limits.conf or with docker's --ulimit memlock=-1."
+        )
+
+
+def low_disk(path: str, free: int) -> Problem | None:
+    if free >= 1 << 30:
+        return None
+    return Problem("warning", f"the disk under {path} has only {show_size(free >> 20 << 20)} free", "Free some space.")
+
+
+def folded(found: Iterable[tuple[str, Problem]]) -> list[tuple[str, Problem]]:
+    """Join equal problems, as `node[1-31]`."""
+    groups: dict[Problem, list[str]] = {}
+    for host, problem in found:
+        groups.setdefault(problem, []).append(host)
+    return [(fold(hosts), problem) for problem, hosts in groups.items()]
+
+
+def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] = ()) -> Verdict:
+    kinds = {problem.kind for _, problem in found}
+    kind = next((each for each in ("host-unreachable", "host-lost") if each in kinds), found[0][1].kind)
+    hosts = list(dict.fromkeys(host for host, _ in found))
+    groups, ranks = folded(found), sorted(ranks)
+    verb = {"host-unreachable": "could not be reached", "host-lost": f"{'were' if hosts[1:] else 'was'} lost"}
+    summary = f"{fold(hosts)} {verb.get(kind, 'cannot run the job') if len(kinds) == 1 else 'cannot be used'}"
+    return Verdict(
+        kind=kind,
+        summary=summary if groups[1:] else f"{summary}: {groups[0][1].cause}",
+        stage="connect" if kind == "host-unreachable" else stage,
+        host=hosts[0],
+        rank=ranks[0] if ranks else None,
+        hosts=hosts,
+        ranks=ranks,
+        measured=True,
+        evidence=[f"{names}: {problem.cause}" for names, problem in groups] if groups[1:] else [],
+        advice=[
+            f"{fold(host for host, problem in found if problem.fix == fix)}: {fix}" if groups[1:] else fix
+            for fix in dict.fromkeys(problem.fix for _, problem in found if problem.fix)
+        ],
+        exit_code=125,
+    )

@@ -1,0 +1,107 @@
+"""The shapes that logs come in: prefixes, lost line breaks, and each launcher's way of saying that a rank ended."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .cause import signal_named
+from .tracebacks import ANSI, clean
+
+_STAMP = r"\d\d:\d\d:\d\d(?:\.\d{1,9})? |\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-][\d:]{4,5})? "
+_NOT_A_HOST = r"(?!\w{0,60}(?:Error|Exception|Warning|Exit|Interrupt|Failed)\b|(?:\w+\.){1,9}[A-Z_]|[A-Z]+\d? ?:|e\d)"
+_PREFIX = re.compile(
+    rf"(?:{_STAMP})?(?:"
+    r"\[(?P<own_host>[\w.:@%-]{1,253}):(?:(?P<own_rank>\d{1,7})|prepare|setup|preload)\] "
+    r"|\[\d{1,9},(?P<mpi_rank>\d{1,7})\] ?<std(?:out|err)>: ?"
+    r"| {0,5}(?P<srun_task>\d{1,6}): "
+    rf"|{_NOT_A_HOST}"
+    r"(?P<pdsh_host>(?=[\w.-]{0,80}[\d-])[A-Za-z\d][\w.-]{0,80}|master|worker|localhost|head):(?: |$)"
+    r")?(?:\[[a-z]{1,20}(?<!rank)\d{1,4}\]:)?(?:\[rank(?P<rank>\d{1,7})\]: ?)?"
+)
+# Where a line must have begun, in text whose line breaks were lost. Prefixes stay with what follows them.
+_LEAD = r"(?:\[[\w.:-]{1,60}\]:? {0,5}|[a-z][\w.-]{0,60}\d: {1,5}){0,3}"
+_STARTS = re.compile(
+    rf"(?<!\S){_LEAD}(?:(?:Original )?Traceback \(most|File \"|During handling of|The above exception was"
+    r"|(?:\w{1,40}\.){0,6}[A-Z]\w{0,60}(?:Error|Exception|Failed): |Exception ignored|\[?[EFWI] ?\d{3,8} \d\d:"
+    r"|\[[EFW] \w{1,40}\.cpp|\[\d{4}-\d\d-\d\d \d|Root Cause|(?:rank|host|exitcode) {1,8}: |srun: |slurmstepd: "
+    r"|mpirun |launch: |Fatal Python|terminate called|\w{1,40}:\d{1,8}:\d{1,8} \[|\S{1,80}: error: |WARNING|ERROR:)"
+)
+_JOINED = re.compile(
+    r'last\): +\S|", line \d.{0,400}(File "|Error: )|exitcode +: .{0,200}error_file|\] .{20,}\] \[ERROR'
+)
+_EXITS = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"failed \(exitcode: (?P<code>-?\d{1,3})\) local_rank",
+        r"^\s*exitcode\s*: (?P<code>-?\d{1,3})",
+        r"exits with return code = (?P<code>-?\d{1,3})",
+        r"process rank (?P<rank>\d{1,7}) with PID \d{1,9} on node (?P<host>\S{1,253})"
+        r" exited on signal (?P<signal>\d\d?)",
+        r"^\s*Exit code:\s+(?P<code>\d{1,3})",
+        r"^srun: error: (?P<host>\S{1,253}): tasks? (?P<task>\d{1,7})\S{0,99}: "
+        r"(?:Exited with exit code (?P<code>\d{1,3})"
+        r"|(?P<signal>Bus error|Killed|Segmentation fault|Illegal instruction|Aborted"
+        r"|Floating point exception|Terminated))",
+        r"^pdsh@\S{1,253} (?P<host>\S{1,253}): ssh exited with exit code (?P<code>\d{1,3})",
+        r"(?:^|: line \d{1,6}: +\d{1,9} )(?P<signal>Bus error|Killed|Segmentation fault|Illegal instruction|Aborted)"
+        r"(?: +\(core dumped\)|$|  )",
+        r"^Fatal Python error: (?P<signal>Bus error|Segmentation fault|Illegal instruction|Floating.point exception)",
+        r"(?:Caught signal|KILLED BY SIGNAL:|Signal \(|traceback : Signal|death signal|got signal:)"
+        r" ?(?P<signal>\d\d?)\b",
+        r"Received (?P<signal>\d\d?|SIG[A-Z]{3,4}) death signal|Received Signals\.(?P<name>SIG[A-Z]{3,4})",
+    )
+)
+_SLURM = (
+    ("DUE TO TIME LIMIT", "time-limit"), ("DUE TO PREEMPTION", "preempted"), ("DUE TO NODE FAILURE", "host-lost"),
+    ("oom-kill event", "host-oom"), ("oom_kill event", "host-oom"), (": Out Of Memory", "host-oom"),
+    ("Exceeded job memory limit", "host-oom"), ("OOMKilled", "host-oom"), (" CANCELLED AT ", "cancelled"),
+)  # fmt: skip
+
+
+class Exit(NamedTuple):
+    """A launcher's or a scheduler's word that something ended. `kind` is set where a scheduler says why."""
+
+    line: str
+    returncode: int | None = None
+    host: str | None = None
+    rank: int | None = None
+    kind: str = ""
+
+
+def lines_of(block: str) -> Iterator[str]:
+    for line in (ANSI.sub("", block) if "\x1b" in block else block).replace("\r", "\n").split("\n"):
+        if len(line) > 2000 or (len(line) > 120 and _JOINED.search(line)):
+            yield from _STARTS.sub(lambda start: "\n" + start[0], line.replace("\\n", "\n")).split("\n")
+        elif line:
+            yield line
+
+
+def split_prefix(line: str) -> tuple[str | None, int | None, str]:
+    """Return the host and the rank that a line's prefixes name, and the rest of it."""
+    match = _PREFIX.match(line)
+    assert match
+    rank = match["rank"] or match["own_rank"] or match["mpi_rank"] or match["srun_task"]
+    return match["own_host"] or match["pdsh_host"], int(rank) if rank else None, clean(line[match.end() :])
+
+
+def exit_record(line: str, host: str | None, before: Sequence[str]) -> Exit | None:
+    for wording, kind in _SLURM:
+        if wording in line:
+            node = re.search(r"error: (\S{1,253}): task", line)
+            return Exit(line.strip(), host=node[1] if node else host, kind=kind)
+    for pattern in _EXITS:
+        if match := pattern.search(line):
+            found = match.groupdict()
+            number = signal_named(found.get("signal") or found.get("name") or "")
+            code = -number if number else int(found.get("code") or 0)
+            # torchrun's table and mpirun's notice name the rank on the lines above.
+            above = "\n".join(before) if "xit" in line[:14] else ""
+            rank = re.search(r"rank\s*: (\d{1,7})|Process name: \[\[[\d,]{1,20}\],(\d{1,7})\]", above)
+            node = re.search(r"host\s*: (\S{1,253})", above)
+            written = found.get("rank") or (rank and (rank[1] or rank[2]))
+            host = found.get("host") or host or (node and node[1])
+            # deepspeed exits with -7, which a shell sees as 249.
+            return Exit(line.strip(), code - 256 if 240 < code < 255 else code, host, int(written) if written else None)
+    return None

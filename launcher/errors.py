@@ -1,0 +1,29 @@
+"""The exceptions that callers see."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .results import Result, Verdict
+
+
+class LaunchError(Exception):
+    """Anything that the launcher raises. The message names the cause and the fix."""
+
+
+class JobFailed(LaunchError):
+    """The job ran, or tried to, and failed."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        assert result.verdict
+        self.result = result
+        self.verdict: Verdict = result.verdict
+
+    def __str__(self) -> str:
+        return self.verdict.summary
+
+
+class RemoteError(LaunchError):
+    """A rank's traceback, as text."""

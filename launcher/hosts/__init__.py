@@ -1,0 +1,1 @@
+"""Hostfiles, host ranges and the choice of hosts."""

@@ -1,0 +1,193 @@
+"""Hostfiles in the dialects of DeepSpeed, Open MPI, MPICH, PBS, SGE and LSF."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import LaunchError
+from ..textfile import read_lines
+from ..values import suggest
+from . import ranges
+
+MAX_SLOTS = 4096
+_MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot
+_FORMS = "`host`, `host slots=N` or `host:N`"
+_KEYS = {
+    "slots": "slots", "cpu": "slots", "cpus": "slots", "count": "slots", "port": "port", "user": "user",
+    "username": "user", "user_name": "user", "max_slots": "max", "slots_max": "max", "max_cpu": "max", "cpu_max": "max",
+    "max_count": "max", "count_max": "max",
+}  # fmt: skip
+_TYPOGRAPHY = str.maketrans({
+    **dict.fromkeys("\u200b\u200c\u200d\u200e\u200f\u2060"), **dict.fromkeys("\u2010\u2011\u2013\u2212", "-"),
+})  # fmt: skip
+
+
+class Host(NamedTuple):
+    """`label` is how output names it. `devices` and `without` are the slots that were included or excluded."""
+
+    label: str
+    name: str
+    user: str | None = None
+    port: int | None = None
+    slots: int | None = None
+    devices: tuple[int, ...] = ()
+    without: tuple[int, ...] = ()
+
+
+class _Entry(NamedTuple):
+    host: Host
+    declared: bool  # by `slots=`, which a host may have only once
+
+
+def load(source: str | tuple[str, ...]) -> list[Host]:
+    """Read a hostfile, an inline list, or a list of lines."""
+    if isinstance(source, tuple):
+        return parse(source, "hosts", "entry")
+    if os.path.lexists(source) or "/" in source or not re.search(r"[:,\[]", source):
+        if not os.path.exists(source):
+            hint = "" if "/" in source else f" For a host of that name, write {source}:1 or '{source},'."
+            raise LaunchError(f"there is no hostfile {source}. Check the path.{hint}")
+        return parse(read_lines(source, "hostfile"), source)
+    return parse(ranges.split(source), "--hosts", "entry")
+
+
+def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
+    hosts: dict[tuple[str, str | None, int | None], Host] = {}
+    declared = set()
+    entries = 0
+    for number, line in _uncommented(lines, origin):
+        try:
+            for host, by_key in _entries(line):
+                key = host.name.lower(), host.user, host.port
+                if by_key and key in declared:
+                    raise ValueError(f"one `slots=` for {host.name}, and this is its second")
+                if by_key:
+                    declared.add(key)
+                if key in hosts:
+                    total = sum(1 if each.slots is None else each.slots for each in (host, hosts[key]))
+                    host = hosts[key]._replace(slots=_number(str(total), "slots", 0, MAX_SLOTS))
+                hosts[key] = host
+                entries += 1
+                if len(hosts) > ranges.MAX_HOSTS or entries > _MAX_ENTRIES:
+                    raise ValueError(f"at most {ranges.MAX_HOSTS:,} hosts, in {_MAX_ENTRIES:,} entries")
+        except ValueError as error:
+            shown = line if len(line) <= 60 else line[:57] + "..."
+            message = f"{origin}, {unit} {number}: {shown!r}: expected {error}"
+            raise LaunchError(message if message.endswith("?") else message + ".") from None
+    usable = [host for host in hosts.values() if host.slots != 0]
+    if not usable:
+        raise LaunchError(f"{origin} names no host with a slot. Expected lines such as {_FORMS}.")
+    return _labelled(usable)
+
+
+def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]:
+    opened = 0
+    for number, raw in enumerate(lines, 1):
+        kept = []
+        for piece in re.split(r"(/\*|\*/|#|//)", raw):
+            if opened:
+                opened = 0 if piece == "*/" else opened
+            elif piece in ("#", "//"):
+                break
+            elif piece == "/*":
+                opened = number
+            else:
+                kept.append(piece)
+        if line := " ".join(" ".join(kept).translate(_TYPOGRAPHY).split()):
+            yield number, line
+    if opened:
+        raise LaunchError(f"{origin}, line {opened}: expected */ to close this comment.")
+
+
+def _entries(line: str) -> Iterator[_Entry]:
+    if len(line) > 1 << 20:
+        raise ValueError("a line of at most 1 MiB")
+    line = re.sub(r" ?([=,]) ?", r"\1", line)
+    words = ranges.split(re.sub(r"(?<!:) ?: ?(?=[0-9]+(?: |,|$))", ":", line), " ")
+    columns = [word for word in words[1:] if "=" not in word]
+    keys = _keys(word for word in words[1:] if "=" in word)
+    if len(words) > 2 and len(words) % 2 == 0 and all(map(str.isdigit, words[1::2])) and "@" not in words[2]:
+        pairs = list(zip(words[::2], words[1::2], strict=True))  # LSF: a 4 b 4
+    elif not columns:
+        pairs = [(words[0], "")]
+    elif columns[0].isdigit() and (len(columns) == 1 or (len(columns) <= 3 and re.search(r"@|\.q$", columns[1]))):
+        pairs = [(words[0], columns[0])]  # SGE: host slots queue processors
+    elif columns[0].isdigit() and len(columns) == 3 and re.fullmatch(r"(?i)undefined|<null>|[0-9,:]+", columns[2]):
+        pairs = [(words[0], columns[0])]
+    else:
+        raise ValueError(f"{_FORMS}, one host to a line")
+    for names, column in pairs:
+        for item in ranges.split(names):
+            user, pattern, count = _address(item)
+            counts = [each for each in (count, column, keys.get("slots")) if each]
+            if len(counts) > 1:
+                raise ValueError("one count of slots. `host:N` is a count too; a port is `port=N`")
+            written = counts[0] if counts else keys.get("max")
+            slots = _number(written, "slots", 0, MAX_SLOTS) if written else None
+            port = _number(keys["port"], "port", 1, 65535) if "port" in keys else None
+            user = user or keys.get("user")
+            if user is not None and not re.fullmatch(r"\w[\w.@\\-]{0,254}", user):
+                raise ValueError("a user name of letters, digits and . _ -, that does not start with -")
+            for name in [pattern] if ":" in pattern else map(_checked, ranges.expand(pattern)):
+                yield _Entry(Host(name, name, user, port, slots), "slots" in keys)
+
+
+def _keys(words: Iterable[str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for word in words:
+        written, _, value = word.rstrip(",").partition("=")
+        key = _KEYS.get(written.lower().replace("-", "_"))
+        if key is None:
+            hint = " To bind ranks, use --bind" if written.lower() == "binding" else suggest(written.lower(), _KEYS)
+            raise ValueError(f"slots=, max_slots=, port= or user=, and not {written[:30]}=.{hint}".rstrip("."))
+        if key in keys or not value:
+            raise ValueError(f"one value for {written}")
+        keys[key] = value.strip("\"'") or value
+    return keys
+
+
+def _address(item: str) -> tuple[str | None, str, str]:
+    """Split `user@name:count`."""
+    user, at, rest = item.rpartition("@")
+    if rest.count(":") < 2:
+        name, colon, count = rest.partition(":")
+        if not name or (colon and not count):
+            raise ValueError(_FORMS)
+        return user if at else None, name, count
+    import ipaddress
+
+    match = re.fullmatch(r"\[([\w:.%-]+)\](?::(.+))?|([\w:.%-]+)", rest)
+    try:
+        ipaddress.IPv6Address(name := match[1] or match[3] if match else "")
+    except ValueError:
+        raise ValueError("`host:N`, or an IPv6 address such as [fd00::1]:N. A port is `port=N`") from None
+    return user if at else None, name, (match and match[2]) or ""
+
+
+def _checked(name: str) -> str:
+    if name.startswith("-"):
+        raise ValueError("a host name, which cannot start with -")
+    if not re.fullmatch(r"\w[\w.-]{0,252}", name, re.A) or name.isdigit():
+        raise ValueError(f"a host name of letters, digits and . _ -, in the form {_FORMS}")
+    return name
+
+
+def _number(text: str, what: str, lowest: int, highest: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not lowest <= int(text) <= highest:
+        raise ValueError(f"{what} to be a whole number from {lowest} to {highest}")
+    return int(text)
+
+
+def _labelled(hosts: list[Host]) -> list[Host]:
+    """Where one name leads to several hosts, as with containers behind ports, tell them apart."""
+    seen: dict[str, int] = {}
+    for host in hosts:
+        seen[host.name.lower()] = seen.get(host.name.lower(), 0) + 1
+
+    def label(host: Host) -> str:
+        return (f"{host.user}@" if host.user else "") + host.name + (f":{host.port}" if host.port else "")
+
+    return [host._replace(label=label(host)) if seen[host.name.lower()] > 1 else host for host in hosts]

@@ -1,0 +1,221 @@
+"""What to run. The command line, the dialects and the library all build one `Job`, validated here."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from . import values as v
+from . import variables
+from .errors import LaunchError
+from .variables import Setting
+
+T = TypeVar("T")
+
+
+class Option(NamedTuple):
+    """An option's place on the command line. One without a `metavar` is a switch."""
+
+    group: str
+    metavar: str
+    parse: Callable[[Any], object]
+    help: str
+    aliases: tuple[str, ...] = ()
+    repeats: bool = False
+
+
+class Dialect(NamedTuple):
+    """What a torchrun or deepspeed command line asks for beyond launch's own options."""
+
+    spares: bool = True
+    allocation: bool = True  # whether a Slurm allocation supplies the hosts
+    rdzv_id: str = ""
+    role: str = "default"
+    meet: bool = False  # every node runs the command, and none is told its number
+    is_host: bool | None = None
+    local_addr: str | None = None
+    last_call: float = 30.0
+    limit_threads: bool = True
+    pin_devices: bool = False
+    cwd_on_path: bool = False
+    fill_local_rank: bool = False
+    virtual_local_rank: bool = False
+    bind_cores: tuple[int, ...] = ()
+    settings: tuple[Setting, ...] = ()
+    hidden: Mapping[int | None, int] = {}  # by local rank, else None: the streams that go to log files only
+    show_local_ranks: frozenset[int] | None = None
+    stop_signals: tuple[int, ...] = ()  # these stop the job, and reach the ranks as themselves
+    ssh_port: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _option(default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str) -> T:
+    option = Option(group, metavar, parse, help, aliases, repeats=default == ())
+    return field(default=default, metadata={"option": option})
+
+
+HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Job:
+    target: str | Callable[..., object] | None = None  # None: only check the hosts
+    args: tuple[Any, ...] = ()
+    dialect: Dialect = field(default_factory=Dialect)
+    settings: tuple[Setting, ...] = ()
+
+    # fmt: off
+    hosts: str | tuple[str, ...] | None = _option(
+        None, HOSTS, "FILE", v.host_list,
+        "A hostfile, or a list such as 'node[1-4]:8,gpu9:4'. Default: the Slurm allocation, else this machine.",
+        "--hostfile", "-H")
+    nproc_per_node: int | str | None = _option(
+        None, HOSTS, "N", v.slots, "Ranks on each host. Default: its slots, else one per GPU, else 1.", "--num-gpus")
+    nnodes: tuple[int, int] | None = _option(
+        None, HOSTS, "N|MIN:MAX", v.node_range, "Use the first N hosts; the rest are spares.", "--num-nodes")
+    include: str | None = _option(None, HOSTS, "HOSTS", v.text, "Use only these hosts or slots: 'node1@node2:0,2'.")
+    exclude: str | None = _option(None, HOSTS, "HOSTS", v.text, "Leave out these hosts or slots: 'node[3-4]'.")
+    node_rank: int | None = _option(
+        None, HOSTS, "N", v.integer(0), "No SSH: this command runs on every node, and this is node N.")
+    master_addr: str | None = _option(
+        None, HOSTS, "HOST", v.address, "Default: an address of the first host that all others reach.")
+    master_port: int | None = _option(None, HOSTS, "PORT", v.integer(0, 65535), "Default: a free one for each attempt.")
+    transport: str = _option(
+        "auto", HOSTS, "auto|ssh|fabric", v.choice("auto", "ssh", "fabric"), "auto: OpenSSH, or fabric without it.")
+    ssh_option: tuple[str, ...] = _option(
+        (), HOSTS, "KEY=VALUE", v.several(v.text), "An ssh_config setting, such as Port=2222. May be repeated.")
+    connect_timeout: float | None = _option(
+        None, HOSTS, "TIME", v.timeout, "How long a host may take to answer. Default: 15s; 15m with --node-rank.")
+    min_shm: int | None = _option(None, HOSTS, "SIZE", v.size, "Refuse hosts with less free /dev/shm, such as 8G.")
+
+    module: bool = _option(False, PROGRAM, "", v.switch, "SCRIPT is a module, as with python -m.", "-m")
+    no_python: bool = _option(False, PROGRAM, "", v.switch, "SCRIPT is a program: run it directly.")
+    python: str = _option(sys.executable, PROGRAM, "PATH", v.path, "The interpreter on the nodes. Default: this one.")
+    local_rank_arg: bool = _option(False, PROGRAM, "", v.switch, "Pass --local_rank=N to the script.")
+    env: tuple[str, ...] = _option(
+        (), PROGRAM, "NAME[=VALUE]", v.variables, "Set or forward a variable; NAME may be a glob. May be repeated.")
+    env_file: tuple[str, ...] = _option((), PROGRAM, "FILE", v.several(v.path), "A file of NAME=VALUE lines.")
+    cwd: str = _option("", PROGRAM, "DIR", v.path, "The folder on the nodes. Default: the current one.")
+    setup: str | None = _option(None, PROGRAM, "SHELL", v.text, "Run on each node first, in a login bash.")
+    preload: tuple[str, ...] = _option(
+        (), PROGRAM, "MODULES", v.modules, "Import these once per node and fork the ranks from that.")
+    bind: str | None = _option(
+        None, PROGRAM, "MODE", v.choice("cores", "node", "socket", "exclusive", "core-complex"),
+        "Bind ranks to CPUs: cores, or by their GPU's NUMA node, socket, exclusive or core-complex.")
+
+    prepare: tuple[str, ...] | Callable[[], object] | None = _option(
+        None, PREPARE, "COMMAND", v.command, "Run once per machine. No rank starts until all have succeeded.")
+    prepare_dir: str | None = _option(
+        None, PREPARE, "DIR", v.path, "Where it writes. Machines that share DIR run it once; finished work is skipped.")
+    prepare_input: tuple[str, ...] = _option(
+        (), PREPARE, "PATH", v.several(v.path), "Redo the work when this changes. May be repeated.")
+    prepare_force: bool = _option(False, PREPARE, "", v.switch, "Redo finished work.")
+    prepare_timeout: float | None = _option(None, PREPARE, "TIME", v.timeout, "Default: no limit.")
+
+    max_restarts: int = _option(0, FAILURES, "N", v.integer(0), "Start again after a failure. Default: 0.")
+    hang_timeout: float | None = _option(
+        None, FAILURES, "TIME", v.duration, "Fail, with every rank's stack, after this long with no output.")
+    node_timeout: float = _option(30.0, FAILURES, "TIME", v.timeout, "A host this silent is lost. Default: 30s.")
+    grace: float = _option(30.0, FAILURES, "TIME", v.duration, "From TERM to KILL when asked to stop. Default: 30s.")
+    debug_rank: int | None = _option(None, FAILURES, "N", v.integer(0), "Give that rank stdin, for breakpoint().")
+
+    show_ranks: frozenset[int] | None = _option(None, OUTPUT, "RANKS", v.numbers, "Show only these, as in 0,8-9.")
+    no_prefix: bool = _option(False, OUTPUT, "", v.switch, "Leave the host and rank off each line.")
+    timestamps: bool = _option(False, OUTPUT, "", v.switch, "Put the time on each line.")
+    dedup: bool = _option(False, OUTPUT, "", v.switch, "Show a line that many ranks print once, with a count.")
+    log_dir: str | None = _option(None, OUTPUT, "DIR", v.path, "Also write a file for each rank and attempt.")
+    quiet: bool = _option(False, OUTPUT, "", v.switch, "Of the launcher's own words, only warnings and verdicts.")
+    report: str | None = _option(None, OUTPUT, "FILE", v.path, "Write the JSON report here too.")
+    dry_run: bool = _option(False, OUTPUT, "", v.switch, "Print the plan, and contact no host.")
+
+    requeue: bool = _option(False, SLURM, "", v.switch, "Before the time limit, warn the ranks and requeue the job.")
+    requeue_signal: int = _option(int(signal.SIGUSR1), SLURM, "SIGNAL", v.signal_number, "The warning. Default: USR1.")
+    requeue_before: float = _option(120.0, SLURM, "TIME", v.timeout, "How long before the limit. Default: 2m.")
+    max_requeues: int = _option(10, SLURM, "N", v.integer(0), "Default: 10.")
+    # fmt: on
+
+    @property
+    def mode(self) -> str:
+        if callable(self.target):
+            return "function"
+        return "program" if self.no_python else "module" if self.module else "script"
+
+    @property
+    def title(self) -> str:
+        return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", "") + "()"
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Job) if each.metadata}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_option(name: str, parse: Callable[[Any], T], value: Any) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        given = "" if name == "env" else f" {value!r}"
+        raise LaunchError(f"{flag(name)}{given}: expected {error}.") from None
+
+
+def build(target: Any, args: Sequence[Any], options: Mapping[str, Any], dialect: Dialect | None = None) -> Job:
+    """Validate everything that can be known without a host."""
+    aliases = {alias[2:].replace("-", "_"): name for name, option in OPTIONS.items() for alias in option.aliases}
+    given: dict[str, Any] = {}
+    for key, value in options.items():
+        name = aliases.get(key, key)
+        if name not in OPTIONS:
+            raise LaunchError(f"there is no option {key}.{v.suggest(key, OPTIONS)}")
+        if value is not None:
+            given[name] = parse_option(name, OPTIONS[name].parse, value)
+    if isinstance(args, (str, bytes)):
+        raise LaunchError("args must be a list, such as ['--lr', '3e-4'].")
+    if not (target is None or callable(target)):
+        if not isinstance(target, (str, os.PathLike)) or not os.fspath(target):
+            raise LaunchError("expected a script to run, or a function.")
+        target, args = os.fsdecode(target), [os.fsdecode(arg) if isinstance(arg, bytes) else str(arg) for arg in args]
+        if any("\0" in word for word in (target, *args)):
+            raise LaunchError("an argument cannot hold a NUL character.")
+    here = working_folder()
+    given["cwd"] = os.path.normpath(os.path.join(here, given.get("cwd", "")))
+    if "/" in given.get("python", ""):
+        given["python"] = os.path.normpath(os.path.join(here, given["python"]))
+    dialect = dialect or Dialect()
+    settings = [*dialect.settings, *(each for path in given.get("env_file", ()) for each in variables.from_file(path))]
+    settings += variables.from_options(given.get("env", ()), os.environ)
+    job = Job(target, tuple(args), dialect, tuple(settings), **given)
+    _refuse_contradictions(job, given)
+    return job
+
+
+def working_folder() -> str:
+    """Prefer the shell's name for it: behind a symbolic link the real path may differ between hosts."""
+    try:
+        real, logical = os.getcwd(), os.environ.get("PWD", "")
+    except OSError:
+        raise LaunchError("the current folder no longer exists. Change to one that does.") from None
+    return logical if os.path.isabs(logical) and os.path.realpath(logical) == real else real
+
+
+def _refuse_contradictions(job: Job, given: Mapping[str, Any]) -> None:
+    for name in ("prepare_dir", "prepare_input", "prepare_force", "prepare_timeout"):
+        if given.get(name) and not job.prepare and job.target is not None:
+            raise LaunchError(f"{flag(name)} needs --prepare, the command that does the work.")
+    for name in ("module", "preload"):
+        if given.get(name) and job.no_python:
+            raise LaunchError(f"{flag(name)} needs Python, so it cannot go with --no-python. Drop one of them.")
+    for name in ("module", "no_python", "local_rank_arg"):
+        if given.get(name) and callable(job.target):
+            raise LaunchError(f"{name} is for scripts, and this job is a function. Drop it.")
+    if "\n" in job.python:
+        raise LaunchError("--python: expected a path on one line.")
+    if job.requeue and not job.requeue_before < 65536:
+        raise LaunchError("--requeue-before: Slurm warns at most 18h ahead. Give less.")
+    if job.requeue_signal not in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        raise LaunchError("--requeue-signal: expected USR1, USR2, TERM, INT or HUP.")

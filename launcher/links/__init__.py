@@ -1,0 +1,22 @@
+"""Ways to reach an agent. Each yields a channel of frames."""
+
+from __future__ import annotations
+
+from ..job import Job
+from ..node.loop import Loop
+from ..plan import Plan
+from .connector import Connector
+
+
+def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
+    if plan.reach == "srun":
+        from .srun import Srun
+
+        return Srun(job, plan, loop)
+    if plan.reach == "meet":
+        from .meeting import Reception
+
+        return Reception(job, plan, loop)
+    from .direct import Direct
+
+    return Direct(job, plan.hosts, loop, local=job.hosts is None or job.node_rank is not None)

@@ -1,0 +1,114 @@
+"""What every way of reaching agents has in common."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..diagnosis.hosts import Problem
+from ..events import Notice
+from ..node.channel import Channel
+from ..node.loop import Loop
+
+PARTING = 6.0  # how long an agent may take to clean up and close its link
+LOST_FIX = "Check that host and its network. With spare hosts and --max-restarts, launch carries on without it."
+
+
+class Arrival(NamedTuple):
+    """`missing` is as in `Briefing.send`. A `briefed` agent has its spec from its own node."""
+
+    node: int
+    channel: Channel
+    missing: dict[str, str] | None = None
+    label: str | None = None
+    briefed: bool = False
+
+
+class Connector(abc.ABC):
+    """For each `open` it reports an arrival or a failure, and after an arrival, perhaps the link's loss."""
+
+    def __init__(self, loop: Loop, hosts: int) -> None:
+        self.on_arrival: Callable[[Arrival], object] = lambda _: None
+        self.on_failure: Callable[[int, Problem], object] = lambda *_: None
+        self.on_notice: Callable[[Notice], object] = lambda _: None
+        self.scheduler_said = ""
+        self._loop = loop
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (needed := 4 * hosts + 256):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+
+    @abc.abstractmethod
+    def open(self, index: int) -> None: ...
+
+    @abc.abstractmethod
+    def drop(self, index: int) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Let every agent go, and wait until it has."""
+
+
+class Carrier:
+    """A child process that carries a link: the agent itself, ssh or srun. `fd` is its stdin and stdout."""
+
+    def __init__(self, loop: Loop, argv: list[str], env: Mapping[str, str] | None = None) -> None:
+        self._loop = loop
+        self._said = b""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
+            self._process = subprocess.Popen(
+                argv,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.PIPE,
+                env=env,
+                start_new_session=True,
+            )
+            self.fd = ours.detach()
+        assert self._process.stderr
+        self._stderr = self._process.stderr
+        os.set_blocking(self._stderr.fileno(), False)
+        loop.watch(self._stderr.fileno(), self._listen)
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    @property
+    def said(self) -> str:
+        """The end of its stderr."""
+        self._listen()
+        if (self._process.returncode or 0) < 0:
+            return f"{self._said.decode(errors='replace')}\nits link was killed by signal {-self._process.returncode}"
+        return self._said.decode(errors="replace")
+
+    def _listen(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not self._stderr.closed:
+                data = os.read(self._stderr.fileno(), 1 << 16)
+                self._said = (self._said + data)[-(1 << 15) :]
+                if not data:
+                    self._close_stderr()
+
+    def _close_stderr(self) -> None:
+        if not self._stderr.closed:
+            self._loop.watch(self._stderr.fileno())
+            self._stderr.close()
+
+    def end(self, number: int = signal.SIGKILL) -> None:
+        """Signal it, with whatever it started, such as a ProxyCommand."""
+        if not self.ended:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+        self._listen()
+        self._close_stderr()

@@ -1,0 +1,160 @@
+"""Agents that the controller starts one by one: on this machine, through OpenSSH, or through fabric."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import signal
+from collections import deque
+from typing import Protocol
+
+from ..diagnosis.hosts import Problem
+from ..hosts.hostfile import Host
+from ..hosts.selection import is_this_machine
+from ..job import Job
+from ..node.channel import Channel
+from ..node.loop import Loop
+from . import bundle, ssh
+from .connector import LOST_FIX, PARTING, Arrival, Carrier, Connector
+
+_HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
+_SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
+_TRIES = 6
+
+
+class Transport(Protocol):
+    fd: int
+
+    @property
+    def ended(self) -> bool: ...
+    @property
+    def said(self) -> str: ...
+    def end(self, number: int = ...) -> None: ...
+
+
+class _Link:
+    def __init__(self, loop: Loop, index: int, transport: Transport, local: bool, tries: int) -> None:
+        self.index, self.transport, self.local, self.tries = index, transport, local, tries
+        self.channel = Channel(loop, transport.fd, transport.fd, await_marker=True)
+        self.over = False  # its end has been reported, or is of no interest
+
+
+class Direct(Connector):
+    def __init__(self, job: Job, hosts: list[Host], loop: Loop, local: bool = False) -> None:
+        super().__init__(loop, len(hosts))
+        self._job, self._hosts, self._all_local = job, hosts, local
+        self._timeout = job.connect_timeout or ssh.CONNECT_TIMEOUT
+        self._queue: deque[tuple[int, int]] = deque()
+        self._shaking: set[_Link] = set()
+        self._links: dict[int, _Link] = {}
+        self._closed = False
+        self._options = ssh.user_options(job.ssh_option)
+        self._fabric = None
+        if not local and (job.transport == "fabric" or (job.transport == "auto" and not shutil.which("ssh"))):
+            from .fabric_link import Fabric
+
+            self._fabric = Fabric(self._options, self._timeout)
+
+    @functools.cached_property
+    def _preamble(self) -> bytes:
+        return bundle.preamble(self._job)
+
+    def open(self, index: int, tries: int = 1) -> None:
+        self._queue.append((index, tries))
+        self._admit()
+
+    def _admit(self, finished: _Link | None = None) -> None:
+        if finished:
+            self._shaking.discard(finished)
+        while self._queue and len(self._shaking) < _HANDSHAKES and not self._closed:
+            self._start(*self._queue.popleft())
+
+    def _start(self, index: int, tries: int) -> None:
+        host, job = self._hosts[index], self._job
+        local = self._all_local or (
+            job.transport == "auto" and is_this_machine(host.name) and not (host.user or host.port)
+        )
+        try:
+            if local:
+                transport: Transport = Carrier(self._loop, bundle.LOCAL_COMMAND)
+            elif self._fabric:
+                transport = self._fabric.start(host)
+            else:
+                argv = ssh.command(host, self._options, self._timeout, job.node_timeout)
+                transport = Carrier(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"})
+        except OSError as error:
+            fix = (
+                "Raise `ulimit -n`." if error.errno == 24 else "Install the OpenSSH client, or use --transport fabric."
+            )
+            self.on_failure(index, Problem("host-unreachable", f"cannot start its link: {error}", fix))
+            return
+        link = self._links[index] = _Link(self._loop, index, transport, local, tries)
+        self._shaking.add(link)
+        link.channel.on_marker = lambda: self._arrived(link)
+        link.channel.on_close = lambda error: self._closing(link, error, self._loop.now + (0 if error else 1))
+        if not local:
+            link.channel.write(self._preamble)
+        self._loop.later(_SLOT_SECONDS, lambda: self._admit(link))
+        self._loop.later(2 * self._timeout + 5, lambda: self._overdue(link))
+
+    def _arrived(self, link: _Link) -> None:
+        self.on_arrival(Arrival(link.index, link.channel, {} if link.local else None))
+        self._admit(link)
+
+    def _overdue(self, link: _Link) -> None:
+        if link.channel.awaiting_marker and not link.over:
+            self.drop(link.index)
+            fix = "Try `ssh HOST true`: a login script or the home folder may hang. Or raise --connect-timeout."
+            self.on_failure(link.index, Problem("host-unreachable", "the login timed out", fix))
+
+    def _closing(self, link: _Link, error: str, deadline: float) -> None:
+        """Wait for the carrier's last words, which say why."""
+        if link.over:
+            return
+        if not link.transport.ended and self._loop.now < deadline:
+            self._loop.later(0.01, lambda: self._closing(link, error, deadline))
+            return
+        said = link.transport.said
+        self.drop(link.index)
+        if not link.channel.awaiting_marker:
+            self.on_failure(
+                link.index, Problem("host-lost", error or ssh.last_words(said) or "its link closed", LOST_FIX)
+            )
+        elif ssh.was_dropped(said) and link.tries < _TRIES:
+            pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)
+            self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
+        else:
+            self.on_failure(
+                link.index, ssh.explain(said, link.channel.noise.decode(errors="replace"), self._job.python)
+            )
+
+    def drop(self, index: int) -> None:
+        if (link := self._links.get(index)) and not link.over:
+            link.over = True
+            link.channel.close()
+            if not link.local:  # a local guardian has its clean-up to finish
+                link.transport.end()
+            self._admit(link)
+
+    def close(self) -> None:
+        self._closed = True
+        links = list(self._links.values())
+        for link in links:
+            if link.channel.awaiting_marker:
+                self.drop(link.index)
+            link.over = True
+            link.channel.send({"type": "bye"})
+        leaving = list(links)
+
+        def all_gone() -> bool:
+            while leaving and leaving[-1].channel.closed and leaving[-1].transport.ended:
+                leaving.pop()
+            if leaving and leaving[-1].channel.closed:
+                self._loop.later(0.002, lambda: None)  # a process's exit does not wake the loop
+            return not leaving
+
+        self._loop.run_until(all_gone, PARTING)
+        for link in links:
+            link.channel.close()
+            link.transport.end(signal.SIGTERM if link.local else signal.SIGKILL)

@@ -1,0 +1,90 @@
+"""A port on which the controller admits this job's nodes, and turns all else away."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable
+
+from ..node import handshake, protocol
+from ..node.channel import Channel
+from ..node.loop import Loop
+from ..node.protocol import Message, ProtocolError
+
+_STRANGERS = 4096
+_PATIENCE = 20.0
+Admit = Callable[[Channel], object]
+
+
+class Door:
+    """`judge` gets a proven claim, and returns why it is refused, or what to call with its channel."""
+
+    def __init__(self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Message], str | Admit]) -> None:
+        self._loop, self._server, self._token, self._judge = loop, server, token, judge
+        self.port: int = server.getsockname()[1]
+        self.refusals: dict[str, None] = {}
+        self._strangers: dict[Channel, None] = {}
+        server.setblocking(False)
+        loop.watch(server.fileno(), self._accept)
+
+    def close(self) -> None:
+        self._loop.discard(self._server.detach())
+        for channel in list(self._strangers):
+            self._turn_away(channel)
+
+    def _accept(self) -> None:
+        try:
+            connection = self._server.accept()[0]
+        except OSError:
+            if self._strangers:  # out of descriptors, perhaps
+                self._turn_away(next(iter(self._strangers)))
+            return
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        channel = Channel(self._loop, *[connection.detach()] * 2)
+        channel.decoder.limit = handshake.LIMIT
+        nonces: list[str] = []
+        channel.on_frame = lambda _kind, _rank, body: self._hear(channel, nonces, body)
+        channel.on_close = lambda _: self._turn_away(channel)
+        self._strangers[channel] = None
+        self._loop.later(_PATIENCE, lambda: self._turn_away(channel))
+        if len(self._strangers) > _STRANGERS:
+            self._turn_away(next(iter(self._strangers)))
+
+    def _turn_away(self, channel: Channel, reason: str = "") -> None:
+        if channel in self._strangers:
+            del self._strangers[channel]
+            if reason:
+                channel.send({"type": "refused", "reason": reason})
+                if len(self.refusals) < 4:
+                    self.refusals[reason] = None
+            channel.close()
+
+    def _hear(self, channel: Channel, nonces: list[str], body: bytes) -> None:
+        message = protocol.decode(body, handshake.FROM_CALLER)
+        if message["type"] != ("join" if nonces else "knock"):
+            raise ProtocolError("a message out of turn")
+        if not nonces and message["version"] != protocol.VERSION:
+            self._turn_away(channel, "the nodes have different versions of launch")
+        elif not nonces:
+            nonces += message["nonce"], os.urandom(16).hex()
+            channel.send({"type": "challenge", "nonce": nonces[1]})
+        elif not handshake.proves(message["proof"], self._token, "join", *nonces, message["claim"]):
+            self._turn_away(channel, "the nodes have different values of LAUNCH_TOKEN")
+        elif isinstance(ruling := self._judge(_parse(message["claim"])), str):
+            self._turn_away(channel, ruling)
+        else:
+            del self._strangers[channel]
+            channel.decoder.limit = protocol.MAX_FRAME
+            channel.send({"type": "welcome", "proof": handshake.proof(self._token, "welcome", *nonces)})
+            ruling(channel)
+
+
+def _parse(text: str) -> Message:
+    with contextlib.suppress(ValueError, RecursionError):
+        claim = json.loads(text)
+        if isinstance(claim, dict) and isinstance(claim.get("name"), str) and protocol.is_word(claim["name"]):
+            return claim
+    raise ProtocolError("a malformed claim")

@@ -1,0 +1,174 @@
+"""Without SSH: the same command starts on every node, the first one listens, and the others dial in."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ..diagnosis.hosts import Problem
+from ..errors import LaunchError
+from ..hosts.selection import is_this_machine, this_machine
+from ..job import Job
+from ..node import handshake, network
+from ..node.channel import Channel
+from ..node.loop import Loop
+from ..node.protocol import Message, ProtocolError, is_word
+from ..plan import Plan
+from ..values import show_duration
+from .connector import LOST_FIX, PARTING, Arrival, Connector
+from .direct import Direct
+from .door import Admit, Door
+
+JOIN_TIMEOUT = 900.0
+
+
+class NotFirst(Exception):
+    """Another process on this machine has taken the port, and leads the job."""
+
+
+def may_lead(job: Job, plan: Plan) -> bool:
+    assert plan.meeting
+    if plan.meeting.node_rank is not None:
+        return plan.meeting.node_rank == 0
+    if job.dialect.is_host is not None:
+        return job.dialect.is_host
+    address, own = plan.meeting.address, network.interfaces()
+    return is_this_machine(address) or any(
+        each in own or network.is_loopback(each) for each in network.resolve(address)
+    )
+
+
+def _identity(job: Job, plan: Plan) -> Message:
+    """What the nodes of one job agree on. Their arguments may differ."""
+    named = job.dialect.rdzv_id not in ("", "none")
+    return {
+        "--rdzv-id" if named else "script": job.dialect.rdzv_id if named else os.path.basename(job.title)[:200],
+        "--nnodes": plan.size,
+        "--prepare": [bool(job.prepare), bool(job.prepare_dir)],
+    }
+
+
+class Reception(Connector):
+    def __init__(self, job: Job, plan: Plan, loop: Loop) -> None:
+        super().__init__(loop, plan.size)
+        assert plan.meeting
+        self._job, self._plan, self._meeting = job, plan, plan.meeting
+        try:
+            server = network.bind(self._meeting.port)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and self._meeting.node_rank is None:
+                raise NotFirst from None
+            reason = os.strerror(error.errno or 0).lower()
+            raise LaunchError(
+                f"cannot listen on port {self._meeting.port}: {reason}. Give another --master-port."
+            ) from None
+        self._own = Direct(job, plan.hosts[:1], loop, local=True)
+        self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
+        self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
+        self._door = Door(loop, server, self._meeting.token, self._judge)
+        self._absent: dict[int, None] = {}
+        self._channels: dict[int, Channel] = {}
+        self._labels = {plan.hosts[0].label}
+        loop.later(job.connect_timeout or JOIN_TIMEOUT, lambda: self._give_up(job.connect_timeout or JOIN_TIMEOUT))
+
+    def open(self, index: int) -> None:
+        if index == 0:
+            self._own.open(0)
+            self._consider_last_call()
+        else:
+            self._absent[index] = None
+
+    def _judge(self, claim: Message) -> str | Admit:
+        ours, theirs = _identity(self._job, self._plan), claim.get("job")
+        if ours != theirs:
+            differing = [key for key in ours if not isinstance(theirs, dict) or theirs.get(key) != ours[key]]
+            return f"they belong to different jobs: {', '.join(differing)} is not the same"
+        index = claim.get("node_rank") if self._meeting.node_rank is not None else next(iter(self._absent), None)
+        if not isinstance(index, int) or index not in self._absent:
+            return "the job has all its nodes" if index is None else f"the job already has a node of rank {index!r:.20}"
+        return functools.partial(self._admit, index, claim["name"])
+
+    def _admit(self, index: int, name: str, channel: Channel) -> None:
+        del self._absent[index]
+        label = name if name not in self._labels else f"{name}.{index}"
+        self._labels.add(label)
+        self._channels[index] = channel
+        channel.on_close = lambda error: self.on_failure(
+            index, Problem("host-lost", error or "its link closed", LOST_FIX)
+        )
+        self.on_arrival(Arrival(index, channel, label=label, briefed=True))
+        self._consider_last_call()
+
+    def _consider_last_call(self) -> None:
+        if len(self._channels) + 1 == self._plan.minimum < self._plan.size:
+            self._loop.later(self._job.dialect.last_call, lambda: self._give_up(self._job.dialect.last_call))
+
+    def _give_up(self, seconds: float) -> None:
+        refused = "".join(f"; a node was turned away because {reason}" for reason in self._door.refusals)
+        cause = f"it never arrived at {self._meeting.address}:{self._meeting.port} in {show_duration(seconds)}{refused}"
+        absent, self._absent = self._absent, {}
+        for index in absent:
+            fix = "Start the same command on it, and check that it can reach that port. Or raise --connect-timeout."
+            self.on_failure(index, Problem("host-unreachable", cause, fix))
+
+    def drop(self, index: int) -> None:
+        if index == 0:
+            self._own.drop(0)
+        elif channel := self._channels.get(index):
+            channel.close()
+
+    def close(self) -> None:
+        self._door.close()
+        self._own.close()
+        self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING)
+        for channel in self._channels.values():
+            channel.close()
+
+
+class Caller:
+    """Dials the first node until it answers: it may start last, and its name may not exist yet."""
+
+    def __init__(
+        self, job: Job, plan: Plan, loop: Loop, joined: Callable[[Channel], object],
+        failed: Callable[[str, Problem], object],
+    ) -> None:  # fmt: skip
+        assert plan.meeting
+        self._meeting, self._timeout = plan.meeting, job.connect_timeout or JOIN_TIMEOUT
+        self._cancelled = threading.Event()
+        own = plan.hosts[self._meeting.node_rank or 0].label
+        name = own if is_word(own) else this_machine().label
+        claim = {"name": name, "node_rank": self._meeting.node_rank, "job": _identity(job, plan)}
+
+        def done(outcome: socket.socket | Problem) -> None:
+            if isinstance(outcome, Problem):
+                failed(self._meeting.address, outcome)
+            else:
+                joined(Channel(loop, *[outcome.detach()] * 2))
+
+        loop.background(lambda: self._dial(claim), done)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _dial(self, claim: Message) -> socket.socket | Problem:
+        address, port, _, token = self._meeting
+        began, reason = time.monotonic(), ""
+        while (elapsed := time.monotonic() - began) < self._timeout:
+            try:
+                return handshake.dial(address, port, token, claim)
+            except handshake.Refused as refusal:
+                fix = "Give every node the same command and LAUNCH_TOKEN, its own node rank, and each job its own port."
+                return Problem(
+                    "host-unreachable", f"the controller on port {port} and this node disagree: {refusal}", fix
+                )
+            except (OSError, ProtocolError, UnicodeError) as error:
+                reason = str(getattr(error, "strerror", None) or error).lower()
+            if self._cancelled.wait(min(0.05 + elapsed / 10, 2)):
+                break
+        cause = f"nothing of this job answered on port {port} in {show_duration(self._timeout)} ({reason})"
+        return Problem("host-unreachable", cause, "Start node 0, and check --master-addr and the firewall.")

@@ -1,0 +1,103 @@
+"""The OpenSSH client's command line, and what its complaints mean."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+
+from ..diagnosis.hosts import Problem
+from ..errors import LaunchError
+from ..hosts.hostfile import Host
+from .bundle import NO_PYTHON, REMOTE_SCRIPT
+
+CONNECT_TIMEOUT = 15.0
+REMOTE_COMMAND = f"exec sh -c '{REMOTE_SCRIPT}'"
+
+# The wordings are OpenSSH's and paramiko's.
+_COMPLAINTS = (
+    (r"could not resolve hostname|name or service not known|temporary failure in name resolution|no address associated",
+     "its name does not resolve", "Check the spelling in the hostfile, or add it to DNS, /etc/hosts or ~/.ssh/config."),
+    (r"host identification has changed|host key for server .* does not match|host key for .* has changed",
+     "its host key has changed", "If you know why, run `ssh-keygen -R HOST`, then `ssh HOST` once."),
+    (r"host key verification failed|not found in known_hosts",
+     "its host key is not in known_hosts",
+     "Run `ssh HOST` once, or pass --ssh-option StrictHostKeyChecking=accept-new."),
+    (r"permission denied \(|authentication fail|too many authentication|no authentication methods"
+     r"|bad authentication type"
+     r"|private key file is encrypted|encountered \w+ key, expected|not a valid \w+ private key|invalid key",
+     "it did not accept your key (permission denied)",
+     "Run `ssh-copy-id HOST` or `ssh-add`, or name the user as user@host. Passwords are never asked for."),
+    (r"connection refused|unable to connect to port",
+     "the connection was refused", "Start sshd there, or give its port as port=N in the hostfile."),
+    (r"timed out|no route to host|network is unreachable",
+     "the connection timed out or found no route", "Check that it is up, and that no firewall blocks ssh."),
+    (r"bad configuration option|bad owner or permissions|command-line(:| )line 0|unknown option|can't open user config",
+     "ssh refused its settings: {last}", "Correct --ssh-option or ~/.ssh/config."),
+    (re.escape(NO_PYTHON.lower()), "no such Python: {python}", "Install it there, or name another with --python."),
+    (r"syntaxerror|this python is too old|unknown option: -i",
+     "its Python is older than 3.8", "Name a newer one with --python."),
+)  # fmt: skip
+
+
+def user_options(options: tuple[str, ...]) -> list[str]:
+    """Take `Key=Value` as a setting, and anything with a dash as ssh's own flags."""
+    words = []
+    for option in options:
+        try:
+            words += shlex.split(option) if option.startswith("-") else ["-o", option]
+        except ValueError:
+            raise LaunchError(f"--ssh-option {option!r}: expected its quotes to be closed.") from None
+    return words
+
+
+def command(host: Host, options: list[str], timeout: float, node_timeout: float) -> list[str]:
+    own = ["-l", host.user] if host.user else []
+    own += ["-p", str(host.port)] if host.port else []
+    defaults = (
+        "BatchMode=yes", f"ConnectTimeout={math.ceil(timeout)}", "RemoteCommand=none", "ForwardX11=no",
+        "ClearAllForwardings=yes",
+        # Our own heartbeats decide when a host is lost; these only end an ssh that has outlived the launcher.
+        f"ServerAliveInterval={math.ceil(node_timeout)}", "ServerAliveCountMax=2",
+    )  # fmt: skip
+    # ssh keeps the first value that it is given for a setting.
+    return [
+        "ssh",
+        *own,
+        *options,
+        "-T",
+        *(word for each in defaults for word in ("-o", each)),
+        "--",
+        host.name,
+        REMOTE_COMMAND,
+    ]
+
+
+def was_dropped(said: str) -> bool:
+    """Tell whether sshd turned the handshake away for being busy. A failed login is never tried again."""
+    dropped = r"exchange_identification: (read: )?connection (closed|reset)|protocol banner|session request failed"
+    return bool(re.search(dropped, said.lower())) and not re.search(
+        r"permission denied|refused\n|timed out", said.lower()
+    )
+
+
+def last_words(said: str) -> str:
+    lines = [line.strip() for line in said.splitlines() if line.strip()]
+    ours = [
+        line
+        for line in lines
+        if re.match(r"launch-agent: |its link was killed|\w+Error: |Connection .*(closed|reset)", line)
+    ]
+    return ours[-1].removeprefix("launch-agent: ")[:200] if ours else ""
+
+
+def explain(said: str, printed: str, python: str) -> Problem:
+    last = ([line.strip() for line in (printed + "\n" + said).splitlines() if line.strip()] or ["it said nothing"])[-1][
+        :200
+    ]
+    for pattern, cause, fix in _COMPLAINTS:
+        if re.search(pattern, said.lower()):
+            return Problem("host-unreachable", cause.format(last=last, python=python), fix)
+    return Problem(
+        "host-unreachable", f"its agent did not start: {last_words(said) or last}", "Try `ssh HOST python3 -V`."
+    )

@@ -1,0 +1,288 @@
+"""The agent: one on each node, doing what the controller says and stopping its ranks once it hears no more."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from . import forensics, network, procs, protocol, ranks
+from .channel import Channel
+from .child import Child, anonymous_file
+from .crew import Crew
+from .home import NodeError
+from .loop import Loop
+from .post import Post
+from .protocol import Message, ProtocolError
+from .survey import Site
+
+if TYPE_CHECKING:
+    from .preload import Preloader
+    from .prepare import Preparer
+
+_ALWAYS = ("beat", "pause", "bye", "credit", "stop", "signal", "dump")
+_WORDS = ("run_id", "nonce", "token", "master_addr", "own_addr")
+
+
+def serve(link: tuple[int, int], scratch: str) -> None:
+    procs.adopt_orphans()
+    loop = Loop()
+    if "LAUNCH_DIAL" in os.environ:
+        channel = Channel(loop, *[_dial_back(json.loads(os.environ["LAUNCH_DIAL"]))] * 2)
+    else:
+        channel = Channel(loop, *link)
+        channel.write(protocol.MARKER)
+    agent = Agent(loop, channel, scratch)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    loop.run_until(lambda: agent.finished)
+    loop.run_until(lambda: not channel.backed_up, timeout=0.5)
+
+
+def _dial_back(door: Message) -> int:
+    """Under srun, reach the controller by the address that srun itself uses."""
+    from .handshake import Refused, dial
+
+    problems = []
+    for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), door["host"])):
+        try:
+            return dial(host, door["port"], door["token"], {"name": os.environ.get("SLURMD_NODENAME")}).detach()
+        except (OSError, Refused, ProtocolError) as error:
+            problems.append(f"{host}: {error}")
+    print(f"launch-agent: cannot reach the launcher on port {door['port']} ({'; '.join(problems)})", file=sys.stderr)
+    os._exit(1)
+
+
+class Agent:
+    def __init__(self, loop: Loop, channel: Channel, scratch: str) -> None:
+        self.finished = False
+        self._loop, self._channel, self._scratch = loop, channel, scratch
+        self._post = Post(loop, channel)
+        self._crew = Crew(self._post)
+        self._spec: Message = {}
+        self._site: Site | None = None
+        self._preparer: Preparer | None = None
+        self._preloader: Preloader | None = None
+        self._beacon: network.Beacon | None = None
+        self._payloads: dict[int, int] = {}
+        self._stdin: int | None = None
+        self._signalled_at: dict[int, float] = {}
+        self._paused = "LAUNCH_DIAL" in os.environ  # a spare node of an allocation hears nothing until it is needed
+        self._leaving = False
+        channel.on_frame = self._on_frame
+        channel.on_close = self._leave
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            loop.on_signal(number, self._told_to_stop)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            loop.on_signal(number, lambda received: self._signalled_at.update({received: loop.now}))
+        loop.every(forensics.SAMPLE_PERIOD, self._tick)
+
+    def _tick(self) -> None:
+        if self._crew.children:
+            forensics.gauges.sample()
+        if not self._paused and self._loop.now - self._channel.heard > self._spec.get("node_timeout", 60):
+            self._leave("it stopped hearing from the launcher")
+
+    def _told_to_stop(self, number: int) -> None:
+        if number == signal.SIGTERM and self._spec.get("scheduled"):
+            self._crew.already_told = True
+            self._post.send("signalled", number=number)
+        else:
+            self._leave(
+                "its guardian died" if number == signal.SIGHUP else f"its agent got {signal.Signals(number).name}"
+            )
+
+    def _leave(self, reason: str) -> None:
+        if self._leaving:
+            return
+        self._leaving = True
+        if reason:
+            self._post.send("leaving", reason=reason)
+        self._post.grant(1 << 60)  # nobody will read it, and a rank must not block on its way out
+
+        def finish(_: object) -> None:
+            if self._preparer:
+                cleaner = threading.Thread(target=self._preparer.close, daemon=True)
+                cleaner.start()
+                cleaner.join(2)
+            self.finished = True
+
+        if self._preparer:
+            self._preparer.cancel()
+        if self._site:
+            self._crew.stop(finish, protocol.ORPHAN_GRACE)
+        else:
+            finish(None)
+
+    def _on_frame(self, kind: int, rank: int, body: bytes) -> None:
+        if self._leaving:
+            return
+        if kind == protocol.STDIN:
+            self._feed(body)
+        elif kind == protocol.PAYLOAD and not self._spec:
+            if rank not in self._payloads:
+                self._payloads[rank] = anonymous_file()
+            with open(self._payloads[rank], "ab", closefd=False) as file:
+                file.write(body)
+        elif not self._spec:
+            self._begin(protocol.decode(body, {"spec": {}}))
+        else:
+            message = protocol.decode(body, protocol.TO_AGENT)
+            name = message["type"]
+            fields = {key: message[key] for key in protocol.TO_AGENT[name]}
+            if not all(protocol.is_word(fields[key]) for key in _WORDS if key in fields):
+                raise ProtocolError(f"a malformed {name!r} message")
+            if not (self._site or name in _ALWAYS) or (
+                name in ("mark", "look", "prepare", "verify") and not self._preparer
+            ):
+                raise ProtocolError(f"{name!r} out of turn")
+            getattr(self, "_on_" + name)(**fields)
+
+    def _begin(self, spec: Message) -> None:
+        self._spec = spec
+        self._post.grant(spec["window"])
+        self._loop.every(spec["beat"], self._post.beat)
+        self._loop.background(self._survey, self._surveyed)
+
+    def _survey(self) -> Site | NodeError:
+        def show(text: bytes) -> None:
+            self._loop.post(lambda: self._post.output(protocol.STDERR, protocol.SETUP, text))
+
+        try:
+            site = Site(self._spec, show)
+            if self._spec["prepare"] and self._spec["prepare"]["words"]:
+                from .prepare import Preparer
+
+                self._preparer = Preparer(self._crew, site, self._payloads.get(protocol.PREPARE))
+        except NodeError as error:
+            return error
+        except OSError as error:
+            return NodeError(f"cannot be checked: {error}")
+        return site
+
+    def _surveyed(self, site: Site | NodeError) -> None:
+        facts, errors = (None, [site]) if isinstance(site, NodeError) else (site.facts, site.trouble)
+        self._post.send("ready", facts=facts, trouble=[{"cause": e.cause, "fix": e.fix} for e in errors])
+        if isinstance(site, Site) and not self._leaving:
+            self._site = site
+            self._crew.begin()
+            if self._spec["preload"] and not errors:
+                from .preload import Preloader
+
+                self._preloader = Preloader(self._crew, self._spec, site.python, ranks.node_environment(site))
+
+    def _on_beat(self) -> None:
+        self._paused = False
+
+    def _on_pause(self) -> None:
+        self._paused = True
+        self._post.send("pause")
+
+    def _on_bye(self) -> None:
+        self._leave("")
+
+    def _on_credit(self, bytes: int) -> None:
+        self._post.grant(bytes)
+
+    def _on_dump(self) -> None:
+        self._crew.dump_stacks()
+
+    def _on_signal(self, number: int) -> None:
+        def relay() -> None:
+            # `scancel --full` signals every process, so the ranks have had it if this agent has.
+            if not (self._spec["scheduled"] and self._loop.now - self._signalled_at.get(number, -9) < 1):
+                for child in self._crew.running():
+                    if child.rank >= 0:
+                        child.signal(number)
+
+        self._loop.later(0.5 if self._spec["scheduled"] else 0, relay)
+
+    def _on_listen(self, port: int, avoid: list[int]) -> None:
+        assert self._site
+        self._close_beacon()
+        try:
+            self._beacon = network.Beacon(self._loop, port, avoid)
+        except (OSError, OverflowError) as error:
+            reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+            self._post.send("listening", port=port, addresses=[], nonce="", error=reason.lower())
+            return
+        addresses = network.candidates(self._site.own_addresses)
+        self._post.send("listening", port=self._beacon.port, addresses=addresses, nonce=self._beacon.nonce, error="")
+
+    def _close_beacon(self) -> None:
+        if self._beacon:
+            self._beacon.close()
+            self._beacon = None
+
+    def _on_probe(self, addresses: list[str], port: int, nonce: str) -> None:
+        self._loop.background(
+            lambda: network.probe(addresses[:17], port, nonce), lambda found: self._post.send("probed", **found)
+        )
+
+    def _on_mark(self, nonce: str, index: int) -> None:
+        preparer = self._preparer
+        assert preparer
+        self._loop.background(lambda: preparer.leave_nonce(nonce, index), lambda _: self._post.send("marked"))
+
+    def _on_look(self, nonce: str) -> None:
+        preparer = self._preparer
+        assert preparer
+        self._loop.background(lambda: preparer.first_nonce(nonce), lambda first: self._post.send("looked", first=first))
+
+    def _on_prepare(self, run_id: str, accept: list[str]) -> None:
+        assert self._preparer
+        self._preparer.prepare(run_id, accept)
+
+    def _on_verify(self, token: str) -> None:
+        assert self._preparer
+        self._preparer.verify(token)
+
+    def _on_start(self, **layout: object) -> None:
+        assert self._site
+        if self._crew.children:
+            raise ProtocolError("'start' out of turn")
+        self._close_beacon()
+        forensics.gauges.reset()
+        for local in range(self._site.ranks):
+            error_file = os.path.join(self._scratch, f"error-{layout['attempt']}-{local}.json")
+            command = ranks.command(self._site, layout, local, error_file)
+            rank, stdin = int(command.env["RANK"]), None
+            if rank == self._spec["debug_rank"]:
+                stdin, self._stdin = os.pipe()
+                self._post.send("fed")
+            shimmed = self._spec["mode"] != "program"
+            child = Child(self._post, rank, shimmed=shimmed, on_exit=id, payload=self._payloads.get(0), stdin=stdin)
+            child.error_file = error_file
+            self._crew.children.append(child)
+            if self._preloader:
+                self._preloader.start(child, command)
+            else:
+                child.spawn(command)
+
+    def _on_stop(self, grace: float, signal: int, spare: list[int]) -> None:
+        if self._preparer:
+            self._preparer.cancel()
+        if self._site:
+            self._crew.stop(lambda survivors: self._post.send("idle", survivors=survivors), grace, signal, spare)
+        else:
+            self._post.send("idle", survivors=[])
+
+    def _feed(self, data: bytes) -> None:
+        """Pass the launcher's stdin to the debugged rank, one piece at a time. An empty piece is its end."""
+        fd = self._stdin
+        if fd is None:
+            return
+        if not data:
+            self._stdin = None
+            os.close(fd)
+            return
+
+        def write() -> bool:
+            try:
+                return os.write(fd, data) == len(data)
+            except OSError:
+                return False
+
+        self._loop.background(write, lambda taken: self._post.send("fed") if taken else None)

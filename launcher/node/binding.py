@@ -1,0 +1,58 @@
+"""Which CPUs each local rank may use. Memory follows, since Linux allocates it beside the CPU that first touches it."""
+
+from __future__ import annotations
+
+import glob
+import os
+
+from .home import NodeError
+from .procs import read_text
+
+SYSFS = "/sys/devices/system"
+
+
+def cpu_list(text: str) -> list[int]:
+    """Parse `0-3,8`."""
+    spans = [part.partition("-") for part in text.strip().split(",") if part]
+    return [cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)]
+
+
+def plan(mode: str, ranks: int, gpu_nodes: list[int], cores: list[int], allowed: set[int]) -> list[list[int]]:
+    """Return the CPUs of each rank. Without GPUs, ranks are spread evenly over the NUMA nodes."""
+    if mode == "cores":
+        if not allowed.issuperset(cores):
+            raise NodeError(f"CPU {min(set(cores) - allowed)} is not available", "Correct --bind_core_list.")
+        physical = [[cpu] for cpu in cores] or [core[:1] for core in _groups(allowed, "topology/thread_siblings_list")]
+        return [_share(physical, rank, ranks) for rank in range(ranks)]
+    listed = {int(path.rpartition("node")[2]): path for path in glob.glob(SYSFS + "/node/node[0-9]*")}
+    nodes = {node: allowed.intersection(cpu_list(read_text(path + "/cpulist"))) for node, path in listed.items()}
+    nodes = {node: cpus for node, cpus in sorted(nodes.items()) if cpus} or {0: allowed}
+    homes = gpu_nodes[:ranks] if len(gpu_nodes) >= ranks else [[*nodes][r * len(nodes) // ranks] for r in range(ranks)]
+    result = []
+    for rank, home in enumerate(homes):
+        cpus, place = nodes.get(home, allowed), homes[:rank].count(home)
+        if mode == "socket":
+            sockets = _groups(allowed, "topology/physical_package_id")
+            cpus = {cpu for socket in sockets if cpus.intersection(socket) for cpu in socket}
+        elif mode == "exclusive":
+            cpus = set(_share(_groups(cpus, "topology/thread_siblings_list"), place, homes.count(home)))
+        elif mode == "core-complex":
+            caches = _groups(cpus, "cache/index3/shared_cpu_list")
+            cpus = set(caches[place % len(caches)])
+        result.append(sorted(cpus))
+    return result
+
+
+def _groups(cpus: set[int], attribute: str) -> list[list[int]]:
+    groups: dict[str, list[int]] = {}
+    for cpu in sorted(cpus):
+        alone = str(cpu) if "siblings" in attribute else ""
+        groups.setdefault(read_text(os.path.join(SYSFS, f"cpu/cpu{cpu}", attribute)) or alone, []).append(cpu)
+    return list(groups.values())
+
+
+def _share(cores: list[list[int]], index: int, count: int) -> list[int]:
+    each = len(cores) // count
+    if not each:
+        raise NodeError(f"{count} ranks cannot share {len(cores)} cores", "Start fewer ranks, or do not bind them.")
+    return [cpu for core in cores[index * each : (index + 1) * each] for cpu in core]

@@ -1,0 +1,46 @@
+"""Runs a function job inside a rank, and sends back what it returned or raised."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from typing import Any
+
+from .shim import HERE
+
+
+def call(payload_fd: int, value_fd: int) -> None:
+    cloudpickle = _carried_cloudpickle()
+    pid = os.getpid()
+
+    def send(body: bytes) -> None:
+        if os.getpid() == pid:
+            with open(value_fd, "wb") as pipe:
+                pipe.write(body)
+
+    # Opened anew, since the ranks of a node would otherwise share one file offset.
+    with open(f"/proc/self/fd/{payload_fd}", "rb") as payload:
+        sys.path[:0] = pickle.load(payload)
+        function, args = pickle.load(payload)
+    try:
+        value = function(*args)
+    except Exception as error:
+        with contextlib.suppress(Exception):  # one that cannot be pickled still arrives as text, in the verdict
+            send(cloudpickle.dumps(error))
+        raise
+    try:
+        body = cloudpickle.dumps(value if "RANK" in os.environ else None)
+    except Exception as error:
+        raise TypeError(f"the function's return value cannot be pickled: {error}") from None
+    send(body)
+
+
+def _carried_cloudpickle() -> Any:
+    """Import the copy that came with the agent: a pickle is only good for the version that wrote it."""
+    sys.path.insert(0, os.path.dirname(HERE) + "/carried")
+    try:
+        return __import__("cloudpickle")
+    finally:
+        del sys.path[0]

@@ -1,0 +1,105 @@
+"""Frames over a byte stream, without ever blocking."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from typing import Callable
+
+from .loop import Loop
+from .protocol import MARKER, Decoder, Message, ProtocolError, encode, header
+
+
+class Channel:
+    """Owns its descriptors. `on_close` gets the protocol error, or "" for a plain end."""
+
+    def __init__(self, loop: Loop, read_fd: int, write_fd: int, *, await_marker: bool = False) -> None:
+        self.on_marker: Callable[[], object] = lambda: None
+        self.on_frame: Callable[[int, int, bytes], object] = lambda *_: None
+        self.on_close: Callable[[str], object] = lambda _: None
+        self.decoder = Decoder()
+        self.heard = loop.now
+        self.closed = False
+        self.noise = b""  # the end of what came before the marker
+        self.awaiting_marker = await_marker
+        self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
+        self._outbox: deque[memoryview] = deque()
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        loop.watch(read_fd, self._read)
+
+    @property
+    def backed_up(self) -> bool:
+        return bool(self._outbox)
+
+    def send(self, message: Message) -> None:
+        self.write(encode(message))
+
+    def send_frame(self, kind: int, rank: int, body: bytes | memoryview) -> None:
+        self.write(header(kind, rank, len(body)), body)
+
+    def write(self, *pieces: bytes | memoryview) -> None:
+        if self.closed:
+            return
+        was_idle = not self._outbox
+        self._outbox.extend(memoryview(piece) for piece in pieces if piece)
+        if was_idle:
+            self._flush()
+            if self._outbox:
+                self._watch_writes(self._resume)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._outbox.clear()
+            for fd in {self._read_fd, self._write_fd}:
+                self._loop.discard(fd)
+
+    def _watch_writes(self, callback: Callable[[], None] | None) -> None:
+        self._loop.watch(self._write_fd, self._read if self._read_fd == self._write_fd else None, callback)
+
+    def _resume(self) -> None:
+        self._flush()
+        if not self._outbox:
+            self._watch_writes(None)
+
+    def _flush(self) -> None:
+        while self._outbox:
+            try:
+                count = os.writev(self._write_fd, [self._outbox[i] for i in range(min(len(self._outbox), 32))])
+            except BlockingIOError:
+                return
+            except OSError:
+                self._outbox.clear()  # the read side reports the end, after what is still to be read
+                return
+            while self._outbox and count >= len(self._outbox[0]):
+                count -= len(self._outbox.popleft())
+            if count:
+                self._outbox[0] = self._outbox[0][count:]
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._read_fd, 1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+            self.on_close("")
+            return
+        self.heard = self._loop.now
+        if self.awaiting_marker:
+            noise, marker, data = (self.noise + data).partition(MARKER)
+            self.noise = noise[-4096:]
+            if not marker:
+                return
+            self.awaiting_marker = False
+            self.on_marker()
+        self.decoder.feed(data)
+        try:
+            while not self.closed and (frame := self.decoder.next()):
+                self.on_frame(*frame)
+        except ProtocolError as error:
+            self.close()
+            self.on_close(f"it sent {error}")

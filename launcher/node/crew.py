@@ -1,0 +1,135 @@
+"""The processes of one stage on one node: reaping them, asking for their stacks, and ending every last one."""
+
+from __future__ import annotations
+
+import os
+import signal
+from typing import Callable, Collection
+
+from . import procs, shim
+from .child import Child
+from .post import Post
+
+_LEFTOVER_GRACE = 2.0  # for what a rank leaves behind, such as a logger's uploader
+
+
+class Crew:
+    def __init__(self, post: Post) -> None:
+        self.post = post
+        self.children: list[Child] = []
+        self.already_told = False  # the scheduler has sent SIGTERM to every process itself
+        self._loop = post.loop
+        self._kept: list[Child] = []
+        self._spared: set[int] = set()
+        self._when_clear: list[Callable[[list[int]], object]] = []
+        self._kill_at = 0.0
+        self._swept = False
+
+    def begin(self) -> None:
+        """Take over all reaping. What `--setup` left running stays until the agent ends."""
+        self._spared = set(procs.offspring())
+        self._loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
+        self._reap()
+
+    def keep(self, child: Child) -> None:
+        """Let a helper live through stops."""
+        self._kept.append(child)
+        self._spared.add(child.pid)
+
+    def running(self) -> list[Child]:
+        return [child for child in self.children if child.returncode is None]
+
+    def stop(
+        self, done: Callable[[list[int]], object], grace: float, number: int = signal.SIGTERM,
+        spare: Collection[int] = (),
+    ) -> None:  # fmt: skip
+        """End everything, then call `done` with the pids that cannot be killed. `spare` ranks may exit on their own."""
+        first = not self._when_clear
+        self._when_clear.append(done)
+        self._kill_at = self._loop.now + grace if first else min(self._kill_at, self._loop.now + grace)
+        if not first:
+            return
+        self._reap()
+        self._swept = False
+        if not self.running():
+            self._kill_at = self._loop.now + _LEFTOVER_GRACE
+        for child in self.running():
+            child.stopped = not child.raised
+            if not child.pid:
+                child.ended(-number)  # still waiting for the zygote
+            elif not (child.raised and child.rank in spare) and not self.already_told:
+                # A Python rank needs its DataLoader workers while it checkpoints; a shell passes nothing on.
+                child.signal(number, whole_group=not child.shimmed)
+                child.signal(signal.SIGCONT, whole_group=True)
+        self._advance(0.002)
+
+    def dump_stacks(self) -> None:
+        children = [child for child in self.running() if child.pid]
+        states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
+        # With no handler the signal would kill.
+        asked = [c for c in children if c.shimmed and states[c] not in "Tt" and procs.catches(c.pid, shim.STACK_SIGNAL)]
+        for child in children:
+            child.stack = b""
+        for child in asked:
+            child.signal(shim.STACK_SIGNAL)
+        deadline = self._loop.now + 2
+
+        def collect(before: list[int]) -> None:
+            sizes = [len(child.stack) for child in asked if child.returncode is None]
+            if (sizes != before or not all(sizes)) and self._loop.now < deadline:
+                self._loop.later(0.1, lambda: collect(sizes))
+                return
+            ranks = []
+            for child in children:
+                lines = child.stack.decode(errors="replace").splitlines()
+                text = "\n".join(line for line in lines if shim.HERE not in line)
+                ranks.append({"rank": child.rank, "state": states[child], "text": text})
+            self.post.send("stacks", ranks=ranks)
+
+        collect([])
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            self._spared.discard(pid)
+            for child in (*self.children, *self._kept):
+                if child.pid == pid and child.returncode is None:
+                    child.ended(procs.returncode(status), usage.ru_maxrss * 1024)
+
+    def _advance(self, pause: float) -> None:
+        self._reap()
+        now = self._loop.now
+        if not self.running() or now >= self._kill_at:
+            left = procs.offspring(self._spared)
+            if not left and self._swept and not self.running():
+                return self._finish([])
+            if now >= self._kill_at + procs.KILL_PATIENCE:
+                return self._finish(left)
+            if now >= self._kill_at:
+                procs.send(left, signal.SIGKILL)
+                pause = min(pause, 0.02)
+            elif not self._swept and (not self.children or any(c.shimmed or not c.stopped for c in self.children)):
+                procs.send(left, signal.SIGTERM)
+                self._kill_at = min(self._kill_at, now + _LEFTOVER_GRACE)
+            elif not self._swept:
+                # Behind a shell wrapper the real rank has had its signal, and keeps its grace.
+                groups = {str(child.pid) for child in self.children}
+                procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
+            self._swept = True
+            if not left:
+                pause = 0  # look twice: a scan of /proc can miss a process that forks and exits
+        return self._loop.later(pause, lambda: self._advance(min(pause * 1.5 + 0.001, 0.05)))
+
+    def _finish(self, survivors: list[int]) -> None:
+        for child in self.children:
+            child.close()
+        self.children = []
+        self._spared.update(survivors)
+        waiting, self._when_clear = self._when_clear, []
+        for done in waiting:
+            done(survivors)

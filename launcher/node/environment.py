@@ -1,0 +1,107 @@
+"""The job's environment on a node. Later wins: the node's own, forwarded, `--setup`, then the user's own values."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import resource
+from typing import Callable
+
+from .child import anonymous_file
+from .home import NodeError
+from .protocol import Message
+
+RANK_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"
+    r"|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
+    r"|OMPI_COMM_WORLD_LOCAL_RANK|LAUNCH_(TOKEN|DIAL|RUN_ID|PREPARE_DIR|VALUE_\w+)"
+)
+_LIMITS = (resource.RLIMIT_NOFILE, 1), (resource.RLIMIT_MEMLOCK, 1024), (resource.RLIMIT_STACK, 1024)
+# A login shell resets PATH, so the forwarded values are put back after its profile. All arrives on stdin, as data.
+_SETUP = """
+IFS= read -r -d '' _launch_setup; IFS= read -r -d '' _launch_folder
+while IFS= read -r -d '' _launch_pair; do export "$_launch_pair" 2>/dev/null; done
+exec </dev/null; cd "$_launch_folder" && eval "$_launch_setup" || exit
+{ printf '%s\\0' "$(ulimit -n)" "$(ulimit -l)" "$(ulimit -s)"; command -p env -0; } >"/proc/self/fd/$0"
+"""
+
+
+def raise_limits() -> None:
+    """Lift the soft limits that NCCL and DataLoader workers run into, as far as the user may."""
+    for which_limit, wanted in ((resource.RLIMIT_NOFILE, 65536), (resource.RLIMIT_MEMLOCK, 1 << 62)):
+        soft, hard = resource.getrlimit(which_limit)
+        if 0 <= soft < wanted:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(which_limit, (hard if hard < wanted else wanted, hard))
+
+
+def build(spec: Message, show: Callable[[bytes], object]) -> dict[str, str]:
+    # Not os.environ, to which Python adds LC_CTYPE.
+    with open("/proc/self/environ", "rb") as file:
+        env = _parse(file.read().split(b"\0"))
+    env.update(spec["forward"])
+    env["PWD"] = spec["cwd"]
+    if spec["setup"]:
+        env = _run_setup(spec["setup"], env, env if spec["inherits"] else spec["forward"], show)
+    for name, value, expand in spec["env"]:
+        env[name] = re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda m: env.get(m[1] or m[2], ""), value) if expand else value
+    return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}
+
+
+def which(program: str, env: dict[str, str]) -> str:
+    folders = [""] if "/" in program else env.get("PATH", os.defpath).split(":")
+    paths = (os.path.join(os.getcwd(), folder, program) for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
+
+
+def capture(
+    argv: list[str], env: dict[str, str], timeout: float | None, stdin: bytes = b"", keep: tuple[int, ...] = ()
+) -> tuple[int, str]:
+    """Run a helper, and return its status and output. Into a file, which no daemon that it starts can hold up."""
+    import subprocess
+
+    with open(anonymous_file(), "rb") as output:
+        try:
+            process = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=keep,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return 127, str(error.strerror)
+        try:
+            process.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return 124, ""
+        output.seek(max(output.seek(0, os.SEEK_END) - (256 << 10), 0))
+        return process.returncode, os.fsdecode(output.read())
+
+
+def _parse(pairs: list[bytes]) -> dict[str, str]:
+    return {name: value for name, equals, value in (os.fsdecode(p).partition("=") for p in pairs) if name and equals}
+
+
+def _run_setup(
+    setup: str, env: dict[str, str], restore: dict[str, str], show: Callable[[bytes], object]
+) -> dict[str, str]:
+    records = [setup, env["PWD"], *(f"{name}={value}" for name, value in restore.items())]
+    with open(anonymous_file(), "rb") as result:
+        argv = [which("bash", env) or "/bin/bash", "-l", "-c", _SETUP, str(result.fileno())]
+        status, text = capture(argv, env, None, os.fsencode("\0".join(records) + "\0"), (result.fileno(),))
+        fields = result.read().split(b"\0")
+    text = text.replace(f"{argv[-1]}: line 4: ", "")
+    if text:
+        show(os.fsencode(text.rstrip("\n") + "\n"))
+    if status or len(fields) < 4:
+        last = text.strip().splitlines()[-1][:200] if text.strip() else "it printed nothing"
+        raise NodeError(f"--setup ended with status {status}: {last}", "Try it on that host, in `bash -l`.")
+    for (limit, unit), value in zip(_LIMITS, fields):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(limit, (int(value) * unit if value.isdigit() else -1, resource.getrlimit(limit)[1]))
+    return {**_parse(fields[3:]), "PWD": env["PWD"]}

@@ -1,0 +1,146 @@
+"""Measurements that say why a process died. Most are gone a moment after it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+import time
+from collections import deque
+
+from .procs import descendants, read_text
+from .protocol import Message
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+SAMPLE_PERIOD = 0.25
+
+
+def shm_space() -> tuple[int, int] | None:
+    """Return the size of /dev/shm and its free bytes."""
+    try:
+        found = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    if not found.f_blocks:
+        return 1 << 62, 1 << 62  # mounted with no limit
+    return found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+
+
+def examine(pid: int) -> Message:
+    """Look at /dev/shm and at the files mapped by a process and its children, while it is held."""
+    space = shm_space()
+    files: dict[str, Message] = {}
+    uses_shm = False
+    for each in (pid, *descendants(pid)):
+        for line in read_text(f"/proc/{each}/maps").splitlines():
+            fields = line.split(None, 5)
+            if len(fields) == 6 and fields[5].startswith("/") and not fields[1].startswith("---"):
+                uses_shm |= fields[5].startswith("/dev/shm/")
+                if found := _inspect(each, *fields):
+                    files.setdefault(found["path"], found)
+    shm = space and {"size": space[0], "free": space[1], "when": "crash" if uses_shm else "unmapped"}
+    return {"shm": shm, "files": list(files.values())[:50]}
+
+
+def _inspect(pid: int, span: str, access: str, offset: str, _device: str, _inode: str, name: str) -> Message | None:
+    start, end = (int(address, 16) for address in span.split("-"))
+    mapped = int(offset, 16) + end - start
+    deleted = name.endswith(" (deleted)")
+    path = name[: -len(" (deleted)")] if deleted else name
+
+    def finding(state: str, size: int = 0) -> Message:
+        return {"path": path, "state": state, "mapped": mapped, "size": size}
+
+    try:
+        try:
+            found = os.stat(f"/proc/{pid}/map_files/{start:x}-{end:x}" if deleted else path)
+        except PermissionError:  # map_files is for privileged users
+            return finding("replaced") if deleted and os.path.isfile(path) else None
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        changed = found.st_ctime > gauges.began
+        # The loader maps a library past its end on purpose.
+        if found.st_size <= mapped - _PAGE and (changed or access[3] == "s"):
+            return finding("shrank", found.st_size)
+        if deleted:
+            return finding("replaced") if os.path.isfile(path) else None
+        if path.startswith("/dev/shm/"):
+            return None
+        if access[1] + access[3] == "ws":
+            disk = os.statvfs(path)
+            return finding("disk-full", found.st_size) if disk.f_bavail * disk.f_frsize < 1 << 20 else None
+        if changed and abs(time.time() - found.st_mtime) < 2 and access[2] != "x":
+            return finding("rewritten", found.st_size)
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            return finding("stale")
+    return None
+
+
+class Gauges:
+    """Recent samples, for a process that dies without passing through our handler."""
+
+    def __init__(self) -> None:
+        self.began = 0.0
+        self._shm: deque[tuple[int, int]] = deque(maxlen=int(5 / SAMPLE_PERIOD))
+        self._kills: deque[tuple[int | None, int | None]] = deque(maxlen=10)
+        self._cgroup: list[str] = []
+        self._samples = 0
+
+    def reset(self) -> None:
+        self.began = time.time() - 1
+        self._shm.clear()
+        self._kills.clear()
+        self._samples = 0
+        self._cgroup = _memory_cgroups()
+        self.sample()
+
+    def sample(self) -> None:
+        if space := shm_space():
+            self._shm.append(space)
+        if self._samples % 4 == 0:
+            self._kills.append(self._count_kills())
+        self._samples += 1
+
+    def lowest_shm(self) -> Message | None:
+        now = shm_space()
+        if not now:
+            return None
+        size, free = min((now, *self._shm), key=lambda space: space[1])
+        return {"size": size, "free": free, "when": "exit" if free == now[1] else "before"}
+
+    def oom(self) -> Message | None:
+        """Name the counter that shows an OOM kill in the last ten seconds: "" for none. None if there is no counter."""
+        cgroup, kernel = self._count_kills()
+        cgroup_before, kernel_before = self._kills[0] if self._kills else (cgroup, kernel)
+        if cgroup is None and kernel is None:
+            return None
+        counter = ""
+        if cgroup != cgroup_before:
+            counter = "cgroup"
+        elif kernel != kernel_before and not (self._cgroup and os.path.exists(self._cgroup[0] + "/memory.events")):
+            counter = "kernel"  # only version 2 counts a cgroup's whole subtree, and so can rule a kill out
+        limits = [read_text(f"{group}/memory.{name}") for group in self._cgroup for name in ("max", "limit_in_bytes")]
+        limit = min((int(text) for text in limits if text.strip().isdigit()), default=0)
+        return {"counter": counter, "limit": limit if limit < 1 << 60 else 0}
+
+    def _count_kills(self) -> tuple[int | None, int | None]:
+        def count(*paths: str) -> int | None:
+            match = re.search(r"^oom_kill (\d+)", "".join(map(read_text, paths)), re.M)
+            return int(match[1]) if match else None
+
+        own = [f"{group}/memory.{name}" for group in self._cgroup[:1] for name in ("events", "oom_control")]
+        return count(*own), count("/proc/vmstat")
+
+
+def _memory_cgroups() -> list[str]:
+    """List this process's memory cgroup, then those above it."""
+    groups = dict(line.split(":", 2)[1:] for line in read_text("/proc/self/cgroup").splitlines())
+    root = "/sys/fs/cgroup/memory" if "memory" in groups else "/sys/fs/cgroup"
+    parts = groups.get("memory", groups.get("", "/")).rstrip("/").split("/")
+    paths = (root + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1))
+    return [path for path in paths if any(os.path.exists(f"{path}/memory.{n}") for n in ("events", "oom_control"))]
+
+
+gauges = Gauges()

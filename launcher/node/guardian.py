@@ -1,0 +1,87 @@
+"""The first process on a node. It starts the agent, and kills all that is left once the agent is gone.
+
+If the guardian is the one to be killed, the agent gets SIGHUP and cleans up instead.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+
+from . import procs
+from .home import NodeError, node_dir
+
+STUCK_AGENT = 4.0  # how long an agent may outlive its link
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def main() -> None:
+    if sys.version_info < (3, 8):  # noqa: UP036
+        sys.exit("launch-agent: this Python is too old")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would throw exit statuses away
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*_STOPS, signal.SIGUSR1, signal.SIGUSR2})
+    try:
+        scratch = node_dir("jobs", os.urandom(8).hex())
+    except NodeError as error:
+        sys.exit(f"launch-agent: {error}")
+    # A stray print must not reach the protocol. This process keeps the link open too, so that its end
+    # tells the controller that the node is clean.
+    link = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    os.dup2(2, 1)
+    procs.adopt_orphans()
+    guardian = os.getpid()
+    agent = os.fork()
+    try:
+        if agent == 0:
+            procs.die_with(guardian, signal.SIGHUP)
+            from .agent import serve
+
+            serve(link, scratch)
+        else:
+            _watch(agent, link[0])
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        for pid in procs.kill_everything() if agent or os.getppid() != guardian else ():
+            _complain(f"process {pid} cannot be killed")
+        _remove(scratch)
+        os._exit(0)
+
+
+def _watch(agent: int, link: int) -> None:
+    def end_a_stuck_agent() -> None:
+        poll = select.poll()
+        poll.register(link, select.POLLRDHUP)
+        poll.poll()
+        time.sleep(STUCK_AGENT)
+        procs.send([agent], signal.SIGKILL)
+
+    if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up
+        _thread.start_new_thread(end_a_stuck_agent, ())
+    for number in _STOPS:
+        signal.signal(number, lambda received, _: procs.send([agent], received))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    pid, status = os.wait()
+    while pid != agent:
+        pid, status = os.wait()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    if os.WIFSIGNALED(status):
+        _complain(f"the agent was killed by {signal.Signals(os.WTERMSIG(status)).name}")
+
+
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"launch-agent: {text}\n".encode())
+
+
+def _remove(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)

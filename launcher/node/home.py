@@ -1,0 +1,72 @@
+"""The user's private folder on a node, and the cache of agent code in it.
+
+This file's text is also the first program that a remote Python runs, so it stands alone.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+
+
+class NodeError(Exception):
+    """Something on this node that the user can put right."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}. {fix}" if fix else cause)
+        self.cause, self.fix = cause, fix
+
+
+def node_dir(*parts: str) -> str:
+    """Return a node-local folder that only this user can enter. TMPDIR is no use: it often differs between jobs."""
+    root = os.path.join(os.environ.get("LAUNCH_NODE_DIR") or "/tmp", f"launch-{os.geteuid()}")
+    fix = "Remove it, or set LAUNCH_NODE_DIR to another folder on a local disk."
+    try:
+        if not os.path.lexists(root):
+            os.makedirs(root, 0o700, exist_ok=True)
+        found = os.lstat(root)
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise NodeError(f"{root} is not a folder that you own", fix)
+        if found.st_mode & 0o022:
+            raise NodeError(f"other users can write to {root}", fix)
+        if found.st_mode & 0o077:
+            os.chmod(root, 0o700)
+        path = os.path.join(root, *parts)
+        os.makedirs(path, 0o700, exist_ok=True)
+    except OSError as error:
+        raise NodeError(f"cannot use {root}: {error.strerror}", "Set LAUNCH_NODE_DIR to a writable folder.") from None
+    return path
+
+
+def write_whole(path: str, content: bytes) -> None:
+    """Write a file so that readers find all of it or none."""
+    draft = f"{path}.{os.urandom(6).hex()}.tmp"
+    try:
+        with open(draft, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except OSError:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+        raise
+
+
+def boot(digest: str, files: dict[str, bytes], settings: dict[str, str]) -> None:
+    """Cache the agent's code under its digest, then run it in this process."""
+    import fcntl
+
+    os.environ.update(settings)
+    try:
+        root = node_dir("code", digest)
+        # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days.
+        fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
+        for name, content in files.items():
+            path = os.path.join(root, name)
+            if not os.path.isfile(path) or os.path.getsize(path) != len(content):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                write_whole(path, content)
+    except (NodeError, OSError) as error:
+        sys.exit(f"launch-agent: cannot store its code: {error}")
+    sys.argv = [root + "/node/entry.py", "guardian"]
+    exec(files["node/entry.py"], {"__name__": "__main__", "__file__": sys.argv[0]})

@@ -1,0 +1,123 @@
+"""A small event loop, for the agent and the controller alike. asyncio takes longer to import than a job to start."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import heapq
+import itertools
+import os
+import selectors
+import signal
+import threading
+import time
+from collections import deque
+from typing import Callable, TypeVar
+
+T = TypeVar("T")
+Callback = Callable[[], object]
+
+
+class Loop:
+    """Callbacks on descriptors and timers, all run by the thread that calls `turn`.
+
+    `now` leaves out time in which this process did not run, so a suspended or starved process does not wake to
+    find that all its peers have timed out.
+    """
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._clock = time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._watched: dict[int, tuple[Callback | None, Callback | None]] = {}
+        self._timers: list[tuple[float, int, Callback]] = []
+        self._order = itertools.count()
+        self._posted: deque[Callback] = deque()
+        self._closing = threading.RLock()
+        self._closed = self._has_signals = False
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_write, False)
+        self.watch(self._wake_read, lambda: os.read(self._wake_read, 4096))
+
+    def watch(self, fd: int, readable: Callback | None = None, writable: Callback | None = None) -> None:
+        """Set a descriptor's callbacks. With none, forget it."""
+        if self._watched.pop(fd, None):
+            self._selector.unregister(fd)
+        if readable or writable:
+            self._watched[fd] = (readable, writable)
+            events = (selectors.EVENT_READ if readable else 0) | (selectors.EVENT_WRITE if writable else 0)
+            self._selector.register(fd, events)
+
+    def discard(self, fd: int) -> None:
+        self.watch(fd)
+        os.close(fd)
+
+    def later(self, delay: float, callback: Callback) -> None:
+        heapq.heappush(self._timers, (self.now + delay, next(self._order), callback))
+
+    def every(self, period: float, callback: Callback) -> None:
+        def repeat() -> None:
+            self.later(period, repeat)
+            callback()
+
+        self.later(period, repeat)
+
+    def post(self, callback: Callback) -> None:
+        """Run a callback on the loop. Safe in other threads and in signal handlers."""
+        with self._closing, contextlib.suppress(BlockingIOError):
+            if not self._closed:
+                self._posted.append(callback)
+                os.write(self._wake_write, b"\0")
+
+    def on_signal(self, number: int, callback: Callable[[int], object]) -> None:
+        """Make a signal an event of the loop. Main thread only."""
+        self._has_signals = True
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        signal.signal(number, lambda *_: self.post(lambda: callback(number)))
+
+    def background(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
+        """Run what may block, such as any call on a network file system, without delaying heartbeats."""
+
+        def fail(error: Exception) -> None:
+            raise error
+
+        def run() -> None:
+            try:
+                self.post(functools.partial(done, work()))
+            except Exception as error:
+                self.post(functools.partial(fail, error))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def turn(self, timeout: float = 1.0) -> None:
+        """Wait for something to happen, for at most `timeout`, and handle it."""
+        if self._timers:
+            timeout = min(timeout, self._timers[0][0] - self.now)
+        timeout = 0 if self._posted else min(max(timeout, 0), 1.0)
+        ready = self._selector.select(timeout)
+        clock = time.monotonic()
+        self.now += min(clock - self._clock, timeout + 1.0)
+        self._clock = clock
+        for key, events in ready:
+            for side, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):
+                callback = self._watched.get(key.fd, (None, None))[side]
+                if callback and events & event:
+                    callback()
+        for _ in range(len(self._posted)):
+            self._posted.popleft()()
+        while self._timers and self._timers[0][0] <= self.now:
+            heapq.heappop(self._timers)[2]()
+
+    def run_until(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
+        deadline = self.now + timeout
+        while not done() and self.now < deadline:
+            self.turn(deadline - self.now)
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+            if self._has_signals:
+                signal.set_wakeup_fd(-1)
+            self._selector.close()
+            os.close(self._wake_read)
+            os.close(self._wake_write)

@@ -1,0 +1,143 @@
+"""Finding a master address and port by trying them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import queue
+import socket
+import struct
+import threading
+import time
+from typing import Collection
+
+from .loop import Loop
+from .procs import libc
+from .protocol import Message
+
+PROBE_TIMEOUT = 5.0
+_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")
+
+
+class _Interface(ctypes.Structure):
+    _fields_ = (
+        ("next", ctypes.c_void_p), ("name", ctypes.c_char_p), ("flags", ctypes.c_uint), ("address", ctypes.c_void_p),
+    )  # fmt: skip
+
+
+def interfaces() -> dict[str, str]:
+    """Map each address that another machine might reach to its interface's name."""
+    first = ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        return {}
+    found = {}
+    pointer = first.value
+    while pointer:
+        entry = _Interface.from_address(pointer)
+        pointer = entry.next
+        family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
+        if entry.flags & 1 and family in (socket.AF_INET, socket.AF_INET6):  # IFF_UP
+            offset, size = (4, 4) if family == socket.AF_INET else (8, 16)
+            address = socket.inet_ntop(family, ctypes.string_at(entry.address + offset, size))
+            if not is_loopback(address) and not address.startswith("fe80:"):
+                found[address] = os.fsdecode(entry.name).partition(":")[0]
+    libc.freeifaddrs(first)
+    return found
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def resolve(name: str) -> list[str]:
+    try:
+        return [str(info[4][0]) for info in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def candidates(named: list[str]) -> list[str]:
+    """List this node's addresses, best first: those of its name, then the one that ssh came in by."""
+    own = interfaces()
+    preferred = named + os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    order = sorted(own, key=lambda a: (own[a].startswith(_BRIDGES), a not in named, a not in preferred, ":" in a))
+    return order[:16]
+
+
+def bind(port: int) -> socket.socket:
+    """Listen on every address."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("", port), backlog=4096)
+
+
+class Beacon:
+    """Holds the master port until the ranks start, and answers probes with a nonce."""
+
+    def __init__(self, loop: Loop, port: int, avoid: Collection[int]) -> None:
+        self._loop = loop
+        self.nonce = os.urandom(8).hex()
+        self._server = bind(port) if port else self._bind_free(avoid)
+        self._server.setblocking(False)
+        self.port: int = self._server.getsockname()[1]
+        self._callers: set[socket.socket] = set()
+        loop.watch(self._server.fileno(), self._accept)
+
+    @staticmethod
+    def _bind_free(avoid: Collection[int]) -> socket.socket:
+        # Below the kernel's own range, where no outgoing connection can take it before rank 0 does.
+        for _ in range(100):
+            port = 15000 + int.from_bytes(os.urandom(4), "big") % 14000
+            if port not in avoid:
+                with contextlib.suppress(OSError):
+                    return bind(port)
+        return bind(0)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            caller = self._server.accept()[0]
+            # A reset leaves no TIME_WAIT to stand in rank 0's way.
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._callers.add(caller)
+            self._loop.watch(caller.fileno(), lambda: self._hang_up(caller))
+            caller.send(self.nonce.encode())
+
+    def _hang_up(self, caller: socket.socket) -> None:
+        self._callers.discard(caller)
+        self._loop.discard(caller.detach())
+
+    def close(self) -> None:
+        for each in (self._server, *self._callers):
+            self._hang_up(each)
+
+
+def probe(addresses: list[str], port: int, nonce: str) -> Message:
+    """Try all addresses at once. The nonce exposes one that leads elsewhere, as docker0's does."""
+    results: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
+
+    def attempt(address: str) -> None:
+        try:
+            with socket.create_connection((address, port), PROBE_TIMEOUT) as connection:
+                ends = {"own": connection.getsockname()[0], "peer": connection.getpeername()[0]}
+                right = connection.recv(64) == nonce.encode()
+            results.put({"address": address, **ends} if right else "another program answered")
+        except (OSError, UnicodeError, OverflowError) as error:
+            results.put((getattr(error, "strerror", None) or str(error)).lower())
+
+    for address in addresses:
+        threading.Thread(target=attempt, args=(address,), daemon=True).start()
+    reached, errors = [], set()
+    deadline = time.monotonic() + PROBE_TIMEOUT + 1
+    for _ in addresses:
+        try:
+            result = results.get(timeout=max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            errors.add("timed out")
+            break
+        if isinstance(result, str):
+            errors.add(result)
+        else:
+            reached.append(result)
+            deadline = min(deadline, time.monotonic() + 0.5)  # do not sit out the dead ends
+    return {"reached": reached, "error": ", ".join(sorted(errors))}

@@ -1,0 +1,53 @@
+"""All that an agent sends to its controller, and the flow control on ranks' output.
+
+Output needs credit from the controller, and messages do not. A slow reader thus holds up the ranks' writes, but
+never a heartbeat or a stop.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from .channel import Channel
+from .loop import Loop
+
+
+class Post:
+    def __init__(self, loop: Loop, channel: Channel) -> None:
+        self.loop = loop
+        self._channel = channel
+        self._credit = 0
+        self._active = False
+        self._starved: list[Callable[[], object]] = []
+
+    def send(self, kind: str, **fields: object) -> None:
+        self._channel.send({"type": kind, **fields})
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """Have a line shown to the user. Safe in any thread."""
+        self.loop.post(lambda: self.send("note", text=text, warning=warning))
+
+    def output(self, kind: int, rank: int, data: bytes) -> None:
+        self._credit -= len(data)
+        self._active = True
+        self._channel.send_frame(kind, rank, data)
+
+    @property
+    def room(self) -> int:
+        return 1 << 18 if self._channel.closed else min(self._credit, 1 << 18)
+
+    def when_room(self, callback: Callable[[], object]) -> None:
+        self._starved.append(callback)
+
+    def grant(self, count: int) -> None:
+        self._credit += count
+        if self.room > 0:
+            starved, self._starved = self._starved, []
+            for callback in starved:
+                callback()
+
+    def beat(self) -> None:
+        """Say that the node is alive, and whether its ranks are. One held up by a slow reader is not hanging."""
+        if not self._channel.backed_up:
+            self.send("beat", active=self._active or bool(self._starved))
+            self._active = False

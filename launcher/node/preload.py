@@ -1,0 +1,70 @@
+"""The agent's side of `--preload`: it starts the zygote and asks it for ranks."""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import socket
+from typing import Callable
+
+from .child import Child, Command, anonymous_file, python_command
+from .crew import Crew
+from .protocol import PRELOAD, Message
+
+
+class Preloader:
+    def __init__(self, crew: Crew, spec: Message, python: str, env: dict[str, str]) -> None:
+        self._crew = crew
+        self._usable: bool | None = None
+        self._waiting: list[tuple[Child, Command]] = []
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            argv = python_command(python, "zygote", str(theirs.fileno()), spec["mode"], spec["target"])
+            zygote = Child(crew.post, PRELOAD, shimmed=False, on_exit=lambda _: self._give_up("its process died"))
+            zygote.spawn(Command(argv + spec["preload"], env, inherit=(theirs.fileno(),)))
+        crew.keep(zygote)
+        crew.post.loop.watch(self._control.fileno(), self._hear)
+
+    def start(self, child: Child, command: Command) -> None:
+        self._waiting.append((child, command))
+        if self._usable is not None:
+            self._serve()
+
+    def _hear(self) -> None:
+        try:
+            objection = self._control.recv(4096)
+        except OSError:
+            objection = b""
+        self._crew.post.loop.watch(self._control.fileno())
+        if objection == b"\0":
+            self._usable = True
+            self._serve()
+        else:
+            self._give_up(objection.rstrip(b"\0").decode(errors="replace") or "its process died")
+
+    def _give_up(self, reason: str) -> None:
+        if self._usable is not False:
+            self._usable = False
+            self._crew.post.note(f"--preload is off, and ranks start as fresh interpreters: {reason}", warning=True)
+            self._serve()
+
+    def _serve(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for child, command in waiting:
+            if child.returncode is None and not (self._usable and child.delegate(self._request(command))):
+                child.spawn(command)
+
+    def _request(self, command: Command) -> Callable[[dict[str, int]], bool]:
+        def send(fds: dict[str, int]) -> bool:
+            request = {"args": command.args, "env": command.env, "cpus": command.cpus, "fds": list(fds)}
+            file = anonymous_file(json.dumps(request).encode())
+            try:
+                rights = array.array("i", [file, *fds.values()])
+                return bool(self._control.sendmsg([b"r"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]))
+            except OSError:
+                return False
+            finally:
+                os.close(file)
+
+        return send

@@ -1,0 +1,169 @@
+"""The prepare stage on a node: finding who shares its storage, then doing, skipping or awaiting the work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from typing import Callable
+
+from . import forensics
+from .child import Child, Command, python_command
+from .crew import Crew
+from .environment import which
+from .fingerprint import fingerprint
+from .folder import Folder, describe, refresh
+from .home import NodeError, node_dir
+from .protocol import PREPARE, Message
+from .survey import Site, digest
+
+_ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
+
+
+class Preparer:
+    def __init__(self, crew: Crew, site: Site, payload: int | None) -> None:
+        self._crew, self._post, self._site, self._payload = crew, crew.post, site, payload
+        self._task: Message = site.spec["prepare"]
+        own = digest(site.spec["cwd"], self._task["words"])
+        self.output = os.path.abspath(self._task["dir"]) if self._task["dir"] else node_dir("prepare", own)
+        self._state = os.path.join(self.output, ".launch")
+        self._shared = self._state if self._task["dir"] else "."
+        self._folder: Folder | None = None
+        self._nonce_file = ""
+        self._fingerprint = self._token = ""
+        self._cancelled = False
+        self.command = self._command()
+        site.env["LAUNCH_PREPARE_DIR"] = self.output
+
+    def _command(self) -> list[str]:
+        python, words = self._site.python, self._task["words"]
+        if self._payload is not None:
+            return python_command(python, "shim", "function", "")
+        if re.fullmatch("python3?", words[0]):
+            words = words[2:] if words[1:2] == ["-u"] else words[1:]
+            if words[:1] == ["-m"] and words[1:]:
+                return python_command(python, "shim", "module", *words[1:])
+            if not words or words[0].startswith("-"):
+                return [python, "-u", *words]
+        elif not words[0].endswith(".py"):
+            if not which(words[0], self._site.env):
+                fix = "It runs without a shell. One in the working folder needs ./ and execute permission."
+                raise NodeError(f"no such --prepare program: {words[0]}", fix)
+            return list(words)
+        if not os.path.exists(words[0]):
+            raise NodeError(f"no such --prepare script: {os.path.abspath(words[0])}", "Check the name on every host.")
+        return python_command(python, "shim", "script", *words)
+
+    def leave_nonce(self, nonce: str, index: int) -> None:
+        self._remove_nonce()
+        with contextlib.suppress(OSError):  # a folder that cannot be written is shared with nobody
+            os.makedirs(self._shared, exist_ok=True)
+            path = os.path.join(self._shared, f".launch-{nonce}-{index}")
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+            self._nonce_file = path
+
+    def first_nonce(self, nonce: str) -> int:
+        """Return the lowest node whose nonce file can be seen from here, or -1."""
+        found = (re.fullmatch(rf"\.launch-{nonce}-(\d+)", name) for name in refresh(self._shared))
+        return min((int(match[1]) for match in found if match), default=-1)
+
+    def prepare(self, run_id: str, accept: list[str]) -> None:
+        self._cancelled = False
+        self._step(lambda: self._decide(f"job {run_id}", accept), skipped=True)
+
+    def verify(self, token: str) -> None:
+        self._step(lambda: self._await_marker(token), skipped=True)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def close(self) -> None:
+        self._remove_nonce()
+        if self._folder:
+            self._folder.release()
+
+    def _remove_nonce(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._nonce_file)
+
+    def _step(self, work: Callable[[], str], skipped: bool) -> None:
+        """Run a blocking step that returns the marker's token, or "" if the command has to run."""
+
+        def guarded() -> str | NodeError:
+            try:
+                self._remove_nonce()
+                return work()
+            except OSError as error:
+                cause = f"cannot use {error.filename or self._state}: {error.strerror}"
+                return NodeError(cause, "Give --prepare-dir a folder that you can write to, with space left.")
+            except NodeError as error:
+                return error
+
+        def done(result: str | NodeError) -> None:
+            if isinstance(result, NodeError):
+                self._post.send("prepared", token="", skipped=False, trouble={"cause": result.cause, "fix": result.fix})
+            elif result:
+                self._token = result
+                self._post.send("prepared", token=result, skipped=skipped, trouble=None)
+            elif not self._cancelled:
+                self._run()
+
+        self._post.loop.background(guarded, done)
+
+    def _decide(self, owner: str, accept: list[str]) -> str:
+        if self._folder and self._token:
+            return self._token
+        task = self._task
+        self._fingerprint = fingerprint(task["words"], task["inputs"], self.output)
+        folder = self._folder = Folder(self._state, owner, self._post.note)
+        before = folder.marker()
+        finished = before and before.get("fingerprint") == self._fingerprint and not task["force"]
+        if before and finished and not os.access(self._state, os.W_OK):
+            return str(before["token"])
+        folder.lock()
+        marker = folder.marker()
+        users = [claim for claim in folder.claimants("use") if claim.get("owner") != owner]
+        current = marker and marker.get("fingerprint") == self._fingerprint
+        # With no folder or input to go by, nothing shows that old work is still there.
+        trusted = (task["dir"] or task["inputs"] or users) and not task["force"]
+        if marker and (marker["token"] in accept or (current and (trusted or marker != before))):
+            folder.claim("use")
+            folder.unlock()
+            return str(marker["token"])
+        if users:
+            folder.unlock()
+            cause = f"the preprocessing in {self.output} has to be redone, but {describe(users[0])} is using it"
+            raise NodeError(cause, "Wait for that job or stop it, or give this one another --prepare-dir.")
+        folder.unmark()
+        return ""
+
+    def _run(self) -> None:
+        assert self._folder
+        shimmed = self.command[:4] == python_command(self._site.python, "shim")
+        child = Child(self._post, PREPARE, shimmed=shimmed, on_exit=self._ran, payload=self._payload)
+        forensics.gauges.reset()
+        self._crew.children.append(child)
+        # The worker holds the lock too, so that it stays taken for as long as the worker lives.
+        child.spawn(Command(self.command, dict(self._site.env), inherit=(self._folder.lock_fd,)))
+
+    def _ran(self, child: Child) -> None:
+        if child.returncode == 0 and not (child.stopped or child.raised):
+            self._post.loop.post(lambda: self._crew.stop(lambda _: self._step(self._finish, skipped=False), grace=0))
+
+    def _finish(self) -> str:
+        assert self._folder
+        token = self._folder.mark(self._fingerprint)
+        self._folder.claim("use")
+        self._folder.unlock()
+        return token
+
+    def _await_marker(self, token: str) -> str:
+        folder, began = Folder(self._state, "", self._post.note), time.monotonic()
+        while (folder.marker() or {}).get("token") != token:
+            if time.monotonic() > began + _ATTRIBUTE_CACHE:
+                cause = f"the finished work in {self.output} did not show here within {_ATTRIBUTE_CACHE:.0f} s"
+                raise NodeError(cause, "Check that mount and its attribute caching (actimeo).")
+            refresh(self._state)
+            time.sleep(0.2)
+        return token

@@ -1,0 +1,92 @@
+"""Finding and ending this process's descendants. Always by id, never by name."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from typing import Collection, Iterable
+
+libc = ctypes.CDLL(None, use_errno=True)
+KILL_PATIENCE = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
+
+
+def read_text(path: str) -> str:
+    """Return a small file, or "" where it is missing: processes and kernel features come and go."""
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _prctl(option: int, value: int) -> None:
+    libc.prctl(option, *(ctypes.c_ulong(word) for word in (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    """Have descendants that lose their parent, even after setsid, handed to this process."""
+    _prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+
+
+def die_with(parent: int, number: int = signal.SIGKILL) -> None:
+    _prctl(1, number)  # PR_SET_PDEATHSIG
+    if os.getppid() != parent:  # it does not fire for a parent that is already gone
+        os.kill(os.getpid(), number)
+
+
+def stat_fields(pid: int | str) -> list[str]:
+    """Return /proc/PID/stat from the state onward; the name before it may hold anything."""
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def catches(pid: int, number: int) -> bool:
+    mask = read_text(f"/proc/{pid}/status").partition("SigCgt:")[2].split()
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
+def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
+    """List all that is below `root`, less the trees of `spare`."""
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and int(name) not in spare and (fields := stat_fields(name)):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = children.pop(root, [])
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
+def offspring(spare: Collection[int] = ()) -> list[int]:
+    """List this process's descendants, without reading all of /proc where it has none."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
+    return descendants(os.getpid(), spare)
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def returncode(status: int) -> int:
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def kill_everything() -> list[int]:
+    """Kill and reap until no child is left, and return what outlasted that."""
+    deadline = time.monotonic() + KILL_PATIENCE
+    while time.monotonic() < deadline:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return []
+        send(offspring(), signal.SIGKILL)
+        time.sleep(0.005)
+    return offspring()

@@ -1,0 +1,63 @@
+"""Each rank's command line and variables: torchrun's and deepspeed's both."""
+
+from __future__ import annotations
+
+import re
+
+from . import network
+from .child import Command, python_command
+from .protocol import Message
+from .survey import Site
+
+
+def node_environment(site: Site) -> dict[str, str]:
+    """Return what all ranks of the node have in common. Libraries read these when they are imported."""
+    env = dict(site.env)
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if site.spec["mode"] == "program":
+        env.setdefault("PYTHONUNBUFFERED", "1")
+    if site.spec["bind"] == "cores":
+        env["OMP_NUM_THREADS"] = str(len(site.cpus[0]))
+    elif site.ranks > 1 and site.spec["limit_threads"]:
+        env.setdefault("OMP_NUM_THREADS", "1")
+    return env
+
+
+def command(site: Site, layout: Message, local: int, error_file: str) -> Command:
+    spec, rank = site.spec, layout["first_rank"] + local
+    env = node_environment(site)
+    variables = (
+        (("RANK", "ROLE_RANK"), rank),
+        (("WORLD_SIZE", "ROLE_WORLD_SIZE"), layout["world"]),
+        (("LOCAL_RANK",), local),
+        (("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), site.ranks),
+        (("GROUP_RANK", "NODE_RANK", "CROSS_RANK"), layout["node_rank"]),
+        (("GROUP_WORLD_SIZE", "CROSS_SIZE"), layout["nodes"]),
+        (("ROLE_NAME",), spec["role"]),
+        (("MASTER_ADDR",), layout["master_addr"]),
+        (("MASTER_PORT",), layout["master_port"]),
+        (("LAUNCH_RUN_ID",), layout["run_id"]),
+        (("TORCHELASTIC_RUN_ID",), spec["rdzv_id"] or layout["run_id"]),
+        (("TORCHELASTIC_RESTART_COUNT",), layout["attempt"]),
+        (("TORCHELASTIC_MAX_RESTARTS",), layout["max_restarts"]),
+        (("TORCHELASTIC_USE_AGENT_STORE",), False),  # rank 0 hosts the store, so each attempt has a new one
+        (("TORCHELASTIC_ERROR_FILE",), error_file),
+    )
+    env.update({name: str(value) for names, value in variables for name in names})
+    # Gloo advertises the first address of the host's name, and falls back on loopback.
+    if layout["own_addr"] and all(map(network.is_loopback, site.own_addresses[:1])):
+        interface = network.interfaces().get(layout["own_addr"])
+        if interface:
+            env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if spec["virtual_local_rank"]:
+        env.update(
+            LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=site.devices[local] if local < len(site.devices) else str(local)
+        )
+    args = spec["args"]
+    if spec["fill_local_rank"]:
+        args = [re.sub(r"(?<!\$)\$(?:local_rank\b|\{local_rank\})", str(local), arg) for arg in args]
+    if spec["local_rank_arg"]:
+        args = [f"--local_rank={local}", *args]
+    program = spec["mode"] == "program"
+    argv = [spec["target"]] if program else python_command(site.python, "shim", spec["mode"], spec["target"])
+    return Command(argv, env, args, site.cpus[local] if site.cpus else ())

@@ -1,0 +1,159 @@
+"""What a node has to offer a job: worked out once, and reported to the controller as facts."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import resource
+import socket
+import sys
+from typing import Callable
+
+from . import environment, forensics, network
+from .gpus import Gpus
+from .home import NodeError, node_dir
+from .procs import read_text
+from .protocol import Message
+
+# Reads versions from folder names: importing torch would take seconds.
+_VERSIONS = """
+import os, sys
+print("version python", *sys.version.split()[:1])
+for folder in filter(os.path.isdir, reversed(sys.path)):
+    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+        if name.endswith(".dist-info") and name.startswith(("torch-", "deepspeed-")):
+            print("version", *name[:-10].split("-", 1))
+"""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def file_digest(path: str) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()[:24]
+
+
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id").strip()
+
+
+class Site:
+    """Building one may block, and raises NodeError for what rules out every other check."""
+
+    def __init__(self, spec: Message, show: Callable[[bytes], object]) -> None:
+        self.spec = spec
+        self.trouble: list[NodeError] = []
+        try:
+            os.chdir(spec["cwd"])
+        except OSError as error:
+            cause = "no such folder" if isinstance(error, FileNotFoundError) else f"{error.strerror}".lower()
+            raise NodeError(f"{cause}: {spec['cwd']}", "Copy or mount it there, or name another with --cwd.") from None
+        environment.raise_limits()
+        self.env = environment.build(spec, show)
+        if spec["cwd_on_path"]:
+            self.env["PYTHONPATH"] = ":".join(filter(None, (spec["cwd"], self.env.get("PYTHONPATH"))))
+        self.python = environment.which(spec["python"], self.env)
+        if not self.python and spec["mode"] != "program":
+            raise NodeError(f"no such Python: {spec['python']}", "Install it there, or name another with --python.")
+        self._gpus = Gpus(self.env)
+        self.devices: list[str] = []
+        self.ranks = self._place_ranks()
+        self.cpus = self._bind() if spec["bind"] else []
+        self.own_addresses = network.resolve(socket.gethostname()) if spec["distributed"] else []
+        self.facts = self._gather()
+
+    def _place_ranks(self) -> int:
+        spec, visible = self.spec, self._gpus.visible
+        wanted = spec["slots"]
+        if self._gpus.error and (wanted == "gpu" or (wanted in (None, "auto") and os.path.exists("/dev/nvidiactl"))):
+            raise self._gpus.error  # rather than quietly train on one rank
+        if wanted == "gpu" and not visible:
+            raise NodeError("no GPU is visible", "Give --nproc-per-node a number.")
+        if not isinstance(wanted, int):
+            cpus = len(os.sched_getaffinity(0))
+            wanted = cpus if wanted == "cpu" else len(visible) or (cpus if wanted == "auto" else 1)
+        slots = spec["devices"] or [slot for slot in range(wanted) if slot not in spec["without"]]
+        if not slots:
+            raise NodeError("--exclude leaves it no slot", "Exclude the whole host instead.")
+        self.devices = visible[: len(slots)]
+        if spec["devices"] or spec["without"] or spec["pin_devices"]:
+            if visible and max(slots) >= len(visible):
+                cause = f"slot {max(slots)} was asked for, but only {len(visible)} GPUs are visible"
+                raise NodeError(cause, "Slots count from 0, within CUDA_VISIBLE_DEVICES where that is set.")
+            if visible or not self._gpus.restricted:
+                self.devices = [visible[slot] if visible else str(slot) for slot in slots]
+                self.env["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
+        return len(slots)
+
+    def _bind(self) -> list[list[int]]:
+        from . import binding
+
+        nodes = self._gpus.numa_nodes(self.devices)
+        return binding.plan(self.spec["bind"], self.ranks, nodes, self.spec["bind_cores"], os.sched_getaffinity(0))
+
+    def _gather(self) -> Message:
+        space = forensics.shm_space()
+        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        private = os.stat(node_dir())
+        return {
+            "hostname": socket.gethostname(),
+            # Containers share a boot id, and may share a name, but not /tmp as well.
+            "machine": digest(boot_id(), socket.gethostname(), private.st_dev, private.st_ino),
+            "ranks": self.ranks,
+            "gpus": len(self._gpus.visible),
+            "busy_gpus": self._gpus.holders(self.devices),
+            "script": self._script(),
+            "command": digest(self.spec["args"]),
+            "versions": self._versions(),
+            "shm": space and {"size": space[0], "free": space[1], "writable": os.access("/dev/shm", os.W_OK)},
+            "disk": self._disk(),
+            "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            "locked_memory": None if locked < 0 else locked,
+            "infiniband": os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband")),
+        }
+
+    def _script(self) -> str:
+        mode, target = self.spec["mode"], self.spec["target"]
+        if mode == "program" and not environment.which(target, self.env):
+            fix = "Check the name and its execute permission. One in the working folder needs ./ in front."
+            self.trouble.append(NodeError(f"no such program: {target}", fix))
+        elif mode == "script" and target and not os.path.isdir(target):
+            try:
+                return file_digest(target) if os.path.isfile(target) or not os.path.exists(target) else ""
+            except OSError as error:
+                cause = "no such script" if isinstance(error, FileNotFoundError) else "cannot read the script"
+                fix = "Check the name, and that the file is on every host: launch copies no files."
+                self.trouble.append(NodeError(f"{cause}: {os.path.join(self.spec['cwd'], target)}", fix))
+        return ""
+
+    def _versions(self) -> dict[str, str]:
+        versions = {"python": "", "torch": "", "deepspeed": ""}
+        if not self.python or not (self.spec["read_versions"] or self.python != sys.executable):
+            return versions
+        status, text = environment.capture([self.python, "-c", _VERSIONS], self.env, timeout=60)
+        rows = (line.split() for line in text.splitlines())
+        versions.update({row[1]: row[2] for row in rows if len(row) == 3 and row[0] == "version"})
+        found = versions["python"].split(".")[:2]
+        if (status or len(found) < 2 or found in (["3", str(n)] for n in range(8))) and self.spec["mode"] != "program":
+            detail = "".join(text.strip().splitlines()[-1:])[:160]
+            raise NodeError(f"{self.python} is not a working Python 3.8+ ({detail})", "Name another with --python.")
+        wanted = self.spec["pickled_by"]
+        if wanted and ".".join(found) != wanted:
+            cause = f"it has Python {versions['python']}, and a function from Python {wanted} cannot run there"
+            raise NodeError(cause, f"Pass python= the path of a Python {wanted}, or launch a script.")
+        return versions
+
+    def _disk(self) -> Message | None:
+        prepare = self.spec["prepare"]
+        path = existing = os.path.abspath(prepare["dir"] or "." if prepare else ".")
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        space = os.statvfs(existing)
+        if not space.f_blocks or space.f_flag & os.ST_RDONLY:
+            return None
+        return {"path": path, "free": space.f_bavail * space.f_frsize}

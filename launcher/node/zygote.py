@@ -1,0 +1,108 @@
+"""`--preload`: imports modules once, in the ranks' interpreter, and forks each rank from the result."""
+
+from __future__ import annotations
+
+import array
+import gc
+import json
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+from . import procs, shim
+
+
+def main() -> None:
+    fd, mode, target, *modules = sys.argv[1:]
+    agent = os.getppid()
+    control = socket.socket(fileno=int(fd))
+    control.set_inheritable(False)
+    environment = dict(os.environ)
+    front = shim.search_path(mode, target)
+    sys.path[:0] = front
+    objection = _load(modules)
+    for entry in front:
+        sys.path.remove(entry)
+    control.sendall(objection.encode(errors="replace") + b"\0")
+    if objection:
+        os._exit(0)
+    gc.freeze()  # or each rank's collections would copy every page
+    while received := _receive(control):
+        request, fds = received
+        middle = os.fork()
+        if middle == 0:
+            # The second fork leaves an orphan for the agent to adopt, so that it gets the exit status.
+            if os.fork():
+                os._exit(0)
+            control.close()
+            _become_rank(request, dict(zip(request["fds"], fds)), agent, environment)
+            shim.run(mode, target, request["args"])
+            return
+        for each in fds:
+            os.close(each)
+        os.waitpid(middle, 0)
+    os._exit(0)
+
+
+def _load(modules: list[str]) -> str:
+    """Import the modules, and return why ranks must not be forked from this process, if so."""
+    gc.disable()
+    try:
+        for name in modules:
+            __import__(name)
+    except BaseException as error:
+        return f"importing {name} raised {type(error).__name__}: {error}"
+    finally:
+        gc.enable()
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    devices = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+    if (cuda and cuda.is_initialized()) or devices & {"/dev/nvidia-uvm", "/dev/kfd"}:
+        return "a preloaded module has initialised CUDA, which does not survive a fork"
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Fork-aware pools, such as OpenBLAS's, stop at a fork. Any other thread would be missing in the ranks.
+    trial = os.fork()
+    if trial == 0:
+        os._exit(0)
+    os.waitpid(trial, 0)
+    deadline = time.monotonic() + 0.5
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > deadline:
+            return "a preloaded module has started threads, which do not survive a fork"
+        time.sleep(0.01)
+    return ""
+
+
+def _receive(control: socket.socket) -> tuple[dict[str, Any], list[int]] | None:
+    """Read one request: a file of JSON, then the rank's descriptors."""
+    data, extras, _, _ = control.recvmsg(1, socket.CMSG_SPACE(64))
+    if not data:
+        return None
+    first, *fds = array.array("i", extras[0][2])
+    with open(first, "rb") as file:
+        return json.load(file), fds
+
+
+def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, original: dict[str, str]) -> None:
+    os.setsid()
+    while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
+        time.sleep(0.001)
+    procs.die_with(agent)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if name in fds:
+            os.dup2(fds[name], number)
+    os.close(fds.pop("stdout"))
+    os.close(fds.pop("stderr"))
+    # Only the differences, so that what the imports set is kept, as it would be in a fresh interpreter.
+    os.environ.update({name: value for name, value in request["env"].items() if original.get(name) != value})
+    os.environ[shim.FDS] = " ".join(f"{name}={fd}" for name, fd in fds.items())
+    if request["cpus"]:
+        os.sched_setaffinity(0, request["cpus"])
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    os.write(fds["report"], f"pid {os.getpid()}\n\0".encode())
+    os.read(fds["report"], 1)

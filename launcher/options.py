@@ -1,0 +1,57 @@
+"""The keywords of `run` and `start`, for editors and type checkers. `launch --help` explains each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, TypedDict
+
+Path = str | os.PathLike[str]
+Duration = float | str
+
+
+class Options(TypedDict, total=False):
+    hosts: Path | Sequence[str] | None
+    nproc_per_node: int | Literal["gpu", "cpu", "auto"] | None
+    nnodes: int | str | tuple[int, int] | None
+    include: str | None
+    exclude: str | None
+    node_rank: int | None
+    master_addr: str | None
+    master_port: int | None
+    transport: Literal["auto", "ssh", "fabric"]
+    ssh_option: str | Sequence[str]
+    connect_timeout: Duration | None
+    min_shm: int | str | None
+    module: bool
+    no_python: bool
+    python: Path | None
+    local_rank_arg: bool
+    env: Mapping[str, str | None] | Sequence[str] | str
+    env_file: Path | Sequence[Path]
+    cwd: Path | None
+    setup: str | None
+    preload: str | Sequence[str]
+    bind: Literal["cores", "node", "socket", "exclusive", "core-complex"] | None
+    prepare: Path | Sequence[str] | Callable[[], object] | None
+    prepare_dir: Path | None
+    prepare_input: Path | Sequence[Path]
+    prepare_force: bool
+    prepare_timeout: Duration | None
+    max_restarts: int
+    hang_timeout: Duration | None
+    node_timeout: Duration
+    grace: Duration
+    debug_rank: int | None
+    show_ranks: int | str | Iterable[int] | None
+    no_prefix: bool
+    timestamps: bool
+    dedup: bool
+    log_dir: Path | None
+    quiet: bool
+    report: Path | None
+    dry_run: bool
+    requeue: bool
+    requeue_signal: int | str
+    requeue_before: Duration
+    max_requeues: int

@@ -1,0 +1,143 @@
+"""Where a job runs: its hosts, and how they are reached. Contacts none of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from . import values
+from .errors import LaunchError
+from .hosts import hostfile, ranges, selection
+from .hosts.hostfile import Host
+from .job import Job, parse_option
+from .slurm import allocation
+
+DEFAULT_PORT = 29500
+
+
+class Meeting(NamedTuple):
+    """Where nodes that were each started by someone else find the first one."""
+
+    address: str
+    port: int
+    node_rank: int | None  # None: the node that has the address is first, and the rest are sorted by name
+    token: str
+
+
+class Plan(NamedTuple):
+    """The first `size` hosts are used, and the rest are spares. The job may shrink to `minimum`."""
+
+    hosts: list[Host]
+    size: int
+    minimum: int
+    reach: str  # "direct", "srun" or "meet"
+    master_addr: str | None = None
+    pinned: bool = False  # the first host cannot be replaced
+    meeting: Meeting | None = None
+    scheduled: bool = False  # Slurm signals every process itself
+
+
+def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
+    listed = hostfile.load(job.hosts) if job.hosts is not None else None
+    plan = _meeting(job, listed, environ)
+    if plan is None:
+        nodes = allocation.nodes(environ) if listed is None and job.dialect.allocation else None
+        hosts = _chosen(job, listed or [Host(name, name) for name in nodes or ()] or [selection.this_machine()])
+        minimum, size = job.nnodes or (len(hosts), len(hosts))
+        if minimum > len(hosts):
+            fix = "Name more hosts" if listed or nodes else "Add --hosts, or start each node with --node-rank"
+            raise LaunchError(f"--nnodes asks for {minimum} hosts, and there are only {len(hosts)}. {fix}.")
+        master = next((host for host in hosts if host.name.lower() == (job.master_addr or "").lower()), None)
+        if master:  # rank 0 hosts torch's store, so it has to be where the others look for it
+            hosts = [master, *(host for host in hosts if host is not master)]
+        size = len(hosts) if job.target is None else min(size, len(hosts))
+        hosts = hosts if job.dialect.spares else hosts[:size]
+        scheduled = bool(nodes) or (listed is None and "SLURM_JOB_ID" in environ)
+        reach = "srun" if nodes else "direct"
+        plan = Plan(hosts, size, min(minimum, size), reach, job.master_addr, bool(job.master_addr), None, scheduled)
+    if job.requeue and "SLURM_JOB_ID" not in environ:
+        raise LaunchError("--requeue works only inside a Slurm job. Submit this one with `launch sbatch`.")
+    counts = [planned_ranks(job, host) for host in plan.hosts[: plan.size]]
+    if None not in counts and plan.reach != "meet":
+        check_ranks(job, sum(count or 0 for count in counts))
+    return plan
+
+
+def check_ranks(job: Job, world: int) -> None:
+    for flag, rank in (("--debug-rank", job.debug_rank), ("--show-ranks", min(job.show_ranks or [0]))):
+        if rank is not None and rank >= world:
+            raise LaunchError(f"{flag} {rank}: the job has only ranks 0 to {world - 1}.")
+
+
+def planned_ranks(job: Job, host: Host) -> int | None:
+    """Return a host's number of ranks, where that is known without asking it."""
+    wanted = job.nproc_per_node or host.slots
+    if host.devices:
+        return len(host.devices)
+    return len(set(range(wanted)) - set(host.without)) if isinstance(wanted, int) else None
+
+
+def _chosen(job: Job, hosts: list[Host]) -> list[Host]:
+    hosts = selection.select(hosts, job.include, job.exclude)
+    wanted = job.nproc_per_node if isinstance(job.nproc_per_node, int) else None
+    for host in hosts:
+        if wanted and 0 < len(host.devices) < wanted:
+            raise LaunchError(
+                f"--nproc-per-node is {wanted}, but {host.label} has only {len(host.devices)} slots left."
+            )
+    return [host._replace(devices=host.devices[:wanted], port=host.port or job.dialect.ssh_port) for host in hosts]
+
+
+def _meeting(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) -> Plan | None:
+    """Plan a job whose command is started on every node, or return None."""
+    nnodes, node_rank, address, port = job.nnodes, job.node_rank, job.master_addr, job.master_port
+    token = environ.get("LAUNCH_TOKEN", "")
+    if node_rank is None and not job.dialect.meet:
+        if listed or not job.dialect.allocation:
+            return None
+        if step := allocation.step(environ):
+            listed, node_rank = [Host(name, name) for name in step.nodes], step.index
+            address, port, token = address or step.address, port or step.port, token or allocation.secret(environ)
+        elif pod := _pod(environ):
+            node_rank = parse_option("node_rank", values.integer(0), pod["node_rank"])
+            nnodes = nnodes or parse_option("nnodes", values.node_range, pod["nnodes"])
+            address = address or parse_option("master_addr", values.address, pod["master_addr"])
+            port = port or parse_option("master_port", values.integer(1, 65535), pod["master_port"])
+        else:
+            return None
+    if listed:
+        listed = _chosen(job, listed)
+    minimum, size = nnodes or (len(listed or [None]),) * 2
+    if node_rank is not None and node_rank >= size:
+        raise LaunchError(f"node rank {node_rank} is outside a job of {values.plural(size, 'node')}. Set --nnodes.")
+    if listed and len(listed) < size:
+        raise LaunchError(f"--nnodes asks for {size} hosts, and there are only {ranges.fold(h.label for h in listed)}.")
+    own = listed[node_rank or 0] if listed else _chosen(job, [selection.this_machine()])[0]
+    scheduled = "SLURM_JOB_ID" in environ
+    if size == 1:
+        return Plan([own], 1, 1, "direct", scheduled=scheduled)
+    address = address or (listed[0].name if listed else None)
+    if not address:
+        raise LaunchError("--node-rank needs --master-addr: the address at which the other nodes find node 0.")
+    if callable(job.target):
+        raise LaunchError("a function job has one caller, so it cannot be started on every node. Use hosts=.")
+    hosts = listed[:size] if listed else [own._replace(label=f"node-rank-{index}") for index in range(size)]
+    if not listed:
+        hosts[node_rank or 0] = own
+    meeting = Meeting(address, port or DEFAULT_PORT, node_rank, token)
+    return Plan(hosts, size, minimum, "meet", job.dialect.local_addr, True, meeting, scheduled)
+
+
+def _pod(environ: Mapping[str, str]) -> dict[str, str] | None:
+    """Read what Kubeflow tells each pod of a PyTorchJob. Inside a rank, the same names mean something else."""
+    if "LOCAL_RANK" in environ:
+        return None
+    plain = "KUBERNETES_SERVICE_HOST" in environ
+    found = {
+        "node_rank": environ.get("PET_NODE_RANK", environ.get("RANK") if plain else None),
+        "nnodes": environ.get("PET_NNODES", environ.get("WORLD_SIZE") if plain else None),
+        "master_addr": environ.get("PET_MASTER_ADDR", environ.get("MASTER_ADDR")),
+        "master_port": environ.get("PET_MASTER_PORT", environ.get("MASTER_PORT", str(DEFAULT_PORT))),
+    }
+    return {name: value for name, value in found.items() if value} if all(found.values()) else None

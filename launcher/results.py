@@ -1,0 +1,100 @@
+"""How a job ended, and the JSON report that records it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from .errors import LaunchError
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Who failed first, why, and what to do. A field that is not known is None, or empty."""
+
+    kind: str
+    summary: str
+    stage: str | None = None
+    host: str | None = None
+    rank: int | None = None
+    returncode: int | None = None
+    signal: str | None = None
+    hosts: list[str] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    measured: bool = False
+    at: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    traceback: str | None = None
+    aftermath: str | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """One rank of the last attempt. `role` is "ok", "culprit", "victim" or "stopped"."""
+
+    rank: int
+    host: str
+    returncode: int | None = None
+    role: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """`history` holds the verdicts of earlier attempts, and `values` what a function returned, by rank."""
+
+    run_id: str
+    exit_code: int = 0
+    attempts: int = 0
+    verdict: Verdict | None = None
+    history: list[Verdict] = field(default_factory=list)
+    ranks: list[RankResult] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list, repr=False)
+    report: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is None
+
+
+def to_report(result: Result) -> dict[str, Any]:
+    return {
+        "version": REPORT_VERSION,
+        "run_id": result.run_id,
+        "ok": result.ok,
+        "exit_code": result.exit_code,
+        "attempts": result.attempts,
+        "verdict": result.verdict and asdict(result.verdict),
+        "history": [asdict(verdict) for verdict in result.history],
+        "ranks": [vars(rank) for rank in result.ranks],
+    }
+
+
+def from_report(report: Any) -> Result:
+    try:
+        if report["version"] > REPORT_VERSION:
+            raise LaunchError(
+                f"the report has format {report['version']}, which is newer than this launch. Upgrade it."
+            )
+        return Result(
+            run_id=str(report["run_id"]),
+            exit_code=int(report["exit_code"]),
+            attempts=int(report["attempts"]),
+            verdict=to_verdict(report["verdict"]) if report["verdict"] else None,
+            history=[to_verdict(verdict) for verdict in report["history"]],
+            ranks=[RankResult(r["rank"], r["host"], r["returncode"], r["role"]) for r in report["ranks"]],
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise LaunchError(f"the report is damaged ({type(error).__name__}: {error}). Use the job's log.") from None
+
+
+def to_verdict(stored: dict[str, Any]) -> Verdict:
+    kinds = {"str": str, "int": int, "bool": bool, "list": list}
+    values = {each.name: stored[each.name] for each in fields(Verdict) if stored.get(each.name) is not None}
+    for each in fields(Verdict):
+        if each.name in values and not isinstance(values[each.name], kinds[str(each.type).split()[0].split("[")[0]]):
+            raise TypeError(f"{each.name} has the wrong type")
+    return Verdict(**values)

@@ -1,0 +1,141 @@
+"""One job from its plan to its report. The command line and the library both run this."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from . import runs
+from .console.console import Console
+from .console.logfiles import ensure_folder
+from .control.controller import Controller
+from .control.exchange import StopRequest
+from .control.frontend import Frontend
+from .control.remote import Switchboard
+from .diagnosis.hosts import low_disk
+from .errors import LaunchError
+from .events import Event, Finished, Notice
+from .job import Job
+from .node.loop import Loop
+from .plan import Plan, make_plan
+from .results import Result
+
+
+class Session:
+    """Creating one raises LaunchError for bad input. From then on, every failure is a verdict."""
+
+    def __init__(self, job: Job, on_event: Callable[[Event], object] | None = None) -> None:
+        self.job, self.plan, self.run_id = job, make_plan(job), runs.new_run_id()
+        self._report = check_report_path(job)
+        if job.log_dir:
+            ensure_folder(job.log_dir, "--log-dir")
+        self.loop = Loop()
+        self._console = Console(job, self.run_id, self.loop, on_event)
+        self._impatient = False
+        try:
+            self.frontend = _frontend(job, self.plan, self.run_id, self.loop, self._console)
+        except BaseException:
+            self._console.close()
+            self.loop.close()
+            raise
+        self._slurm = None
+        if self.plan.scheduled and isinstance(self.frontend, Controller):
+            from .slurm.ending import Ending
+
+            self._slurm = Ending(job, self.frontend)
+
+    def stop(self, request: StopRequest) -> None:
+        """On the loop, as is `kill`."""
+        self._impatient = self._impatient or not request.warning
+        if self._slurm:
+            self._slurm.stop(request)
+        else:
+            self.frontend.stop(request)
+
+    def kill(self) -> None:
+        self._impatient = True
+        self.frontend.kill()
+
+    def run(self) -> Result:
+        console, frontend = self._console, self.frontend
+        switchboard = Switchboard(frontend)
+        try:
+            try:
+                self._open()
+                result = frontend.run()
+                result = self._slurm.conclude(result) if self._slurm else result
+                if isinstance(frontend, Controller):
+                    frontend.announce(result)
+                result = self._record(result)
+            finally:
+                frontend.close()
+            console.flush()
+            if self.job.target is not None:
+                console.emit(Finished(result))
+            self._drain()
+            if self._slurm:
+                self._slurm.requeue_if_due(lambda text: console.emit(Notice(text, warning=True)))
+                self._drain()
+            return result
+        finally:
+            switchboard.close()
+            console.close()
+            self.loop.close()
+
+    def _open(self) -> None:
+        for note in self.job.dialect.notes:
+            self._console.emit(Notice(note))
+        if self.job.log_dir:
+            space = os.statvfs(self.job.log_dir)
+            if space.f_blocks and (low := low_disk(self.job.log_dir, space.f_bavail * space.f_frsize)):
+                self._console.emit(Notice(f"{low.cause}, for the logs. {low.fix}", warning=True))
+
+    def _drain(self) -> None:
+        """Wait for a slow reader, as any program would, unless we were told to stop."""
+        self.loop.run_until(lambda: not self._console.backlog or self._impatient)
+        before = -1
+        while (left := self._console.backlog) and left != before:
+            self.loop.run_until(lambda: not self._console.backlog, 1)
+            before = left
+
+    def _record(self, result: Result) -> Result:
+        path = None
+        for write in (self._store, self._write_own):
+            try:
+                path = write(result) or path
+            except OSError as error:
+                self._console.emit(Notice(f"cannot write the report {error.filename or ''}: {error.strerror}", True))
+        return dataclasses.replace(result, report=path)
+
+    def _store(self, result: Result) -> str | None:
+        return runs.store(result) if self.job.target is not None else None
+
+    def _write_own(self, result: Result) -> str | None:
+        if self._report:
+            runs.write_report(self._report, result)
+        return self._report
+
+
+def check_report_path(job: Job) -> str | None:
+    """Find out now, not after three days of training."""
+    if not job.report:
+        return None
+    path = os.path.abspath(job.report)
+    if os.path.isdir(path):
+        raise LaunchError(f"--report: {job.report} is a folder. Name a file.")
+    if not os.path.exists(path):
+        ensure_folder(os.path.dirname(path), "--report")
+    return path
+
+
+def _frontend(job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> Frontend:
+    if not plan.meeting:
+        return Controller(job, plan, run_id, loop, console)
+    from .control.peer import Peer
+    from .links.meeting import NotFirst, may_lead
+
+    try:
+        return (Controller if may_lead(job, plan) else Peer)(job, plan, run_id, loop, console)
+    except NotFirst:
+        return Peer(job, plan, run_id, loop, console)

@@ -1,0 +1,1 @@
+"""The allocation, the batch script, and how Slurm ends a job."""

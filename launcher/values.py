@@ -1,0 +1,180 @@
+"""Option values as people type them, and figures as people read them.
+
+A parser raises ValueError with what it expected.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value) or "\0" in os.fsdecode(value):
+        raise ValueError("some text")
+    return os.fsdecode(value)
+
+
+def path(value: Any) -> str:
+    return os.path.expanduser(text(value))
+
+
+def switch(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def integer(lowest: int, highest: int = 1 << 30) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"\s*[0-9]{1,10}\s*", str(value)) or not lowest <= int(value) <= highest:
+            raise ValueError(f"a whole number from {lowest}" + (f" to {highest}" if highest < 1 << 30 else " up"))
+        return int(value)
+
+    return parse
+
+
+def choice(*names: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in names:
+            raise ValueError("one of " + ", ".join(names))
+        return str(value).lower()
+
+    return parse
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?) ?(?:([kmgt])i?)?b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("a size such as 512M, 8G or 8GiB")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def duration(value: Any) -> float:
+    units = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    part = r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) ?(ms|sec|min|[smhd]|$) ?"
+    written = str(value.total_seconds() if hasattr(value, "total_seconds") else value).strip().lower()
+    if not re.fullmatch(f"(?:{part}){{1,4}}", written):
+        raise ValueError("a duration such as 90, 90s, 10m or 2h")
+    return float(sum(float(number) * units[unit] for number, unit in re.findall(part, written)))
+
+
+def timeout(value: Any) -> float:
+    if not duration(value):
+        raise ValueError("a duration above zero")
+    return duration(value)
+
+
+def numbers(value: Any) -> frozenset[int]:
+    written = ",".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
+    found: set[int] = set()
+    for part in written.replace(" ", "").split(","):
+        match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError("numbers and ranges such as 0,8-9")
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(found)
+
+
+def slots(value: Any) -> int | str:
+    try:
+        return str(value) if value in ("gpu", "cpu", "auto") else integer(1, 4096)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or gpu, cpu or auto") from None
+
+
+def node_range(value: Any) -> tuple[int, int]:
+    written = ":".join(map(str, value)) if isinstance(value, tuple) else str(value).strip()
+    match = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", written)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= 65536:
+        raise ValueError("N or MIN:MAX, with 1 <= MIN <= MAX <= 65536")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def address(value: Any) -> str:
+    if not re.fullmatch(r"[\w:][\w.:%-]{0,252}", bare := text(value).strip("[]")) or bare.count(":") == 1:
+        raise ValueError("a host name or an IP address, with no port")
+    return bare
+
+
+def signal_number(value: Any) -> int:
+    name = str(getattr(value, "name", value)).strip().upper()
+    found = next((each for each in signal.Signals if name in (each.name, each.name[3:], str(each.value))), None)
+    if found is None or found in (signal.SIGKILL, signal.SIGSTOP):
+        raise ValueError("a signal that can be caught, such as USR1")
+    return int(found)
+
+
+def several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    return lambda value: tuple(map(parse, value if isinstance(value, (list, tuple)) else [value]))
+
+
+def modules(value: Any) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in ",".join(several(text)(value)).split(",") if name.strip())
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("module names such as torch,transformers")
+    return names
+
+
+def variables(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [name if given is None else f"{name}={given}" for name, given in value.items()]
+    return several(text)(value)
+
+
+def host_list(value: Any) -> str | tuple[str, ...]:
+    return several(text)(value) if isinstance(value, (list, tuple)) else path(value)
+
+
+def command(value: Any) -> Any:
+    if callable(value):
+        return value
+    if isinstance(value, (list, tuple)) and value:
+        return tuple(map(str, value))
+    if isinstance(value, os.PathLike):
+        return (text(value),)
+    written = text(value)
+    try:
+        words, raw = shlex.split(written), shlex.split(written, posix=False)
+    except ValueError:
+        raise ValueError("a command whose quotes are closed") from None
+    if not words or {"&&", "||", "|", ";", ">", ">>", "<"}.intersection(raw) or re.match(r"\w+=", words[0]):
+        raise ValueError("one command, since no shell runs it. For more, use \"bash -c '...'\"")
+    return tuple(words)
+
+
+def show_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f}".removesuffix(".0") + " " + unit
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def show_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    if minutes:
+        return f"{minutes} min {rest} s".removesuffix(" 0 s")
+    return f"{rest} s" if seconds >= 10 else f"{max(seconds, 0.1) if seconds else 0:.1f}".removesuffix(".0") + " s"
+
+
+def signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?", or nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""

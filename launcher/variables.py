@@ -1,0 +1,71 @@
+"""Which environment variables go to the nodes. Their values never appear in a message."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .errors import LaunchError
+from .textfile import read_lines
+
+CARRIER = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
+_FORWARDED = (
+    r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|VIRTUAL_ENV|LOGLEVEL|(HTTPS?|NO|ALL)_PROXY|(https?|no|all)_proxy"
+    r"|(PYTHON|PYTORCH|TORCH|NCCL|CUDA|CUDNN|CUBLAS|NVTE|NVSHMEM|TRITON|GLOO|UCX|MV2|MLFLOW|WANDB|HUGGING).*"
+    r"|(CONDA|HF|TRANSFORMERS|DATASETS|TOKENIZERS|ACCELERATE|FSDP|DS|DEEPSPEED|PL|LIGHTNING|HYDRA|COMET|NEPTUNE|CLEARML"
+    r"|OMP|MKL|OPENBLAS|KMP|FI|OFI|RCCL|HIP|HSA|ROCM|MIOPEN|XLA|JAX|TF|ONEFLOW|TQDM|FLASH_ATTENTION)_.*"
+)
+_OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TORCHELASTIC_.*"
+
+
+class Setting(NamedTuple):
+    name: str
+    value: str
+    expand: bool = False  # fill in $NAME from the node's environment, as deepspeed's files expect
+
+
+def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+    """Pick what follows the user over SSH."""
+    return {n: v for n, v in environ.items() if re.fullmatch(_FORWARDED, n) and not re.fullmatch(_OF_ONE_MACHINE, n)}
+
+
+def from_options(entries: tuple[str, ...], environ: Mapping[str, str]) -> list[Setting]:
+    settings = []
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*" if equals else r"[\w.*?\[\]!-]+", name):
+            raise LaunchError("--env takes NAME, NAME=VALUE, or a pattern such as 'MY_*'.")
+        if equals:
+            settings.append(Setting(name, value))
+        elif re.search(r"[*?\[]", name):
+            settings += [Setting(found, environ[found]) for found in environ if fnmatch.fnmatchcase(found, name)]
+        elif (known := environ.get(CARRIER + name, environ.get(name))) is not None:
+            settings.append(Setting(name, known))
+        else:
+            raise LaunchError(f"--env {name}: that variable is not set here. Export it, or write --env {name}=VALUE.")
+    return settings
+
+
+def from_file(path: str, expand: bool = False) -> list[Setting]:
+    """Read NAME=VALUE lines, with blank lines, comments, quotes and `export`."""
+    settings = []
+    for number, raw in enumerate(read_lines(path, "environment file"), 1):
+        line = raw.strip().lstrip("\u200b")
+        if not line or line.startswith("#"):
+            continue
+        match = re.fullmatch(r"(?:export\s+)?([A-Za-z_][\w.-]*)\s*=([^\0]*)", line)
+        if not match:
+            raise LaunchError(f"{path}, line {number}: expected NAME=VALUE.")
+        value = match[2].strip()
+        if value.startswith(("'", '"')):
+            quoted = re.fullmatch(r"""(?:'([^']*)'|"((?:[^"\\]|\\.)*)")\s*(?:#.*)?""", value)
+            if not quoted:
+                raise LaunchError(f"{path}, line {number}: expected the value of {match[1]} to end at a closing quote.")
+            literal = quoted[1] is not None
+            value = quoted[1] if literal else re.sub(r'\\(["\\])', r"\1", quoted[2])
+            settings.append(Setting(match[1], value, expand and not literal))
+        else:
+            settings.append(Setting(match[1], re.split(r"\s#", match[2])[0].strip(), expand))
+    return settings

@@ -1,0 +1,49 @@
+import contextlib
+import importlib.util
+import os
+
+import pytest
+from harness import Cluster, Place, why_no_cluster
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "hosts" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that no worker ends on a long one
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"in CI a skip is a failure: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def here():
+    with Place() as place:
+        yield place
+
+
+@pytest.fixture
+def hosts():
+    """`hosts(N)` starts a cluster of head and node1..nodeN for this test alone."""
+    with contextlib.ExitStack() as stack:
+
+        def start(nodes, **options):
+            if reason := why_no_cluster(options.get("slurm", False)):
+                pytest.skip(reason)
+            return stack.enter_context(Cluster(nodes, **options))
+
+        yield start

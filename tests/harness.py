@@ -1,0 +1,267 @@
+"""Real processes and real hosts, for the tests and for the scripts that measure."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+LAUNCH = str(BIN / "launch")
+EXAMPLES = ROOT / "examples"
+PRELUDE = """\
+import json, os, signal, subprocess, sys, time
+RANK, ATTEMPT = int(os.environ.get("RANK", -1)), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+def wait_for(name):
+    while not os.path.exists(name): time.sleep(0.02)
+def touch(name): open(name, "a").close()
+"""
+_serial = itertools.count()
+
+
+def wait_until(condition, what="a condition", timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"timed out waiting for {what() if callable(what) else what}")
+        time.sleep(0.02)
+    return found
+
+
+def proc(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def parent_of(pid):
+    return int((proc(pid, "stat").rpartition(")")[2].split() or [0, 0])[1])
+
+
+def state_of(pid):
+    return proc(pid, "stat").rpartition(")")[2][1:2]
+
+
+def pids():
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def children_of(parent):
+    return [pid for pid in pids() if parent_of(pid) == parent]
+
+
+class Process:
+    """A command whose output goes to files, so that it can be watched while it runs."""
+
+    def __init__(self, argv, place, env, wrapped, **popen):
+        self._base = place.path / f".process-{next(_serial)}"
+        self.report_path = self._base.with_suffix(".json")
+        argv = [str(self.report_path) if word is REPORT else word for word in argv]
+        self._wrapped = wrapped
+        with open(f"{self._base}.out", "wb") as out, open(f"{self._base}.err", "wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen}
+            self.popen = subprocess.Popen(argv, cwd=place.path, env=env, start_new_session=True, **streams)
+
+    @property
+    def pid(self):
+        """The command's own id as we see it: on a host, it is a child of nsenter."""
+        return wait_until(lambda: children_of(self.popen.pid), "its start")[0] if self._wrapped else self.popen.pid
+
+    @property
+    def raw(self):
+        return Path(f"{self._base}.out").read_bytes()
+
+    @property
+    def out(self):
+        return self.raw.decode(errors="replace")
+
+    @property
+    def err(self):
+        return Path(f"{self._base}.err").read_text(errors="replace")
+
+    @property
+    def report(self):
+        return json.loads(self.report_path.read_text())
+
+    @property
+    def verdict(self):
+        return self.report["verdict"]
+
+    def __str__(self):
+        return f"status {self.popen.poll()}\n--- stdout\n{self.out[-3000:]}\n--- stderr\n{self.err[-7000:]}"
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def sees(self, text, count=1, timeout=120):
+        def seen():
+            ended = self.popen.poll() is not None
+            found = (self.out + self.err).count(text) >= count
+            assert found or not ended, f"it ended without {count} x {text!r}: {self}"
+            return found
+
+        wait_until(seen, lambda: f"{count} x {text!r}: {self}", timeout)
+        return self
+
+    def wait(self, timeout=240):
+        wait_until(lambda: self.popen.poll() is not None, lambda: f"its end: {self}", timeout)
+        return self.popen.returncode
+
+    def ends(self, status=0, timeout=240):
+        assert self.wait(timeout) == status, f"expected status {status}, got {self}"
+        return self
+
+    def said(self):
+        """Return what each rank printed as JSON."""
+        lines = re.findall(r"^\[[^]]*:(\d+)\] ([\[{\"].*)$", self.out, re.M)
+        return {int(rank): json.loads(text) for rank, text in lines}
+
+
+REPORT = object()
+
+
+class Place:
+    """A folder in which commands run on this machine, and that knows which processes came from it."""
+
+    def __init__(self):
+        self.path = Path(tempfile.mkdtemp(prefix="launch-test-", dir="/var/tmp"))  # hosts have their own /tmp
+        self._started = []
+        kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+        self.env = {name: os.environ[name] for name in kept if name in os.environ}
+        self.env |= {
+            "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin",
+            "XDG_STATE_HOME": str(self.path / ".state"),
+            "LAUNCH_NODE_DIR": str(self.path / ".node"),
+            "PYTHON_TEST_MARK": str(self.path),  # of a family that is forwarded
+        }
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, name, text, executable=False):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        path.chmod(0o755 if executable else 0o644)
+        return name
+
+    def script(self, text, name="train.py"):
+        return self.write(name, PRELUDE + textwrap.dedent(text).lstrip("\n"))
+
+    def _enter(self, host):
+        return []
+
+    def spawn(self, *argv, env=None, host="head", **popen):
+        prefix = self._enter(host)
+        argv = [word if word is REPORT or isinstance(word, bytes) else str(word) for word in argv]
+        self._started.append(Process([*prefix, *argv], self, {**self.env, **(env or {})}, bool(prefix), **popen))
+        return self._started[-1]
+
+    def start(self, *args, **options):
+        """Start `launch`, with a report."""
+        own = args[0] in ("run", "torchrun", "deepspeed", "sbatch", "check")
+        return self.spawn(LAUNCH, *args[:own], "--report", REPORT, *args[own:], **options)
+
+    def launch(self, *args, status=0, **options):
+        return self.start(*args, **options).ends(status)
+
+    def command(self, *args, status=0, **options):
+        return self.spawn(LAUNCH, *args, **options).ends(status)
+
+    def python(self, text, status=0, **options):
+        return self.spawn(sys.executable, self.script(text, f"main{next(_serial)}.py"), **options).ends(status)
+
+    def processes(self):
+        mark = f"PYTHON_TEST_MARK={self.path}\0"
+        return {pid: proc(pid, "cmdline").replace("\0", " ") for pid in pids() if mark in proc(pid, "environ")}
+
+    def rank_pid(self, rank):
+        """Find a rank among the job's processes: the one whose parent is no rank."""
+
+        def is_rank(pid):
+            return f"\0RANK={rank}\0" in "\0" + proc(pid, "environ")
+
+        return wait_until(lambda: [p for p in self.processes() if is_rank(p) and not is_rank(parent_of(p))], "it")[0]
+
+    def assert_clean(self, timeout=0):
+        wait_until(lambda: not self.processes(), lambda: f"no process to be left: {self.processes()}", timeout)
+
+    def close(self):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for process in self._started:
+            process.popen.kill()
+            process.popen.wait()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def why_no_cluster(slurm=False):
+    tools = ["ip", "sshd", "nsenter", "nft", *["slurmctld", "slurmd", "munged"] * slurm]
+    missing = [tool for tool in tools if not shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin:/sbin")]
+    if os.geteuid():
+        return "test hosts need root"
+    return f"test hosts need {', '.join(missing)}" if missing else None
+
+
+class Cluster(Place):
+    """The same, with commands run on `head` or another host of a cluster of its own."""
+
+    def __init__(self, nodes, slurm=False, slurm_conf=""):
+        super().__init__()
+        del self.env["LAUNCH_NODE_DIR"]
+        self.name = f"t{os.getpid()}x{next(_serial)}"
+        self.state = Path("/var/lib/test-cluster") / self.name
+        self._control = {"PATH": self.env["PATH"], "CLUSTER": self.name, "SLURM_EXTRA": slurm_conf}
+        self._inits = {}
+        try:
+            self.control("up", nodes, *["--slurm"] * slurm)
+        except BaseException:
+            self.close()
+            raise
+
+    def control(self, *words):
+        argv = [ROOT / "scripts/cluster", *map(str, words)]
+        return subprocess.run(argv, env=self._control, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def init(self, host):
+        if host not in self._inits:
+            self._inits[host] = children_of(int((self.state / f"{host}.pid").read_text()))[0]
+        return self._inits[host]
+
+    def _enter(self, host):
+        return ["nsenter", "-t", str(self.init(host)), "-m", "-u", "-n", "-p", f"--wdns={self.path}"]
+
+    def sh(self, host, script):
+        return self.spawn("bash", "-ec", script, host=host).ends().out
+
+    def sshd(self, host):
+        return next(pid for pid in children_of(self.init(host)) if "sshd" in proc(pid, "cmdline"))
+
+    def own_hosts_file(self, host, text):
+        self.write(f".hosts-{host}", text)
+        self.sh(host, f"mount --bind .hosts-{host} /etc/hosts")
+
+    def assert_clean(self, timeout=15):
+        """sshd takes a moment to notice that a session is over."""
+        wait_until(lambda: not self.control("ps"), lambda: f"no process to be left:\n{self.control('ps')}", timeout)
+
+    def close(self):
+        self.control("down")
+        super().close()

@@ -1,0 +1,134 @@
+"""Each check, on a host that is really broken that way."""
+
+import json
+import sys
+
+import pytest
+from samples import SHOW_ENV, with_gpus
+
+
+def warnings(job):
+    return [line.removeprefix("launch: warning: ") for line in job.err.splitlines() if "warning" in line]
+
+
+def test_a_healthy_cluster_gets_a_table_and_no_remark(hosts):
+    lab = hosts(3)
+    job = lab.command("check", "--hosts", "node[1-3]:2")
+    assert job.err == ""
+    assert job.out.splitlines()[1].split()[:3] == ["node[1-3]", "ok", "2"]
+    found = json.loads(lab.command("check", "--hosts", "node[1-3]:2", "--json").out)
+    assert found["ok"]
+    assert [(host["host"], host["shm"]["size"]) for host in found["hosts"]] == [
+        (f"node{n}", 2 << 30) for n in (1, 2, 3)
+    ]
+
+
+def test_check_reports_on_every_host_despite_a_dead_one(hosts):
+    job = hosts(1).command("check", "--hosts", "nosuch,node1", "--nnodes", 1, "--json", status=125)
+    assert [(host["host"], host["ok"]) for host in json.loads(job.out)["hosts"]] == [("nosuch", False), ("node1", True)]
+
+
+def test_small_shm_warns_folded_and_min_shm_refuses(hosts):
+    lab = hosts(4)
+    for host in ("node1", "node2", "node3"):
+        lab.control("shm", host, "64m")
+    lab.sh("node4", "mount -o remount,ro /dev/shm")
+    small, read_only = warnings(lab.launch("--hosts", "node[1-4]", lab.script("")))
+    assert small.startswith("node[1-3]: /dev/shm has 64 MiB of 64 MiB free")
+    assert "--shm-size" in small
+    assert read_only.startswith("node4: /dev/shm is not writable")
+    verdict = lab.launch("--hosts", "node[1-3]", "--min-shm", "1G", lab.script("touch('ran')"), status=125).verdict
+    assert (verdict["kind"], verdict["stage"], verdict["hosts"]) == (
+        "check-failed",
+        "check",
+        ["node1", "node2", "node3"],
+    )
+    assert not (lab / "ran").exists()
+
+
+def test_a_missing_or_different_script(hosts):
+    lab = hosts(3)
+    lab.script("", "code/t.py")
+    lab.sh("node2", "mount -t tmpfs none code")
+    verdict = lab.launch("--hosts", "node[1-3]", "code/t.py", status=125).verdict
+    assert (verdict["hosts"], "no such script" in verdict["summary"]) == (["node2"], True)
+    lab.sh("node2", "echo pass >code/t.py")
+    [warning] = warnings(lab.launch("--hosts", "node[1-3]", "code/t.py"))
+    assert warning.startswith("node2: the script's content differs from node[1,3]")
+
+
+def test_odd_versions_are_named_without_an_import(hosts):
+    lab = hosts(3)
+    (lab / "lib").mkdir()
+    lab.write("bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"', executable=True)
+    other = f"""#!/bin/sh\n{sys.executable} "$@" | sed 's/version python.*/version python 3.9.1/'"""
+    lab.write("other", other, executable=True)
+    lab.sh("node3", "mount --bind other bin/python")
+    lab.sh(
+        "node1",
+        "mount -t tmpfs none lib; cd lib; mkdir torch-1.0.dist-info deepspeed-0.1.dist-info; echo 1/0 >torch.py",
+    )
+    job = lab.command("check", "--hosts", "node[1-3]", "--python", "bin/python", env={"PYTHONPATH": str(lab / "lib")})
+    found = sorted(warning.partition(", against")[0] for warning in warnings(job))
+    assert found == ["node1: deepspeed is 0.1", "node1: torch is 1.0", "node3: python is 3.9.1"]
+
+
+def test_too_few_and_busy_gpus(hosts):
+    lab = hosts(2)
+    with_gpus(lab)
+    lab.write("bin/busy-node2", "GPU-a1, 4242, 30000\nGPU-a3, 7, 1\n")
+    few, busy = warnings(lab.launch("--hosts", "node1:5,node2:2", lab.script("")))
+    assert few.startswith("node1: 5 ranks but only 4 GPUs")
+    assert busy.startswith("node2: GPUs are already in use: GPU 1 by pid 4242 (30000 MiB). ")
+
+
+def test_low_disks_and_limits(hosts):
+    lab = hosts(2)
+    lab.sh("node1", "mkdir cache logs; mount -t tmpfs -o size=10m none cache")
+    lab.sh("head", "mount -t tmpfs -o size=20m none logs")
+    lab.sh("node2", "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0")
+    (lab.state / "bashrc").write_text("[ $HOSTNAME = node2 ] && ulimit -n 512 -l 64")
+    options = ("--prepare", "true", "--prepare-dir", "cache", "--log-dir", "logs")
+    found = "\n".join(warnings(lab.launch("--hosts", "node[1-2]", *options, lab.script(""))))
+    assert "the disk under logs has only 20 MiB free" in found
+    assert f"node1: the disk under {lab.path}/cache has only 10 MiB free" in found
+    assert "node2: the limit on open files is 512" in found
+    assert "node2: the limit on locked memory is 64 KiB" in found
+
+
+@pytest.mark.torch
+def test_the_master_address_survives_docker0_a_loopback_name_and_an_alias(hosts):
+    lab = hosts(2)
+    for host in ("node1", "node2"):
+        lab.sh(host, "ip link add docker0 up type bridge; ip addr add 10.77.1.1/24 dev docker0")
+        lab.own_hosts_file(host, f"127.0.0.1 localhost\n127.0.1.1 {host}\n")
+    lab.sh("node1", "ip link add a0 up type bridge; ip addr add 10.77.2.1/24 dev a0")
+    (lab.state / "ssh/config").write_text("Host alias\n HostName node1\n")
+    lab.script("import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); " + SHOW_ENV)
+    envs = lab.launch("--hosts", "alias,node2", "train.py").said()
+    assert [(env["MASTER_ADDR"], env["GLOO_SOCKET_IFNAME"]) for env in envs.values()] == [("10.77.0.1", "eth0")] * 2
+    envs = lab.launch("--hosts", "alias,node2", lab.script(SHOW_ENV), env={"GLOO_SOCKET_IFNAME": "mine"}).said()
+    assert envs[1]["GLOO_SOCKET_IFNAME"] == "mine"
+
+
+def test_a_blocked_port_names_both_hosts(hosts):
+    lab = hosts(3)
+    rule = "chain in { type filter hook input priority 0; ip saddr 10.77.0.3 tcp dport != 22 drop; }"
+    lab.sh("node1", f"echo 'table inet wall {{ {rule}; }}' | nft -f -")
+    verdict = lab.launch("--hosts", "node[1-3]", lab.script(""), status=125).verdict
+    assert verdict["summary"].startswith("node3 cannot run the job: it cannot connect to node1 on port")
+
+
+def test_the_host_named_as_master_gets_rank_0(hosts):
+    lab = hosts(2)
+    job = lab.launch("--hosts", "node[1-2]", "--master-addr", "node2", lab.script(SHOW_ENV))
+    assert (job.report["ranks"][0]["host"], job.said()[1]["MASTER_ADDR"]) == ("node2", "node2")
+
+
+@pytest.mark.parametrize("damage", ["mkdir -m 700 $d; chown 1 $d", "mkdir -m 777 $d", "ln -s /var $d"])
+def test_a_state_folder_that_others_control_is_refused(hosts, damage):
+    lab = hosts(1)
+    lab.sh("node1", f"d=/tmp/launch-0; {damage}")
+    summary = lab.launch("--hosts", "node1:1", lab.script(""), status=125).verdict["summary"]
+    assert "/tmp/launch-0" in summary
+    assert "LAUNCH_NODE_DIR" in summary

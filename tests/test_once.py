@@ -1,0 +1,75 @@
+"""`once_per_machine`, with no launcher at all unless the test says so."""
+
+import sys
+
+import pytest
+from harness import wait_until
+
+SCRIPT = """
+    import launcher
+    def build():
+        open("runs", "a").write(os.uname()[1] + "\\n")
+        wait_for("go")
+        {ending}
+        touch("built")
+    launcher.once_per_machine
+    print("calling", flush=True)
+    {before}
+    launcher.once_per_machine(build, {options})
+    assert os.path.exists("built") and "torch" not in sys.modules
+"""
+
+
+def crowd(place, options="", ending="pass", before="pass", on=("head",) * 4):
+    place.script(SCRIPT.format(options=options, ending=ending, before=before))
+    (place / "go").unlink(missing_ok=True)
+    processes = [place.spawn(sys.executable, "train.py", env={"RANK": str(n)}, host=host) for n, host in enumerate(on)]
+    for process in processes:
+        process.sees("calling")
+    (place / "go").touch()
+    return [process.wait() for process in processes], "".join(process.err for process in processes)
+
+
+def runs(place):
+    return (place / "runs").read_text().split()
+
+
+def test_one_works_and_finished_work_is_kept_until_the_key_changes(here):
+    for key, total in (("v1", 1), ("v1", 1), ("v2", 2)):
+        assert crowd(here, f"key={key!r}, dir='cache'")[0] == [0] * 4
+        assert len(runs(here)) == total
+
+
+def test_with_no_key_or_folder_each_run_does_it_once(here):
+    for total in (1, 2):
+        assert crowd(here)[0] == [0] * 4
+        assert len(runs(here)) == total
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("raise ValueError('bad shard')", "with ValueError: bad shard"), ("os.kill(os.getpid(), 7)", "signal")],
+)
+def test_every_waiter_is_told_even_a_late_one_and_the_next_run_tries_again(here, ending, message):
+    late = "if RANK == 3: wait_for('go'); wait_for('runs'); time.sleep(0.5)"
+    statuses, errors = crowd(here, "key='k'", ending, late)
+    assert 0 not in statuses
+    told = [line for line in errors.splitlines() if "LaunchError: once_per_machine: build" in line and message in line]
+    assert (len(told), len(runs(here))) == (3, 1), errors
+    assert crowd(here, "key='k'")[0] == [0] * 4
+
+
+def test_under_launch_the_waiters_are_victims(here):
+    here.script(SCRIPT.format(options="", ending="os.kill(os.getpid(), 7)", before="pass"))
+    job = here.start("--nproc-per-node", 3, "train.py").sees("calling", 3)
+    wait_until((here / "runs").exists)
+    (here / "go").touch()
+    assert job.ends(135).verdict["kind"] == "sigbus"
+    assert sorted(rank["role"] for rank in job.report["ranks"]) == ["culprit", "victim", "victim"]
+
+
+@pytest.mark.parametrize(("options", "machines"), [("key='k'", 2), ("key='k', dir='cache'", 1)])
+def test_machines_that_share_the_folder_do_it_once(hosts, options, machines):
+    lab = hosts(2)
+    assert crowd(lab, options, on=("node1", "node1", "node2", "node2"))[0] == [0] * 4
+    assert len(runs(lab)) == len(set(runs(lab))) == machines
