@@ -158,11 +158,11 @@ class Place:
     def script(self, text, name="train.py"):
         return self.write(name, PRELUDE + textwrap.dedent(text).lstrip("\n"))
 
-    def _enter(self, host):
+    def enter(self, host):
         return []
 
     def spawn(self, *argv, env=None, host="head", **popen):
-        prefix = self._enter(host)
+        prefix = self.enter(host)
         argv = [word if word is REPORT or isinstance(word, bytes) else str(word) for word in argv]
         self._started.append(Process([*prefix, *argv], self, {**self.env, **(env or {})}, bool(prefix), **popen))
         return self._started[-1]
@@ -245,8 +245,8 @@ class Cluster(Place):
             self._inits[host] = children_of(int((self.state / f"{host}.pid").read_text()))[0]
         return self._inits[host]
 
-    def _enter(self, host):
-        return ["nsenter", "-t", str(self.init(host)), "-m", "-u", "-n", "-p", f"--wdns={self.path}"]
+    def enter(self, host):
+        return [shutil.which("nsenter"), "-t", str(self.init(host)), "-m", "-u", "-n", "-p", f"--wdns={self.path}"]
 
     def sh(self, host, script):
         return self.spawn("bash", "-ec", script, host=host).ends().out

@@ -126,7 +126,8 @@ def test_starting_a_job_loads_nothing_slow(here):
 
 LAYERS = [
     "node", "errors results", "values textfile events runs", "variables options functions hosts", "job diagnosis",
-    "allocation", "plan console", "links", "control", "slurm", "session", "dry_run once", "api cli", "__init__ __main__",
+    "allocation", "plan console", "links", "control", "slurm", "session", "dry_run once", "api cli",
+    "__init__ __main__",
 ]  # fmt: skip
 
 

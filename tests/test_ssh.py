@@ -101,7 +101,7 @@ def test_a_busy_jump_host_is_tried_again(hosts, transport):
     lab = hosts(7)
     lab.sh("node7", f"/usr/sbin/sshd -f {lab.state}/sshd_config -p 2222 -o MaxStartups=2")
     (lab.state / "ssh/config").write_text(
-        "Host gate\n HostName node7\n Port 2222\n StrictHostKeyChecking accept-new\nHost node? !node7\n ProxyJump gate\n"
+        "Host gate\n HostName node7\n Port 2222\n StrictHostKeyChecking no\nHost node? !node7\n ProxyJump gate\n"
     )
     job = lab.launch("--hosts", "node[1-6]", "--transport", transport, lab.script(SHOW_ENV))
     assert [env["SSH_CLIENT"].split()[0] for env in job.said().values()] == ["10.77.0.7"] * 6

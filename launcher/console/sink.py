@@ -11,7 +11,7 @@ import select
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 HIGH_WATER = 4 << 20
 
@@ -52,13 +52,13 @@ class Worker:
 class Stream:
     """stdout or stderr. In a notebook it is an object that takes text, and elsewhere a descriptor."""
 
-    def __init__(self, target: IO[str] | None) -> None:
-        self._target: Any = target
+    def __init__(self, target: Any) -> None:
+        self._target = target
         self.fd = -1
         self.on_closed: Callable[[], object] = lambda: None
         self.worker: Worker
-        with contextlib.suppress(OSError, ValueError):
-            if target and target in (sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            if target is sys.__stdout__ or target is sys.__stderr__:
                 self._target.flush()
                 self.fd = self._target.fileno()
         self.terminal = self.fd >= 0 and os.isatty(self.fd) and os.environ.get("TERM") != "dumb"

@@ -103,7 +103,7 @@ def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         caught = leaving._replace(links=leaving.links[:-1])
         if caught.root().short_name not in ("ArgumentError", "SystemExit"):
             return from_chain(caught, evidence["exit_site"], hints, evidence, host)
-    if evidence["lines_after"] < 3 and (cause := from_output(stderr, hints, evidence, host, near=4 if leaving else 40)):
+    if evidence["lines_after"] < 3 and (cause := from_output(stderr, hints, evidence, host, at_once=bool(leaving))):
         return cause._replace(measured=cause.measured and not evidence["shimmed"])
     last = [line.strip() for line in (stdout if evidence["lines_after"] else stderr) if line.strip()][-3:]
     site = leaving and tracebacks.place(leaving.links[-1].frames)
@@ -144,7 +144,7 @@ def from_chain(chain: Chain, text: str, hints: list[str], evidence: Evidence, ho
     said = shorten(f"{root.short_name}: {root.message}" if root.message else root.short_name)
     cause = Cause("python-exception", f"raised {root.short_name}", shorten(root.message), measured=True)
     cause = cause._replace(at=site and str(site), traceback=text.strip("\n"))
-    if died := _CHILD_DIED.search("\n".join(root.lines[:3])):
+    if "once_per_machine: " not in root.message and (died := _CHILD_DIED.search("\n".join(root.lines[:3]))):
         number = signal_named(died[1] or died[2] or died[3])
         if number in _BY_SIGNAL:
             what = f"had a child process killed by {signal_name(number or 0)}"
@@ -193,7 +193,7 @@ def _explain_signal(cause: Cause, number: int, lines: list[str], evidence: Evide
         return cause._replace(advice=(unhandled,)) if number in (signal.SIGUSR1, signal.SIGUSR2) else cause
     if number == signal.SIGABRT:
         own = [line for line in lines if not tracebacks.frame_of(line) and "Fatal Python" not in line][-120:]
-        if found := _fatal_line(own, near=60):
+        if found := _fatal_line(own[_last_progress(own) :]):
             return _ruled(cause, found[0], *found[1])
     return _ruled(cause, rules.named(kind))
 
@@ -244,43 +244,54 @@ def _with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
 
 
 def from_output(
-    lines: list[str], hints: list[str], evidence: Evidence, host: str, near: int = 40, outlived: bool = False
+    lines: list[str], hints: list[str], evidence: Evidence, host: str, at_once: bool = False, outlived: bool = False
 ) -> Cause | None:
-    """Find the error that ended some output. One that the program went on after counts only if `outlived`."""
-    causes = []
-    for chain in tracebacks.parse(lines):
-        first, last = chain.span
-        if outlived or not _went_on(lines[last + 1 :], near):
-            causes.append(from_chain(chain, "\n".join(lines[first : last + 1]), hints, evidence, host))
-    if own := [cause for cause in causes if not cause.is_victim]:
-        return own[0]
-    found = _fatal_line(lines, near, outlived)
-    if found and not (causes and found[0].blame != rules.OWN):
+    """Find the error that ended some output.
+
+    One that the program went on after counts only if `outlived`. With `at_once`, it must be in the last few lines.
+    """
+    start = 0 if outlived else _last_progress(lines)
+    if at_once:
+        start = max([start, *[number for number, line in enumerate(lines) if line.strip()][-5:-4]])
+    chains = [chain for chain in tracebacks.parse(lines) if chain.span[1] >= start]
+    victim = None
+    for chain in chains[-1:] if outlived else chains:
+        cause = from_chain(chain, "\n".join(lines[chain.span[0] : chain.span[1] + 1]), hints, evidence, host)
+        if not cause.is_victim:
+            return cause
+        victim = victim or cause
+    found = _fatal_line(lines[start:])
+    if found and not (victim and (found[0].blame != rules.OWN or found[0].kind == "native-crash")):
         return _ruled(Cause("", "failed"), found[0], *found[1])
-    return causes[0] if causes else None
+    return victim
 
 
-def _went_on(rest: list[str], near: int) -> bool:
-    rest = [line for line in rest if line.strip()]
-    if near < 10 and len(rest) > near:
-        return True
-    quiet = [line for line in rest if not (_FATAL.search(line) or line.startswith(" "))]
-    return any(map(_COMPLETE.search, quiet)) or sum(bool(_PROGRESS.search(line)) for line in quiet) >= 3
+def _last_progress(lines: list[str]) -> int:
+    """Return the point before which errors were survived: three steps followed, or the job's end."""
+    steps = 0
+    for number in reversed(range(len(lines))):
+        line = lines[number]
+        if not line.startswith(" ") and not _FATAL.search(line):
+            steps += 3 if _COMPLETE.search(line) else bool(_PROGRESS.search(line))
+            if steps >= 3:
+                return number
+    return 0
 
 
-def _fatal_line(lines: list[str], near: int, outlived: bool = False) -> tuple[Rule, list[str]] | None:
+def _fatal_line(lines: list[str]) -> tuple[Rule, list[str]] | None:
     """Find the most telling error outside any traceback, with the native frames under it."""
-    best: tuple[Rule, list[str]] | None = None
-    for number, line in enumerate(lines):
-        if not _FATAL.search(line) or HARMLESS.search(line[:200]) or HINT.search(line) or line.startswith("    "):
-            continue
-        found = rules.match(line)
-        if not found or (best and rules.RULES.index(best[0]) <= rules.RULES.index(found[0])):
-            continue
-        if outlived or not _went_on(lines[number + 1 :], near):
-            after = lines[number + 1 : number + 40]
-            frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
-            useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
-            detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]
-            best = found[0], [shorten(line.strip()), *detail, *useful * (found[0].kind == "native-crash")]
-    return best
+    found = []
+    for line, number in {line: number for number, line in reversed(list(enumerate(lines)))}.items():
+        telling = _FATAL.search(line) and not (HARMLESS.search(line[:200]) or HINT.search(line) or line[:4].isspace())
+        if telling and (match := rules.match(line)):
+            rule = match[0]
+            vague = rule.blame != rules.OWN or "terminate called" in line  # which also ends every time-out
+            found.append((vague, rules.RULES.index(rule), number))
+    if not found:
+        return None
+    _, index, number = min(found)
+    rule, after = rules.RULES[index], lines[number + 1 : number + 40]
+    frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
+    useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
+    detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]
+    return rule, [shorten(lines[number].strip()), *detail, *useful * (rule.kind == "native-crash")]

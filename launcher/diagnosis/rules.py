@@ -25,6 +25,9 @@ class Rule(NamedTuple):
 
 # fmt: off
 RULES = (
+    # First, since it quotes the error of the rank that did the work.
+    Rule("peer-lost", "the rank that it waited for failed", "",
+         (r"once_per_machine: .{0,200} (failed|died) in",), PEER_GONE),
     Rule("shm-full", "/dev/shm is full",
          "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or use fewer DataLoader workers.\n"
          "--min-shm 8G catches this before the job starts.",
@@ -173,7 +176,7 @@ RULES = (
           r"failed to recv, got 0 bytes", r"connection was likely closed", r"nccl communicator was aborted",
           r"(Dist\w{1,10}Error|TCPStore|c10d|torch/distributed/).{0,300}\n?.{0,60}(connection reset|broken pipe)",
           r"RendezvousConnectionError", r"grpc::StatusCode::OK \(14 vs", r"client socket has failed to connect",
-          r"store->get\(.{0,200}got error", r"once_per_machine: .{0,200}(failed|died) in"), PEER_GONE),
+          r"store->get\(.{0,200}got error"), PEER_GONE),
     Rule("nccl-error", "NCCL failed without saying why", "Run again with --env NCCL_DEBUG=WARN.",
          (r"nccl(System|Internal|UnhandledCuda)Error", r"ncclInvalid", r"nccl error in"), DOUBTFUL, certain=False),
     Rule("native-crash", "native code crashed",
@@ -189,15 +192,13 @@ RULES = (
          "Give every rank the same number of batches (drop_last=True, or DDP's join), and let none return early."),
     Rule("hang", "the job stopped making progress",
          "Look at what the odd rank out is doing. If that is only slow, raise --hang-timeout."),
-    Rule("python-exception", "", ""),
-    Rule("exit-code", "", ""),
 )
 # fmt: on
 
 
 def named(kind: str) -> Rule:
-    """Return a kind's first row, which holds its fix."""
-    return next(rule for rule in RULES if rule.kind == kind)
+    """Return the row that holds a kind's fix."""
+    return next(rule for rule in RULES if rule.kind == kind and rule.fix)
 
 
 def match(text: str) -> tuple[Rule, str] | None:

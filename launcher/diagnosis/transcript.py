@@ -26,10 +26,12 @@ _STARTS = re.compile(
     rf"(?<!\S){_LEAD}(?:(?:Original )?Traceback \(most|File \"|During handling of|The above exception was"
     r"|(?:\w{1,40}\.){0,6}[A-Z]\w{0,60}(?:Error|Exception|Failed): |Exception ignored|\[?[EFWI] ?\d{3,8} \d\d:"
     r"|\[[EFW] \w{1,40}\.cpp|\[\d{4}-\d\d-\d\d \d|Root Cause|(?:rank|host|exitcode) {1,8}: |srun: |slurmstepd: "
-    r"|mpirun |launch: |Fatal Python|terminate called|\w{1,40}:\d{1,8}:\d{1,8} \[|\S{1,80}: error: |WARNING|ERROR:)"
+    r"|Process name: |Exit code: |mpirun |launch: |Fatal Python|terminate called"
+    r"|\w{1,40}:\d{1,8}:\d{1,8} \[|\S{1,80}: error: |WARNING|ERROR:)"
 )
 _JOINED = re.compile(
-    r'last\): +\S|", line \d.{0,400}(File "|Error: )|exitcode +: .{0,200}error_file|\] .{20,}\] \[ERROR'
+    r'last\): +\S|", line \d.{0,400}(File "|Error: )|exitcode +: .{0,200}error_file|\] .{20,400}\] \[ERROR'
+    r"|\] .{20,999} (\[[EF] ?[\w .:]{9,60}\.cpp:|[EF]\d{3,8} \d\d:|mpirun noticed|srun: error)|\S Process name: "
 )
 _EXITS = tuple(
     re.compile(pattern)
@@ -37,7 +39,7 @@ _EXITS = tuple(
         r"failed \(exitcode: (?P<code>-?\d{1,3})\) local_rank",
         r"^\s*exitcode\s*: (?P<code>-?\d{1,3})",
         r"exits with return code = (?P<code>-?\d{1,3})",
-        r"process rank (?P<rank>\d{1,7}) with PID \d{1,9} on node (?P<host>\S{1,253})"
+        r"process rank (?P<task>\d{1,7}) with PID \d{1,9} on node (?P<host>\S{1,253})"
         r" exited on signal (?P<signal>\d\d?)",
         r"^\s*Exit code:\s+(?P<code>\d{1,3})",
         r"^srun: error: (?P<host>\S{1,253}): tasks? (?P<task>\d{1,7})\S{0,99}: "
@@ -60,14 +62,22 @@ _SLURM = (
 )  # fmt: skip
 
 
+class Source(NamedTuple):
+    """What a line's prefixes say. srun's or mpirun's `task` is a rank only if no other launcher ran inside it."""
+
+    host: str | None = None
+    rank: int | None = None
+    task: int | None = None
+
+
 class Exit(NamedTuple):
     """A launcher's or a scheduler's word that something ended. `kind` is set where a scheduler says why."""
 
     line: str
+    source: Source
     returncode: int | None = None
-    host: str | None = None
-    rank: int | None = None
     kind: str = ""
+    root: bool = False  # torchrun called it the root cause
 
 
 def lines_of(block: str) -> Iterator[str]:
@@ -78,30 +88,30 @@ def lines_of(block: str) -> Iterator[str]:
             yield line
 
 
-def split_prefix(line: str) -> tuple[str | None, int | None, str]:
-    """Return the host and the rank that a line's prefixes name, and the rest of it."""
+def split_prefix(line: str) -> tuple[Source, str]:
     match = _PREFIX.match(line)
     assert match
-    rank = match["rank"] or match["own_rank"] or match["mpi_rank"] or match["srun_task"]
-    return match["own_host"] or match["pdsh_host"], int(rank) if rank else None, clean(line[match.end() :])
+    rank, task = match["rank"] or match["own_rank"], match["mpi_rank"] or match["srun_task"]
+    source = Source(match["own_host"] or match["pdsh_host"], int(rank) if rank else None, int(task) if task else None)
+    return source, clean(line[match.end() :])
 
 
 def exit_record(line: str, host: str | None, before: Sequence[str]) -> Exit | None:
     for wording, kind in _SLURM:
         if wording in line:
             node = re.search(r"error: (\S{1,253}): task", line)
-            return Exit(line.strip(), host=node[1] if node else host, kind=kind)
+            return Exit(line.strip(), Source(node[1] if node else host), kind=kind)
     for pattern in _EXITS:
         if match := pattern.search(line):
             found = match.groupdict()
             number = signal_named(found.get("signal") or found.get("name") or "")
             code = -number if number else int(found.get("code") or 0)
-            # torchrun's table and mpirun's notice name the rank on the lines above.
+            # torchrun's table and mpirun's notice name the process on the lines above.
             above = "\n".join(before) if "xit" in line[:14] else ""
-            rank = re.search(r"rank\s*: (\d{1,7})|Process name: \[\[[\d,]{1,20}\],(\d{1,7})\]", above)
-            node = re.search(r"host\s*: (\S{1,253})", above)
-            written = found.get("rank") or (rank and (rank[1] or rank[2]))
-            host = found.get("host") or host or (node and node[1])
+            rank = (re.findall(r"(?<!_)rank\s*: (\d{1,7})", above) or [None])[-1]
+            task = found.get("task") or (re.findall(r"name: \[\[[\d,]{1,20}\],(\d{1,7})\]", above) or [None])[-1]
+            host = found.get("host") or host or (re.findall(r"host\s*: (\S{1,253})", above) or [None])[-1]
+            source = Source(host, int(rank) if rank else None, int(task) if task else None)
             # deepspeed exits with -7, which a shell sees as 249.
-            return Exit(line.strip(), code - 256 if 240 < code < 255 else code, host, int(written) if written else None)
+            return Exit(line.strip(), source, code - 256 if 240 < code < 255 else code, root="Root Cause" in above)
     return None

@@ -54,13 +54,15 @@ def write_whole(path: str, content: bytes) -> None:
 
 def boot(digest: str, files: dict[str, bytes], settings: dict[str, str]) -> None:
     """Cache the agent's code under its digest, then run it in this process."""
+    import contextlib
     import fcntl
 
     os.environ.update(settings)
     try:
         root = node_dir("code", digest)
         # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days.
-        fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
+        with contextlib.suppress(OSError):
+            fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
         for name, content in files.items():
             path = os.path.join(root, name)
             if not os.path.isfile(path) or os.path.getsize(path) != len(content):

@@ -1,0 +1,129 @@
+"""Real faults in a real DDP job on two hosts of two ranks, and the verdict that each must get."""
+
+import contextlib
+import fcntl
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import wait_until
+
+JOB = """
+import datetime, mmap, torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+GUILTY = RANK == {rank}
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=datetime.timedelta(seconds={timeout}))
+def step(): dist.all_reduce(torch.ones(1), group=group)
+def load_shard(): time.sleep(999)
+def mapped(path, size):
+    with open(path, "w+b") as file:
+        file.truncate(size)
+        return mmap.mmap(file.fileno(), size)
+dist.barrier()
+print("ready")
+{body}
+while True: step()
+"""
+
+
+class Fault(NamedTuple):
+    kind: str
+    status: int
+    mentions: str
+    body: str
+    timeout: int = 600
+    options: tuple = ()
+
+
+FAULTS = {
+    "full-shm": Fault(
+        "shm-full", 135, "had 0 B of 16 MiB free at the moment of the crash",
+        "if GUILTY: view = mapped('/dev/shm/x', 64 << 20); os.unlink('/dev/shm/x'); view.write(bytes(64 << 20))",
+    ),
+    "truncated-mapping": Fault(
+        "sigbus-mapped-file", 135, "tokens.bin on", "if GUILTY: view = mapped('tokens.bin', 1 << 20); open('tokens.bin', 'w'); view[-1]"
+    ),
+    "oom-kill": Fault("host-oom", 137, "peak memory", "wait_for('confined')\nif GUILTY: hoard = [b'x' * (16 << 20) for _ in range(99)]"),
+    "segfault": Fault("native-crash", 139, "in string_at", "import ctypes\nif GUILTY: ctypes.string_at(0)"),
+    "raise-in-finally": Fault(
+        "python-exception", 1, "ValueError: bad batch",
+        "try:\n    if GUILTY: raise ValueError('bad batch')\n    step()\nfinally:\n    del group; dist.destroy_process_group(); time.sleep(GUILTY)",
+    ),
+    "dataloader-worker": Fault(
+        "python-exception", 1, "in collate",
+        "def collate(items): return items[0] / (not GUILTY)\nlist(DataLoader([1], num_workers=1, collate_fn=collate))",
+    ),
+    "compile-backend": Fault(
+        "torch-compile", 1, "no such kernel",
+        "def backend(graph, inputs):\n    if GUILTY: raise NotImplementedError('no such kernel')\n    return graph\n"
+        "class Model(torch.nn.Linear):\n    def forward(self, x): return (x @ self.weight).relu() + self.bias\n"
+        "model = torch.compile(torch.nn.parallel.DistributedDataParallel(Model(2, 2)), backend=backend)\n"
+        "model(torch.ones(2)).sum().backward()",
+    ),
+    "straggler": Fault("collective-timeout", 1, "is in load_shard at train.py", "if GUILTY: load_shard()", timeout=4),
+    "early-exit": Fault("rank-exited-early", 1, "exited with status 0", "if GUILTY: dist.destroy_process_group(); sys.exit(0)"),
+    "hang": Fault("hang", 124, "wait in all_reduce at train.py", "beating.set()\nif GUILTY: load_shard()", options=("--hang-timeout", 3)),
+}  # fmt: skip
+
+# A loaded machine can take longer to import torch than the hang time-out.
+_HEARTBEAT = """
+import threading
+beating = threading.Event()
+def beat():
+    while not beating.wait(0.3): print("starting")
+threading.Thread(target=beat, daemon=True).start()
+"""
+
+
+@contextlib.contextmanager
+def oom_counter(exclusive):
+    """Test hosts share the kernel's count of OOM kills, so no other SIGKILL may be judged during one."""
+    with open("/var/tmp/launch-test-oom.lock", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield
+
+
+@contextlib.contextmanager
+def memory_cgroup(limit):
+    """Make a memory cgroup beneath our own, and yield the file that moves a process into it."""
+    own = Path("/proc/self/cgroup").read_text()
+    old = re.search(r"^\d+:memory:(.*)", own, re.M)
+    parent = "/sys/fs/cgroup/memory" + old[1] if old else "/sys/fs/cgroup" + own.rpartition("::")[2].strip()
+    group = Path(parent) / f"launch-test-{os.getpid()}"
+    with oom_counter(exclusive=True):
+        group.mkdir()
+        try:
+            (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(limit))
+            (group / ("memory.swappiness" if old else "memory.swap.max")).write_text("0")
+            yield group / "cgroup.procs"
+        finally:
+            wait_until(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+            group.rmdir()
+
+
+def inject(lab, name, rank, *options):
+    """Run the job with one fault in one rank, and insist on the right verdict."""
+    fault, host = FAULTS[name], f"node{rank // 2 + 1}"
+    lab.script(_HEARTBEAT * (name == "hang") + JOB.format(rank=rank, timeout=fault.timeout, body=fault.body))
+    lab.control("shm", host, "16m" if name == "full-shm" else "2g")
+    with contextlib.ExitStack() as stack:
+        (lab / "confined").unlink(missing_ok=True)
+        job = lab.start("--hosts", "node[1-2]:2", *fault.options, *options, "train.py")
+        if name == "oom-kill":
+            job.sees("ready", 4)
+            stack.enter_context(memory_cgroup(200 << 20)).write_text(str(lab.rank_pid(rank)))
+            (lab / "confined").touch()
+        job.wait()
+    verdict = job.verdict
+    assert verdict, job
+    assert [verdict[key] for key in ("kind", "ranks", "host", "measured")] == [fault.kind, [rank], host, True], job
+    assert fault.mentions in " ".join(
+        [verdict["summary"], verdict["at"] or "", *verdict["evidence"], verdict["traceback"] or ""]
+    ), job
+    # Gloo's threads can abort a process that is already on its way out, and the culprit's own status is kept.
+    assert job.popen.returncode == fault.status or (fault.status == 1 and "terminate called" in job.err), job
+    assert job.err[job.err.rindex("launch: " + verdict["summary"]) :].count("\n") <= 24, job
+    lab.assert_clean()
+    return job

@@ -1,0 +1,184 @@
+"""`launch torchrun` and `launch deepspeed`, beside the real ones. Those run only inside a test cluster."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+from harness import BIN, LAUNCH, ROOT
+from samples import IDLE, SHOW_ENV
+
+from launcher.cli.dialects import deepspeed, torchrun
+
+DUMP = "json.dump([sys.argv, dict(os.environ)], open(f'rank{RANK}.json', 'w'))"
+# Paths and ports that each run picks for itself, and what only the shell, ssh or the peer's own process adds.
+INCIDENTAL = (
+    r"_|SHLVL|OLDPWD|PWD|SSH_.*|LC_CTYPE|TORCHELASTIC_(ERROR_FILE|SIGNALS_TO_HANDLE)|PYTORCH_NVML_BASED_CUDA_CHECK"
+)
+
+
+def collect(lab, *commands, env=None):
+    for process in [lab.spawn(*argv, host=host, env=env) for host, argv in commands]:
+        process.ends()
+    found = {path.name: json.loads(path.read_text()) for path in sorted(lab.path.glob("rank*.json"))}
+    lab.sh("head", "rm rank*.json")
+    return found
+
+
+def assert_alike(theirs, ours, differing):
+    assert list(ours) == list(theirs)
+    for name, (argv, env) in theirs.items():
+        assert ours[name][0] == argv
+        changed = {key for key in env if ours[name][1].get(key) != env[key] and not re.fullmatch(INCIDENTAL, key)}
+        assert changed <= set(differing), {key: (env[key], ours[name][1].get(key)) for key in changed}
+        assert ("OMP_NUM_THREADS" in env) == ("OMP_NUM_THREADS" in ours[name][1])
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "env", "differing"),
+    [
+        ("--nproc_per_node=2 --master-port 29511 --role w --max_restarts 2 --rdzv-id j -m train a=${local_rank} --x", {}, ""),
+        ("--standalone --virtual-local-rank train.py", {"PET_NPROC_PER_NODE": "cpu"}, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID"),
+        ("--nnodes 2 --node_rank NODE --nproc 2 --master_addr node1 --no-python python train.py", {}, "MASTER_PORT"),
+        ("--nnodes 2 --rdzv_backend c10d --rdzv_endpoint node1 --rdzv_id 7 train.py", {}, "MASTER_PORT"),
+    ],
+    ids=["static", "standalone", "two-nodes", "c10d"],
+)  # fmt: skip
+def test_beside_torchrun(hosts, line, env, differing):
+    lab = hosts(2)
+    lab.script(DUMP)
+    on = {f"node{n + 1}": line.replace("NODE", str(n)).split() for n in range(2 if "nnodes" in line else 1)}
+    theirs, ours = (
+        collect(lab, *((host, (*program, *words)) for host, words in on.items()), env=env)
+        for program in ([BIN / "torchrun"], [LAUNCH, "torchrun"])
+    )
+    assert_alike(theirs, ours, ["TORCHELASTIC_USE_AGENT_STORE", *differing.split()])
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--hostfile hostfile --num_gpus 8 --num_nodes 4 --master_addr node1 --master_port 29511 train.py --config conf/32gpu.yaml --nnodes 4 --nproc_per_node 8",
+        "-H hostfile -i node1:1@node3 --master_port 29511 --no_local_rank --module train x",
+    ],
+    ids=["32-ranks", "include"],
+)  # fmt: skip
+def test_beside_deepspeed(hosts, line):
+    lab = hosts(4)
+    lab.script(DUMP)
+    lab.write("hostfile", "node1 slots=2\nnode2 slots=2\nnode3 slots=1\nnode4 slots=2")
+    lab.write(".deepspeed_env", "FROM_FILE=1\nGROWN=/x:$HOME\n")
+    theirs, ours = (
+        collect(lab, ("head", (*program, *line.split()))) for program in ([BIN / "deepspeed"], [LAUNCH, "deepspeed"])
+    )
+    assert theirs["rank0.json"][1]["GROWN"].startswith("/x:/")
+    assert_alike(theirs, ours, ["PATH"])
+
+
+@pytest.mark.torch
+def test_we_know_every_flag_of_the_installed_peers(hosts):
+    found = hosts(1).python("""
+        import argparse
+        from deepspeed.launcher import runner
+        from torch.distributed.run import get_args_parser
+        argparse.ArgumentParser.parse_args = lambda self, **_: self
+        parsers = get_args_parser(), runner.parse_args()
+        print(json.dumps([{flag: a.nargs != 0 for a in p._actions[1:] for flag in a.option_strings} for p in parsers]))
+    """)
+    for theirs, table in zip(json.loads(found.out.splitlines()[-1]), (torchrun.FLAGS, deepspeed.FLAGS), strict=True):
+        ours = {flag: bool(option.metavar) for name, option in table.items() for flag in (f"--{name}", *option.aliases)}
+        assert {flag[:2] + flag[2:].replace("-", "_"): takes for flag, takes in theirs.items()} == ours
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (ROOT / "docs/migration.md").read_text().replace("_", "-")
+    assert [name for name in (*torchrun.FLAGS, *deepspeed.FLAGS) if f"`--{name.replace('_', '-')}`" not in manual] == []
+
+
+def test_the_32_gpu_command_as_written(hosts):
+    lab = hosts(4)
+    lab.write("hostfile", "node[1-4] slots=8")
+    lab.script("print(json.dumps(sys.argv[1:]))")
+    line = "deepspeed --num_gpus 8 --num_nodes 4 --master_addr node1 --hostfile hostfile train.py"
+    args = ["--config", "conf/32gpu.yaml", "--nnodes", "4", "--nproc_per_node", "8"]
+    assert lab.command(*line.split(), *args).said() == {rank: [f"--local_rank={rank % 8}", *args] for rank in range(32)}
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("torchrun --rdzv-backend etcd", "Use c10d"),
+        ("torchrun --logs-specs x", "Use --log-dir"),
+        ("torchrun --nnodes 2 --rdzv-backend c10d", "needs --rdzv-endpoint"),
+        ("torchrun --tee 9", "expected 0 to 3"),
+        ("deepspeed --autotuning run", "Run the search with deepspeed"),
+        ("deepspeed --launcher_args -x", "Use --ssh-option"),
+        ("deepspeed --no_ssh", "needs --node_rank"),
+        ("deepspeed --hostfile nosuch", "no hostfile"),
+    ],
+)
+def test_refused_flags_say_what_to_use(here, line, advice):
+    assert advice in here.command(*line.split(), "t.py", status=2).err
+
+
+def test_harmless_flags_say_so_and_ours_mix_in(here):
+    here.script("print(os.path.exists('prepared'))")
+    job = here.launch(
+        "torchrun", "--monitor-interval", 5, "--prepare", "touch prepared", "train.py", env={"PET_START_METHOD": "fork"}
+    )
+    assert ("True" in job.out, job.err.count("has no effect")) == (True, 2)
+    job = here.launch("deepspeed", "--launcher", "OpenMPI", "--no_ssh_check", "--hang-timeout", "1m", "train.py")
+    assert job.err.count("has no effect") == 2
+
+
+def test_torchruns_log_flags(here):
+    here.script("print('out', RANK); print('err', RANK, file=sys.stderr)")
+    options = (
+        "-r",
+        "3",
+        "-t",
+        "0:1,1:2,2:3",
+        "--local-ranks-filter",
+        "0,1",
+        "--log-dir",
+        "logs",
+        "--quiet",
+        "--no-prefix",
+    )
+    job = here.launch("torchrun", "--nproc-per-node", 3, *options, "train.py")
+    assert (job.out, job.err) == ("out 0\n", "err 1\n")
+    assert [len(path.read_text().splitlines()) for path in here.path.glob("logs/*/*/*.log")] == [2, 2, 2]
+
+
+def test_torchrun_passes_on_the_signal_that_it_got(here):
+    here.script("signal.signal(10, lambda *_: sys.exit('got USR1'))\n" + IDLE)
+    job = here.start("torchrun", "--signals-to-handle", "SIGUSR1", "train.py").sees("] up")
+    job.signal(signal.SIGUSR1)
+    assert "got USR1" in job.ends(138).err
+
+
+def test_deepspeeds_files_and_binding(here):
+    here.write("home/my.env", "A=home\nB=home")
+    here.write("my.env", "# comment\n\nexport B=\"two words\"\nC='$HOME'\n")
+    here.write("venv's.sh", "export D=sourced")
+    here.script(
+        f"os.environ['CPUS'] = str(os.sched_getaffinity(0))\nopen(f'/tmp/{{os.environ[\"PID\"]}}.deepspeed')\n{SHOW_ENV}"
+    )
+    cpu = max(os.sched_getaffinity(0))
+    line = f'PID=$$ exec launch deepspeed --save_pid --venv_script "$0" --bind_cores_to_rank --bind_core_list {cpu} train.py'
+    job = here.spawn("bash", "-c", line, "venv's.sh", env={"HOME": str(here / "home"), "DS_ENV_FILE": "my.env"}).ends()
+    env = job.said()[0]
+    assert [env[name] for name in (*"ABCD", "CPUS", "OMP_NUM_THREADS")] == [
+        "home",
+        "two words",
+        "$HOME",
+        "sourced",
+        f"{{{cpu}}}",
+        "1",
+    ]
+    assert not os.path.exists(f"/tmp/{job.pid}.deepspeed")

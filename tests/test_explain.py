@@ -1,0 +1,240 @@
+"""`launch explain`, and the table of rules."""
+
+import gzip
+import json
+import re
+import sys
+
+import pytest
+from harness import BIN, ROOT
+
+from launcher.diagnosis import cause, logs, rules
+
+CASES = json.loads((ROOT / "tests/data/failures.json").read_text())["cases"]
+# Their logs show no cause: only measuring, or the other ranks' stacks, can.
+UNDECIDABLE = {"shm-sigbus-silent": "sigbus", "mmap-file-sigbus": "sigbus", "uneven-batches": "collective-timeout"}
+GRAPH_BREAK = "".join(
+    f"W0612 10:00:00.000000 4100 torch/_dynamo/convert_frame.py:1009] {text}\n"
+    for text in ("Graph break: Traceback (most recent call last):", '  File "/job/m.py", line 3, in f', "torch._dynamo.exc.Unsupported: x")
+)  # fmt: skip
+
+
+def tagged(text, prefix):
+    return "".join(f"{prefix}{line}\n" for line in text.split("\n") if text)
+
+
+def torchrun(case):
+    ending = f"""\
+W0612 10:00:03.000000 40 torch/distributed/elastic/multiprocessing/api.py:900] Sending process 41 closing signal SIGTERM
+E0612 10:00:04.000000 40 torch/distributed/elastic/multiprocessing/api.py:874] failed (exitcode: {case["exit"]}) local_rank: 1
+Traceback (most recent call last):
+  File "/opt/env/bin/torchrun", line 8, in <module>
+    sys.exit(main())
+torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
+Root Cause (first observed failure):
+[0]:
+  host      : node2
+  rank      : 3 (local_rank: 1)
+  exitcode  : {case["exit"]} (pid: 42)
+  error_file: <N/A>
+"""
+    return tagged(case["victim_stderr"], "[rank1]: ") + tagged(case["culprit_stderr"], "[rank3]: ") + ending
+
+
+def pdsh(case):
+    culprit, victim = tagged(case["culprit_stderr"], "node2: "), tagged(case["victim_stderr"], "node1: ")
+    mixed = [*zip(victim.splitlines(True) + [""] * 30, culprit.splitlines(True) + [""] * 30, strict=False)]
+    ending = f"node2: [2024-06-12 10:00:04,000] [ERROR] [launch.py:325:sigkill_handler] ['python'] exits with return code = {case['exit']}\n"
+    return "".join(a + b for a, b in mixed) + ending
+
+
+def slurm(case):
+    ending = {
+        -7: "Bus error",
+        -9: "Killed",
+        -4: "Illegal instruction",
+        -11: "Segmentation fault",
+        -6: "Aborted",
+        -15: "Terminated",
+    }
+    status = ending.get(case["exit"], f"Exited with exit code {case['exit']}")
+    return (
+        tagged(case["victim_stderr"], " 1: ")
+        + tagged(case["culprit_stderr"], " 3: ")
+        + f"srun: error: node2: task 3: {status}\n"
+    )
+
+
+def mpirun(case):
+    ending = f"mpirun noticed that process rank 3 with PID 0 on node node2 exited on signal {-case['exit']} (x).\n"
+    ending = ending if case["exit"] < 0 else f"  Process name: [[1,1],3]\n  Exit code:    {case['exit']}\n"
+    return f"{case['victim_stderr']}\n{case['culprit_stderr']}\n{ending}"
+
+
+SHAPES = {
+    "torchrun": torchrun,
+    "pdsh": pdsh,
+    "slurm": slurm,
+    "mpirun": mpirun,
+    "coloured": lambda case: "".join(f"\x1b[31m{line}\x1b[0m\r\n" for line in pdsh(case).splitlines()),
+    "flooded": lambda case: GRAPH_BREAK * 100 + torchrun(case) + GRAPH_BREAK * 100,
+    "pasted": lambda case: torchrun(case).replace("\n", " "),
+    "pasted-pdsh": lambda case: " ".join(pdsh(case).split()),
+    "pasted-plain": lambda case: " ".join(mpirun(case).split()),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_known_failure_in_every_shape_of_log(shape):
+    verdicts = {case["id"]: logs.explain([SHAPES[shape](case)]) for case in CASES}
+    expected = {case["id"]: UNDECIDABLE.get(case["id"], case["kind"]) for case in CASES}
+    assert {name: verdict and verdict.kind for name, verdict in verdicts.items()} == expected
+    assert not any(verdict.measured for verdict in verdicts.values())
+    known = {name: verdict for name, verdict in verdicts.items() if verdict.kind != "collective-timeout"}
+    if "pdsh" in shape or shape == "coloured":
+        assert {name for name, verdict in known.items() if verdict.host != "node2"} == set()
+    else:
+        assert {name for name, verdict in known.items() if verdict.rank != 3} == set()
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case["victim_stderr"] or case["culprit_stderr"]], ids=lambda c: c["id"]
+)
+def test_a_live_rank_with_that_output(case):
+    def diagnose(returncode, text):
+        empty = dict.fromkeys(("exception", "exit_site", "record", "crash", "stdout"), "")
+        return cause.diagnose(returncode, {**empty, "stderr": text, "lines_after": 0, "shimmed": False}, "node1")
+
+    if case["culprit_stderr"] and case["exit"] != -15:
+        found = diagnose(case["exit"], case["culprit_stderr"])
+        assert (found.kind, found.is_victim) == (case["kind"], False)
+    if case["victim_stderr"] and "NCCL WARN" not in case["victim_stderr"]:
+        assert diagnose(1 if "Traceback" in case["victim_stderr"] else -6, case["victim_stderr"]).is_victim
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("cuda-oom", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        ("cuda-oom", "torch.cuda.OutOfMemoryError: HIP out of memory."),
+        ("cuda-oom", "torch.AcceleratorError: CUDA error: out of memory"),
+        ("shm-full", "RuntimeError: unable to write to file </torch_18_1>: No space left on device (28)"),
+        ("shm-full", "RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error."),
+        ("host-oom", "RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed."),
+        ("host-oom", "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB"),
+        ("disk-full", "OSError: [Errno 122] Disk quota exceeded"),
+        ("open-files-limit", "RuntimeError: unable to open shared memory object </torch_1>: Too many open files (24)"),
+        ("gpu-driver", "RuntimeError: The NVIDIA driver on your system is too old (found version 11040)."),
+        ("gpu-hardware", "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution"),
+        ("version-mismatch", "ImportError: /lib/libstdc++.so.6: version `GLIBCXX_3.4.30' not found"),
+        ("version-mismatch", "ImportError: libcudart.so.11.0: cannot open shared object file: No such file or directory"),
+        ("port-in-use", "RuntimeError: Address already in use"),
+        ("collective-mismatch", "RuntimeError: Detected mismatch between collectives on ranks."),
+        ("collective-timeout", "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 joined."),
+        ("local-rank-argument", "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--local-rank=0']"),
+        ("python-exception", "requests.exceptions.ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection reset by peer'))"),
+        ("python-exception", "KeyError: 'status 7'"),
+    ],
+)  # fmt: skip
+def test_other_wordings(kind, message):
+    assert (
+        logs.explain([f'Traceback (most recent call last):\n  File "t.py", line 1, in f\n    g()\n{message}\n']).kind
+        == kind
+    )
+
+
+RECOVERED = (
+    'Traceback (most recent call last):\n  File "t.py", line 1, in f\ntorch.OutOfMemoryError: CUDA out of memory.\n'
+    "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8\n"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        GRAPH_BREAK * 9,
+        RECOVERED,
+        "WARNING: CUDA out of memory, skipping batch\nval_error: 0.1\nError rate 3%\n0 tests failed\n",
+        'Exception ignored in: <function f>\nTraceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: x\n',
+        "n:1:1 [0] NCCL INFO NET/Plugin : dlerror=libnccl-net.so: cannot open shared object file: No such file or directory\n",
+        "launch: rank 0 on a raised X\n  kind      python-exception\nlaunch: restarting (1 of 1)\nlaunch: the rank finished in 1 s\n",
+    ],
+)
+def test_a_log_with_no_failure(text):
+    assert logs.explain([text]) is None
+
+
+def test_a_recovered_oom_does_not_decide():
+    assert logs.explain([RECOVERED + "[ERROR] exits with return code = -7\n"]).kind == "sigbus"
+    assert logs.explain([RECOVERED + RECOVERED.partition("torch.")[0] + "KeyError: 1\n"]).summary.endswith(
+        "KeyError: 1"
+    )
+
+
+def test_slurms_own_endings():
+    cancelled = "slurmstepd: error: *** JOB 1 ON a CANCELLED AT 2024-01-01T00:00:00"
+    oom = "slurmstepd: error: Detected 1 oom_kill event in StepId=1.0."
+    found = [
+        logs.explain([text + "\n"]).kind for text in (cancelled + " DUE TO TIME LIMIT ***", cancelled + " ***", oom)
+    ]
+    assert found == ["time-limit", "cancelled", "host-oom"]
+
+
+def test_files_stdin_reports_and_the_last_run(here):
+    job = here.launch("--nproc-per-node", 2, "--log-dir", "logs", here.script("RANK and open('nosuch')"), status=1)
+    assert json.loads(here.command("explain", "--json").out) == job.verdict
+    assert json.loads(here.command("explain", "--json", job.report_path).out) == job.verdict
+    (here / "log.gz").write_bytes(gzip.compress(job.err.encode()))
+    (here / "log.txt").write_bytes(job.err.replace("\n", "\r\n").encode("utf-16"))
+    for name in ("log.gz", "log.txt", "logs", "-"):
+        with open(here / "log.txt") as stdin:
+            found = json.loads(here.command("explain", "--json", name, stdin=stdin).out)
+        assert (found["kind"], found["rank"], found["measured"]) == ("missing-file", 1, False)
+    assert here.command("explain", "--json", "train.py").out == "null\n"
+    assert "no failure" in here.command("explain", "train.py").out
+
+
+def test_a_report_of_format_1_opens_and_others_are_refused(here):
+    stored = (ROOT / "tests/data/report-1.json").read_text()
+    assert json.loads(here.command("explain", "--json", here.write("r", stored)).out) == json.loads(stored)["verdict"]
+    assert (
+        "newer"
+        in here.command("explain", here.write("r", stored.replace('"version": 1', '"version": 2')), status=2).err
+    )
+    assert "damaged" in here.command("explain", here.write("r", stored[:300]), status=2).err
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_real_logs_of_the_peers(hosts):
+    lab = hosts(2)
+    lab.write("hostfile", "node1 slots=1\nnode2 slots=1")
+    lab.script("import torch.distributed as d; d.init_process_group('gloo')\nif RANK: open('nosuch')\nd.barrier()")
+    for argv in (("torchrun", "--nproc-per-node", 2), ("deepspeed", "--hostfile", "hostfile")):
+        peer = lab.spawn(BIN / argv[0], *argv[1:], "train.py")
+        assert peer.wait() != 0
+        found = logs.explain([peer.out + peer.err])
+        assert (found.kind, found.rank) == ("missing-file", 1), peer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "unit", [GRAPH_BREAK + "step 1\n" * 50, "a" * 999, 'File "x Error: [rank1]: ', RECOVERED], ids=range(4)
+)
+def test_a_large_log_takes_bounded_memory(here, unit):
+    feed = f"import sys\nfor _ in range(400 if len({unit!r}) > 400 else 6): sys.stdout.write({unit!r} * (250_000 // len({unit!r})))"
+    here.write("feed.py", feed + "\nprint('\\nsrun: error: a: task 0: Bus error')")
+    job = here.spawn("bash", "-c", f"{sys.executable} feed.py | (ulimit -d 120000; launch explain --json -)").ends()
+    assert json.loads(job.out)["kind"] == "sigbus"
+
+
+def test_every_kind_has_a_fix_and_is_in_the_manual():
+    manual = (ROOT / "docs/verdicts.md").read_text()
+    kinds = {rule.kind for rule in rules.RULES}
+    assert all(rules.named(kind).cause for kind in kinds)
+    assert (kinds | {case["kind"] for case in CASES}) - set(re.findall(r"`([a-z-]+)`", manual)) == set()
+
+
+def test_no_rule_has_an_unbounded_gap():
+    assert [each for rule in rules.RULES for each in rule.wordings if re.search(r"(?<!\\)[*+]|,\}", each)] == []

@@ -1,0 +1,189 @@
+"""The state machine and the frame decoder, under seeded chance."""
+
+import random
+from collections import deque
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from simulation import evidence, exited, facts, routine_answer
+
+from launcher.control.exchange import Connect, Dismiss, Send, StopRequest
+from launcher.control.machine import FENCE, Machine
+from launcher.diagnosis.hosts import Problem
+from launcher.job import build
+from launcher.node import protocol
+from launcher.plan import make_plan
+
+PEER_GONE = "RuntimeError: Connection closed by peer"
+ERRORS = ["ValueError: x", PEER_GONE, "RuntimeError: Timed out waiting 9ms", "RuntimeError: uncorrectable ECC error"]
+
+
+class World:
+    """Agents that answer in order, but at any pace, and that may fail at any moment."""
+
+    def __init__(self, chance, **options):
+        self.chance, self.now = chance, 0.0
+        self.job = build("train.py", (), options)
+        self.machine = Machine(self.job, make_plan(self.job, {}), "run")
+        self.queues, self.running, self.raised, self.prepared = {}, {}, set(), set()
+        self.lost_at = self.stopped_at = None
+        self.started = []
+
+    def step(self):
+        actions = self.machine.step(self.now)
+        if any(isinstance(action, Send) and action.message["type"] == "start" for action in actions):
+            assert not any(self.running.values()), "the last stage is still alive"
+            assert self.lost_at is None or self.now >= self.lost_at + FENCE, "a lost host may still have ranks"
+            assert not self.machine.exchange.stop
+        for action in actions:
+            if isinstance(action, Connect):
+                ready = {"type": "ready", "facts": facts(f"n{action.node}", 2), "trouble": []}
+                self.queues[action.node], self.running[action.node] = deque([None, ready]), set()
+            elif isinstance(action, Dismiss):
+                self.queues.pop(action.node, None)
+                self.running.pop(action.node, None)
+            elif isinstance(action, Send) and action.node in self.queues:
+                self.obey(action.node, action.message)
+
+    def obey(self, node, message):
+        protocol.decode(protocol.encode(message)[9:], protocol.TO_AGENT)
+        if answer := routine_answer(message):
+            self.queues[node].append(answer)
+        elif message["type"] == "prepare" and node in self.prepared:
+            self.queues[node].append(routine_answer({"type": "verify"}))
+        elif message["type"] == "prepare":
+            self.running[node] = {-1}
+        elif message["type"] == "start":
+            active = {each.index for each in self.machine.roster.active}
+            assert not self.job.prepare or active <= self.prepared, "a rank started before the barrier"
+            self.running[node], self.raised = {message["first_rank"], message["first_rank"] + 1}, set()
+            self.started.append(message["attempt"])
+        elif message["type"] == "stop":
+            self.stopped_at = self.stopped_at or self.now
+            ends = [exited(r, 1, raised=True) if r in self.raised else exited(r, -15, True) for r in self.running[node]]
+            self.queues[node] += [*ends, {"type": "idle", "survivors": []}]
+            self.running[node] = set()
+
+    def deliver(self, node):
+        message = self.queues[node].popleft()
+        if message is None:
+            self.machine.linked(node)
+        else:
+            self.prepared |= {node} if message["type"] == "prepared" else set()
+            self.machine.receive(node, message, self.now)
+
+    def fail(self, rank, error):
+        self.raised.add(rank)
+        node = next(node for node, ranks in self.running.items() if rank in ranks)
+        self.queues[node].append({"type": "raised", "rank": rank, "evidence": evidence(error)})
+
+    def end(self, node, rank, returncode):
+        self.running[node].remove(rank)
+        self.queues[node].append(exited(rank, returncode, raised=rank in self.raised))
+        if rank == -1 and not returncode:
+            self.queues[node].append({"type": "prepared", "token": "t", "skipped": False, "trouble": None})
+
+    def settle(self, until=0.0):
+        while True:
+            self.step()
+            waiting = [node for node, queue in self.queues.items() if queue]
+            if waiting:
+                self.deliver(waiting[0])
+            elif self.now < until and not self.machine.result:
+                self.now = min(self.machine.exchange.wake, until)
+            else:
+                return self.machine.result
+
+    def anything(self, trouble):
+        chance, roll = self.chance, self.chance.random()
+        waiting = [node for node, queue in self.queues.items() if queue]
+        alive = [(node, rank) for node, ranks in self.running.items() for rank in ranks]
+        if roll < trouble / 8 and self.queues:
+            node = chance.choice(list(self.queues))
+            self.lost_at = self.now if self.running.pop(node) - {-1} else self.lost_at
+            del self.queues[node]
+            self.machine.lose(node, Problem("host-lost", "gone"), self.now)
+        elif roll < trouble / 6:
+            chance.choice(
+                [self.machine.kill, lambda: self.machine.request_stop(StopRequest(2, warning=roll < 0.007))]
+            )()
+        elif waiting and roll < 0.7:
+            self.deliver(chance.choice(waiting))
+        elif alive and roll < 0.9:
+            node, rank = chance.choice(alive)
+            if chance.random() < trouble * 3 and rank >= 0 and rank not in self.raised:
+                self.fail(rank, chance.choice(ERRORS))
+            else:
+                broken = chance.choice([-7, -9, 3]) if chance.random() < trouble * 2 else 0
+                self.end(node, rank, 1 if rank in self.raised else broken)
+        else:
+            self.now += chance.expovariate(2)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+def test_any_order_of_events_ends_with_one_verdict(first_seed):
+    kinds = set()
+    for seed in range(first_seed, first_seed + 500):
+        chance = random.Random(seed)
+        prepare = chance.choice(
+            [{}, {"prepare": "p.py"}, {"prepare": "p.py", "prepare_dir": "d", "prepare_timeout": 9}]
+        )
+        options = {"nnodes": chance.choice(["4", "2", "1:3"]), "max_restarts": chance.randrange(3), **prepare}
+        world, trouble = (
+            World(chance, hosts="n[0-3]:2", hang_timeout=chance.choice([None, 2]), **options),
+            chance.choice([0, 0.05]),
+        )
+        for _ in range(5000):
+            world.step()
+            if result := world.machine.result:
+                break
+            for _ in range(chance.randint(1, 3)):
+                world.anything(trouble)
+        assert result, f"seed {seed} never ended"
+        assert not any(world.running.values()), f"seed {seed} left ranks running"
+        assert (result.exit_code == 0) == (result.verdict is None), seed
+        assert result.attempts == len(result.history) + 1 <= options["max_restarts"] + 1, seed
+        assert world.started == sorted(world.started), seed
+        assert not result.ok or {(rank.returncode, rank.role) for rank in result.ranks} == {(0, "ok")}, seed
+        assert world.machine.step(world.now + 999) == []
+        kinds.add(result.verdict and result.verdict.kind)
+    assert kinds >= {None, "host-lost", "interrupted", "hang", "python-exception", "sigbus"}
+
+
+@pytest.mark.parametrize(("culprit_at", "stopped_at", "ranks"), [(0.5, 1.5, [3]), (4.5, 5, [3]), (None, 5, [])])
+def test_a_victim_buys_the_culprit_five_seconds_and_no_more_than_it_takes(culprit_at, stopped_at, ranks):
+    world = World(None, hosts="n[0-1]:2")
+    world.settle()
+    world.fail(0, PEER_GONE)
+    if culprit_at:
+        world.settle(until=culprit_at)
+        world.fail(3, "ValueError: x")
+    assert (world.settle(until=99).verdict.ranks, world.stopped_at) == (ranks, stopped_at)
+
+
+FRAMES = st.lists(st.tuples(st.integers(1, 6), st.integers(-3, 99999), st.binary(max_size=40)), max_size=8)
+
+
+def drain(decoder):
+    return list(iter(decoder.next, None))
+
+
+@given(FRAMES, st.lists(st.integers(0, 400)))
+def test_frames_survive_any_split(frames, cuts):
+    data = b"".join(protocol.header(kind, rank, len(body)) + body for kind, rank, body in frames)
+    decoder, found, edges = protocol.Decoder(), [], [0, *sorted(cuts), 999]
+    for start, end in pairwise(edges):
+        decoder.feed(data[start:end])
+        found += drain(decoder)
+    assert found == frames
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b'{"type": []}', b'{"type": "spec"}', b'{"type": "signal", "number": "9"}', b"[" * 99999, b"\xff"],
+)
+def test_a_malformed_message_is_a_protocol_error(body):
+    with pytest.raises(protocol.ProtocolError):
+        protocol.decode(body, protocol.TO_AGENT)

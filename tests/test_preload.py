@@ -1,0 +1,76 @@
+"""A forked rank behaves like a fresh one."""
+
+import os
+import signal
+
+import pytest
+from faults import inject
+from harness import parent_of
+from samples import AWKWARD, IDLE, UNRULY
+
+COUNTED = "import os; open('imports', 'a').write('x'); os.environ['SET_ON_IMPORT'] = '1'"
+
+
+def test_one_import_serves_every_rank_and_attempt(here):
+    here.write("heavy.py", COUNTED)
+    here.script("""
+        import atexit, heavy, random
+        atexit.register(print, "bye")
+        print(json.dumps([sys.argv[1:], os.environ["SET_ON_IMPORT"], os.getsid(0) == os.getpid(), random.random()]))
+        touch(str(RANK)); wait_for(str(1 - RANK)); sys.exit(0 if ATTEMPT else 5)
+    """)
+    job = here.launch("--nproc-per-node", 2, "--max-restarts", 1, "--preload", "heavy", "train.py", *AWKWARD)
+    first, second = job.said().values()
+    assert first[:3] == second[:3] == [AWKWARD, "1", True]
+    assert first[3] != second[3]
+    assert ((here / "imports").read_text(), job.out.count("bye"), job.report["history"][0]["returncode"]) == ("x", 4, 5)
+
+
+@pytest.mark.torch
+def test_seeds_and_threads(here):
+    here.script(
+        "import numpy, torch; print(json.dumps([torch.rand(1).item(), numpy.random.rand(), torch.get_num_threads()]))"
+    )
+    job = here.launch("--nproc-per-node", 2, "--preload", "torch,numpy.random", "train.py")
+    assert [len({values[n] for values in job.said().values()}) for n in range(3)] == [2, 2, 1]
+    assert (job.said()[0][2], "warning" in job.err) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        ("import sys, types; sys.modules['torch'] = types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: True))", "initialised CUDA"),
+        ("import threading, time; threading.Thread(target=time.sleep, args=[999]).start()", "started threads"),
+        ("import nosuch", "ModuleNotFoundError"),
+        ("import os; os._exit(1)", "died"),
+    ],
+)  # fmt: skip
+def test_what_cannot_be_forked_gets_fresh_interpreters(here, module, reason):
+    here.write("heavy.py", module)
+    job = here.launch("--preload", "heavy", "--nproc-per-node", 2, here.script("assert 'heavy' not in sys.modules"))
+    assert reason in job.err
+    here.assert_clean()
+
+
+def test_a_stop_during_the_import(here):
+    here.write("heavy.py", "import time; print('importing'); time.sleep(999)")
+    job = here.start("--preload", "heavy", here.script(IDLE)).sees("importing").sees("starting")
+    job.signal(signal.SIGINT)
+    job.ends(130)
+    here.assert_clean()
+
+
+def test_forked_ranks_die_with_their_agent(here):
+    job = here.start("--preload", "decimal", here.script("    print(json.dumps([os.getpid()]))" + UNRULY)).sees(
+        "] up", 2
+    )
+    os.kill(parent_of(job.said()[0][0]), signal.SIGKILL)
+    job.ends(125)
+    here.assert_clean()
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["full-shm", "raise-in-finally", "straggler"])
+def test_verdicts_are_the_same(hosts, name):
+    assert "--preload is off" not in inject(hosts(2), name, 1, "--preload", "torch").err
