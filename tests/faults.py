@@ -43,13 +43,16 @@ FAULTS = {
         "if GUILTY: view = mapped('/dev/shm/x', 64 << 20); os.unlink('/dev/shm/x'); view.write(bytes(64 << 20))",
     ),
     "truncated-mapping": Fault(
-        "sigbus-mapped-file", 135, "tokens.bin on", "if GUILTY: view = mapped('tokens.bin', 1 << 20); open('tokens.bin', 'w'); view[-1]"
+        "sigbus-mapped-file", 135, "tokens.bin on",
+        "if GUILTY: view = mapped('tokens.bin', 1 << 20); open('tokens.bin', 'w'); view[-1]"
     ),
-    "oom-kill": Fault("host-oom", 137, "peak memory", "wait_for('confined')\nif GUILTY: hoard = [b'x' * (16 << 20) for _ in range(99)]"),
+    "oom-kill": Fault("host-oom", 137, "peak memory",
+    "wait_for('confined')\nif GUILTY: hoard = [b'x' * (16 << 20) for _ in range(99)]"),
     "segfault": Fault("native-crash", 139, "in string_at", "import ctypes\nif GUILTY: ctypes.string_at(0)"),
     "raise-in-finally": Fault(
         "python-exception", 1, "ValueError: bad batch",
-        "try:\n    if GUILTY: raise ValueError('bad batch')\n    step()\nfinally:\n    del group; dist.destroy_process_group(); time.sleep(GUILTY)",
+        "try:\n    if GUILTY: raise ValueError('bad batch')\n    step()\nfinally:\n"
+        "    del group; dist.destroy_process_group(); time.sleep(GUILTY)",
     ),
     "dataloader-worker": Fault(
         "python-exception", 1, "in collate",
@@ -63,8 +66,10 @@ FAULTS = {
         "model(torch.ones(2)).sum().backward()",
     ),
     "straggler": Fault("collective-timeout", 1, "is in load_shard at train.py", "if GUILTY: load_shard()", timeout=4),
-    "early-exit": Fault("rank-exited-early", 1, "exited with status 0", "if GUILTY: dist.destroy_process_group(); sys.exit(0)"),
-    "hang": Fault("hang", 124, "wait in all_reduce at train.py", "beating.set()\nif GUILTY: load_shard()", options=("--hang-timeout", 3)),
+    "early-exit": Fault("rank-exited-early", 1, "exited with status 0",
+    "if GUILTY: dist.destroy_process_group(); sys.exit(0)"),
+    "hang": Fault("hang", 124, "wait in all_reduce at train.py", "beating.set()\nif GUILTY: load_shard()",
+    options=("--hang-timeout", 3)),
 }  # fmt: skip
 
 # A loaded machine can take longer to import torch than the hang time-out.

@@ -123,7 +123,7 @@ class Process:
 
     def said(self):
         """Return what each rank printed as JSON."""
-        lines = re.findall(r"^\[[^]]*:(\d+)\] ([\[{\"].*)$", self.out, re.M)
+        lines = re.findall(r'^\[[^]]*:(\d+)\] (\{".*\}|\[.*\])$', self.out, re.M)
         return {int(rank): json.loads(text) for rank, text in lines}
 
 

@@ -40,9 +40,12 @@ def assert_alike(theirs, ours, differing):
 @pytest.mark.parametrize(
     ("line", "env", "differing"),
     [
-        ("--nproc_per_node=2 --master-port 29511 --role w --max_restarts 2 --rdzv-id j -m train a=${local_rank} --x", {}, ""),
-        ("--standalone --virtual-local-rank train.py", {"PET_NPROC_PER_NODE": "cpu"}, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID"),
-        ("--nnodes 2 --node_rank NODE --nproc 2 --master_addr node1 --no-python python train.py", {}, "MASTER_PORT"),
+        ("--nproc_per_node=2 --master-port 29511 --role w --max_restarts 2 --rdzv-id j -m train a=${local_rank} --x",
+         {}, ""),
+        ("--standalone --virtual-local-rank train.py", {"PET_NPROC_PER_NODE": "cpu"},
+         "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID"),
+        ("--nnodes 2 --node_rank NODE --nproc-per 2 --master_addr node1 --no-python python train.py", {},
+         "MASTER_PORT"),
         ("--nnodes 2 --rdzv_backend c10d --rdzv_endpoint node1 --rdzv_id 7 train.py", {}, "MASTER_PORT"),
     ],
     ids=["static", "standalone", "two-nodes", "c10d"],
@@ -63,7 +66,8 @@ def test_beside_torchrun(hosts, line, env, differing):
 @pytest.mark.parametrize(
     "line",
     [
-        "--hostfile hostfile --num_gpus 8 --num_nodes 4 --master_addr node1 --master_port 29511 train.py --config conf/32gpu.yaml --nnodes 4 --nproc_per_node 8",
+        "--hostfile hostfile --num_gpus 8 --num_nodes 4 --master_addr node1 --master_port 29511 train.py "
+        "--config conf/32gpu.yaml --nnodes 4 --nproc_per_node 8",
         "-H hostfile -i node1:1@node3 --master_port 29511 --no_local_rank --module train x",
     ],
     ids=["32-ranks", "include"],
@@ -167,10 +171,14 @@ def test_deepspeeds_files_and_binding(here):
     here.write("my.env", "# comment\n\nexport B=\"two words\"\nC='$HOME'\n")
     here.write("venv's.sh", "export D=sourced")
     here.script(
-        f"os.environ['CPUS'] = str(os.sched_getaffinity(0))\nopen(f'/tmp/{{os.environ[\"PID\"]}}.deepspeed')\n{SHOW_ENV}"
+        f"os.environ['CPUS'] = str(os.sched_getaffinity(0))\nopen(f'/tmp/{{os.environ[\"PID\"]}}.deepspeed')\n"
+        f"{SHOW_ENV}"
     )
     cpu = max(os.sched_getaffinity(0))
-    line = f'PID=$$ exec launch deepspeed --save_pid --venv_script "$0" --bind_cores_to_rank --bind_core_list {cpu} train.py'
+    line = (
+        f'PID=$$ exec launch deepspeed --save_pid --venv_script "$0" --bind_cores_to_rank --bind_core_list '
+        f"{cpu} train.py"
+    )
     job = here.spawn("bash", "-c", line, "venv's.sh", env={"HOME": str(here / "home"), "DS_ENV_FILE": "my.env"}).ends()
     env = job.said()[0]
     assert [env[name] for name in (*"ABCD", "CPUS", "OMP_NUM_THREADS")] == [

@@ -15,7 +15,8 @@ CASES = json.loads((ROOT / "tests/data/failures.json").read_text())["cases"]
 UNDECIDABLE = {"shm-sigbus-silent": "sigbus", "mmap-file-sigbus": "sigbus", "uneven-batches": "collective-timeout"}
 GRAPH_BREAK = "".join(
     f"W0612 10:00:00.000000 4100 torch/_dynamo/convert_frame.py:1009] {text}\n"
-    for text in ("Graph break: Traceback (most recent call last):", '  File "/job/m.py", line 3, in f', "torch._dynamo.exc.Unsupported: x")
+    for text in ("Graph break: Traceback (most recent call last):", '  File "/job/m.py", line 3, in f',
+    "torch._dynamo.exc.Unsupported: x")
 )  # fmt: skip
 
 
@@ -26,7 +27,8 @@ def tagged(text, prefix):
 def torchrun(case):
     ending = f"""\
 W0612 10:00:03.000000 40 torch/distributed/elastic/multiprocessing/api.py:900] Sending process 41 closing signal SIGTERM
-E0612 10:00:04.000000 40 torch/distributed/elastic/multiprocessing/api.py:874] failed (exitcode: {case["exit"]}) local_rank: 1
+E0612 10:00:04.000000 40 torch/distributed/elastic/multiprocessing/api.py:874] \
+failed (exitcode: {case["exit"]}) local_rank: 1
 Traceback (most recent call last):
   File "/opt/env/bin/torchrun", line 8, in <module>
     sys.exit(main())
@@ -44,7 +46,10 @@ Root Cause (first observed failure):
 def pdsh(case):
     culprit, victim = tagged(case["culprit_stderr"], "node2: "), tagged(case["victim_stderr"], "node1: ")
     mixed = [*zip(victim.splitlines(True) + [""] * 30, culprit.splitlines(True) + [""] * 30, strict=False)]
-    ending = f"node2: [2024-06-12 10:00:04,000] [ERROR] [launch.py:325:sigkill_handler] ['python'] exits with return code = {case['exit']}\n"
+    ending = (
+        f"node2: [2024-06-12 10:00:04,000] [ERROR] [launch.py:325:sigkill_handler] ['python'] exits with "
+        f"return code = {case['exit']}\n"
+    )
     return "".join(a + b for a, b in mixed) + ending
 
 
@@ -127,12 +132,17 @@ def test_a_live_rank_with_that_output(case):
         ("gpu-driver", "RuntimeError: The NVIDIA driver on your system is too old (found version 11040)."),
         ("gpu-hardware", "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution"),
         ("version-mismatch", "ImportError: /lib/libstdc++.so.6: version `GLIBCXX_3.4.30' not found"),
-        ("version-mismatch", "ImportError: libcudart.so.11.0: cannot open shared object file: No such file or directory"),
+        ("version-mismatch",
+         "ImportError: libcudart.so.11.0: cannot open shared object file: No such file or directory"),
         ("port-in-use", "RuntimeError: Address already in use"),
         ("collective-mismatch", "RuntimeError: Detected mismatch between collectives on ranks."),
-        ("collective-timeout", "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 joined."),
-        ("local-rank-argument", "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--local-rank=0']"),
-        ("python-exception", "requests.exceptions.ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection reset by peer'))"),
+        ("collective-timeout",
+         "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 joined."),
+        ("local-rank-argument",
+         "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--local-rank=0']"),
+        ("python-exception",
+         "requests.exceptions.ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection "
+         "reset by peer'))"),
         ("python-exception", "KeyError: 'status 7'"),
     ],
 )  # fmt: skip
@@ -156,9 +166,12 @@ RECOVERED = (
         GRAPH_BREAK * 9,
         RECOVERED,
         "WARNING: CUDA out of memory, skipping batch\nval_error: 0.1\nError rate 3%\n0 tests failed\n",
-        'Exception ignored in: <function f>\nTraceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: x\n',
-        "n:1:1 [0] NCCL INFO NET/Plugin : dlerror=libnccl-net.so: cannot open shared object file: No such file or directory\n",
-        "launch: rank 0 on a raised X\n  kind      python-exception\nlaunch: restarting (1 of 1)\nlaunch: the rank finished in 1 s\n",
+        'Exception ignored in: <function f>\nTraceback (most recent call last):\n  File "t.py", line 1, in f\n'
+        "OSError: x\n",
+        "n:1:1 [0] NCCL INFO NET/Plugin : dlerror=libnccl-net.so: cannot open shared object file: No such "
+        "file or directory\n",
+        "launch: rank 0 on a raised X\n  kind      python-exception\nlaunch: restarting (1 of 1)\n"
+        "launch: the rank finished in 1 s\n",
     ],
 )
 def test_a_log_with_no_failure(text):
@@ -223,7 +236,10 @@ def test_real_logs_of_the_peers(hosts):
     "unit", [GRAPH_BREAK + "step 1\n" * 50, "a" * 999, 'File "x Error: [rank1]: ', RECOVERED], ids=range(4)
 )
 def test_a_large_log_takes_bounded_memory(here, unit):
-    feed = f"import sys\nfor _ in range(400 if len({unit!r}) > 400 else 6): sys.stdout.write({unit!r} * (250_000 // len({unit!r})))"
+    feed = (
+        f"import sys\nfor _ in range(400 if len({unit!r}) > 400 else 6): sys.stdout.write({unit!r} * "
+        f"(250_000 // len({unit!r})))"
+    )
     here.write("feed.py", feed + "\nprint('\\nsrun: error: a: task 0: Bus error')")
     job = here.spawn("bash", "-c", f"{sys.executable} feed.py | (ulimit -d 120000; launch explain --json -)").ends()
     assert json.loads(job.out)["kind"] == "sigbus"

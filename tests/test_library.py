@@ -20,7 +20,8 @@ def test_scripts(here):
         good = launcher.run("train.py", [0], nproc_per_node=2)
         quiet = launcher.run("train.py", [3], nproc_per_node=2, check=False)
         try: launcher.run("train.py", [4], nproc_per_node=2)
-        except launcher.LaunchError as error: failed = [type(error).__name__, error.verdict.rank, error.result.exit_code]
+        except launcher.LaunchError as error:
+            failed = [type(error).__name__, error.verdict.rank, error.result.exit_code]
         try: launcher.run("train.py", nproc_per_nod=2)
         except launcher.LaunchError as error: typo = str(error)
         print(json.dumps([good.ok, [rank.role for rank in good.ranks], quiet.exit_code, failed, typo]))
@@ -47,7 +48,8 @@ def test_closures_modules_and_large_values_on_a_python_without_the_launcher(host
                 return helper.double(rank) + offset + len(open("cache/word").read()), blob * 10 if rank == 3 else b""
             return work
         def prepare(): open("cache/word", "a").write("x")
-        where = dict(hosts=["node1:2", "node2:2"], python="bare/bin/python", prepare=prepare, prepare_dir="cache"{options})
+        where = dict(hosts=["node1:2", "node2:2"], python="bare/bin/python", prepare=prepare,
+                     prepare_dir="cache"{options})
         launcher.run(print, **where)
         print(json.dumps([(a, len(b)) for a, b in launcher.run(make(10), [bytes(10_000_000)], **where).values]))
     """)  # fmt: skip
@@ -165,10 +167,11 @@ def test_in_a_jupyter_kernel(hosts):
         manager, client = start_new_kernel(startup_timeout=120)
         def cell(code):
             said = []
-            reply = client.execute_interactive(code, timeout=120, output_hook=lambda m: said.append(m["content"].get("text", "")))
-            return reply["content"].get("ename"), "".join(said)
+            reply = client.execute_interactive(code, timeout=120, output_hook=said.append)
+            return reply["content"].get("ename"), "".join(m["content"].get("text", "") for m in said)
         cell("import launcher, os\\nscale = 3\\ndef work(): print('hello'); return scale * int(os.environ['RANK'])")
-        print(json.dumps([cell("print(launcher.run(work, hosts='node[1-2]').values)"), cell("launcher.run(lambda: 1 / 0)")]))
+        print(json.dumps([cell("print(launcher.run(work, hosts='node[1-2]').values)"),
+                          cell("launcher.run(lambda: 1 / 0)")]))
         manager.shutdown_kernel(now=True)
     """, env={"HOME": str(lab.path), "JUPYTER_PATH": str(Path(sys.prefix) / "share/jupyter")})  # fmt: skip
     (error, text), (failure, _) = json.loads(found.out)

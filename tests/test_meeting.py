@@ -20,7 +20,8 @@ def listening(lab):
 def test_barrier_restart_and_one_verdict_on_every_node(hosts):
     lab = hosts(3)
     lab.script(
-        "print(sys.argv[1], ATTEMPT); open('d/x'); touch(f'{RANK}{ATTEMPT}')\nfor n in range(6): wait_for(f'{n}{ATTEMPT}')\nRANK != 5 or os.kill(os.getpid(), 7)"
+        "print(sys.argv[1], ATTEMPT); open('d/x'); touch(f'{RANK}{ATTEMPT}')\n"
+        "for n in range(6): wait_for(f'{n}{ATTEMPT}')\nRANK != 5 or os.kill(os.getpid(), 7)"
     )
     options = ("--nproc-per-node", 2, "--max-restarts", 1, "--prepare", "touch d/x", "--prepare-dir", "d")
     jobs = {rank: node(lab, rank, *options, "train.py", f"own{rank}", nnodes=3) for rank in (2, 1, 0)}
@@ -105,10 +106,8 @@ def test_strays_other_jobs_and_wrong_tokens_are_turned_away(hosts):
     token = {"LAUNCH_TOKEN": "right"}
     first = node(lab, 0, "train.py", env=token)
     listening(lab)
-    lab.sh(
-        "node3",
-        r"for junk in 'GET / HTTP/1.1\r\n\r\n' '\1\0\0\0\0\0\0\0\2{}' ''; do printf $junk >/dev/tcp/node1/29500; done",
-    )
+    junk = r"'GET / HTTP/1.1\r\n\r\n' '\1\0\0\0\0\0\0\0\2{}' ''"
+    lab.sh("node3", f'for junk in {junk}; do printf "$junk" >/dev/tcp/node1/29500 || true; done')
     for script, env, reason in (("train.py", {}, "LAUNCH_TOKEN"), ("other.py", token, "different jobs")):
         assert reason in node(lab, 1, script, host="node3", env=env).ends(125).verdict["summary"]
     second = node(lab, 1, "train.py", env=token).sees("] up")

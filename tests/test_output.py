@@ -62,7 +62,8 @@ def test_lines_survive_any_split(data, cuts):
 
 def test_timestamps_hidden_ranks_and_log_files(here):
     here.script(
-        "print('out', ATTEMPT); print('err', file=sys.stderr); touch(str(RANK)); wait_for(str(1 - RANK)); sys.exit(1 - ATTEMPT)"
+        "print('out', ATTEMPT); print('err', file=sys.stderr); touch(str(RANK)); wait_for(str(1 - RANK)); "
+        "sys.exit(1 - ATTEMPT)"
     )
     options = ("--nproc-per-node", 2, "--max-restarts", 1, "--show-ranks", 1, "--timestamps", "--log-dir", "logs")
     job = here.launch(*options, "train.py")
@@ -99,7 +100,8 @@ def test_bars_become_an_occasional_line_in_a_pipe(here):
 
 def test_nested_bars_do_not_flood(here):
     here.script(
-        "from tqdm import trange\nfor _ in trange(5, mininterval=0):\n for _ in trange(50, mininterval=0, leave=False): pass\nprint('end', file=sys.stderr)"
+        "from tqdm import trange\nfor _ in trange(5, mininterval=0):\n"
+        " for _ in trange(50, mininterval=0, leave=False): pass\nprint('end', file=sys.stderr)"
     )
     lines = here.launch("--quiet", "--no-prefix", "train.py").err.splitlines()
     assert len(lines) < 10, lines

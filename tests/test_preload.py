@@ -39,7 +39,8 @@ def test_seeds_and_threads(here):
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        ("import sys, types; sys.modules['torch'] = types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: True))", "initialised CUDA"),
+        ("import sys, types; sys.modules['torch'] = "
+         "types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: True))", "initialised CUDA"),
         ("import threading, time; threading.Thread(target=time.sleep, args=[999]).start()", "started threads"),
         ("import nosuch", "ModuleNotFoundError"),
         ("import os; os._exit(1)", "died"),

@@ -58,7 +58,8 @@ def test_the_plain_batch_file(slurm):
 def test_sigbus_comes_back_and_text_stays_data(slurm):
     lab = slurm()
     lab.script(
-        "print(json.dumps([os.environ['KEY'], *sys.argv[1:]])); touch(str(RANK))\nfor n in range(4): wait_for(str(n))\nRANK != 2 or os.kill(os.getpid(), 7)"
+        "print(json.dumps([os.environ['KEY'], *sys.argv[1:]])); touch(str(RANK))\n"
+        "for n in range(4): wait_for(str(n))\nRANK != 2 or os.kill(os.getpid(), 7)"
     )
     name = 'a "b" $(c) #d'
     words = (
@@ -97,6 +98,7 @@ def test_refusals_are_shown(slurm):
         "--gpus-per-node=2 --ntasks-per-node=4",
         "--gpus-per-task=1 --ntasks=4 --cpus-per-task=2",
         "--gres=gpu:2 --ntasks-per-node=1 -c4",
+        "--gpus=4 --ntasks=8 --distribution=cyclic --ntasks-per-node=4",
     ],
 )
 def test_each_agent_gets_its_whole_node_whatever_the_tasks(slurm, shape):
@@ -122,7 +124,7 @@ def test_the_agents_port_admits_nobody_else(slurm):
     assert not [
         pid for pid in lab.processes() if re.search("[0-9a-f]{64}", proc(pid, "cmdline") + proc(pid, "environ"))
     ]
-    port = re.search(r":(\d+) .*\"launch\"", lab.sh("head", "ss -ltnp"))[1]
+    port = re.search(r':(\d+) .*\(\("launch"[^)]*\)\)', lab.sh("head", "ss -ltnp"))[1]
     knock = f"from launcher.node.handshake import dial; dial('head', {port}, '', {{'name': 'node2'}})"
     assert "Refused" in lab.spawn(sys.executable, "-c", knock, host="node2").ends(1).err
     (lab / "go").touch()

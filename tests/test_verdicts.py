@@ -130,8 +130,10 @@ def test_an_oom_kill_by_the_cgroups_own_counter(hosts, here, command):
     ("script", "status", "kind"),
     [
         ("mapped('/mnt/x', 64 << 20).write(bytes(64 << 20))", 135, "disk-full"),
-        ("import faulthandler; faulthandler.enable(); v = mapped('x', 9999); os.truncate('x', 0); v[-1]", 135, "sigbus-mapped-file"),
-        ("v = mapped('x', 9999); os.truncate('x', 0); touch('y'); os.rename('y', 'x'); v[-1]", 135, "sigbus-mapped-file"),
+        ("import faulthandler; faulthandler.enable(); v = mapped('x', 9999); os.truncate('x', 0); v[-1]", 135,
+         "sigbus-mapped-file"),
+        ("v = mapped('x', 9999); os.truncate('x', 0); touch('y'); os.rename('y', 'x'); v[-1]", 135,
+         "sigbus-mapped-file"),
         ("signal.signal(7, signal.SIG_DFL); mapped('/dev/shm/x', 64 << 20).write(bytes(64 << 20))", 135, "shm-full"),
         ("if not os.fork(): v = mapped('/dev/shm/x', 64 << 20); os.unlink('/dev/shm/x'); v.write(bytes(64 << 20))\n"
          "    raise RuntimeError(f'Forked process exited with status -{os.wait()[1] & 127}')", 1, "shm-full"),

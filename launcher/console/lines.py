@@ -46,11 +46,11 @@ class Lines:
         if self.partial.endswith(b"\r"):  # only the next byte tells a redraw from half of CRLF
             del self.partial[-1:]
             data = b"\r" + data
-        for piece in re.split(rb"(\r*\n|\r(?!\Z)|\x1b\[A)", data):
+        for place, piece in enumerate(re.split(rb"(\r?\n|\r(?!\Z)|\x1b\[A)", data)):
             if piece == _UP and self._redrawn:
                 self._draw(-1)
                 self._above += 1
-            elif piece == b"\r":
+            elif piece == b"\r" and place % 2:
                 self._draw(0)
                 self._redrawn = True
             elif not piece.endswith(b"\n"):
@@ -60,6 +60,8 @@ class Lines:
                 self._above -= 1
             else:
                 last = self.bars.pop(0, b"")
+                if last and not self._redrawn and last != self.partial:
+                    done.append(last + b"\n")  # the newline that closed this bar was taken for a move down
                 done.append((bytes(self.partial) or last) + (b"\n" if self._redrawn else piece))
                 self.partial.clear()
                 self.bars.clear()

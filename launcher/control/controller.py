@@ -33,7 +33,6 @@ class Controller(Frontend):
         self.machine = Machine(job, plan, run_id)
         self.connector = connector_for(job, plan, loop)
         self.connector.on_arrival, self.connector.on_failure = self._arrived, self._failed
-        self.connector.on_notice = console.emit
         self.on_signalled: Callable[[StopRequest], object] = self.stop
         self._reported = "", 0.0
 

@@ -25,9 +25,11 @@ def expand(text: str) -> list[str]:
         groups = [[_span(part) for part in piece.split(",")] for piece in pieces[1::2]]
         if len(names) + math.prod(sum(len(span) for span, _ in group) for group in groups) > MAX_HOSTS:
             raise ValueError(f"at most {MAX_HOSTS:,} hosts")
-        choices = [[piece] for piece in pieces]
-        choices[1::2] = [[str(n).zfill(width) for span, width in group for n in span] for group in groups]
-        names += map("".join, itertools.product(*choices))
+        choices = [[str(n).zfill(width) for span, width in group for n in span] for group in groups]
+        # As in scontrol, the last group changes fastest, then the first, then the second.
+        for picked in itertools.product(*choices[-2::-1], *choices[-1:]):
+            pieces[1::2] = [*picked[-2::-1], *picked[-1:]]
+            names.append("".join(pieces))
     return names
 
 

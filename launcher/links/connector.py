@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..diagnosis.hosts import Problem
-from ..events import Notice
 from ..node.channel import Channel
 from ..node.loop import Loop
 
@@ -37,12 +36,14 @@ class Connector(abc.ABC):
     def __init__(self, loop: Loop, hosts: int) -> None:
         self.on_arrival: Callable[[Arrival], object] = lambda _: None
         self.on_failure: Callable[[int, Problem], object] = lambda *_: None
-        self.on_notice: Callable[[Notice], object] = lambda _: None
-        self.scheduler_said = ""
         self._loop = loop
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (needed := 4 * hosts + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+
+    @property
+    def scheduler_said(self) -> str:
+        return ""
 
     @abc.abstractmethod
     def open(self, index: int) -> None: ...

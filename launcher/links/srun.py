@@ -14,12 +14,14 @@ import socket
 
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
+from ..hosts.ranges import expand
 from ..job import Job
 from ..node import network
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message
 from ..plan import Plan
+from ..slurm import allocation
 from . import bundle
 from .connector import PARTING, Arrival, Carrier, Connector
 from .door import Admit, Door
@@ -39,7 +41,7 @@ class Srun(Connector):
         self._channels: dict[int, Channel] = {}
         self._wanted: set[int] = set()
         self._gone: dict[int, Problem] = {}
-        token = os.urandom(32).hex()
+        token, gpus = os.urandom(32).hex(), allocation.gpu_options(os.environ)
         self._door = Door(loop, network.bind(0), token, self._judge)
         env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
         # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
@@ -49,7 +51,8 @@ class Srun(Connector):
             "srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1",
             f"--nodelist={','.join(self._indexes)}",
             "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all", "--no-kill",
-            "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/", "sh", "-c", bundle.REMOTE_SCRIPT,
+            "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/",
+            *gpus, "sh", "-c", bundle.REMOTE_SCRIPT,
         ]  # fmt: skip
         try:
             self._srun = Carrier(loop, argv, env)
@@ -63,6 +66,10 @@ class Srun(Connector):
         self._stdio.write(bundle.preamble(job, {"LAUNCH_DIAL": dial}))
         self._deadline = loop.now + (job.connect_timeout or _TIMEOUT)
         loop.every(0.25, self._look_for_failures)
+
+    @property
+    def scheduler_said(self) -> str:
+        return self._srun.said
 
     def open(self, index: int) -> None:
         self._wanted.add(index)
@@ -91,11 +98,9 @@ class Srun(Connector):
             self.on_failure(index, problem)
 
     def _look_for_failures(self) -> None:
-        said = self.scheduler_said = self._srun.said
         if len(self._channels.keys() | self._gone.keys()) == len(self._indexes):
             return
-        from ..hosts.ranges import expand
-
+        said = self._srun.said
         failed = {name for names in re.findall(r"srun: error: (\S+): tasks? \d", said) for name in expand(names)}
         lines = [line for line in said.splitlines() if line.strip()]
         useful = (

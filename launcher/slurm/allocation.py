@@ -1,9 +1,11 @@
-"""What Slurm's variables say about the job that we are in."""
+"""What Slurm says about the job that we are in."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
+import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,6 +21,32 @@ class Step(NamedTuple):
     index: int  # type: ignore[assignment]
     address: str
     port: int
+
+
+def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
+    """Return whether it succeeded, and what it printed."""
+    for _ in range(3):  # the signal that ends a job reaches every process in it, this one included
+        try:
+            done = subprocess.run(
+                ["scontrol", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
+                timeout=timeout, start_new_session=True,
+            )  # fmt: skip
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return False, str(error)
+        if done.returncode >= 0:
+            break
+    return done.returncode == 0, done.stdout + done.stderr
+
+
+def gpu_options(environ: Mapping[str, str]) -> list[str]:
+    """A step inherits the job's --gpus-per-task, and our one task would get only that many."""
+    if "SLURM_GPUS_PER_TASK" not in environ:
+        return []
+    shown = scontrol("--details", "show", "job", environ["SLURM_JOB_ID"], timeout=30)[1]
+    counts = set(re.findall(r"^ +Nodes=.* GRES=.*?gpu(?::[^:(]+)?:(\d+)\(IDX", shown, re.M))
+    if len(counts) > 1:
+        raise LaunchError("--gpus-per-task gave the nodes different numbers of GPUs. Ask for --gpus-per-node instead.")
+    return [f"--gpus-per-node={count}" for count in counts]
 
 
 def _expand(environ: Mapping[str, str], name: str) -> list[str]:

@@ -6,13 +6,14 @@ import dataclasses
 import os
 import re
 import signal
-import subprocess
+import stat
 from collections.abc import Callable
 
 from ..control.controller import Controller
 from ..control.exchange import StopRequest
 from ..job import Job
 from ..results import Result, Verdict
+from .allocation import scontrol
 
 _MAYBE_SLURM = ("interrupted", "killed", "host-lost", "exit-code", "peer-lost")
 # kind, what srun or scontrol then shows, summary, fix
@@ -28,23 +29,13 @@ _ENDINGS = (
 )  # fmt: skip
 
 
-def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
-    try:
-        done = subprocess.run(
-            ["scontrol", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-            timeout=timeout, start_new_session=True,
-        )  # fmt: skip
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return False, str(error)
-    return done.returncode == 0, done.stdout + done.stderr
-
-
 class Ending:
     def __init__(self, job: Job, controller: Controller) -> None:
         self._job, self._controller = job, controller
         self._id = os.environ["SLURM_JOB_ID"]
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self._due = self._judged = False
+        self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         controller.machine.grace_limit = 20  # until we know better: KillWait is 30 s by default
         controller.on_signalled = self.stop
         controller.loop.background(lambda: scontrol("show", "config", timeout=20)[1], self._learn)
@@ -64,8 +55,22 @@ class Ending:
             self._controller.stop(StopRequest(request.signal, "Slurm" if kind else "", warning))
 
     def _reason(self) -> tuple[str, str, str]:
-        said = self._controller.connector.scheduler_said + scontrol("show", "job", self._id)[1]
+        shown = re.findall(
+            r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", scontrol("show", "job", self._id)[1], re.M
+        )
+        said = "\n".join([self._controller.connector.scheduler_said, *self._log_notices(), *shown])
         return next(((kind, text, fix) for kind, sign, text, fix in _ENDINGS if re.search(sign, said)), ("", "", ""))
+
+    def _log_notices(self) -> list[str]:
+        """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
+        if not stat.S_ISREG(os.fstat(2).st_mode):
+            return []
+        try:
+            with open("/proc/self/fd/2", "rb") as log:
+                log.seek(max(self._log_start, os.fstat(2).st_size - (1 << 20)))
+                return re.findall(r"^(?:slurmstepd\S*|\[[\dT:.-]+\]) error: .*", log.read().decode("latin-1"), re.M)
+        except OSError:
+            return []
 
     def conclude(self, result: Result) -> Result:
         verdict, stop = result.verdict, self._controller.machine.exchange.stop
