@@ -33,7 +33,7 @@ def dry_run(job: Job) -> Result:
         notes += ["slots unknown: one is planned, and it will get one per GPU"] * (count is None)
         rows.append((host.label, fold_numbers([own[0]]) + (f"-{own[-1]}" if own[1:] else ""), ", ".join(notes)))
     by_ssh = plan.reach == "direct" and not all(is_this_machine(host.name) for host in plan.hosts)
-    python = [] if job.no_python else [job.python, "-u", *["-m"] * job.module]
+    python = [] if job.no_python else [job.interpreter, "-u", *["-m"] * job.module]
     args = [*["--local_rank=N"] * job.local_rank_arg, *job.args] if isinstance(job.target, str) else []
     facts = {
         "command": shlex.join([*python, job.title, *args]) if job.target else "",

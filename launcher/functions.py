@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
+import io
 import os
 import pickle
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,34 +20,55 @@ from .errors import LaunchError, RemoteError
 from .results import Verdict
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of code, which recent cloudpickles blank out: tracebacks need them."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, types.CodeType):
+            return super().reducer_override(value)
+        build, parts = self.dispatch_table[types.CodeType](value)
+        return build, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
+
+
 def pack(function: Callable[..., object], args: Sequence[Any]) -> bytes:
     """Pickle the caller's own import folders, then the call: a module's function travels by name."""
     installed = (sys.prefix, sys.base_prefix)
     folders = [os.path.abspath(each) for each in sys.path if not each.startswith(installed) and "-packages" not in each]
+    packed = io.BytesIO()
+    pickle.dump(folders, packed)
     try:
-        return pickle.dumps(folders) + bytes(cloudpickle.dumps((function, tuple(args))))
+        _Pickler(packed).dump((function, tuple(args)))
     except Exception as error:
         name = getattr(function, "__name__", "the function")
         raise LaunchError(
             f"{name} or its arguments cannot be pickled ({error}). Create files, locks and connections inside it."
         ) from error
+    return packed.getvalue()
 
 
 def identity(function: Callable[..., object]) -> str:
     """Return what changes when a `prepare=` function does, but not with each session or notebook cell."""
+    return hashlib.sha256(ascii(_stable(function, 3)).encode()).hexdigest()
+
+
+def _stable(value: Any, depth: int) -> object:
+    if isinstance(value, (set, frozenset)):  # their order changes with every interpreter
+        return sorted(ascii(_stable(item, depth)) for item in value)
+    if isinstance(value, (dict, list, tuple)) and depth > -3:
+        return [_stable(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, functools.partial):
+        return _stable(value.func, depth), _stable((value.args, value.keywords), depth)
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if inspect.isclass(value) or (inspect.isfunction(value) and depth < 3):
+            return inspect.getsource(value)
+        if inspect.isfunction(value):
+            found = inspect.getclosurevars(value)
+            used = sorted({**found.globals, **found.nonlocals}.items())
+            return inspect.getsource(value), _stable([value.__defaults__, value.__kwdefaults__, *used], depth)
     try:
-        source = inspect.getsource(function)
-        found = inspect.getclosurevars(function)
-    except (OSError, TypeError, ValueError):
-        return hashlib.sha256(cloudpickle.dumps(function)).hexdigest()
-    hasher = hashlib.sha256(source.encode())
-    used = {**found.globals, **found.nonlocals, "": (function.__defaults__, function.__kwdefaults__)}
-    for _, value in sorted(used.items()):
-        try:
-            hasher.update(inspect.getsource(value).encode() if inspect.isfunction(value) else cloudpickle.dumps(value))
-        except Exception:  # a module's function is sent by name, so what it uses need not be picklable
-            hasher.update(type(value).__name__.encode())
-    return hasher.hexdigest()
+        return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+    except Exception:  # a module's function is sent by name, so what it uses need not be picklable
+        return type(value).__name__
 
 
 def values(returned: Mapping[int, bytearray], world: int) -> list[Any]:

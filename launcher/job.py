@@ -94,7 +94,9 @@ class Job:
 
     module: bool = _option(False, PROGRAM, "", v.switch, "SCRIPT is a module, as with python -m.", "-m")
     no_python: bool = _option(False, PROGRAM, "", v.switch, "SCRIPT is a program: run it directly.")
-    python: str = _option(sys.executable, PROGRAM, "PATH", v.path, "The interpreter on the nodes. Default: this one.")
+    python: str | None = _option(
+        None, PROGRAM, "PATH", v.path,
+        "The interpreter on the nodes. Default: this one, or one that --setup activates.")
     local_rank_arg: bool = _option(False, PROGRAM, "", v.switch, "Pass --local_rank=N to the script.")
     env: tuple[str, ...] = _option(
         (), PROGRAM, "NAME[=VALUE]", v.variables, "Set or forward a variable; NAME may be a glob. May be repeated.")
@@ -145,6 +147,10 @@ class Job:
         return "program" if self.no_python else "module" if self.module else "script"
 
     @property
+    def interpreter(self) -> str:
+        return self.python or sys.executable
+
+    @property
     def title(self) -> str:
         return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", "") + "()"
 
@@ -174,8 +180,8 @@ def build(target: Any, args: Sequence[Any], options: Mapping[str, Any], dialect:
             raise LaunchError(f"there is no option {key}.{v.suggest(key, OPTIONS)}")
         if value is not None:
             given[name] = parse_option(name, OPTIONS[name].parse, value)
-    if isinstance(args, (str, bytes)):
-        raise LaunchError("args must be a list, such as ['--lr', '3e-4'].")
+    if isinstance(args, (str, bytes)) or not isinstance(args, Sequence):
+        raise LaunchError("args must be a list, such as ['--lr', '3e-4'] or [config].")
     if not (target is None or callable(target)):
         if not isinstance(target, (str, os.PathLike)) or not os.fspath(target):
             raise LaunchError("expected a script to run, or a function.")
@@ -213,7 +219,7 @@ def _refuse_contradictions(job: Job, given: Mapping[str, Any]) -> None:
     for name in ("module", "no_python", "local_rank_arg"):
         if given.get(name) and callable(job.target):
             raise LaunchError(f"{name} is for scripts, and this job is a function. Drop it.")
-    if "\n" in job.python:
+    if "\n" in job.interpreter:
         raise LaunchError("--python: expected a path on one line.")
     if job.requeue and not job.requeue_before < 65536:
         raise LaunchError("--requeue-before: Slurm warns at most 18h ahead. Give less.")

@@ -19,6 +19,7 @@ from .node.procs import stat_fields
 from .node.protocol import Message
 from .node.survey import boot_id, digest
 
+_called: dict[str, list[Callable[[], object]]] = {}
 _reported: set[str] = set()  # failed tries that this process has been told of, and may now repeat
 
 
@@ -28,13 +29,13 @@ def once_per_machine(
     """Have one process call `fn`, while every other caller waits until it has returned.
 
     With `dir`, the folder that `fn` writes to, machines that share it do the work once between them. With `dir` or
-    `key`, finished work is not repeated until `key` changes; with neither, each run does it once. If `fn` raises, or
+    `key`, finished work is remembered, under its key; with neither, each run does it once. If `fn` raises, or
     its process dies, every waiter gets a LaunchError.
     """
     name = getattr(fn, "__qualname__", type(fn).__name__)
     if not callable(fn):
         raise LaunchError("once_per_machine takes the function itself: write once_per_machine(build), without ().")
-    identity = digest(key) if key is not None else digest(name, "" if dir else os.path.abspath(sys.argv[0]))
+    identity = digest(key) if key is not None else _identify(fn, name, "" if dir else os.path.abspath(sys.argv[0]))
     with contextlib.ExitStack() as held:
         try:
             state = os.path.join(os.path.abspath(dir), ".launch") if dir else node_dir("once")
@@ -74,6 +75,14 @@ def once_per_machine(
             os.unlink(folder.path + "/try.json")
         except (OSError, NodeError) as error:
             raise LaunchError(f"once_per_machine cannot record that {name} has finished: {error}") from None
+
+
+def _identify(fn: Callable[[], object], name: str, script: str) -> str:
+    """Lambdas and partials share a name, so tell them apart by their order, which is the same in every rank."""
+    namesakes = _called.setdefault(name, [])
+    if fn not in namesakes:
+        namesakes.append(fn)
+    return digest(name, namesakes.index(fn), script)
 
 
 def _queue(held: contextlib.ExitStack, path: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable
 
 from . import runs
@@ -86,6 +87,10 @@ class Session:
     def _open(self) -> None:
         for note in self.job.dialect.notes:
             self._console.emit(Notice(note))
+        words = self.job.prepare if isinstance(self.job.prepare, tuple) else ()
+        if unexpanded := [word for word in words if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word)]:
+            text = f"no shell runs --prepare, so it gets {unexpanded[0]} as written. To expand it, use bash -c"
+            self._console.emit(Notice(text, warning=True))
         if self.job.log_dir:
             space = os.statvfs(self.job.log_dir)
             if space.f_blocks and (low := low_disk(self.job.log_dir, space.f_bavail * space.f_frsize)):

@@ -37,6 +37,7 @@ def test_the_example_of_each_dialect(name, expected):
         ("a : 2\na:3", [("a", 5)]),
         ("a 4 b 2", [("a", 4), ("b", 2)]),
         ("a 4", [("a", 4)]),
+        ("\x1b[01;31m\x1b[Kno\x1b[m\x1b[Kde1:2", [("node1", 2)]),
         ("a 2 all.q@a 0\nb 3 gpu <NULL>", [("a", 2), ("b", 3)]),
         ("a, b,", [("a", None), ("b", None)]),
         ("a slots=0\nb cpu=2", [("b", 2)]),

@@ -178,3 +178,29 @@ def test_in_a_jupyter_kernel(hosts):
     assert (error, failure) == (None, "JobFailed")
     assert "[node2:1] hello" in text
     assert "[0, 3]" in text
+
+
+def test_a_function_can_pickle_the_callers_classes_and_keeps_its_file_name(here):
+    found = output(here, """
+        import pickle
+        class Config: lr = 3
+        class Net: pass
+        def work(config): return pickle.loads(pickle.dumps([config, Net()]))[0].lr
+        def fails(): 1 / 0
+        try: launcher.run(work, {"lr": 1})
+        except launcher.LaunchError as error: refusal = str(error)
+        print(json.dumps([launcher.run(work, [Config()]).values, launcher.run(fails, check=False).verdict.at, refusal]))
+    """)  # fmt: skip
+    assert (found[0], found[1].partition(".py")[2], found[2][:19]) == ([3], ":11 in fails", "args must be a list")
+
+
+def test_a_prepare_function_is_redone_only_when_it_or_its_data_changes(here):
+    program = """
+        import launcher
+        SPLITS = {"names": {"train", "val", "test", os.environ["MORE"]}}
+        def prepare(): open("runs", "a").write(str(len(SPLITS)))
+        launcher.run(print, prepare=prepare, prepare_dir="cache")
+    """
+    for seed, (more, runs) in enumerate((("a", "1"), ("a", "1"), ("b", "11"))):
+        here.python(program, env={"MORE": more, "PYTHONHASHSEED": str(seed + 1)})
+        assert (here / "runs").read_text() == runs

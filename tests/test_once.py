@@ -73,3 +73,14 @@ def test_machines_that_share_the_folder_do_it_once(hosts, options, machines):
     lab = hosts(2)
     assert crowd(lab, options, on=("node1", "node1", "node2", "node2"))[0] == [0] * 4
     assert len(runs(lab)) == len(set(runs(lab))) == machines
+
+
+def test_lambdas_and_partials_are_told_apart(here):
+    here.script("""
+        import functools, launcher
+        def build(split): open("runs", "a").write(split + "\\n")
+        for split in "ab": launcher.once_per_machine(lambda: build(split), dir="cache")
+        for split in "cd": launcher.once_per_machine(functools.partial(build, split))
+    """)
+    here.launch("--nproc-per-node", 3, "train.py")
+    assert runs(here) == list("abcd")

@@ -145,3 +145,11 @@ def test_binding_on_two_sockets(tmp_path, monkeypatch):
     assert plan("exclusive") == plan("core-complex") == [[6, 14], [7, 15]]
     assert plan("cores") == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert plan("cores", [1, 3, 4, 5]) == [[1, 3], [4, 5]]
+
+
+def test_setup_may_activate_an_environment(here):
+    here.spawn(sys.executable, "-m", "venv", "--without-pip", "other").ends()
+    here.script("print(json.dumps([sys.prefix, os.umask(0)]))")
+    setup = ("--setup", "umask 027; source other/bin/activate")
+    assert here.launch(*setup, "train.py").said()[0] == [str(here / "other"), 0o027]
+    assert here.launch(*setup, "--python", sys.executable, "train.py").said()[0][0] == sys.prefix

@@ -68,6 +68,10 @@ def test_causes(here, script, status, kind, mentions):
     assert mentions in job.err[job.err.rindex("launch: ") :]
 
 
+def test_a_missing_module_to_run(here):
+    assert here.launch("-m", "nosuch", status=1).verdict["kind"] == "missing-module"
+
+
 def test_equal_failures_fold(hosts):
     lab = hosts(4)
     together = "touch(str(RANK))\nfor n in range(8): wait_for(str(n))\n"

@@ -34,8 +34,12 @@ def run(words: list[str]) -> int:
         commands = ("check", "torchrun", "deepspeed", "sbatch", "explain", "ps", "stacks", "stop")
         if script.startswith("python"):
             raise LaunchError(f"leave out {script}: launch starts the interpreter. --python picks another.")
+        if script in commands:
+            raise LaunchError(f"a command comes before its options: launch {script} ...")
         if hint := suggest(script, commands):
-            raise LaunchError(f"there is no script {script}.{hint} A command comes before its options.")
+            raise LaunchError(f"there is no script {script}.{hint}")
+    if script.endswith(".sh") and not line.options[0].keys() & {"module", "no_python"}:
+        raise LaunchError(f"{script} is no Python script. To run it directly: launch --no-python bash {script}")
     return _launch(build(script, line.args, line.options[0]))
 
 

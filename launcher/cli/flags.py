@@ -68,5 +68,7 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
             if not rest or (rest[0].replace("_", "-") in known and not passes_flags):
                 raise LaunchError(f"{written} needs a value: {written} {option.metavar}.")
             value = rest.pop(0)
+        if name in ("hosts", "hostfile", "include", "exclude") and name in found[number]:
+            raise LaunchError(f"{written} is given twice, and the first would be lost. Put all hosts in one.")
         found[number][name] = [*found[number].get(name, ()), value] if option.repeats else value
     return Line(found, rest[0] if rest else None, rest[1:])

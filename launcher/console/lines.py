@@ -58,6 +58,7 @@ class Lines:
             elif self._above and (self._redrawn or not self.partial):
                 self._draw(0)
                 self._above -= 1
+                self._redrawn = False
             else:
                 last = self.bars.pop(0, b"")
                 if last and not self._redrawn and last != self.partial:

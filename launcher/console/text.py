@@ -40,10 +40,11 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
 
 def _innermost(verdict: Verdict) -> list[str]:
     """Return the frames that end at the verdict's place, and the deepest one below it."""
-    lines = [line.strip() for line in (verdict.traceback or "").splitlines()]
-    frames = [re.sub(r'"[^"]*-packages/', '"', line)[:160] for line in lines if line.startswith('File "')]
-    name, _, number = (verdict.at or "").partition(" ")[0].rpartition(":")
-    place = max((n for n, frame in enumerate(frames) if f'{name}", line {number},' in frame), default=len(frames) - 1)
+    from ..diagnosis.tracebacks import clean, frame_of
+
+    lines = map(clean, (verdict.traceback or "").splitlines())
+    frames = [str(frame) for line in lines if (frame := frame_of(line))]
+    place = max((n for n, frame in enumerate(frames) if frame == verdict.at), default=len(frames) - 1)
     shown = frames[max(place - _TRACEBACK_ROWS + 3, 0) : place + 1]
     below = frames[place + 1 :]
     shown += below if len(below) < 3 else [f"... {len(below) - 1} more frames", below[-1]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
@@ -69,6 +70,8 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
     best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
     cut_off = [node for node in others if best not in reached[node]]
     fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
+    if given and re.match(r"localhost$|127\.|::1$", given):
+        fix = "On each host that address is the host itself. Leave out --master-addr."
     tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
     if len(cut_off) == len(others) > 1:
         why = replies[others[0]]["error"]

@@ -40,7 +40,8 @@ class Briefing:
         dialect = job.dialect
         self._forwarded = variables.forwarded(os.environ)
         self._common: Message = {
-            "type": "spec", "cwd": job.cwd, "python": job.python, "mode": job.mode, "setup": job.setup,
+            "type": "spec", "cwd": job.cwd, "mode": job.mode, "setup": job.setup,
+            "python": job.interpreter, "python_given": bool(job.python),
             "target": job.target if isinstance(job.target, str) else "",
             "args": [] if callable(job.target) else job.args,
             "env": job.settings, "preload": job.preload if job.target is not None else (),

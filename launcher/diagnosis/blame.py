@@ -162,14 +162,14 @@ def _verdict(
 def _aftermath(fates: Sequence[Fate], culprits: set[Fate]) -> str | None:
     rest = [fate for fate in fates if fate not in culprits]
     groups = {
-        "then lost their connection": [f for f in rest if f.cause and f.cause.blame == rules.PEER_GONE and culprits],
+        "then failed as victims": [f for f in rest if f.cause and f.cause.blame == rules.PEER_GONE and culprits],
         "timed out waiting": [f for f in rest if f.cause and f.cause.blame == rules.TIMED_OUT and culprits],
         "were stopped": [f for f in rest if not f.cause and not f.finished],
     }
     parts = []
     for what, members in groups.items():
         if members:
-            what = what if len(members) > 1 else what.replace("their", "its").replace("were", "was")
+            what = what if len(members) > 1 else what.replace("as victims", "as a victim").replace("were", "was")
             parts.append(f"{name_ranks(fate.rank for fate in members)} {what}")
     text = "; ".join(parts)
     return text[0].upper() + text[1:] + "." if text else None

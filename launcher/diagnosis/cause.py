@@ -141,6 +141,7 @@ def from_chain(chain: Chain, text: str, hints: list[str], evidence: Evidence, ho
     outward = chain.links[chain.links.index(root) :]
     frames = [frame for link in reversed(outward) for frame in link.frames]
     site = tracebacks.place(frames)
+    root.name = "ImportError" if root.name == "runpy._Error" else root.name  # from python -m
     said = shorten(f"{root.short_name}: {root.message}" if root.message else root.short_name)
     cause = Cause("python-exception", f"raised {root.short_name}", shorten(root.message), measured=True)
     cause = cause._replace(at=site and str(site), traceback=text.strip("\n"))

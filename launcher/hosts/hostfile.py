@@ -87,7 +87,7 @@ def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]
     opened = 0
     for number, raw in enumerate(lines, 1):
         kept = []
-        for piece in re.split(r"(/\*|\*/|#|//)", raw):
+        for piece in re.split(r"(/\*|\*/|#|//)", re.sub(r"\x1b\[[0-9;]*[mK]", "", raw)):
             if opened:
                 opened = 0 if piece == "*/" else opened
             elif piece in ("#", "//"):

@@ -44,5 +44,5 @@ def preamble(job: Job, settings: dict[str, str] | None = None) -> bytes:
         settings["LAUNCH_NODE_DIR"] = os.environ["LAUNCH_NODE_DIR"]
     program = files["node/home.py"] + f"\nboot({digest!r}, {files!r}, {settings!a})\n".encode()
     # The ranks' interpreter may exist only after --setup, so the agent takes any.
-    lines = [sys.executable, job.python if "/" in job.python else "", os.environ.get("LD_LIBRARY_PATH", "")]
+    lines = [sys.executable, job.interpreter if "/" in job.interpreter else "", os.environ.get("LD_LIBRARY_PATH", "")]
     return os.fsencode("".join(line.replace("\n", "") + "\n" for line in lines) + f"{len(program)}\n") + program

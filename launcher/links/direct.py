@@ -126,7 +126,7 @@ class Direct(Connector):
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
         else:
             self.on_failure(
-                link.index, ssh.explain(said, link.channel.noise.decode(errors="replace"), self._job.python)
+                link.index, ssh.explain(said, link.channel.noise.decode(errors="replace"), self._job.interpreter)
             )
 
     def drop(self, index: int) -> None:

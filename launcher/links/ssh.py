@@ -34,6 +34,7 @@ _COMPLAINTS = (
      "the connection timed out or found no route", "Check that it is up, and that no firewall blocks ssh."),
     (r"bad configuration option|bad owner or permissions|command-line(:| )line 0|unknown option|can't open user config",
      "ssh refused its settings: {last}", "Correct --ssh-option or ~/.ssh/config."),
+    (r"\[errno (2|13)\] [a-z ]+: '", "a key file cannot be read: {last}", "Correct IdentityFile, or --ssh-option."),
     (re.escape(NO_PYTHON.lower()), "no such Python: {python}", "Install it there, or name another with --python."),
     (r"syntaxerror|this python is too old|unknown option: -i",
      "its Python is older than 3.8", "Name a newer one with --python."),

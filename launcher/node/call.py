@@ -24,6 +24,7 @@ def call(payload_fd: int, value_fd: int) -> None:
     with open(f"/proc/self/fd/{payload_fd}", "rb") as payload:
         sys.path[:0] = pickle.load(payload)
         function, args = pickle.load(payload)
+    _furnish_main(function, args)
     try:
         value = function(*args)
     except Exception as error:
@@ -35,6 +36,14 @@ def call(payload_fd: int, value_fd: int) -> None:
     except Exception as error:
         raise TypeError(f"the function's return value cannot be pickled: {error}") from None
     send(body)
+
+
+def _furnish_main(function: Any, args: tuple[Any, ...]) -> None:
+    """Put the caller's classes and functions where plain pickle, and so torch.save, looks for them."""
+    used = [function, *args, *getattr(getattr(function, "func", function), "__globals__", {}).values()]
+    for value in (*used, *map(type, used)):
+        if getattr(value, "__module__", None) == "__main__" and isinstance(getattr(value, "__qualname__", None), str):
+            vars(sys.modules["__main__"]).setdefault(value.__qualname__, value)
 
 
 def _carried_cloudpickle() -> Any:

@@ -23,7 +23,7 @@ _SETUP = """
 IFS= read -r -d '' _launch_setup; IFS= read -r -d '' _launch_folder
 while IFS= read -r -d '' _launch_pair; do export "$_launch_pair" 2>/dev/null; done
 exec </dev/null; cd "$_launch_folder" && eval "$_launch_setup" || exit
-{ printf '%s\\0' "$(ulimit -n)" "$(ulimit -l)" "$(ulimit -s)"; command -p env -0; } >"/proc/self/fd/$0"
+{ printf '%s\\0' "$(ulimit -n)" "$(ulimit -l)" "$(ulimit -s)" "$(umask)"; command -p env -0; } >"/proc/self/fd/$0"
 """
 
 
@@ -36,17 +36,21 @@ def raise_limits() -> None:
                 resource.setrlimit(which_limit, (hard if hard < wanted else wanted, hard))
 
 
-def build(spec: Message, show: Callable[[bytes], object]) -> dict[str, str]:
+def build(spec: Message, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
+    """Return the environment, and the name of the ranks' interpreter."""
+    python = spec["python"]
     # Not os.environ, to which Python adds LC_CTYPE.
     with open("/proc/self/environ", "rb") as file:
         env = _parse(file.read().split(b"\0"))
     env.update(spec["forward"])
     env["PWD"] = spec["cwd"]
     if spec["setup"]:
-        env = _run_setup(spec["setup"], env, env if spec["inherits"] else spec["forward"], show)
+        before, env = env, _run_setup(spec["setup"], env, env if spec["inherits"] else spec["forward"], show)
+        activated = any(env.get(name, "") not in ("", before.get(name)) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
+        python = "python" if activated and not spec["python_given"] else python
     for name, value, expand in spec["env"]:
         env[name] = re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda m: env.get(m[1] or m[2], ""), value) if expand else value
-    return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}
+    return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}, python
 
 
 def which(program: str, env: dict[str, str]) -> str:
@@ -95,13 +99,16 @@ def _run_setup(
         argv = [which("bash", env) or "/bin/bash", "-l", "-c", _SETUP, str(result.fileno())]
         status, text = capture(argv, env, None, os.fsencode("\0".join(records) + "\0"), (result.fileno(),))
         fields = result.read().split(b"\0")
-    text = text.replace(f"{argv[-1]}: line 4: ", "")
+    text = re.sub(rf"(?m)^{argv[-1]}: (eval: )?line \d+: ", "", text)
     if text:
         show(os.fsencode(text.rstrip("\n") + "\n"))
-    if status or len(fields) < 4:
+    if not status and len(fields) < 5:
+        raise NodeError("--setup ended its shell, so its environment is lost", "Take the exit or exec out of it.")
+    if status:
         last = text.strip().splitlines()[-1][:200] if text.strip() else "it printed nothing"
         raise NodeError(f"--setup ended with status {status}: {last}", "Try it on that host, in `bash -l`.")
     for (limit, unit), value in zip(_LIMITS, fields):
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(limit, (int(value) * unit if value.isdigit() else -1, resource.getrlimit(limit)[1]))
-    return {**_parse(fields[3:]), "PWD": env["PWD"]}
+    os.umask(int(fields[3], 8))
+    return {**_parse(fields[4:]), "PWD": env["PWD"]}

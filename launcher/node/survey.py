@@ -54,12 +54,12 @@ class Site:
             cause = "no such folder" if isinstance(error, FileNotFoundError) else f"{error.strerror}".lower()
             raise NodeError(f"{cause}: {spec['cwd']}", "Copy or mount it there, or name another with --cwd.") from None
         environment.raise_limits()
-        self.env = environment.build(spec, show)
+        self.env, python = environment.build(spec, show)
         if spec["cwd_on_path"]:
             self.env["PYTHONPATH"] = ":".join(filter(None, (spec["cwd"], self.env.get("PYTHONPATH"))))
-        self.python = environment.which(spec["python"], self.env)
+        self.python = environment.which(python, self.env)
         if not self.python and spec["mode"] != "program":
-            raise NodeError(f"no such Python: {spec['python']}", "Install it there, or name another with --python.")
+            raise NodeError(f"no such Python: {python}", "Install it there, or name another with --python.")
         self._gpus = Gpus(self.env)
         self.devices: list[str] = []
         self.ranks = self._place_ranks()
@@ -140,7 +140,7 @@ class Site:
         versions.update({row[1]: row[2] for row in rows if len(row) == 3 and row[0] == "version"})
         found = versions["python"].split(".")[:2]
         if (status or len(found) < 2 or found in (["3", str(n)] for n in range(8))) and self.spec["mode"] != "program":
-            detail = "".join(text.strip().splitlines()[-1:])[:160]
+            detail = "".join(text.strip().splitlines()[-1:])[:160].replace("version python", "it is")
             raise NodeError(f"{self.python} is not a working Python 3.8+ ({detail})", "Name another with --python.")
         wanted = self.spec["pickled_by"]
         if wanted and ".".join(found) != wanted:

@@ -105,4 +105,5 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     os.write(fds["report"], f"pid {os.getpid()}\n\0".encode())
-    os.read(fds["report"], 1)
+    if not os.read(fds["report"], 1):
+        os._exit(1)  # the job was stopped meanwhile
