@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable
 
 from . import runs
+from .cautions import cautions
 from .console.console import Console
 from .console.logfiles import ensure_folder
 from .control.controller import Controller
 from .control.exchange import StopRequest
 from .control.frontend import Frontend
 from .control.remote import Switchboard
-from .diagnosis.hosts import low_disk
 from .errors import LaunchError
 from .events import Event, Finished, Notice
 from .job import Job
@@ -63,7 +62,8 @@ class Session:
         switchboard = Switchboard(frontend)
         try:
             try:
-                self._open()
+                for notice in cautions(self.job, self.plan):
+                    console.emit(notice)
                 result = frontend.run()
                 result = self._slurm.conclude(result) if self._slurm else result
                 if isinstance(frontend, Controller):
@@ -83,18 +83,6 @@ class Session:
             switchboard.close()
             console.close()
             self.loop.close()
-
-    def _open(self) -> None:
-        for note in self.job.dialect.notes:
-            self._console.emit(Notice(note))
-        words = self.job.prepare if isinstance(self.job.prepare, tuple) else ()
-        if unexpanded := [word for word in words if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word)]:
-            text = f"no shell runs --prepare, so it gets {unexpanded[0]} as written. To expand it, use bash -c"
-            self._console.emit(Notice(text, warning=True))
-        if self.job.log_dir:
-            space = os.statvfs(self.job.log_dir)
-            if space.f_blocks and (low := low_disk(self.job.log_dir, space.f_bavail * space.f_frsize)):
-                self._console.emit(Notice(f"{low.cause}, for the logs. {low.fix}", warning=True))
 
     def _drain(self) -> None:
         """Wait for a slow reader, as any program would, unless we were told to stop."""

@@ -153,6 +153,7 @@ def test_other_wordings(kind, message):
     )
 
 
+FRAME, PEER_GONE = "Traceback (most recent call last):", "RuntimeError: Connection closed by peer"
 RECOVERED = (
     'Traceback (most recent call last):\n  File "t.py", line 1, in f\ntorch.OutOfMemoryError: CUDA out of memory.\n'
     "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8\n"
@@ -164,6 +165,9 @@ RECOVERED = (
     [
         "",
         GRAPH_BREAK * 9,
+        "Sample: 'How do I fix RuntimeError: CUDA out of memory?'\nSyntaxError: 12\n",
+        f"Exception ignored in atexit callback\n{FRAME}\nOSError: [Errno 116] Stale file handle\n",
+        f"{FRAME}\nKeyError: 1\nWorker group FAILED. 2/3 attempts left; will restart worker group\n",
         RECOVERED,
         "WARNING: CUDA out of memory, skipping batch\nval_error: 0.1\nError rate 3%\n0 tests failed\n",
         'Exception ignored in: <function f>\nTraceback (most recent call last):\n  File "t.py", line 1, in f\n'
@@ -183,6 +187,27 @@ def test_a_recovered_oom_does_not_decide():
     assert logs.explain([RECOVERED + RECOVERED.partition("torch.")[0] + "KeyError: 1\n"]).summary.endswith(
         "KeyError: 1"
     )
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([f"alpha: {FRAME}", f"alpha: {PEER_GONE}", f"bravo: {FRAME}", "bravo: KeyError: 1"], ("python-exception",
+         "bravo", None)),
+        (["python3: can't open file 't.py': [Errno 2] No such file or directory"], ("missing-file", None, None)),
+        (["a.cu:1: block: [1,0,0], thread: [2,0,0] Assertion `i < n` failed.", FRAME,
+          "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED"], ("device-side-assert", None, None)),
+        ([FRAME, "RuntimeError: [Rank 0]: Ranks 2 failed to pass monitoredBarrier"], ("collective-timeout", None, 2)),
+        (["prterun noticed that process rank 3 with PID 1 on node b exited on", "signal 11 (x)."], ("native-crash",
+         "b", 3)),
+        (["n2: [launch.py:348:main] Process 41 exits successfully.", f"n1: {FRAME}", f"n1: {PEER_GONE}"],
+         ("rank-exited-early", "n2", None)),
+        (["srun: error: b: task 3: Out Of Memory"], ("host-oom", "b", None)),
+    ],
+)  # fmt: skip
+def test_what_other_launchers_say(lines, expected):
+    verdict = logs.explain(["\n".join(lines) + "\n"])
+    assert (verdict.kind, verdict.host, verdict.rank) == expected
 
 
 def test_slurms_own_endings():

@@ -88,8 +88,12 @@ def test_refusals_are_shown(slurm):
     lab = slurm()
     assert "invalid partition" in lab.command("sbatch", "--partition", "no", lab.script(""), status=2).err
     assert "one line" in lab.command("sbatch", "--job-name", "a\nb", "train.py", status=2).err
+    assert "Raise --time" in lab.command("sbatch", "--requeue", "--time", 1, "train.py", status=2).err
     assert "Nothing was submitted" in lab.command("sbatch", "nosuch.py", status=2).err
     assert lab.command("sbatch", "train.py").out.endswith(f"log: {lab.path}/slurm-1.out\n")
+    apart = lab.command("sbatch", "--wait", "--sbatch-option=--error=e%j", lab.script("sys.exit(3)", "t.py"), status=3)
+    assert "exited with status 3" in apart.out
+    assert "folder" in lab.command("sbatch", "--wait", "--sbatch-option=--output=no/x", "t.py", status=125).err
 
 
 @pytest.mark.parametrize(
@@ -109,6 +113,34 @@ def test_each_agent_gets_its_whole_node_whatever_the_tasks(slurm, shape):
         for rank in sorted(envs)
     ]
     assert found == [[f"node{rank // 2 + 1}", "0,1", "4"] for rank in range(4)]
+
+
+@pytest.mark.parametrize("shape", ["--gpus=3", "--ntasks=3 --gpus-per-task=1"])
+def test_uneven_gpus_are_all_used(slurm, shape):
+    lab = slurm()
+    envs = lab.spawn("salloc", "-N2", *shape.split(), LAUNCH, lab.script(SHOW_ENV)).ends().said()
+    assert sorted(env["CUDA_VISIBLE_DEVICES"] for env in envs.values()) == ["0", "0,1", "0,1"]
+    assert "not on the allocation" in lab.spawn("salloc", "-N2", LAUNCH, "torchrun", "train.py").ends().err
+
+
+@pytest.mark.parametrize(
+    ("action", "number", "kind"), [("scancel --signal=USR1 1", 10, "requeued"), ("scancel 1", 15, "cancelled")]
+)
+def test_under_srun_each_rank_gets_one_signal(slurm, action, number, kind):
+    lab = slurm()
+    lab.script(
+        "for n in (10, 15): signal.signal(n, lambda n, _: (print('got', n), time.sleep(2), sys.exit()))\n" + IDLE
+    )
+    lab.write("job", "#!/bin/sh\nsrun launch --requeue train.py")
+    lab.sh("head", "sbatch -N2 --requeue --output=log job")
+
+    def log():
+        return (lab / "log").read_text() if (lab / "log").exists() else ""
+
+    wait_until(lambda: log().count("] up") == 2, log)
+    lab.sh("head", action)
+    wait_until(lambda: f"kind      {kind}" in log(), log)
+    assert re.findall(r"got (\d+)", log()) == [str(number)] * 2
 
 
 def test_srun_launch_is_one_job(slurm):

@@ -73,6 +73,15 @@ def test_a_lost_host_is_named_and_ends_its_own_ranks(hosts, what):
     lab.assert_clean()
 
 
+def test_a_host_that_cannot_confirm_a_stop_is_named(hosts):
+    lab = hosts(2)
+    job = lab.start("--hosts", "node[1-2]", "--node-timeout", "1h", lab.script(IDLE)).sees("] up", 2)
+    lab.control("cut", "node2")
+    job.signal(signal.SIGINT)
+    job.sees("stopping").signal(signal.SIGINT)
+    assert job.ends(130).verdict["evidence"][0].startswith("node2 did not confirm the stop")
+
+
 def test_another_job_is_not_touched(here):
     other = here.start(here.script(UNRULY)).sees("] up", 2)
     before = here.processes()

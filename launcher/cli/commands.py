@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 
@@ -32,8 +33,6 @@ def run(words: list[str]) -> int:
     script = _script(line)
     if not (line.options[0].keys() & {"module", "no_python"} or os.path.exists(script) or "." in script):
         commands = ("check", "torchrun", "deepspeed", "sbatch", "explain", "ps", "stacks", "stop")
-        if script.startswith("python"):
-            raise LaunchError(f"leave out {script}: launch starts the interpreter. --python picks another.")
         if script in commands:
             raise LaunchError(f"a command comes before its options: launch {script} ...")
         if hint := suggest(script, commands):
@@ -94,9 +93,10 @@ def sbatch(words: list[str]) -> int:
     job_id = batch.submit(composed)
     waiting = "wait" in line.options[1]
     try:
-        log = follow.log_path(job_id, follow.describe(job_id))
+        logs = follow.log_paths(job_id, follow.describe(job_id))
+        log = ", ".join(logs)
         print(f"Submitted batch job {job_id}\nlog: {log}", file=sys.stderr if waiting else sys.stdout, flush=True)
-        return follow.follow(job_id, log) if waiting else 0
+        return follow.follow(job_id, logs) if waiting else 0
     except KeyboardInterrupt:
         print(f"\nlaunch: detached, and job {job_id} goes on. To end it: scancel {job_id}", file=sys.stderr)
         return 130
@@ -105,6 +105,11 @@ def sbatch(words: list[str]) -> int:
 def _script(line: flags.Line) -> str:
     if line.script is None:
         raise LaunchError("there is no script to run. Usage: launch [OPTIONS] SCRIPT [ARGS...]")
+    if not (any(each.keys() & {"module", "no_python"} for each in line.options) or os.path.exists(line.script)):
+        if re.fullmatch(r"python[\d.]*", line.script):
+            raise LaunchError(f"leave out {line.script}: launch starts the interpreter. --python picks another.")
+        if line.script in ("torchrun", "deepspeed"):
+            raise LaunchError(f"{line.script} goes straight after launch. With launch sbatch, leave it out.")
     return line.script
 
 

@@ -42,8 +42,9 @@ def _innermost(verdict: Verdict) -> list[str]:
     """Return the frames that end at the verdict's place, and the deepest one below it."""
     from ..diagnosis.tracebacks import clean, frame_of
 
-    lines = map(clean, (verdict.traceback or "").splitlines())
-    frames = [str(frame) for line in lines if (frame := frame_of(line))]
+    blocks = (map(clean, block.splitlines()) for block in (verdict.traceback or "").split("Traceback (most"))
+    chain = [[str(frame) for line in lines if (frame := frame_of(line))] for lines in blocks]
+    frames = next((each for each in chain if verdict.at in each), chain[-1])
     place = max((n for n, frame in enumerate(frames) if frame == verdict.at), default=len(frames) - 1)
     shown = frames[max(place - _TRACEBACK_ROWS + 3, 0) : place + 1]
     below = frames[place + 1 :]

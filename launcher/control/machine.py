@@ -45,7 +45,7 @@ class Machine:
         self._ports: list[int] = []
         self._fenced_until = 0.0
         self._hurry = False
-        self._unkillable: list[str] = []
+        self._leftovers: list[str] = []
         self._notes: set[str] = set()
         self._life = self._live()
 
@@ -135,8 +135,8 @@ class Machine:
             if self.stage == "prepare":
                 yield from self._clear(self._grace())
             verdict = self._interrupted()
-        if self._unkillable and verdict:
-            verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, *self._unkillable])
+        if self._leftovers and verdict:
+            verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, *self._leftovers])
         ranks = self._attempt.results(verdict) if self._attempt else []
         exit_code = (verdict.exit_code or 1) if verdict else 0
         return Result(self._run_id, exit_code, self._attempts, verdict, self._history, ranks)
@@ -226,8 +226,9 @@ class Machine:
                 min(job.grace, job.requeue_before / 8, 2) if self.exchange.stop is stop else self._grace()
             )
             return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
-        if stop.signal == signal.SIGINT and not self._hurry:
-            self.exchange.say(f"stopping; ranks have {show_duration(self._grace())} to exit. Ctrl-C again kills them.")
+        if stop.signal != signal.SIGPIPE and not self._hurry:
+            again = ". Ctrl-C again kills them." if stop.signal == signal.SIGINT else ""
+            self.exchange.say(f"stopping; ranks have {show_duration(self._grace())} to exit{again}")
         number = stop.signal if stop.signal in job.dialect.stop_signals else signal.SIGTERM
         yield from self._clear(self._grace(), number=number)
         return self._interrupted()
@@ -246,20 +247,27 @@ class Machine:
             return {"type": "stop", "grace": seconds, "signal": int(number), "spare": own}
 
         replies = exchange.expect({node: order(node, grace) for node in self.roster.active}, "idle")
+        asked = list(exchange.pending)
         limit = grace + self._job.node_timeout + 30
         yield from exchange.until(lambda: not exchange.pending or self._hurry, limit, stoppable=False)
         if self._hurry and exchange.pending:
             for node in exchange.pending:
                 exchange.send(node, "stop", grace=0, signal=int(signal.SIGKILL), spare=[])
-            yield from exchange.until(lambda: not exchange.pending, 12, stoppable=False)
+            yield from exchange.until(lambda: not exchange.pending, 3, stoppable=False)
         for node in list(exchange.pending):
             self.lose(node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now)
+        if silent := [node.label for node in asked if node not in replies]:
+            within = show_duration(self._job.node_timeout + FENCE)
+            self._leftovers.append(
+                f"{fold(silent)} did not confirm the stop; if alive, it ends its ranks within {within}"
+            )
+            exchange.say(self._leftovers[-1], warning=True)
         for node, reply in replies.items():
             if pids := reply["survivors"]:
                 cause = f"pid {', '.join(map(str, pids[:8]))} cannot be killed, and may still hold a GPU"
                 node.problem = node.problem or Problem("check-failed", cause, "Look for a hung driver or mount there.")
-                self._unkillable.append(f"on {node.label}, {cause}")
-                exchange.say(self._unkillable[-1], warning=True)
+                self._leftovers.append(f"on {node.label}, {cause}")
+                exchange.say(self._leftovers[-1], warning=True)
 
     def _may_restart(self) -> bool:
         troubled = self.roster.troubled()

@@ -80,6 +80,7 @@ class Peer(Frontend):
 
     def relay(self, number: int) -> None:
         """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
+        self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
     def status(self) -> Message:
         return {"stage": self._stage, "hosts": self._host.label, "ranks": 0}

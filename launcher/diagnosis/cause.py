@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..values import show_size, signal_name
@@ -15,6 +15,7 @@ from .tracebacks import Chain
 
 Evidence = Mapping[str, Any]
 
+_BLAME_ORDER = (rules.OWN, rules.DOUBTFUL, rules.TIMED_OUT, rules.PEER_GONE)
 _FULL = 1 << 20  # free bytes below which a file system counts as full
 _BY_SIGNAL: dict[int, str] = {
     signal.SIGBUS: "sigbus", signal.SIGKILL: "host-oom", signal.SIGILL: "illegal-instruction",
@@ -35,10 +36,10 @@ HARMLESS = re.compile(
 )
 HINT = re.compile(r"NCCL WARN (?!Failed to open libib)|\] Assertion|Xid|Unexpected bus error")
 _PROGRESS = re.compile(r"(?i)\b(step|epoch|iter|iteration|loss|batch)\b.{0,12}\d|\dit/s|\ds/it")
-_COMPLETE = re.compile(r"(?i)(training|run|job) (is )?(complete|finished|done)|^(done|finished)\b|exits successfully")
+_COMPLETE = re.compile(r"(?i)(training|run|job) (is )?(complete|finished|done)|^(done|finished)\b|'train_runtime'")
 _FATAL = re.compile(
     r"(?i)error|^\[?[EF] ?\d{3,8} |^\[[EF] |what\(\):|fatal|failed|fault|abort|terminate called|watchdog|xid"
-    r"|no module named|no space left|illegal instruction|out of memory|corrupt|\(\): invalid"
+    r"|errno|no module named|no space left|illegal instruction|out of memory|corrupt|\(\): invalid"
 )
 _LOGGING_FRAME = re.compile(
     r"google::|absl::|c10::(Error|detail)|\b_?Py|__libc|_start\b|\(unknown\)|<unknown|abort|raise"
@@ -136,7 +137,9 @@ def _ruled(cause: Cause, rule: Rule, *evidence: str) -> Cause:
     )
 
 
-def from_chain(chain: Chain, text: str, hints: list[str], evidence: Evidence, host: str) -> Cause:
+def from_chain(
+    chain: Chain, text: str, hints: list[str], evidence: Evidence, host: str, further: Sequence[str] = ()
+) -> Cause:
     root = chain.root()
     outward = chain.links[chain.links.index(root) :]
     frames = [frame for link in reversed(outward) for frame in link.frames]
@@ -157,8 +160,11 @@ def from_chain(chain: Chain, text: str, hints: list[str], evidence: Evidence, ho
     if found and found[0].kind == "native-crash":
         found = None  # a message that merely quotes a failed check
     vague = "exited unexpectedly" in root.message or re.search(r"CU(BLAS|DNN)_STATUS|CUDA error", root.message)
-    if (found[0].kind == "nccl-error" if found else vague) and (hinted := rules.match("\n".join(hints[-8:]))):
-        found = hinted
+    if found and found[0].kind == "nccl-error":
+        found = rules.match("\n".join([*hints[-8:], *further])) or found
+    elif vague and (hinted := rules.match("\n".join(hints[-8:]))):
+        # After a failed assertion, cuBLAS reports any error at all.
+        found = hinted if not found or hinted[0].kind == "device-side-assert" else found
     if found:
         rule, line = found
         extra = [] if root.message[:60] in line else [shorten(line)]
@@ -255,16 +261,19 @@ def from_output(
     if at_once:
         start = max([start, *[number for number, line in enumerate(lines) if line.strip()][-5:-4]])
     chains = [chain for chain in tracebacks.parse(lines) if chain.span[1] >= start]
-    victim = None
-    for chain in chains[-1:] if outlived else chains:
-        cause = from_chain(chain, "\n".join(lines[chain.span[0] : chain.span[1] + 1]), hints, evidence, host)
-        if not cause.is_victim:
-            return cause
-        victim = victim or cause
-    found = _fatal_line(lines[start:])
-    if found and not (victim and (found[0].blame != rules.OWN or found[0].kind == "native-crash")):
-        return _ruled(Cause("", "failed"), found[0], *found[1])
-    return victim
+    noise = {chain.span[1] for chain in chains if chain.is_noise}
+    causes = []
+    for chain in [chain for chain in chains if not chain.is_noise][-1 if outlived else 0 :]:
+        first, last = chain.span
+        # Another rank's line may have cut NCCL's "Last error" off from its message.
+        further = [line for line in lines[last + 1 : last + 13] if not (line.startswith(" ") or HARMLESS.search(line))]
+        causes.append(from_chain(chain, "\n".join(lines[first : last + 1]), hints, evidence, host, further))
+        if causes[-1].blame == rules.OWN:
+            return causes[-1]
+    found = _fatal_line([line for number, line in enumerate(lines) if number >= start and number not in noise])
+    if found and not (causes and found[0].blame == rules.DOUBTFUL):
+        causes.append(_ruled(Cause("", "failed"), found[0], *found[1]))
+    return min(causes, key=lambda cause: _BLAME_ORDER.index(cause.blame), default=None)
 
 
 def _last_progress(lines: list[str]) -> int:
@@ -283,15 +292,19 @@ def _fatal_line(lines: list[str]) -> tuple[Rule, list[str]] | None:
     """Find the most telling error outside any traceback, with the native frames under it."""
     found = []
     for line, number in {line: number for number, line in reversed(list(enumerate(lines)))}.items():
-        telling = _FATAL.search(line) and not (HARMLESS.search(line[:200]) or HINT.search(line) or line[:4].isspace())
-        if telling and (match := rules.match(line)):
+        sign = _FATAL.search(line)
+        if not sign or HARMLESS.search(line[:200]) or HINT.search(line) or line[:4].isspace():
+            continue
+        quoted = len(re.findall(r"(?<!\w)['\"]|['\"](?!\w)", line[: sign.start()])) % 2
+        if not quoted and (match := rules.match(line)):
             rule = match[0]
             vague = rule.blame != rules.OWN or "terminate called" in line  # which also ends every time-out
             found.append((vague, rules.RULES.index(rule), number))
     if not found:
         return None
-    _, index, number = min(found)
+    vague, index, number = min(found)
     rule, after = rules.RULES[index], lines[number + 1 : number + 40]
+    rule = rule._replace(blame=rules.DOUBTFUL) if vague and rule.blame == rules.OWN else rule
     frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
     useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
     detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]

@@ -8,18 +8,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .cause import HINT, Cause, from_output
-from .transcript import Exit, Source, exit_record, lines_of, split_prefix
+from .transcript import Exit, Source, exit_record, lines_of, pdsh_hosts, split_prefix
 
 # Text without one of these is skipped a block at a time.
 _TRIGGERS = (
     "traceback (", "error", "exception", "fail", "fatal", "signal", "exit", "kill", "fault", "abort", "watchdog",
     "nccl warn", "launch: ", "illegal", "assertion", "no module", "no space", "out of memory", "terminate", "xid",
-    "cancelled", "corrupt", "): invalid", "interrupt", "root cause", "timeout", "process name: ",
+    "cancelled", "corrupt", "): invalid", "interrupt", "root cause", "timeout", "process name: ", "errno",
+    "worker group",
 )  # fmt: skip
 _TRIGGER = re.compile("|".join(map(re.escape, _TRIGGERS)))
 # torch logs whole tracebacks as warnings, for graph breaks. A long line may be many that lost their breaks.
 _CHATTER = re.compile(
-    r"\n(?:[^\s]{1,80} {0,2}){0,2}?\[?[WIV]\d{3,4} \d\d:(?![^\n]{0,200}death signal)[^\n]{0,1000}(?=\n)"
+    r"\n(?:[^\s]{1,80} {0,2}){0,2}?\[?[WIV]\d{3,4} \d\d:(?![^\n]{0,200}(?:death signal|orker group))[^\n]{0,1000}(?=\n)"
 )
 _WARNING = re.compile(r"\[?[WIV] ?\d{3,8} \d\d:")
 _LAUNCHERS = re.compile(r"ChildFailedError|SignalException")
@@ -47,6 +48,8 @@ class Scanner:
         self.exits: list[Exit] = []
         self.own: list[str] = []  # this launcher's last verdict, if the log has one
         self.succeeded = False
+        self.timed_out: set[int] = set()
+        self._hosts: set[str] = set()
         self._candidate: list[str] = []
         self._episodes: dict[Source, _Episode] = {}
         self._hints: deque[str] = deque(maxlen=8)
@@ -58,11 +61,13 @@ class Scanner:
         lowered = block.lower()
         if self._count >= self._watch_until and not any(word in lowered for word in _TRIGGERS):
             return
+        if len(self._hosts) < _KEPT:
+            self._hosts |= pdsh_hosts(block)
         for line in lines_of(block):
             self._count += 1
             triggered = _TRIGGER.search(line.lower()) is not None
             if triggered or self._count <= self._watch_until:
-                self._line(*split_prefix(line), triggered)
+                self._line(*split_prefix(line, self._hosts), triggered)
 
     def finish(self) -> None:
         for source in list(self._episodes):
@@ -79,8 +84,12 @@ class Scanner:
             return
         if triggered:
             self._watch_until = self._count + 2000
+            if re.search(r"will restart worker group|worker group successfully finished", line):
+                self._forget()
+            if len(self.timed_out) < _KEPT and (late := re.search(r"Rank (\d{1,7})\] Watchdog caught", line)):
+                self.timed_out.add(int(late[1]))
         if triggered and (record := exit_record(line, source.host, self._recent)):
-            self.exits += [record] * (len(self.exits) < _KEPT)
+            self.exits += [record._replace(order=self._count)] * (len(self.exits) < _KEPT)
             self._recent.clear()
             return
         self._recent.append(line)
@@ -105,14 +114,18 @@ class Scanner:
         elif self._held > _HELD_LINES:
             self._close(next(iter(self._episodes)))
 
+    def _forget(self) -> None:
+        """What came before belongs to an earlier attempt."""
+        self.own, self.exits, self.incidents, self._episodes, self._held = [], [], {}, {}, 0
+        self.survived.clear()
+        self.timed_out.clear()
+
     def _own_line(self, line: str) -> None:
         if line.startswith("launch: "):
             self._own_until = 0
             if re.match(r"launch: (starting|restarting|(all \d+ ranks|both ranks|the rank) finished)", line):
-                # What came before belongs to an earlier attempt.
                 self.succeeded = "finished" in line
-                self.own, self.exits, self.incidents, self._episodes, self._held = [], [], {}, {}, 0
-                self.survived.clear()
+                self._forget()
             elif not line.startswith("launch: warning"):
                 self._candidate = [line[8:]]
                 self._own_until = self._watch_until = self._count + 60

@@ -33,11 +33,13 @@ def explain(blocks: Iterable[str]) -> Verdict | None:
         incidents = [each._replace(source=_task_as_rank(each.source)) for each in incidents]
         exits = [each._replace(source=_task_as_rank(each.source)) for each in exits]
     if ending := next((each for each in exits if each.kind and each.kind != "cancelled"), None):
-        return _scheduled(ending)
+        return _scheduled(next((each for each in exits if each.kind == ending.kind and each.source.host), ending))
     real = [each for each in exits if each.returncode not in _TOLD_TO_STOP]
     if not incidents and real and not signal_of(real[0].returncode):
         incidents = scanner.last_survived()
-    return _from_errors(incidents, real) or _from_endings(real, exits, interrupted=bool(incidents))
+    victims = [each for each in incidents if each.cause.is_victim]
+    verdict = _from_errors(incidents, real) or _from_victims(victims, exits, scanner.timed_out)
+    return verdict or _from_endings(real, exits, interrupted=bool(incidents))
 
 
 def _task_as_rank(source: Source) -> Source:
@@ -61,21 +63,39 @@ def _from_errors(incidents: list[Incident], exits: list[Exit]) -> Verdict | None
         fatal = _by_status(crash)
         detail = next((each.cause.evidence for each in own if each.cause.kind == fatal.kind), ())
         return _verdict(fatal._replace(evidence=(*fatal.evidence, *detail)), [], _fullest(crash, exits))
-    if cause:
+    # An abort with no reason given is also how a victim ends.
+    if cause and not (cause.blame != rules.OWN and cause.kind == "native-crash" and len(own) < len(incidents)):
         alike = [each.source for each in own if each.cause.signature == cause.signature]
         host, rank, _ = alike[0]
         same = [each for each in exits if host in (None, each.source.host) or each.source.host is None]
         same = [each for each in same if rank in (None, each.source.rank) or each.source.rank is None]
         return _verdict(cause, alike, _fullest(same[0], same) if same else None)
-    victim = min((each for each in incidents if each.cause.is_victim), key=lambda each: each.cause.kind, default=None)
-    if not victim:
+    return None
+
+
+def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int]) -> Verdict | None:
+    if not victims:
         return None
-    cause, rank = victim.cause, victim.source.rank
+    first = min(victims, key=lambda each: each.cause.blame != rules.TIMED_OUT)
+    cause, complained = first.cause, timed_out | {each.source.rank for each in victims}
+    for record in exits:
+        if record.early and (record.order < first.order or "improperly" in record.line):
+            early = rules.named("rank-exited-early")
+            lines = (shorten(record.line), *cause.evidence)
+            return _verdict(Cause(early.kind, "exited", early.cause, evidence=lines, advice=(early.fix,)), [], record)
+        unexplained = record.root and record.source.rank not in complained and None not in complained
+        if unexplained and record.returncode not in _TOLD_TO_STOP and cause.blame == rules.PEER_GONE:
+            return _verdict(_by_status(record), [], record)
+    if named := re.search(r"Ranks? (\d[\d, ]{0,999}) failed to pass monitoredBarrier", " ".join(cause.evidence)):
+        absent = [Source(rank=int(rank)) for rank in re.findall(r"\d{1,7}", named[1])]
+        return _verdict(cause._replace(what="never arrived", at=None), absent, None)
+    ranks = sorted(timed_out) or sorted(each.source.rank for each in victims if each.source.rank is not None)
     what = "timed out in a collective" if cause.blame == rules.TIMED_OUT else "lost a peer"
-    summary = f"{'a rank' if rank is None else f'rank {rank}'} {what}, and the log does not show the culprit"
+    summary = f"{name_ranks(set(ranks)) if ranks else 'a rank'} {what}, and the log does not show the culprit"
+    silent = set(range(max(timed_out))) - timed_out if timed_out and max(timed_out) < 2 * len(timed_out) - 1 else ()
     return Verdict(
-        cause.kind, summary, "train", at=cause.at, evidence=list(cause.evidence), advice=list(cause.advice),
-        traceback=cause.traceback,
+        cause.kind, summary, "train", at=cause.at, advice=list(cause.advice), traceback=cause.traceback,
+        evidence=[*cause.evidence, *[f"{name_ranks(silent)} did not time out: look there first"] * bool(silent)],
     )  # fmt: skip
 
 

@@ -16,7 +16,10 @@ _OBVIOUS = re.compile(_NAME % (r"(?!Error\b|nccl)" + _ENDINGS))
 _PLAUSIBLE = re.compile(_NAME % r"(?!Warning|Note|Error|Info|Epoch|Step|Loss)_?[A-Z][a-z]\w{0,80}|(?<=\.)\w{1,80}")
 _ANY = re.compile(_NAME % r"[^\W\d]\w{0,80}")
 _NOISE = re.compile(r"Exception (ignored|in thread)|Error in (atexit|sys\.excepthook)|--- Logging error")
-_WRAPPER = re.compile(r"raised:\s*$|terminated with the following error|Caught \w+ in |^\w{1,80}(Error|Exception): ")
+_WRAPPER = re.compile(
+    r"raised:\s*$|sub-exceptions?\)|terminated with the following error|Caught \w+ in |"
+    r"^\w{1,80}(Error|Exception): "
+)
 # Code catches these to try something else, so a later error is the real one.
 _ROUTINE = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError", "ImportError", "ModuleNotFoundError"}
 _CLEAN_UP = re.compile(r"destroy|__exit__|close|clean_?up|teardown|shutdown|finali[sz]e|finish|barrier")
@@ -60,6 +63,13 @@ class Chain(NamedTuple):
 
     links: list[Raised]
     span: list[int]
+    ignored: bool = False  # Python printed it and went on
+
+    @property
+    def is_noise(self) -> bool:
+        first = self.links[0]
+        tidying = bool(first.frames) and first.frames[0].function == "_run_finalizers"
+        return self.ignored or tidying or (self.span[0] == self.span[1] and first.message.isdigit())  # that is a tally
 
     def root(self) -> Raised:
         for link, outer in zip(self.links, self.links[1:], strict=False):
@@ -99,9 +109,8 @@ def parse(lines: list[str], exact: bool = False) -> list[Chain]:
     def begin(number: int, inner: bool) -> Raised:
         nonlocal chain, link, ignored
         if not (link or (chain.links and (inner or exact))):
-            chain = Chain([], [number, number])
-            if not ignored:
-                chains.append(chain)
+            chain = Chain([], [number, number], ignored)
+            chains.append(chain)
         raised = Raised(handling=link == "context")
         chain.links.insert(0 if inner and not link else len(chain.links), raised)
         link, ignored = "", False
@@ -118,11 +127,8 @@ def parse(lines: list[str], exact: bool = False) -> list[Chain]:
             link = "context" if text.startswith("During") else "cause"
         elif _NOISE.match(text) and not exact:
             current, ignored = None, True
-        elif (frame := frame_of(line)) and (opened or link or (current is None and ", in " not in line + " in ")):
-            current = current if current and opened else begin(number, False)
-            current.frames.append(frame)
-        elif current is None and frame and not frame.function:  # a SyntaxError has no heading
-            current = begin(number, False)
+        elif (frame := frame_of(line)) and (opened or link or (current is None and not frame.function)):
+            current = current if current and opened else begin(number, False)  # a SyntaxError has no heading
             current.frames.append(frame)
         elif opened or current is None or (not exact and not wraps) or (wraps and "raised:" in current.lines[-1]):
             flush = not line.startswith(" ")
@@ -137,5 +143,5 @@ def parse(lines: list[str], exact: bool = False) -> list[Chain]:
                 current.lines.append(line)
         else:
             current.lines.append(line)
-    named = (Chain([link for link in each.links if link.name], each.span) for each in chains)
+    named = (each._replace(links=[link for link in each.links if link.name]) for each in chains)
     return [each for each in named if each.links]

@@ -17,7 +17,7 @@ from ..node.channel import Channel
 from ..node.loop import Loop
 
 PARTING = 6.0  # how long an agent may take to clean up and close its link
-LOST_FIX = "Check that host and its network. With spare hosts and --max-restarts, launch carries on without it."
+LOST_FIX = "Check that host and its network. To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
 
 
 class Arrival(NamedTuple):

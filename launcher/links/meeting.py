@@ -113,7 +113,7 @@ class Reception(Connector):
         cause = f"it never arrived at {self._meeting.address}:{self._meeting.port} in {show_duration(seconds)}{refused}"
         absent, self._absent = self._absent, {}
         for index in absent:
-            fix = "Start the same command on it, and check that it can reach that port. Or raise --connect-timeout."
+            fix = "Start the command on it, with a node rank of its own, and check that it can reach that port."
             self.on_failure(index, Problem("host-unreachable", cause, fix))
 
     def drop(self, index: int) -> None:

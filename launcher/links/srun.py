@@ -27,6 +27,10 @@ from .connector import PARTING, Arrival, Carrier, Connector
 from .door import Admit, Door
 
 _TIMEOUT = 300.0  # a prolog may run first
+_OPTIONS = (
+    "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all",
+    "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/",
+)  # fmt: skip
 # srun reads these as options, and they describe the user's tasks, not our one for each node.
 _TASK_SHAPE = re.compile(
     r"SLURM_(NTASKS|NPROCS|TASKS_PER|CPUS_PER_TASK|TRES_(PER_TASK|BIND)|GPUS|GPU_BIND|CPU_BIND|MEM_BIND|DISTRIBUTION"
@@ -41,35 +45,28 @@ class Srun(Connector):
         self._channels: dict[int, Channel] = {}
         self._wanted: set[int] = set()
         self._gone: dict[int, Problem] = {}
-        token, gpus = os.urandom(32).hex(), allocation.gpu_options(os.environ)
+        token = os.urandom(32).hex()
         self._door = Door(loop, network.bind(0), token, self._judge)
         env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
         # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
-        count = len(plan.hosts)
-        argv = [
-            "srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1",
-            f"--nodelist={','.join(self._indexes)}",
-            "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all", "--no-kill",
-            "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/",
-            *gpus, "sh", "-c", bundle.REMOTE_SCRIPT,
-        ]  # fmt: skip
-        try:
-            self._srun = Carrier(loop, argv, env)
-        except OSError as error:
-            self._door.close()
-            raise LaunchError(
-                f"cannot run srun inside this Slurm job: {error.strerror}. Name hosts with --hosts."
-            ) from None
         dial = json.dumps({"host": socket.gethostname(), "port": self._door.port, "token": token})
-        self._stdio = Channel(loop, self._srun.fd, self._srun.fd, await_marker=True)
-        self._stdio.write(bundle.preamble(job, {"LAUNCH_DIAL": dial}))
+        self._steps: dict[Carrier, Channel] = {}
+        for names, gpus in allocation.steps_for(list(self._indexes), os.environ):
+            size = (f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}")
+            try:
+                srun = Carrier(loop, ["srun", *size, *gpus, *_OPTIONS, "sh", "-c", bundle.REMOTE_SCRIPT], env)
+            except OSError as error:
+                self._door.close()
+                raise LaunchError(f"cannot run srun in this Slurm job: {error.strerror}. Use --hosts.") from None
+            self._steps[srun] = Channel(loop, srun.fd, srun.fd, await_marker=True)
+            self._steps[srun].write(bundle.preamble(job, {"LAUNCH_DIAL": dial}))
         self._deadline = loop.now + (job.connect_timeout or _TIMEOUT)
         loop.every(0.25, self._look_for_failures)
 
     @property
     def scheduler_said(self) -> str:
-        return self._srun.said
+        return "\n".join(srun.said for srun in self._steps)
 
     def open(self, index: int) -> None:
         self._wanted.add(index)
@@ -100,13 +97,15 @@ class Srun(Connector):
     def _look_for_failures(self) -> None:
         if len(self._channels.keys() | self._gone.keys()) == len(self._indexes):
             return
-        said = self._srun.said
+        said = self.scheduler_said
         failed = {name for names in re.findall(r"srun: error: (\S+): tasks? \d", said) for name in expand(names)}
         lines = [line for line in said.splitlines() if line.strip()]
         useful = (
-            [line for line in lines if not re.search(r": tasks? \d", line)] or lines or ["it did not dial back in time"]
+            [line for line in lines if not re.search(r": tasks? \d|support for cpu binding", line)]
+            or lines
+            or ["it did not dial back in time"]
         )
-        over = self._srun.ended or self._loop.now > self._deadline
+        over = any(srun.ended for srun in self._steps) or self._loop.now > self._deadline
         for name, index in self._indexes.items():
             if (over or name in failed) and index not in self._channels and index not in self._gone:
                 fix = "Check that `srun hostname` works here, and that the nodes can connect to this host."
@@ -124,8 +123,10 @@ class Srun(Connector):
             else:
                 channel.close()
         self._loop.every(0.01, lambda: None)  # a process's exit does not wake the loop
-        self._loop.run_until(lambda: self._srun.ended, PARTING if len(self._channels) == len(self._indexes) else 1)
-        for channel in (self._stdio, *self._channels.values()):
+        patience = PARTING if len(self._channels) == len(self._indexes) else 1
+        self._loop.run_until(lambda: all(srun.ended for srun in self._steps), patience)
+        for channel in (*self._steps.values(), *self._channels.values()):
             channel.close()
-        self._srun.end(signal.SIGTERM)  # which makes it kill the step
-        self._srun.end()
+        for srun in self._steps:
+            srun.end(signal.SIGTERM)  # which makes it kill the step
+            srun.end()

@@ -264,10 +264,17 @@ class Agent:
     def _on_stop(self, grace: float, signal: int, spare: list[int]) -> None:
         if self._preparer:
             self._preparer.cancel()
-        if self._site:
-            self._crew.stop(lambda survivors: self._post.send("idle", survivors=survivors), grace, signal, spare)
+
+        def idle(survivors: list[int]) -> None:
+            self._post.send("idle", survivors=survivors)
+
+        if not self._site:
+            idle([])
+        elif self._spec["scheduled"] and grace > 1 and self._crew.running() and not self._crew.already_told:
+            # Slurm's own SIGTERM may still be on its way, and a rank must not get two.
+            self._loop.later(0.5, lambda: self._crew.stop(idle, grace - 0.5, signal, spare))
         else:
-            self._post.send("idle", survivors=[])
+            self._crew.stop(idle, grace, signal, spare)
 
     def _feed(self, data: bytes) -> None:
         """Pass the launcher's stdin to the debugged rank, one piece at a time. An empty piece is its end."""

@@ -38,15 +38,20 @@ def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout + done.stderr
 
 
-def gpu_options(environ: Mapping[str, str]) -> list[str]:
-    """A step inherits the job's --gpus-per-task, and our one task would get only that many."""
-    if "SLURM_GPUS_PER_TASK" not in environ:
-        return []
-    shown = scontrol("--details", "show", "job", environ["SLURM_JOB_ID"], timeout=30)[1]
-    counts = set(re.findall(r"^ +Nodes=.* GRES=.*?gpu(?::[^:(]+)?:(\d+)\(IDX", shown, re.M))
-    if len(counts) > 1:
-        raise LaunchError("--gpus-per-task gave the nodes different numbers of GPUs. Ask for --gpus-per-node instead.")
-    return [f"--gpus-per-node={count}" for count in counts]
+def steps_for(names: list[str], environ: Mapping[str, str]) -> list[tuple[list[str], list[str]]]:
+    """Return the nodes of each step, with the srun options that give a task all of its node's GPUs.
+
+    A step inherits --gpus and --gpus-per-task, which share GPUs out by task. Uneven nodes need a step each.
+    """
+    counts: dict[str, str] = {}
+    if environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK"}:
+        shown = scontrol("--details", "show", "job", environ["SLURM_JOB_ID"], timeout=30)[1]
+        for listed, count in re.findall(r"^ +Nodes=(\S+) .* GRES=.*?gpu(?::[^:(]+)?:(\d+)\(IDX", shown, re.M):
+            counts.update(dict.fromkeys(ranges.expand(listed), count))
+    sizes = set(counts.values())
+    if len(sizes) > 1:
+        return [([name], [f"--gpus={counts.get(name, 0)}"]) for name in names]
+    return [(names, [f"--gpus-per-node={size}" for size in sizes])]
 
 
 def _expand(environ: Mapping[str, str], name: str) -> list[str]:

@@ -35,6 +35,14 @@ def _time(value: Any) -> str:
     return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
+def _seconds(limit: str) -> int:
+    """Read a time limit as Slurm does; 0 for none."""
+    days, dash, rest = limit.rpartition("-")
+    parts = [int(part) for part in rest.split(":") if part.isdigit()]
+    units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
 def _memory(value: Any) -> str:
     return str(value) if re.fullmatch(r"\d+[KMGT]?", str(value)) else f"{math.ceil(v.size(value) / (1 << 20))}M"
 
@@ -70,7 +78,10 @@ def _directive(name: str, value: object = None) -> str:
 def _directives(job: Job, given: Mapping[str, Any]) -> list[str]:
     own = {name: parse_option(name, BATCH_OPTIONS[name].parse, given[name]) for name in BATCH_OPTIONS if name in given}
     extra: Any = own.pop("sbatch_option", ())
-    own.pop("wait", None)
+    if own.pop("wait", None) and any(re.match(r"-a\b|(--)?array\b", option) for option in extra):
+        raise LaunchError("--wait follows one job, not an array. Drop one of them.")
+    if job.requeue and 0 < _seconds(str(own.get("time", ""))) <= job.requeue_before:
+        raise LaunchError("the warning would come as soon as the job starts. Raise --time, or lower --requeue-before.")
     low, high = job.nnodes or (1, 1)
     name = re.sub(r"[^\w.-]", "_", os.path.basename(job.title).removesuffix(".py"))
     settings = {"job_name": name, "nodes": low if low == high else f"{low}-{high}", "ntasks_per_node": 1, **own}

@@ -25,7 +25,8 @@ _ENDINGS = (
     ("preempted", r"DUE TO PREEMPTION|JobState=PREEMPTED|PreemptTime=\d", "Slurm pre-empted the job",
      "Checkpoint on SIGUSR1 and use --requeue."),
     ("requeued", r"DUE TO JOB REQUEUE", "Slurm requeued the job", ""),
-    ("cancelled", r"CANCELLED AT|JobState=(CANCELLED|COMPLETING)", "the job was cancelled in Slurm (scancel)", ""),
+    ("cancelled", r"CANCELLED AT|JobState=(CANCELLED|COMPLETING)",
+     "the job was cancelled, by scancel or by its batch script ending", ""),
 )  # fmt: skip
 
 
@@ -46,7 +47,9 @@ class Ending:
 
     def stop(self, request: StopRequest) -> None:
         """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
-        if not (self._job.requeue and request.signal == signal.SIGTERM):
+        if self._job.requeue and request.signal == self._job.requeue_signal != signal.SIGTERM:
+            self._controller.stop(StopRequest(request.signal, warning=True))
+        elif not (self._job.requeue and request.signal == signal.SIGTERM):
             self._controller.stop(request)
         elif not self._judged:  # every agent reports the same signal
             kind = self._reason()[0]
@@ -81,7 +84,8 @@ class Ending:
             return result
         kind, summary, fix = self._reason()
         if stop and stop.warning and verdict.kind == "interrupted" and kind in ("", "preempted"):
-            self._due = self._requeues < self._job.max_requeues
+            forbidden = " Requeue=0 " in scontrol("show", "job", self._id)[1]
+            self._due = self._requeues < self._job.max_requeues and not forbidden
             why = summary or "the job is near its Slurm time limit"
             if self._due:
                 kind, summary, fix = (
@@ -89,6 +93,8 @@ class Ending:
                     f"{why}, and is requeued ({self._requeues + 1} of {self._job.max_requeues})",
                     "",
                 )
+            elif forbidden:
+                kind, summary, fix = kind or "time-limit", why, "Slurm may not requeue it: add #SBATCH --requeue."
             else:
                 kind, fix = kind or "time-limit", "Submit it again, or raise --max-requeues."
                 summary = f"{why}, and has used its {self._job.max_requeues} requeues"

@@ -22,23 +22,27 @@ def describe(job_id: str) -> dict[str, str] | None:
     if not answered:
         return None if "Invalid job id" in text else {}
     fields = dict(re.findall(r"\b(JobState|Reason|ExitCode|Restarts)=(\S+)", text.partition("\n")[2]))
-    return {**fields, **dict(re.findall(r"^\s*(StdOut|WorkDir)=(.*)$", text, re.M))}
+    return {**fields, **dict(re.findall(r"^\s*(StdOut|StdErr)=(.*)$", text, re.M))}
 
 
-def log_path(job_id: str, fields: dict[str, str] | None) -> str:
-    return os.path.abspath((fields or {}).get("StdOut", "slurm-%j.out").replace("%j", job_id))
+def log_paths(job_id: str, fields: dict[str, str] | None) -> list[str]:
+    """Return its stdout, and its stderr if that is another file. An array's index is not known yet."""
+    names = [(fields or {}).get(key) for key in ("StdOut", "StdErr")]
+    paths = (name.replace("%j", job_id).replace("4294967294", "*") for name in names if name)
+    return list(dict.fromkeys(map(os.path.abspath, paths))) or [os.path.abspath(f"slurm-{job_id}.out")]
 
 
-def follow(job_id: str, path: str) -> int:
-    offset, shown, began, next_look = 0, "", time.monotonic(), 0.0
+def follow(job_id: str, paths: list[str]) -> int:
+    offsets = dict.fromkeys(paths, 0)
+    shown, began, next_look = "", time.monotonic(), 0.0
     while True:
         if time.monotonic() >= next_look:
             fields = describe(job_id)
             # Every look is a call to a controller that the whole site shares.
             next_look = time.monotonic() + min(0.5 + (time.monotonic() - began) / 60, 15)
-        offset = _copy(path, offset)
+        offsets = {path: _copy(path, offset) for path, offset in offsets.items()}
         if fields is None:
-            _say(f"Slurm no longer knows job {job_id}; `launch explain {path}` shows how it ended")
+            _say(f"Slurm no longer knows job {job_id}; `launch explain {paths[-1]}` shows how it ended")
             return 125
         state = fields.get("JobState", "")
         reason = f" ({fields['Reason']})" if state == "PENDING" and fields.get("Reason", "None") != "None" else ""
@@ -47,6 +51,10 @@ def follow(job_id: str, path: str) -> int:
             _say(f"job {job_id} is {state.lower()}{reason}" if state not in _OVER else f"job {job_id} ended as {state}")
         if state in _OVER:
             code, _, number = fields.get("ExitCode", "0:0").partition(":")
+            if state == "FAILED" and not os.path.exists(paths[0]):
+                _say(f"it left no {paths[0]}. Slurm cannot start a job unless its log's folder exists on the nodes.")
+            if number == "53":  # Slurm's code for a job that it could not start
+                return 125
             return int(code) or (_OVER[state] if state != "FAILED" or number == "0" else 128 + int(number))
         time.sleep(0.1)
 

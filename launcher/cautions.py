@@ -1,0 +1,31 @@
+"""What is worth a line before a job starts: options that are valid, but may not do what was meant."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from .diagnosis.hosts import low_disk
+from .events import Notice
+from .job import Job
+from .plan import Plan
+from .slurm import allocation
+
+
+def cautions(job: Job, plan: Plan) -> Iterator[Notice]:
+    yield from map(Notice, job.dialect.notes)
+    for word in job.prepare if isinstance(job.prepare, tuple) else ():
+        if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word):
+            yield Notice(f"no shell runs --prepare, so it gets {word} as written. To expand it, use bash -c", True)
+    unused = allocation.nodes(os.environ) if plan.reach == "direct" and job.hosts is None else None
+    if unused and unused != [os.environ.get("SLURMD_NODENAME")]:
+        yield Notice(
+            "like its peer, this runs here and not on the allocation's nodes. Plain `launch` uses those.", True
+        )
+    if plan.meeting and plan.meeting.node_rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
+        yield Notice("this is node rank 0, but not Slurm's first node. Pass --node-rank $SLURM_NODEID on each.", True)
+    if job.log_dir and os.path.isdir(job.log_dir):
+        space = os.statvfs(job.log_dir)
+        if space.f_blocks and (low := low_disk(job.log_dir, space.f_bavail * space.f_frsize)):
+            yield Notice(f"{low.cause}, for the logs. {low.fix}", True)
