@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from . import runs
-from .cautions import cautions
-from .console.console import Console
-from .console.logfiles import ensure_folder
-from .control.controller import Controller
-from .control.exchange import StopRequest
-from .control.frontend import Frontend
-from .control.remote import Switchboard
 from .errors import LaunchError
 from .events import Event, Finished, Notice
 from .job import Job
+from .links import connector_for
+from .links.connector import Connector
 from .node.loop import Loop
 from .plan import Plan, make_plan
 from .results import Result
+
+# The rest is imported once the local agent is on its way, so that the two start up side by side.
+if TYPE_CHECKING:
+    from .control.exchange import StopRequest
+    from .control.frontend import Frontend
 
 
 class Session:
@@ -29,21 +31,32 @@ class Session:
         self.job, self.plan, self.run_id = job, make_plan(job), runs.new_run_id()
         self._report = check_report_path(job)
         if job.log_dir:
-            ensure_folder(job.log_dir, "--log-dir")
+            _ensure_folder(job.log_dir, "--log-dir")
         self.loop = Loop()
-        self._console = Console(job, self.run_id, self.loop, on_event)
         self._impatient = False
-        try:
-            self.frontend = _frontend(job, self.plan, self.run_id, self.loop, self._console)
-        except BaseException:
-            self._console.close()
-            self.loop.close()
-            raise
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.loop.close)
+            if connector := _connector(job, self.plan, self.loop):
+                undo.callback(connector.close)
+            from .console.console import Console
+            from .control.controller import Controller
+
+            self._console = Console(job, self.run_id, self.loop, on_event)
+            undo.callback(self._console.close)
+            parts = job, self.plan, self.run_id, self.loop, self._console
+            self.controller = Controller(*parts, connector) if connector else None
+            if self.controller:
+                self.frontend: Frontend = self.controller
+            else:
+                from .control.peer import Peer
+
+                self.frontend = Peer(*parts)
+            undo.pop_all()
         self._slurm = None
-        if self.plan.scheduled and isinstance(self.frontend, Controller):
+        if self.plan.scheduled and self.controller:
             from .slurm.ending import Ending
 
-            self._slurm = Ending(job, self.frontend)
+            self._slurm = Ending(job, self.controller)
 
     def stop(self, request: StopRequest) -> None:
         """On the loop, as is `kill`."""
@@ -58,6 +71,9 @@ class Session:
         self.frontend.kill()
 
     def run(self) -> Result:
+        from .cautions import cautions
+        from .control.remote import Switchboard
+
         console, frontend = self._console, self.frontend
         switchboard = Switchboard(frontend)
         try:
@@ -66,8 +82,8 @@ class Session:
                     console.emit(notice)
                 result = frontend.run()
                 result = self._slurm.conclude(result) if self._slurm else result
-                if isinstance(frontend, Controller):
-                    frontend.announce(result)
+                if self.controller:
+                    self.controller.announce(result)
                 result = self._record(result)
             finally:
                 frontend.close()
@@ -110,6 +126,15 @@ class Session:
         return self._report
 
 
+def _ensure_folder(folder: str, flag: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise LaunchError(f"{flag}: cannot create the folder {folder}: {error.strerror}. Name another.") from None
+    if not os.access(folder, os.W_OK):
+        raise LaunchError(f"{flag}: cannot write to the folder {folder}. Name another.")
+
+
 def check_report_path(job: Job) -> str | None:
     """Find out now, not after three days of training."""
     if not job.report:
@@ -118,17 +143,17 @@ def check_report_path(job: Job) -> str | None:
     if os.path.isdir(path):
         raise LaunchError(f"--report: {job.report} is a folder. Name a file.")
     if not os.path.exists(path):
-        ensure_folder(os.path.dirname(path), "--report")
+        _ensure_folder(os.path.dirname(path), "--report")
     return path
 
 
-def _frontend(job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> Frontend:
+def _connector(job: Job, plan: Plan, loop: Loop) -> Connector | None:
+    """Return None on a node that joins another's job."""
     if not plan.meeting:
-        return Controller(job, plan, run_id, loop, console)
-    from .control.peer import Peer
+        return connector_for(job, plan, loop)
     from .links.meeting import NotFirst, may_lead
 
     try:
-        return (Controller if may_lead(job, plan) else Peer)(job, plan, run_id, loop, console)
+        return connector_for(job, plan, loop) if may_lead(job, plan) else None
     except NotFirst:
-        return Peer(job, plan, run_id, loop, console)
+        return None

@@ -138,6 +138,7 @@ def test_it_is_a_good_guest(here):
         def job(n): return launcher.run(lambda: print("said") or n, nproc_per_node=2, on_event=lambda _: 1 / 0).values
         with contextlib.redirect_stdout(io.StringIO()) as text, concurrent.futures.ThreadPoolExecutor(3) as pool:
             values = list(pool.map(job, range(3)))
+        with contextlib.suppress(launcher.LaunchError): launcher.run(print, [threading.Lock()])
         print(json.dumps([values, state() == before, child.wait(), text.getvalue().count("said")]))
     """) == [[[0, 0], [1, 1], [2, 2]], True, 7, 6]  # fmt: skip
 

@@ -9,7 +9,6 @@ import re
 import signal
 import sys
 
-from ..control.controller import Controller
 from ..control.exchange import StopRequest
 from ..errors import LaunchError
 from ..job import OPTIONS, Job, Option, build
@@ -69,7 +68,7 @@ def check(words: list[str]) -> int:
         return _launch(job)
     session = Session(job)
     result = _attend(session)
-    nodes = session.frontend.machine.roster.nodes if isinstance(session.frontend, Controller) else []
+    nodes = session.controller.machine.roster.nodes if session.controller else []
     found = findings.collect(nodes, result, job.min_shm)
     print(json.dumps(found, indent=1) + "\n" if line.options[1] else findings.as_table(found), end="", flush=True)
     if result.verdict:

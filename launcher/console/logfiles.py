@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable
 
-from ..errors import LaunchError
 from .sink import Worker
 
 
@@ -28,12 +27,3 @@ class LogFiles:
             if not self._failed:
                 self._failed = True
                 self._warn(f"cannot write {path}: {error.strerror}. The job goes on, and its logs will have gaps.")
-
-
-def ensure_folder(folder: str, flag: str) -> None:
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise LaunchError(f"{flag}: cannot create the folder {folder}: {error.strerror}. Name another.") from None
-    if not os.access(folder, os.W_OK):
-        raise LaunchError(f"{flag}: cannot write to the folder {folder}. Name another.")

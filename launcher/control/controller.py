@@ -11,8 +11,7 @@ from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
 from ..hosts.ranges import fold
 from ..job import Job
-from ..links import connector_for
-from ..links.connector import Arrival
+from ..links.connector import Arrival, Connector
 from ..node.loop import Loop
 from ..node.protocol import Message, encode
 from ..plan import Plan
@@ -28,10 +27,10 @@ _BEAT = encode({"type": "beat"})
 
 
 class Controller(Frontend):
-    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
+    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console, connector: Connector) -> None:
         super().__init__(job, plan, run_id, loop, console)
         self.machine = Machine(job, plan, run_id)
-        self.connector = connector_for(job, plan, loop)
+        self.connector = connector
         self.connector.on_arrival, self.connector.on_failure = self._arrived, self._failed
         self.on_signalled: Callable[[StopRequest], object] = self.stop
         self._reported = "", 0.0

@@ -19,4 +19,8 @@ def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
         return Reception(job, plan, loop)
     from .direct import Direct
 
-    return Direct(job, plan.hosts, loop, local=job.hosts is None or job.node_rank is not None)
+    local = job.hosts is None or job.node_rank is not None
+    direct = Direct(job, plan.hosts, loop, local)
+    if local:
+        direct.open(0)  # it starts up while the caller imports the rest
+    return direct

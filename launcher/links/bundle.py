@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import glob
-import hashlib
 import os
 import sys
 
@@ -25,14 +23,16 @@ REMOTE_SCRIPT = (
 
 def _read(folder: str, prefix: str) -> dict[str, bytes]:
     files = {}
-    for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*.py"))):
-        with open(path, "rb") as file:
-            files[prefix + os.path.basename(path)] = file.read()
+    for name in sorted(name for name in os.listdir(folder) if name.endswith(".py")):
+        with open(os.path.join(folder, name), "rb") as file:
+            files[prefix + name] = file.read()
     return files
 
 
 def preamble(job: Job, settings: dict[str, str] | None = None) -> bytes:
     """Return what REMOTE_SCRIPT reads: interpreters to try, a library path, then the program that starts the agent."""
+    import hashlib
+
     files = _read(_NODE, "node/")
     if callable(job.target) or callable(job.prepare):
         import cloudpickle

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 import signal
 from collections import deque
 from typing import Protocol
@@ -21,6 +20,10 @@ from .connector import LOST_FIX, PARTING, Arrival, Carrier, Connector
 _HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
 _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
 _TRIES = 6
+
+
+def _has_ssh() -> bool:
+    return any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
 
 
 class Transport(Protocol):
@@ -51,7 +54,7 @@ class Direct(Connector):
         self._closed = False
         self._options = ssh.user_options(job.ssh_option)
         self._fabric = None
-        if not local and (job.transport == "fabric" or (job.transport == "auto" and not shutil.which("ssh"))):
+        if not local and (job.transport == "fabric" or (job.transport == "auto" and not _has_ssh())):
             from .fabric_link import Fabric
 
             self._fabric = Fabric(self._options, self._timeout)
@@ -61,8 +64,9 @@ class Direct(Connector):
         return bundle.preamble(self._job)
 
     def open(self, index: int, tries: int = 1) -> None:
-        self._queue.append((index, tries))
-        self._admit()
+        if tries > 1 or index not in self._links:  # this machine's agent may have had a head start
+            self._queue.append((index, tries))
+            self._admit()
 
     def _admit(self, finished: _Link | None = None) -> None:
         if finished:

@@ -18,6 +18,8 @@ from .protocol import STDERR, STDOUT, VALUE, Message
 
 _F_SETPIPE_SZ = 1031
 _PIPE_SIZE = 1 << 18
+# What the agent catches, or Python and nohup ignore.
+_OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]
 _TAILS = {STDOUT: 4 << 10, STDERR: 16 << 10}
 _MAY_BE_SIGBUS = r"(?i)bus error|sigbus|-7\b|\b135\b|signal:? 7|terminated abruptly|unexpectedly|abruptly died"
 
@@ -77,9 +79,11 @@ class Child:
 
     def spawn(self, command: Command) -> None:
         parent = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
         self.pid = os.fork()
         if self.pid == 0:
             self._exec(command, parent)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._close_theirs()
 
     def delegate(self, hand_over: Callable[[dict[str, int]], bool]) -> bool:
@@ -118,8 +122,9 @@ class Child:
             os.setsid()
             procs.die_with(parent)
             signal.set_wakeup_fd(-1)
-            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            for number in _OURS:
                 signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for fd, name in enumerate(("stdin", "stdout", "stderr")):
                 if name in self._theirs:
                     os.dup2(self._theirs[name], fd)

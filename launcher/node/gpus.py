@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 
@@ -72,5 +71,6 @@ def _amd_count(env: dict[str, str]) -> int:
         return 0
     if "ROCR_VISIBLE_DEVICES" in env:
         return len([entry for entry in env["ROCR_VISIBLE_DEVICES"].split(",") if entry])
-    nodes = glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties")
+    root = "/sys/class/kfd/kfd/topology/nodes"
+    nodes = [f"{root}/{name}/properties" for name in os.listdir(root)] if os.path.isdir(root) else []
     return sum(bool(re.search(r"^simd_count [1-9]", read_text(path), re.M)) for path in nodes)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -40,8 +41,11 @@ def main() -> None:
     try:
         if agent == 0:
             procs.die_with(guardian, signal.SIGHUP)
+            gc.disable()  # importing makes no garbage, and every job waits for it
             from .agent import serve
 
+            gc.freeze()
+            gc.enable()
             serve(link, scratch)
         else:
             _watch(agent, link[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import resource
 import socket
@@ -14,6 +13,12 @@ from .gpus import Gpus
 from .home import NodeError, node_dir
 from .procs import read_text
 from .protocol import Message
+
+# hashlib would load OpenSSL, which is a fifth of the agent's memory.
+try:
+    sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
+except ImportError:
+    from hashlib import sha256
 
 # Reads versions from folder names: importing torch would take seconds.
 _VERSIONS = """
@@ -27,15 +32,15 @@ for folder in filter(os.path.isdir, reversed(sys.path)):
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+    return str(sha256(ascii(parts).encode()).hexdigest()[:24])
 
 
 def file_digest(path: str) -> str:
-    hasher = hashlib.sha256()
+    hasher = sha256()
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
             hasher.update(block)
-    return hasher.hexdigest()[:24]
+    return str(hasher.hexdigest()[:24])
 
 
 def boot_id() -> str:
