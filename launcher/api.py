@@ -10,7 +10,7 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from .control.exchange import StopRequest
 from .errors import JobFailed, LaunchError
@@ -50,10 +50,14 @@ class RunningJob:
     def done(self) -> bool:
         return self._ended.is_set()
 
-    def wait(self, timeout: float | None = None) -> Result:
-        """Return the result. Raises JobFailed unless `check` is off, and TimeoutError with the job still running."""
+    @overload
+    def wait(self, timeout: None = None) -> Result: ...
+    @overload
+    def wait(self, timeout: float) -> Result | None: ...
+    def wait(self, timeout: float | None = None) -> Result | None:
+        """Return the result, or None if the job is still running by then. Raises JobFailed unless `check` is off."""
         if not self._wait(timeout):
-            raise TimeoutError(f"job {self.run_id} is still running after {timeout} s")
+            return None
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         if self._check and not self._outcome.ok:

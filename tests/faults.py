@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 from harness import wait_until
 
 JOB = """
@@ -85,7 +86,7 @@ threading.Thread(target=beat, daemon=True).start()
 @contextlib.contextmanager
 def oom_counter(exclusive):
     """Test hosts share the kernel's count of OOM kills, so no other SIGKILL may be judged during one."""
-    with open("/var/tmp/launch-test-oom.lock", "a") as file:
+    with open(f"/var/tmp/launch-test-oom-{os.geteuid()}.lock", "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield
 
@@ -98,6 +99,10 @@ def memory_cgroup(limit):
     parent = "/sys/fs/cgroup/memory" + old[1] if old else "/sys/fs/cgroup" + own.rpartition("::")[2].strip()
     group = Path(parent) / f"launch-test-{os.getpid()}"
     with oom_counter(exclusive=True):
+        if not os.access(parent, os.W_OK) or not (
+            old or "memory" in Path(parent, "cgroup.subtree_control").read_text()
+        ):
+            pytest.skip("it needs root, and a memory cgroup that may have children")
         group.mkdir()
         try:
             (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(limit))

@@ -144,6 +144,8 @@ def test_a_live_rank_with_that_output(case):
          "requests.exceptions.ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection "
          "reset by peer'))"),
         ("python-exception", "KeyError: 'status 7'"),
+        ("python-exception", "urllib.error.URLError: <urlopen error [Errno 113] No route to host>"),
+        ("ddp-checkpointing", "AssertionError: The parameter 4 has already been reduced. Gradient computed twice"),
     ],
 )  # fmt: skip
 def test_other_wordings(kind, message):

@@ -113,8 +113,7 @@ def test_the_handle_and_its_events(here):
             seen = [events.get()]
             while sum(isinstance(event, launcher.events.Output) for event in seen) < 2: seen.append(events.get())
             stacks = job.stacks()
-            try: job.wait(timeout=0.01)
-            except TimeoutError: late = not job.done
+            late = job.wait(timeout=0.01) is None and not job.done
         seen += events.queue
         print(json.dumps([
             [event.stage for event in seen if isinstance(event, launcher.events.StageStarted)],
@@ -122,7 +121,7 @@ def test_the_handle_and_its_events(here):
             job.wait().verdict.kind, seen[-1].result.run_id == job.run_id,
         ]))
     """)  # fmt: skip
-    last = ["Output", "Output", "RankExited", "RankExited", "Finished"]
+    last = ["Output", "Notice", "RankExited", "RankExited", "Finished"]
     assert found == [["connect", "check", "train"], last, {"0": True, "1": True}, True, "interrupted", True]
     here.assert_clean()
 

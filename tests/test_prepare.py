@@ -213,3 +213,14 @@ def test_timeout_and_bad_input(here):
         (("--prepare", "true", "--prepare-dir", "train.py"), "Not a directory"),
     ):
         assert message in here.launch(*options, "train.py", status=125).verdict["summary"]
+
+
+def test_ranks_wait_for_a_host_that_sees_the_marker_late(hosts):
+    lab = hosts(2)
+    lab.script("print('working'); wait_for('go')", "prep.py")
+    job = lab.start("--hosts", "node[1-2]", *WITH_DIR, lab.script("open('fresh')")).sees("working")
+    lab.sh("node2", "mount -t tmpfs none cache/.launch")  # an old view of the folder, as NFS's cache can give
+    (lab / "go").touch()
+    job.sees("still preprocessing on node2")
+    lab.sh("node2", "touch fresh; umount -l cache/.launch")
+    assert job.ends().report["ok"]

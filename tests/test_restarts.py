@@ -95,7 +95,10 @@ def test_the_example_ends_with_the_same_weights_after_a_killed_rank_and_a_crashe
         (lab / "held").unlink(missing_ok=True)
         job = lab.start(*options, *preload, "train.py", "--steps=40").sees("holding")
         if fault == "kill":
-            os.kill(max(pid for pid, command in lab.processes().items() if "zygote" in command), signal.SIGKILL)
+            forks = [pid for pid, command in lab.processes().items() if "zygote" in command]
+            os.kill(
+                max(forks, key=lambda pid: len(os.listdir(f"/proc/{pid}/task"))), signal.SIGKILL
+            )  # a rank has threads
         else:
             lab.control("crash", "node1")
         assert trained_weights(job.ends().out, 4) == undisturbed

@@ -89,6 +89,7 @@ def test_a_victim_alone_is_not_blamed(here):
     here.script("raise RuntimeError('Connection closed by peer [10.0.0.1]:1')")
     verdict = here.launch("--nproc-per-node", 2, "train.py", status=1).verdict
     assert (verdict["kind"], verdict["rank"], verdict["measured"]) == ("peer-lost", None, False)
+    assert here.launch("--prepare", "train.py", "train.py", status=1).verdict["summary"].startswith("preprocessing on")
 
 
 def test_a_hidden_rank_and_a_record_file_still_count(here):
@@ -123,7 +124,7 @@ def test_sigkill_from_outside_is_not_called_oom(here):
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("command", [["train.py"], ["--no-python", "bash", "-c", "python train.py; exit $?"]])
-def test_an_oom_kill_by_the_cgroups_own_counter(hosts, here, command):
+def test_an_oom_kill_by_the_cgroups_own_counter(here, command):
     here.script("hoard = [b'x' * (16 << 20) for _ in range(99)]")
     with memory_cgroup(200 << 20) as procs:
         job = here.spawn("sh", "-c", f'echo $$ >{procs}; exec launch "$@"', "sh", *command).ends(137)

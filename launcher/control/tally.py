@@ -37,6 +37,8 @@ class Tally:
             from ..diagnosis import cause, rules
 
             found = cause.diagnose(fate.returncode, message["evidence"], fate.host)
+            if fate.rank < 0 or len(self.fates) == 1:  # it has no peer to be a victim of
+                found = found._replace(blame=rules.OWN)
             if found.traceback:  # ten thousand ranks mostly have the same one
                 found = found._replace(traceback=self._shared.setdefault(found.traceback, found.traceback))
             fate.cause = found
