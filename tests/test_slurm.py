@@ -61,6 +61,7 @@ def test_sigbus_comes_back_and_text_stays_data(slurm):
         "print(json.dumps([os.environ['KEY'], *sys.argv[1:]])); touch(str(RANK))\n"
         "for n in range(4): wait_for(str(n))\nRANK != 2 or os.kill(os.getpid(), 7)"
     )
+    lab.write("launcher.py", "raise SystemExit('the user has a module of this name')")
     name = 'a "b" $(c) #d'
     words = (
         *TWO_BY_TWO,

@@ -143,8 +143,10 @@ def test_an_oom_kill_by_the_cgroups_own_counter(here, command):
         ("if not os.fork(): v = mapped('/dev/shm/x', 64 << 20); os.unlink('/dev/shm/x'); v.write(bytes(64 << 20))\n"
          "    raise RuntimeError(f'Forked process exited with status -{os.wait()[1] & 127}')", 1, "shm-full"),
         ("subprocess.run('head -c 20m /dev/zero >/dev/shm/other', shell=True); os.kill(os.getpid(), 7)", 135, "sigbus"),
+        ("if sys.argv[1:]: mapped('/dev/shm/x', 64 << 20).write(bytes(64 << 20))\n"
+         "    subprocess.run([sys.executable, __file__, 'child'], check=True)", 1, "shm-full"),
     ],
-    ids=["disk", "own-faulthandler", "replaced", "no-handler", "forked-child", "shm-is-innocent"],
+    ids=["disk", "own-faulthandler", "replaced", "no-handler", "forked-child", "shm-is-innocent", "new-program"],
 )  # fmt: skip
 def test_sigbus_is_measured(hosts, script, status, kind):
     lab = hosts(1)

@@ -183,7 +183,8 @@ def from_signal(number: int, returncode: int, lines: list[str], evidence: Eviden
     dump = evidence.get("crash") or "\n".join(lines).partition("Fatal Python error")[2]
     stack = stacks.parse(dump, thread="Current thread")
     stack = stack._replace(frames=tuple(f for f in stack.frames if not re.search(r"/node/\w+\.py$", f.file)))
-    if site := tracebacks.place(stack.frames):
+    # With any other signal, a dump is that of a child that crashed earlier.
+    if number in _BY_SIGNAL and number != signal.SIGKILL and (site := tracebacks.place(stack.frames)):
         cause = cause._replace(at=str(site), traceback=stacks.as_traceback(stack))
     return _explain_signal(cause, number, lines, evidence, host)
 
@@ -222,7 +223,7 @@ def _explain_sigbus(cause: Cause, lines: list[str], evidence: Evidence, host: st
         return _ruled(cause, likely, f"{found['path']} was {found['state']} while {host} had it mapped")
     # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
     guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in lines)
-    if guessed and not (shm and shm["when"] in ("crash", "unmapped") and evidence["crash"]):
+    if guessed and not (shm and shm["when"] in ("crash", "unmapped")):
         return _with_figures(_ruled(cause, rules.named("shm-full")._replace(certain=False)), evidence, host)
     return _with_figures(_ruled(cause, rules.named("sigbus")), evidence, host)
 

@@ -15,6 +15,7 @@ from . import ranges
 MAX_SLOTS = 4096
 _MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot
 _FORMS = "`host`, `host slots=N` or `host:N`"
+_PLAIN = re.compile(r"([a-z][a-z0-9.-]{0,99})(?: slots=([0-9]{1,3}))?")  # a short cut for generated files
 _KEYS = {
     "slots": "slots", "cpu": "slots", "cpus": "slots", "count": "slots", "port": "port", "user": "user",
     "username": "user", "user_name": "user", "max_slots": "max", "slots_max": "max", "max_cpu": "max", "cpu_max": "max",
@@ -86,6 +87,9 @@ def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
 def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]:
     opened = 0
     for number, raw in enumerate(lines, 1):
+        if not opened and _PLAIN.fullmatch(raw):
+            yield number, raw
+            continue
         kept = []
         for piece in re.split(r"(/\*|\*/|#|//)", re.sub(r"\x1b\[[0-9;]*[mK]", "", raw)):
             if opened:
@@ -103,6 +107,9 @@ def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]
 
 
 def _entries(line: str) -> Iterator[_Entry]:
+    if plain := _PLAIN.fullmatch(line):
+        yield _Entry(Host(plain[1], plain[1], slots=int(plain[2]) if plain[2] else None), bool(plain[2]))
+        return
     if len(line) > 1 << 20:
         raise ValueError("a line of at most 1 MiB")
     line = re.sub(r" ?([=,]) ?", r"\1", line)

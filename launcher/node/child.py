@@ -235,13 +235,14 @@ class Child:
         if self._crash_fd in self._readers:
             self._loop.watch(self._crash_fd, lambda: self._read(self._crash_fd))
 
-    def _measure(self, then: Callable[[], object]) -> None:
+    def _measure(self, then: Callable[[], object], held: bool = True) -> None:
+        """Unless the crashing process is `held`, it is gone, and the samples say more about /dev/shm."""
         pending = [then]
 
         def finish(found: Message | None = None) -> None:
             if pending:
                 self._measured_at = self._loop.now
-                self._evidence.update(found or {})
+                self._evidence.update(found or {}, **({} if held else {"shm": None}))
                 pending.pop()()
 
         self._loop.background(lambda: forensics.examine(self.pid), finish)
@@ -260,7 +261,7 @@ class Child:
             return
         self._evidence.update({"exception" if kind == "raise" else "exit_site": text, "torch": detail})
         if re.search(_MAY_BE_SIGBUS, text) and "Bus error" not in self._evidence["crash"] and self.returncode is None:
-            self._measure(self._acknowledge)
+            self._measure(self._acknowledge, held=False)
         else:
             self._acknowledge()
 

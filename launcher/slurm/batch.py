@@ -122,7 +122,9 @@ def compose(job: Job, options: Mapping[str, Any], given: Mapping[str, Any]) -> B
         from ..hosts.hostfile import load
 
         options.update({"nproc_per_node": slots} if (slots := load(job.hosts)[0].slots) else {})
-    lines = [shlex.join([sys.executable, "-m", "launcher", "run"])]
+    # Not `python -m` if it can be helped: that would import a launcher.py from the user's folder.
+    program = [sys.executable, "-m", "launcher"] if sys.argv[0].endswith(".py") else [os.path.abspath(sys.argv[0])]
+    lines = [shlex.join([*program, "run"])]
     for name, value in options.items():
         for each in value if isinstance(value, list) else [value]:
             if name == "env" and "=" in each:
