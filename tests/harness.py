@@ -27,6 +27,11 @@ def touch(name): open(name, "a").close()
 """
 _serial = itertools.count()
 
+# nohup and a shell's & ignore these, and the commands under test would inherit that. A handler is not inherited.
+for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
+
 
 def wait_until(condition, what="a condition", timeout=90):
     deadline = time.monotonic() + timeout

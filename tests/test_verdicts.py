@@ -116,6 +116,22 @@ def test_a_failed_native_check_shows_its_useful_frames(here):
     assert here.launch("train.py", status=134).verdict["evidence"] == [lines[0], "in lib::Dim()"]
 
 
+def test_a_crash_dump_follows_the_last_output_in_whole_lines(here):
+    here.script("for n in range(3000): os.write(2, b'line %d\\n' % n)\nos.write(2, b'unfinished'); os.abort()")
+    for _ in range(5):
+        lines = here.launch("--no-prefix", "train.py", status=134).err.splitlines()[1:]
+        assert lines[:3002] == [*(f"line {n}" for n in range(3000)), "unfinished", "Fatal Python error: Aborted"]
+
+
+def test_steps_printed_just_before_an_error_do_not_count_as_surviving_it(here):
+    here.script("""
+        for n in range(3000): os.write(1, b"step %d\\n" % n)
+        os.write(2, b"ERROR: No space left on device\\n")
+        sys.exit(1)
+    """)
+    assert {here.launch("train.py", status=1).verdict["kind"] for _ in range(5)} == {"disk-full"}
+
+
 def test_sigkill_from_outside_is_not_called_oom(here):
     with oom_counter(exclusive=False):
         verdict = here.launch(here.script("os.kill(os.getpid(), 9)"), status=137).verdict

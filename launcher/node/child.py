@@ -65,12 +65,11 @@ class Child:
             "exception": "", "exit_site": "", "crash": "", "record": "", "lines_after": 0, "shimmed": shimmed,
             "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
         }  # fmt: skip
-        self._report = b""
+        self._report = self._crash_line = b""
         self._measured_at = -1e9
         self._readers: dict[int, Callable[[bytes], object]] = {}
         self._theirs: dict[str, int] = {} if stdin is None else {"stdin": stdin}
-        self._stream("stdout", STDOUT)
-        self._stream("stderr", STDERR)
+        self._stdout_fd, self._stderr_fd = self._stream("stdout", STDOUT), self._stream("stderr", STDERR)
         if payload is not None:
             self._theirs["payload"] = os.dup(payload)
             self._stream("value", VALUE)
@@ -179,7 +178,7 @@ class Child:
             while budget > 0 and fd in self._readers and (count := self._read(fd)):
                 budget -= count
 
-    def _stream(self, name: str, kind: int) -> None:
+    def _stream(self, name: str, kind: int) -> int:
         fd = self._attach(name, os.pipe(), functools.partial(self._forward, kind))
         with contextlib.suppress(OSError):
             fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_SIZE)
@@ -198,8 +197,12 @@ class Child:
                 self._loop.later(0.004, resume)
 
         resume()
+        return fd
 
     def _forward(self, kind: int, data: bytes) -> None:
+        # Steps that still wait in stdout came before this, and must not look like progress after an error.
+        if kind == STDERR and self._stdout_fd in self._readers and self._post.room > 0:
+            self._read(self._stdout_fd)
         self._post.output(kind, self.rank, data)
         if kind in _TAILS:
             self._tails[kind] = (self._tails[kind] + data[-_TAILS[kind] :])[-_TAILS[kind] :]
@@ -222,14 +225,21 @@ class Child:
         self.stack = (self.stack + data)[-(64 << 10) :]
 
     def _on_crash(self, data: bytes) -> None:
-        self._forward(STDERR, data)
         text = self._evidence["crash"]
         if data.startswith(b"Fatal Python error"):
             text = ""
+            if self._stderr_fd in self._readers:
+                self._read(self._stderr_fd)  # its last words come first
             if self.returncode is None and self._loop.now > self._measured_at + 0.5:
                 self._loop.watch(self._crash_fd)
                 self._measure(self._release_crash)
         self._evidence["crash"] = (text + data.decode(errors="replace"))[: 32 << 10]
+        # The dump comes a word at a time, and joins stderr in whole lines.
+        lines, newline, rest = (self._crash_line + data).rpartition(b"\n")
+        self._crash_line = rest[: 32 << 10]
+        if newline:
+            midline = self._tails[STDERR][-1:] not in (b"", b"\n")
+            self._forward(STDERR, b"\n" * midline + lines + newline)
 
     def _release_crash(self) -> None:
         if self._crash_fd in self._readers:
