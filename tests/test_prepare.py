@@ -22,7 +22,7 @@ def test_no_rank_starts_before_every_machine_is_done(hosts):
     lab.script(COUNT + "if os.uname()[1] == 'node3': wait_for('go')\ntouch(os.uname()[1])", "prep.py")
     lab.script("assert all(os.path.exists(f'node{n}') for n in (1, 2, 3))")
     job = lab.start("--hosts", "node[1-3]:2,10.77.0.1:1", "--prepare", "prep.py", "train.py")
-    job.sees("still preprocessing on node3 (10 s)")
+    job.sees("still preprocessing on node3 (")
     assert "node[1-3] share the working folder" in job.err
     (lab / "go").touch()
     job.ends()

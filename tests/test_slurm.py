@@ -5,6 +5,7 @@ import random
 import re
 import signal
 import sys
+import time
 
 import pytest
 from harness import EXAMPLES, LAUNCH, REPORT, ROOT, proc, wait_until
@@ -27,9 +28,11 @@ def slurm(hosts):
     return start
 
 
-def release_when_requeued(lab, job, times=1):
+def release_when_requeued(lab, job):
     """Slurm would hold a requeued job for a while."""
-    job.sees("is pending (BeginTime)", times)
+    job.sees("is pending (BeginTime)")
+    revoked = int(time.time())  # slurmd refuses a credential from the second in which it revoked the last one
+    wait_until(lambda: time.time() > revoked + 1.1, "the next second")
     lab.sh("head", "scontrol update JobId=1 StartTime=now")
 
 
