@@ -3,10 +3,11 @@
 import os
 import re
 import subprocess
+import threading
 from itertools import pairwise
 
 import pytest
-from harness import LAUNCH
+from harness import LAUNCH, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import IDLE
@@ -14,6 +15,7 @@ from terminal import Terminal
 
 from launcher import runs
 from launcher.console.lines import Lines
+from launcher.console.sink import Worker
 from launcher.results import Result
 
 BARS = """
@@ -189,3 +191,19 @@ def test_old_reports_are_pruned(tmp_path, monkeypatch, count):
     for number in range(count):
         os.utime(runs.store(Result(f"run{number}")), (number, number))
     assert set(os.listdir(tmp_path / "launch/runs")) == {f"run{number}" for number in range(count)[-runs.KEEP :]}
+
+
+def test_waiting_lines_join_and_keep_their_order():
+    worker, gate, calls = Worker(lambda: None), threading.Event(), []
+    out, err = (lambda data: calls.append(("out", data))), (lambda data: calls.append(("err", data)))
+    worker.put(gate.wait)
+    for writer, data in ((out, b"a"), (out, b"b"), (err, b"c"), (out, b"d")):
+        worker.write(writer, data)
+    worker.put(lambda: calls.append("task"))
+    worker.write(out, b"e")
+    gate.set()
+    wait_until(lambda: not worker.backlog)
+    worker.write(out, b"f")
+    wait_until(lambda: not worker.backlog)
+    worker.close()
+    assert calls == [("out", b"ab"), ("err", b"c"), ("out", b"d"), "task", ("out", b"e"), ("out", b"f")]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import queue
 import select
@@ -14,6 +13,16 @@ from collections.abc import Callable
 from typing import Any
 
 HIGH_WATER = 4 << 20
+_BATCH = 64 << 10
+_OVERHEAD = 200  # the memory that a waiting piece takes beside its bytes
+Writer = Callable[[bytes], object]
+
+
+class _Task:
+    __slots__ = ("run", "size")
+
+    def __init__(self, run: Callable[[], object], size: int) -> None:
+        self.run, self.size = run, size
 
 
 class Worker:
@@ -21,8 +30,10 @@ class Worker:
 
     def __init__(self, on_relief: Callable[[], object]) -> None:
         self._on_relief = on_relief
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], object], int] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._added = self._finished = 0  # each has one writer, so they need no lock
+        self._open: tuple[_Task, Writer, list[bytes]] | None = None  # the last task, while it can still grow
+        self._growing = threading.Lock()
         self._thread = threading.Thread(target=self._work, daemon=True, name="launch-output")
         self._thread.start()
 
@@ -30,9 +41,22 @@ class Worker:
     def backlog(self) -> int:
         return self._added - self._finished
 
-    def put(self, task: Callable[[], object], size: int = 0) -> None:
-        self._added += size + 200
-        self._tasks.put((task, size + 200))
+    def put(self, run: Callable[[], object], size: int = 0) -> None:
+        with self._growing:
+            self._open = None
+        self._added += size + _OVERHEAD
+        self._tasks.put(_Task(run, size + _OVERHEAD))
+
+    def write(self, writer: Writer, data: bytes) -> None:
+        """Pieces join while they wait. With a call for each line, this thread would fall far behind the loop."""
+        with self._growing:
+            if not (self._open and self._open[1] == writer and self._open[0].size + len(data) < _BATCH):
+                pieces: list[bytes] = []
+                self._open = _Task(lambda: writer(b"".join(pieces)), 0), writer, pieces
+                self._tasks.put(self._open[0])
+            self._open[2].append(data)
+            self._open[0].size += len(data) + _OVERHEAD
+            self._added += len(data) + _OVERHEAD
 
     def close(self) -> None:
         self._tasks.put(None)
@@ -41,10 +65,13 @@ class Worker:
         self._thread.join(timeout)
 
     def _work(self) -> None:
-        while item := self._tasks.get():
-            item[0]()
+        while task := self._tasks.get():
+            with self._growing:
+                if self._open and self._open[0] is task:
+                    self._open = None
+            task.run()
             before = self.backlog
-            self._finished += item[1]
+            self._finished += task.size
             if before > HIGH_WATER >= self.backlog or not self.backlog:
                 self._on_relief()
 
@@ -71,7 +98,7 @@ class Stream:
 
     def write(self, data: bytes) -> None:
         if data and self._target:
-            self.worker.put(functools.partial(self._write, data), len(data))
+            self.worker.write(self._write, data)
 
     def _write(self, data: bytes) -> None:
         try:
