@@ -149,8 +149,9 @@ def test_under_srun_each_rank_gets_one_signal(slurm, action, number, kind):
 
 def test_srun_launch_is_one_job(slurm):
     lab = slurm()
-    envs = lab.spawn("srun", "-N2", "--gpus-per-node=2", LAUNCH, lab.script(SHOW_ENV)).ends().said()
-    assert {rank: env["WORLD_SIZE"] for rank, env in envs.items()} == dict.fromkeys(range(4), "4")
+    lab.script("print(json.dumps([os.environ['WORLD_SIZE']]))")  # short, since srun mixes lines of over 1 KiB
+    said = lab.spawn("srun", "-N2", "--gpus-per-node=2", LAUNCH, "train.py").ends().said()
+    assert said == {rank: ["4"] for rank in range(4)}
     assert "--ntasks-per-node=1" in lab.spawn("srun", "-N2", "-n4", LAUNCH, "train.py").ends(2).err
 
 
