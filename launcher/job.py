@@ -150,6 +150,10 @@ class Job:
     def interpreter(self) -> str:
         return self.python or sys.executable
 
+    def is_warned_by(self, number: int) -> bool:
+        """SIGTERM may be scancel's, so it is a warning only once Slurm has been asked."""
+        return self.requeue and number == self.requeue_signal != signal.SIGTERM
+
     @property
     def title(self) -> str:
         return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", "") + "()"

@@ -253,6 +253,14 @@ class Cluster(Place):
     def enter(self, host):
         return [shutil.which("nsenter"), "-t", str(self.init(host)), "-m", "-u", "-n", "-p", f"--wdns={self.path}"]
 
+    def pids_on(self, host):
+        network, found = os.readlink(f"/proc/{self.init(host)}/ns/net"), []
+        for pid in pids():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/ns/net") == network:
+                    found.append(pid)
+        return found
+
     def sh(self, host, script):
         return self.spawn("bash", "-ec", script, host=host).ends().out
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 
@@ -23,6 +24,7 @@ def test_no_rank_starts_before_every_machine_is_done(hosts):
     lab.script("assert all(os.path.exists(f'node{n}') for n in (1, 2, 3))")
     job = lab.start("--hosts", "node[1-3]:2,10.77.0.1:1", "--prepare", "prep.py", "train.py")
     job.sees("still preprocessing on node3 (")
+    assert re.search(r"still preprocessing on node3 \(1\d s\)", job.err)
     assert "node[1-3] share the working folder" in job.err
     (lab / "go").touch()
     job.ends()

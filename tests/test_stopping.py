@@ -209,8 +209,6 @@ def test_a_blocked_reader_costs_no_job_no_line_and_no_memory(here):
     )
     wait_until((here / "outlasted0").exists, lambda: str(job))
     assert max(peak_memory(job.pid), peak_memory(parent_of(here.rank_pid(0)))) < 70 << 20
-    (here / "outlasted").touch()
-    here.script("")
     lines = 0
     while lines < 1_500_002:
         lines += job.popen.stdout.read1().count(b"\n")

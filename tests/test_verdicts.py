@@ -177,16 +177,13 @@ def test_sigbus_is_measured(hosts, script, status, kind):
     ("work", "kind"),
     [
         ("v = mapped('x', 9999); os.truncate('x', 0); return v[-1]", "sigbus-mapped-file"),
-        ("return torch.ones(16 << 20)", "shm-full"),
+        ("return torch.utils.data.default_collate([torch.ones(16 << 20)])", "shm-full"),
     ],
 )
 def test_a_dataloader_workers_sigbus(hosts, work, kind):
     lab = hosts(1)
     lab.control("shm", "node1", "16m")
     loader = "list(torch.utils.data.DataLoader([[1]], num_workers=1, collate_fn=collate))"
-    work = work.replace(
-        "return torch.ones(16 << 20)", "return torch.utils.data.default_collate([torch.ones(16 << 20)])"
-    )
     lab.script(f"{MAP}    import torch\n    def collate(_): {work}\n    {loader}")
     verdict = lab.launch("--hosts", "node1:1", "train.py", status=1).verdict
     assert (verdict["kind"], verdict["measured"]) == (kind, True)

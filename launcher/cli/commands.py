@@ -30,13 +30,13 @@ def run(words: list[str]) -> int:
             raise LaunchError(f"{error.word} is {peer}'s option. Put launch in front: launch {peer} ...") from None
         raise
     script = _script(line)
-    if not (line.options[0].keys() & {"module", "no_python"} or os.path.exists(script) or "." in script):
+    if _wants_python_file(line) and not os.path.exists(script) and "." not in script:
         commands = ("check", "torchrun", "deepspeed", "sbatch", "explain", "ps", "stacks", "stop")
         if script in commands:
             raise LaunchError(f"a command comes before its options: launch {script} ...")
         if hint := suggest(script, commands):
             raise LaunchError(f"there is no script {script}.{hint}")
-    if script.endswith(".sh") and not line.options[0].keys() & {"module", "no_python"}:
+    if script.endswith(".sh") and _wants_python_file(line):
         raise LaunchError(f"{script} is no Python script. To run it directly: launch --no-python bash {script}")
     return _launch(build(script, line.args, line.options[0]))
 
@@ -101,10 +101,14 @@ def sbatch(words: list[str]) -> int:
         return 130
 
 
+def _wants_python_file(line: flags.Line) -> bool:
+    return not any(each.keys() & {"module", "no_python"} for each in line.options)
+
+
 def _script(line: flags.Line) -> str:
     if line.script is None:
         raise LaunchError("there is no script to run. Usage: launch [OPTIONS] SCRIPT [ARGS...]")
-    if not (any(each.keys() & {"module", "no_python"} for each in line.options) or os.path.exists(line.script)):
+    if _wants_python_file(line) and not os.path.exists(line.script):
         if re.fullmatch(r"python[\d.]*", line.script):
             raise LaunchError(f"leave out {line.script}: launch starts the interpreter. --python picks another.")
         if line.script in ("torchrun", "deepspeed"):
@@ -128,7 +132,7 @@ def _attend(session: Session) -> Result:
     def handle(number: int) -> None:
         nonlocal interrupts
         interrupts += number == signal.SIGINT
-        if job.requeue and number == job.requeue_signal != signal.SIGTERM:
+        if job.is_warned_by(number):
             session.stop(StopRequest(number, warning=True))
         elif number in (signal.SIGUSR1, signal.SIGUSR2) and number not in job.dialect.stop_signals:
             frontend.relay(number)

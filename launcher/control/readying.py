@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
@@ -70,8 +69,11 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
     best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
     cut_off = [node for node in others if best not in reached[node]]
     fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
-    if given and re.match(r"localhost$|127\.|::1$", given):
-        fix = "On each host that address is the host itself. Leave out --master-addr."
+    if given and cut_off:
+        from ..node.network import is_loopback  # it loads ctypes, which a healthy job need not wait for
+
+        if given == "localhost" or is_loopback(given):
+            fix = "On each host that address is the host itself. Leave out --master-addr."
     tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
     if len(cut_off) == len(others) > 1:
         why = replies[others[0]]["error"]

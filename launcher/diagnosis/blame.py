@@ -77,14 +77,16 @@ def _from_victims(
     seen = {rank: stack for rank, stack in seen.items() if rank not in waiting}
     absent, sure = stacks.odd_ones(seen, others_wait=True)
     if early and not (timed_out and sure):
-        cause = _plain("rank-exited-early", "exited with status 0", heard, not absent)
+        cause = of_kind("rank-exited-early", "exited with status 0", heard, not absent)
         return _verdict(cause, early, fates, stage)
     if absent and (timed_out or len(stacks.group(seen)) == 1 or sure):
         stack = seen[absent[0]]
         if timed_out:
-            cause = _plain("collective-timeout", "never arrived", [*stacks.summarise(seen), *heard], sure and not early)
+            cause = of_kind(
+                "collective-timeout", "never arrived", [*stacks.summarise(seen), *heard], sure and not early
+            )
         else:
-            cause = _plain("peer-lost", "may have dropped out", [*stacks.summarise(seen), *heard], False)
+            cause = of_kind("peer-lost", "may have dropped out", [*stacks.summarise(seen), *heard], False)
             cause = cause._replace(why="the others lost a peer, and the cause is not established")
         return _verdict(_located(cause, stack), [fates[rank] for rank in absent], fates, stage)
     who = name_culprits(sorted((fate for fate, _ in timed_out or failed), key=lambda fate: fate.rank), fates)
@@ -106,7 +108,7 @@ def hang(fates: Sequence[Fate], seen: Mapping[int, Stack], silence: float) -> Ve
         culprits, sure = early, True
     elif not culprits and len(seen) == 1:
         culprits, sure = [fates[rank] for rank in seen], True
-    cause = _plain("hang", "", lines, sure or not culprits)
+    cause = of_kind("hang", "", lines, sure or not culprits)
     shown = seen.get(culprits[0].rank) if culprits else next(iter(seen.values()), None)
     summary = f"no rank printed anything for {show_duration(silence)}"
     if len(lines) <= 2:
@@ -116,7 +118,7 @@ def hang(fates: Sequence[Fate], seen: Mapping[int, Stack], silence: float) -> Ve
     return _verdict(_located(cause, shown) if shown else cause, culprits, fates, "train", summary, exit_code=124)
 
 
-def _plain(kind: str, what: str, evidence: Iterable[str], measured: bool) -> Cause:
+def of_kind(kind: str, what: str, evidence: Iterable[str], measured: bool) -> Cause:
     rule = rules.named(kind)
     return Cause(
         kind, what, rule.cause, measured=measured, evidence=tuple(evidence), advice=tuple(rule.fix.split("\n"))

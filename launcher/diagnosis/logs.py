@@ -80,9 +80,8 @@ def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int
     cause, complained = first.cause, timed_out | {each.source.rank for each in victims}
     for record in exits:
         if record.early and (record.order < first.order or "improperly" in record.line):
-            early = rules.named("rank-exited-early")
             lines = (shorten(record.line), *cause.evidence)
-            return _verdict(Cause(early.kind, "exited", early.cause, evidence=lines, advice=(early.fix,)), [], record)
+            return _verdict(blame.of_kind("rank-exited-early", "exited", lines, measured=False), [], record)
         unexplained = record.root and record.source.rank not in complained and None not in complained
         if unexplained and record.returncode not in _TOLD_TO_STOP and cause.blame == rules.PEER_GONE:
             return _verdict(_by_status(record), [], record)

@@ -23,6 +23,7 @@ _TRIES = 6
 
 
 def _has_ssh() -> bool:
+    """Not shutil.which, whose import every job would wait for."""
     return any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
 
 

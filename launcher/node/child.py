@@ -252,7 +252,9 @@ class Child:
         def finish(found: Message | None = None) -> None:
             if pending:
                 self._measured_at = self._loop.now
-                self._evidence.update(found or {}, **({} if held else {"shm": None}))
+                self._evidence.update(found or {})
+                if not held:
+                    self._evidence["shm"] = None
                 pending.pop()()
 
         self._loop.background(lambda: forensics.examine(self.pid), finish)

@@ -47,21 +47,22 @@ class Ending:
 
     def stop(self, request: StopRequest) -> None:
         """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
-        if self._job.requeue and request.signal == self._job.requeue_signal != signal.SIGTERM:
+        if self._job.is_warned_by(request.signal):
             self._controller.stop(StopRequest(request.signal, warning=True))
         elif not (self._job.requeue and request.signal == signal.SIGTERM):
             self._controller.stop(request)
         elif not self._judged:  # every agent reports the same signal
-            kind = self._reason()[0]
+            kind = self._reason(self._show())[0]
             self._judged = bool(kind)
             warning = kind == "preempted" or (not kind and self._job.requeue_signal == signal.SIGTERM)
             self._controller.stop(StopRequest(request.signal, "Slurm" if kind else "", warning))
 
-    def _reason(self) -> tuple[str, str, str]:
-        shown = re.findall(
-            r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", scontrol("show", "job", self._id)[1], re.M
-        )
-        said = "\n".join([self._controller.connector.scheduler_said, *self._log_notices(), *shown])
+    def _show(self) -> str:
+        return scontrol("show", "job", self._id)[1]
+
+    def _reason(self, shown: str) -> tuple[str, str, str]:
+        states = re.findall(r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", shown, re.M)
+        said = "\n".join([self._controller.connector.scheduler_said, *self._log_notices(), *states])
         return next(((kind, text, fix) for kind, sign, text, fix in _ENDINGS if re.search(sign, said)), ("", "", ""))
 
     def _log_notices(self) -> list[str]:
@@ -82,9 +83,10 @@ class Ending:
             return dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
         if not verdict or verdict.kind not in _MAYBE_SLURM:
             return result
-        kind, summary, fix = self._reason()
+        shown = self._show()
+        kind, summary, fix = self._reason(shown)
         if stop and stop.warning and verdict.kind == "interrupted" and kind in ("", "preempted"):
-            forbidden = " Requeue=0 " in scontrol("show", "job", self._id)[1]
+            forbidden = " Requeue=0 " in shown
             self._due = self._requeues < self._job.max_requeues and not forbidden
             why = summary or "the job is near its Slurm time limit"
             if self._due:
@@ -107,7 +109,7 @@ class Ending:
 
     def requeue_if_due(self, warn: Callable[[str], object]) -> None:
         """Last of all, since Slurm then kills this job."""
-        if self._due and self._reason()[0] != "cancelled":
+        if self._due and self._reason(self._show())[0] != "cancelled":
             done, said = scontrol("requeue", self._id, timeout=30)
             if not done:
                 warn(f"Slurm did not requeue the job: {said.strip()}")
