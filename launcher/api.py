@@ -72,12 +72,13 @@ class RunningJob:
             self._wait(None)
 
     def stacks(self) -> dict[int, str]:
-        """Return each running rank's Python stack, innermost call first."""
+        """Return each running rank's Python stack, innermost call first, or why it shows none."""
         answers: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
         self._post(lambda session: session.frontend.stacks(answers.put))
         while not self.done:
             try:
-                return {dump["rank"]: dump["text"] for dump in answers.get(timeout=0.1) if dump["rank"] >= 0}
+                dumps = answers.get(timeout=0.1)
+                return {dump["rank"]: dump["text"] or dump["note"] for dump in dumps if dump["rank"] >= 0}
             except queue.Empty:
                 continue
         return {}

@@ -45,5 +45,5 @@ def routine_answer(question):
         "mark": {"type": "marked"},
         "look": {"type": "looked", "first": 0},
         "verify": {"type": "prepared", "token": "t", "skipped": True, "trouble": None},
-        "dump": {"type": "stacks", "ranks": []},
+        "dump": {"type": "stacks", "number": 0, "ranks": []},
     }.get(question["type"])

@@ -54,7 +54,7 @@ def ps() -> None:
 
 def stacks(wanted: str | None) -> None:
     run, dumps = _ask(wanted, "stacks", 30)
-    seen = {dump["rank"]: diagnosis.parse(dump["text"], dump["state"]) for dump in dumps or () if dump["rank"] >= 0}
+    seen = {dump["rank"]: diagnosis.from_dump(dump) for dump in dumps or () if dump["rank"] >= 0}
     if not seen:
         print(f"launch: job {run} has no running rank", file=sys.stderr)
     for ranks, stack in diagnosis.group(seen):

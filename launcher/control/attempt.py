@@ -73,7 +73,8 @@ class Attempt:
 
     def _take_stacks(self) -> Step[None]:
         timeout = self._job.node_timeout + SETTLE
-        replies = yield from self._exchange.ask({node: {"type": "dump"} for node in self.nodes}, "stacks", timeout)
+        question = {"type": "dump", "number": 0, "ending": True}
+        replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), "stacks", timeout)
         for node, reply in replies.items():
             for dump in reply["ranks"]:
                 if dump["rank"] in node.ranks and not self.tally.fates[dump["rank"]].order:

@@ -30,7 +30,6 @@ class Wire:
         self.first_rank = 0
         self.owed = 0
         self.paused = False
-        self.stack_requests: list[Callable[[Message], object] | None] = []
 
 
 class Frontend(abc.ABC):
@@ -41,6 +40,7 @@ class Frontend(abc.ABC):
         self.wires: dict[int, Wire] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan)
+        self._looks: dict[int, Callable[[Wire, Message], object]] = {}
         self._in_debt: set[Wire] = set()
         self._repay_at = window(plan) // 4
         self._suspending: set[Wire] | None = None
@@ -69,11 +69,11 @@ class Frontend(abc.ABC):
         """Collect the stacks of the ranks on every host that answers."""
         waiting = {wire for wire in self.wires.values() if not wire.channel.closed}
         found: list[Message] = []
-        replies = [reply]
+        number = int.from_bytes(os.urandom(6), "big") + 1  # 0 is the state machine's, and other nodes ask too
 
         def finish() -> None:
-            if replies:
-                replies.pop()(sorted(found, key=lambda dump: dump["rank"]))
+            if self._looks.pop(number, None):
+                reply(sorted(found, key=lambda dump: dump["rank"]))
 
         def collect(wire: Wire, message: Message) -> None:
             found.extend({**dump, "host": wire.label} for dump in message["ranks"])
@@ -81,10 +81,10 @@ class Frontend(abc.ABC):
             if not waiting:
                 finish()
 
+        self._looks[number] = collect
         for wire in waiting:
-            wire.stack_requests.append(lambda message, wire=wire: collect(wire, message))  # type: ignore[misc]
-            wire.channel.send({"type": "dump"})
-        self.loop.later(6 if waiting else 0, finish)
+            wire.channel.send({"type": "dump", "number": number, "ending": False})
+        self.loop.later(10 if waiting else 0, finish)
 
     def suspend(self) -> None:
         """Ctrl-Z: have the agents lift their deadline, then stop."""
@@ -109,8 +109,6 @@ class Frontend(abc.ABC):
             wire.first_rank = message["first_rank"]
             self.returned.clear()
             self.console.begin_attempt(message["run_id"], message["attempt"], message["world"])
-        elif message["type"] == "dump":
-            wire.stack_requests.append(None)
         wire.channel.send(message)
 
     def _take(self, wire: Wire, kind: int, rank: int, body: bytes) -> Message | None:
@@ -138,8 +136,8 @@ class Frontend(abc.ABC):
             if wire.trusted and self.job.debug_rank is not None:
                 self.loop.background(self._read_stdin, lambda data: self._feed(wire, data))
             return None
-        elif name == "stacks" and wire.stack_requests and (asker := wire.stack_requests.pop(0)):
-            asker(message)
+        elif name == "stacks" and (collect := self._looks.get(message["number"])):
+            collect(wire, message)
             return None
         return message
 

@@ -68,7 +68,7 @@ class Machine:
     def receive(self, index: int, message: Message, now: float) -> None:
         node, kind, attempt = self.roster.nodes[index], message["type"], self._attempt
         self.exchange.now = now
-        if not node.linked:
+        if not node.linked or (kind == "stacks" and message["number"]):  # a late answer to `launch stacks`
             return
         if kind == "beat" and message["active"] and attempt:
             attempt.heard_output = now

@@ -53,7 +53,7 @@ class Tally:
     def verdict(self, stage: str, dumps: Mapping[int, Message] | None = None, silence: float | None = None) -> Verdict:
         from ..diagnosis import blame, stacks
 
-        seen = {rank: stacks.parse(dump["text"], dump["state"]) for rank, dump in (dumps or {}).items()}
+        seen = {rank: stacks.from_dump(dump) for rank, dump in (dumps or {}).items()}
         if silence is not None and not self.failures:
             return blame.hang(self.fates, seen, silence)
         return blame.failure(self.fates, stage, seen)

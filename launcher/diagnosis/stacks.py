@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..hosts.ranges import fold_numbers
 from .tracebacks import Frame, frame_of, place
@@ -17,6 +17,7 @@ _STATES = {"T": "stopped by a signal", "t": "held by a debugger", "D": "in unint
 class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # the main thread's, outermost first
     state: str
+    note: str = ""  # why there are no frames, and what the kernel knows
 
     @property
     def stuck(self) -> str:
@@ -44,7 +45,8 @@ class Stack(NamedTuple):
         if self.waits_in:
             return f"{'wait' if many else 'waits'} in {self.waits_in}{where}"
         parts = [self.stuck] * bool(self.stuck) + [f"in {own.function}{where}" if own else ""] * bool(own)
-        return f"{'are' if many else 'is'} " + (", ".join(parts) or "running, with no Python stack")
+        silent = f"not showing a Python stack ({self.note})" if self.note else "running, with no Python stack"
+        return f"{'are' if many else 'is'} " + (", ".join(parts) or silent)
 
 
 def parse(text: str, state: str = "", thread: str = "") -> Stack:
@@ -53,6 +55,10 @@ def parse(text: str, state: str = "", thread: str = "") -> Stack:
     block = next((each for each in blocks if thread and each.startswith(thread) and "File" in each), blocks[-1])
     frames = (frame_of(line) for line in reversed(block.splitlines()))
     return Stack(tuple(frame for frame in frames if frame), state)
+
+
+def from_dump(dump: Mapping[str, Any]) -> Stack:
+    return parse(dump["text"], dump["state"])._replace(note=dump["note"])
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

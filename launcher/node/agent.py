@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from . import forensics, network, procs, protocol, ranks
 from .channel import Channel
-from .child import Child, anonymous_file
+from .child import Child
 from .crew import Crew
-from .home import NodeError
+from .home import NodeError, anonymous_file
+from .looking import Look
 from .loop import Loop
 from .post import Post
 from .protocol import Message, ProtocolError
@@ -186,8 +187,10 @@ class Agent:
     def _on_credit(self, bytes: int) -> None:
         self._post.grant(bytes)
 
-    def _on_dump(self) -> None:
-        self._crew.dump_stacks()
+    def _on_dump(self, number: int, ending: bool) -> None:
+        children = [child for child in self._crew.running() if child.pid]
+        env = self._site.env if self._site else {}
+        Look(self._loop, children, env, ending, lambda found: self._post.send("stacks", number=number, ranks=found))
 
     def _on_signal(self, number: int) -> None:
         def relay() -> None:

@@ -8,20 +8,24 @@ import pickle
 import sys
 from typing import Any
 
+from . import descriptors
 from .shim import HERE
 
 
-def call(payload_fd: int, value_fd: int) -> None:
+def call() -> None:
     cloudpickle = _carried_cloudpickle()
     pid = os.getpid()
 
     def send(body: bytes) -> None:
-        if os.getpid() == pid:
-            with open(value_fd, "wb") as pipe:
-                pipe.write(body)
+        if os.getpid() != pid:
+            return
+        if (fd := descriptors.find("value")) is None:
+            raise RuntimeError("the function closed the descriptor that carries its result. Use os.closerange().")
+        with open(fd, "wb") as pipe:
+            pipe.write(body)
 
     # Opened anew, since the ranks of a node would otherwise share one file offset.
-    with open(f"/proc/self/fd/{payload_fd}", "rb") as payload:
+    with open(f"/proc/self/fd/{descriptors.find('payload')}", "rb") as payload:
         sys.path[:0] = pickle.load(payload)
         function, args = pickle.load(payload)
     _furnish_main(function, args)

@@ -7,43 +7,24 @@ import fcntl
 import functools
 import os
 import re
-import signal
 import socket
-from typing import Callable, Sequence
+from typing import Callable
 
-from . import forensics, procs, shim
-from .home import node_dir
+from . import forensics, procs, responder
+from .command import Command
 from .post import Post
 from .protocol import STDERR, STDOUT, VALUE, Message
 
 _F_SETPIPE_SZ = 1031
 _PIPE_SIZE = 1 << 18
-# What the agent catches, or Python and nohup ignore.
-_OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]
+_LONGEST_STACK = 64 << 10
 _TAILS = {STDOUT: 4 << 10, STDERR: 16 << 10}
 _MAY_BE_SIGBUS = r"(?i)bus error|sigbus|-7\b|\b135\b|signal:? 7|terminated abruptly|unexpectedly|abruptly died"
 
 
-class Command:
-    def __init__(
-        self, argv: list[str], env: dict[str, str], args: Sequence[str] = (), cpus: Sequence[int] = (),
-        inherit: Sequence[int] = (),
-    ) -> None:  # fmt: skip
-        self.argv, self.env, self.args, self.cpus, self.inherit = argv, env, list(args), list(cpus), inherit
-
-
-def python_command(python: str, *words: str) -> list[str]:
-    return [python, "-u", os.path.join(shim.HERE, "entry.py"), *words]
-
-
-def anonymous_file(content: bytes = b"") -> int:
-    path = os.path.join(node_dir(), os.urandom(8).hex())
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(path)
-    with open(fd, "wb", closefd=False) as file:
-        file.write(content)
-    os.lseek(fd, 0, os.SEEK_SET)
-    return fd
+def _socket_pair() -> tuple[int, int]:
+    ours, theirs = socket.socketpair()
+    return ours.detach(), theirs.detach()
 
 
 class Child:
@@ -56,7 +37,8 @@ class Child:
         self.returncode: int | None = None
         self.stopped = False  # we signalled it before it had failed
         self.raised = False
-        self.stack = b""
+        self.stack = b""  # the responder's last whole answer
+        self.dumped = b""  # what has come since: part of the next, or faulthandler's
         self.error_file = ""
         self._post, self._loop, self._on_exit = post, post.loop, on_exit
         self._debugged = stdin is not None
@@ -73,16 +55,13 @@ class Child:
         if payload is not None:
             self._theirs["payload"] = os.dup(payload)
             self._stream("value", VALUE)
+        self._report_fd = self._stacks_fd = self._crash_fd = -1
+        self._stacks_link = ""
         if shimmed:
             self._open_shim_pipes()
 
     def spawn(self, command: Command) -> None:
-        parent = os.getpid()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
-        self.pid = os.fork()
-        if self.pid == 0:
-            self._exec(command, parent)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid = command.start(self._theirs, self.shimmed)
         self._close_theirs()
 
     def delegate(self, hand_over: Callable[[dict[str, int]], bool]) -> bool:
@@ -98,6 +77,17 @@ class Child:
                 os.kill(-self.pid if whole_group else self.pid, number)
             except OSError:
                 procs.send([self.pid], number)  # it has not called setsid yet
+
+    def ask_responder(self, request: bytes) -> bool:
+        """Return whether there is a responder to hear it."""
+        try:
+            return self._stacks_fd in self._readers and bool(os.write(self._stacks_fd, request))
+        except OSError:
+            return False
+
+    def can_dump(self) -> bool:
+        """Tell whether the stack signal would reach faulthandler, and that write into our socket."""
+        return procs.catches(self.pid, responder.STACK_SIGNAL) and self._stacks_link in procs.open_files(self.pid)
 
     def ended(self, returncode: int, peak: int = 0) -> None:
         """Report the exit, after all that the process wrote. A child of its own that holds a pipe delays nothing."""
@@ -115,32 +105,6 @@ class Child:
         self._drain()
         for fd in list(self._readers):
             self._discard(fd)
-
-    def _exec(self, command: Command, parent: int) -> None:
-        try:
-            os.setsid()
-            procs.die_with(parent)
-            signal.set_wakeup_fd(-1)
-            for number in _OURS:
-                signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            for fd, name in enumerate(("stdin", "stdout", "stderr")):
-                if name in self._theirs:
-                    os.dup2(self._theirs[name], fd)
-            passed = {
-                name: fd for name, fd in self._theirs.items() if self.shimmed and name not in ("stdout", "stderr")
-            }
-            for fd in (*passed.values(), *command.inherit):
-                os.set_inheritable(fd, True)
-            if self.shimmed:
-                command.env[shim.FDS] = " ".join(f"{name}={fd}" for name, fd in passed.items())
-            if command.cpus:
-                os.sched_setaffinity(0, command.cpus)
-            os.execvpe(command.argv[0], command.argv + command.args, command.env)
-        except BaseException as error:
-            os.write(2, os.fsencode(f"cannot run {command.argv[0]}: {getattr(error, 'strerror', error)}\n"))
-        finally:
-            os._exit(127)
 
     def _close_theirs(self) -> None:
         while self._theirs:
@@ -169,8 +133,10 @@ class Child:
     def _discard(self, fd: int) -> None:
         del self._readers[fd]
         self._loop.discard(fd)
-        if self.shimmed and fd == self._report_fd and not self.pid and self.returncode is None:
+        if fd == self._report_fd and not self.pid and self.returncode is None:
             self.ended(127)  # the zygote died with our request
+        elif fd == self._crash_fd and self.returncode is None:
+            self.ask_responder(responder.RECHECK)  # the script may have closed it, and faulthandler must let go
 
     def _drain(self) -> None:
         for fd in list(self._readers):
@@ -210,9 +176,9 @@ class Child:
             self._evidence["lines_after"] = since if kind == STDOUT else 0
 
     def _open_shim_pipes(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._report_fd = self._attach("report", (ours.detach(), theirs.detach()), self._on_report)
-        self._attach("stacks", os.pipe(), self._on_stack)
+        self._report_fd = self._attach("report", _socket_pair(), self._on_report)
+        self._stacks_fd = self._attach("stacks", _socket_pair(), self._on_stack)
+        self._stacks_link = procs.read_link(f"/proc/self/fd/{self._theirs['stacks']}")
         # A packet-mode pipe of one page holds one write, so a crashing process blocks on its second.
         try:
             ends = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
@@ -222,7 +188,13 @@ class Child:
         self._crash_fd = self._attach("crash", ends, self._on_crash)
 
     def _on_stack(self, data: bytes) -> None:
-        self.stack = (self.stack + data)[-(64 << 10) :]
+        if responder.GOODBYE in data:
+            with socket.socket(fileno=os.dup(self._stacks_fd)) as twin, contextlib.suppress(OSError):
+                twin.shutdown(socket.SHUT_WR)
+        *answers, rest = (self.dumped + data.replace(responder.GOODBYE, b"")).split(responder.END_OF_ANSWER)
+        self.dumped = rest[-_LONGEST_STACK:]
+        if answers:
+            self.stack = answers[-1][-_LONGEST_STACK:]
 
     def _on_crash(self, data: bytes) -> None:
         text = self._evidence["crash"]

@@ -1,4 +1,4 @@
-"""The processes of one stage on one node: reaping them, asking for their stacks, and ending every last one."""
+"""The processes of one stage on one node: reaping them, and ending every last one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import signal
 from typing import Callable, Collection
 
-from . import procs, shim
+from . import procs
 from .child import Child
 from .post import Post
 
@@ -62,31 +62,6 @@ class Crew:
                 child.signal(number, whole_group=not child.shimmed)
                 child.signal(signal.SIGCONT, whole_group=True)
         self._advance(0.002)
-
-    def dump_stacks(self) -> None:
-        children = [child for child in self.running() if child.pid]
-        states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
-        # With no handler the signal would kill.
-        asked = [c for c in children if c.shimmed and states[c] not in "Tt" and procs.catches(c.pid, shim.STACK_SIGNAL)]
-        for child in children:
-            child.stack = b""
-        for child in asked:
-            child.signal(shim.STACK_SIGNAL)
-        deadline = self._loop.now + 2
-
-        def collect(before: list[int]) -> None:
-            sizes = [len(child.stack) for child in asked if child.returncode is None]
-            if (sizes != before or not all(sizes)) and self._loop.now < deadline:
-                self._loop.later(0.1, lambda: collect(sizes))
-                return
-            ranks = []
-            for child in children:
-                lines = child.stack.decode(errors="replace").splitlines()
-                text = "\n".join(line for line in lines if shim.HERE not in line)
-                ranks.append({"rank": child.rank, "state": states[child], "text": text})
-            self.post.send("stacks", ranks=ranks)
-
-        collect([])
 
     def _reap(self) -> None:
         while True:

@@ -8,8 +8,7 @@ import re
 import resource
 from typing import Callable
 
-from .child import anonymous_file
-from .home import NodeError
+from .home import NodeError, anonymous_file
 from .protocol import Message
 
 RANK_VARIABLES = re.compile(

@@ -39,6 +39,16 @@ def node_dir(*parts: str) -> str:
     return path
 
 
+def anonymous_file(content: bytes = b"") -> int:
+    path = os.path.join(node_dir(), os.urandom(8).hex())
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    with open(fd, "wb", closefd=False) as file:
+        file.write(content)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return fd
+
+
 def write_whole(path: str, content: bytes) -> None:
     """Write a file so that readers find all of it or none."""
     draft = f"{path}.{os.urandom(6).hex()}.tmp"

@@ -8,8 +8,10 @@ import os
 import socket
 from typing import Callable
 
-from .child import Child, Command, anonymous_file, python_command
+from .child import Child
+from .command import Command, python_command
 from .crew import Crew
+from .home import anonymous_file
 from .protocol import PRELOAD, Message
 
 

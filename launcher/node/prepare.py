@@ -9,7 +9,8 @@ import time
 from typing import Callable
 
 from . import forensics
-from .child import Child, Command, python_command
+from .child import Child
+from .command import Command, python_command
 from .crew import Crew
 from .environment import which
 from .fingerprint import fingerprint

@@ -37,14 +37,41 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
         os.kill(os.getpid(), number)
 
 
+def let_look(agent: int) -> None:
+    """Under Yama only an ancestor may read a process, and the py-spy that the agent starts is none."""
+    _prctl(0x59616D61, agent)  # PR_SET_PTRACER
+
+
 def stat_fields(pid: int | str) -> list[str]:
     """Return /proc/PID/stat from the state onward; the name before it may hold anything."""
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def catches(pid: int, number: int) -> bool:
-    mask = read_text(f"/proc/{pid}/status").partition("SigCgt:")[2].split()
+    return _in_mask(pid, "SigCgt:", number)
+
+
+def ignores(pid: int, number: int) -> bool:
+    return _in_mask(pid, "SigIgn:", number)
+
+
+def _in_mask(pid: int, label: str, number: int) -> bool:
+    mask = read_text(f"/proc/{pid}/status").partition(label)[2].split()
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
+def read_link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def open_files(pid: int) -> list[str]:
+    try:
+        return [read_link(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return []
 
 
 def descendants(root: int, spare: Collection[int] = ()) -> list[int]:

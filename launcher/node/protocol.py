@@ -12,7 +12,7 @@ from typing import Any, Dict
 
 Message = Dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 MARKER = b"\0launch-agent\0"  # whatever a login script prints comes before this
 MAX_FRAME = 16 << 20
 MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD = range(1, 7)
@@ -38,7 +38,8 @@ _EVIDENCE = {
 
 # After its spec, an agent takes nothing but these: layout, addresses and signals, none of which can carry code.
 TO_AGENT: dict[str, Any] = {
-    "beat": {}, "pause": {}, "bye": {}, "dump": {}, "credit": {"bytes": int}, "signal": {"number": int},
+    "beat": {}, "pause": {}, "bye": {}, "dump": {"number": int, "ending": bool},
+    "credit": {"bytes": int}, "signal": {"number": int},
     "listen": {"port": int, "avoid": [int]},
     "probe": {"addresses": [str], "port": int, "nonce": str},
     "mark": {"nonce": str, "index": int}, "look": {"nonce": str},
@@ -56,7 +57,7 @@ FROM_AGENT: dict[str, Any] = {
     "prepared": {"token": str, "skipped": bool, "trouble": (_TROUBLE, None)},
     "raised": {"rank": int, "evidence": _EVIDENCE},
     "exited": {"rank": int, "returncode": int, "stopped": bool, "evidence": (_EVIDENCE, None)},
-    "stacks": {"ranks": [{"rank": int, "state": str, "text": str}]},
+    "stacks": {"number": int, "ranks": [{"rank": int, "state": str, "text": str, "note": str}]},
     "idle": {"survivors": [int]}, "signalled": {"number": int}, "leaving": {"reason": str},
 }  # fmt: skip
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from . import network
-from .child import Command, python_command
+from .command import Command, python_command
 from .protocol import Message
 from .survey import Site
 

@@ -5,13 +5,13 @@ Every rank pays for this file's imports, and a script's folder can shadow any mo
 
 from __future__ import annotations
 
-import faulthandler
-import io
+import _thread
 import os
 import sys
 
-FDS = "_LAUNCH_FDS"  # the variable that names the descriptors that the agent left open
-STACK_SIGNAL = 41  # a real-time signal: USR1 and USR2 belong to the script
+from . import descriptors, responder
+from .crashes import Crashes
+
 HERE = os.path.dirname(__file__)
 
 
@@ -29,23 +29,26 @@ def search_path(mode: str, target: str) -> list[str]:
 
 
 def run(mode: str, target: str, args: list[str]) -> None:
-    fds = {name: int(fd) for name, fd in (pair.split("=") for pair in os.environ.pop(FDS).split())}
-    for fd in fds.values():
-        os.set_inheritable(fd, False)
-    _arm(fds["crash"], fds["stacks"])
-    if "stdin" not in fds and "PYTHONBREAKPOINT" not in os.environ:
+    descriptors.take_over()
+    crashes = Crashes()
+    crashes.arm()
+    descriptors.guard(crashes.recheck)
+    responder.start(crashes.recheck)
+    if descriptors.find("stdin") is None and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _no_debugger
     pid = os.getpid()
     module = type(sys)("__main__")
     module.__dict__.update(__builtins__=sys.modules["builtins"], __annotations__={})
-    _replaced.append(sys.modules["__main__"])
+    _kept.append(sys.modules["__main__"])  # it is running us
     sys.modules["__main__"] = module
     sys.argv[:] = ["-m" if mode == "module" else target, *args]
+    if hasattr(sys, "orig_argv") and mode != "function":
+        sys.orig_argv[1:] = ["-u", "-m", target, *args] if mode == "module" else ["-u", target, *args]
     try:
         if mode == "function":
             from .call import call
 
-            call(fds["payload"], fds["value"])
+            call()
         elif mode == "module" or _is_package(target):
             import runpy
 
@@ -64,50 +67,29 @@ def run(mode: str, target: str, args: list[str]) -> None:
                 exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), module.__dict__)
     except SystemExit as leaving:
         if leaving.code and os.getpid() == pid:
-            _report(fds["report"], "exit", _hide_own_frames(leaving))
+            _report("exit", _hide_own_frames(leaving))
         raise
     except BaseException as error:
         clean = _hide_own_frames(error).__traceback__
         if os.getpid() == pid:
-            _report(fds["report"], "raise", error)
+            _report("raise", error)
         # The interpreter sets the exit status; the script's own hook prints, without our frames.
-        hook = sys.excepthook
-        sys.excepthook = lambda kind, value, _: hook(kind, value.with_traceback(clean), clean)
+        hook = getattr(sys, "excepthook", None)
+
+        def call_hook(kind: type[BaseException], value: BaseException, _: object) -> None:
+            sys.excepthook = own_hook
+            own_hook(kind, value.with_traceback(clean), clean)
+
+        if hook:
+            own_hook, sys.excepthook = hook, call_hook
         raise
 
 
-_replaced: list[object] = []  # the module that is running us must outlive its place in sys.modules
+_kept: list[object] = []  # what must outlive its place in `sys`
 
 
 def _is_package(target: str) -> bool:
     return os.path.isdir(target) or target.endswith((".zip", ".pyz"))
-
-
-def _arm(crash: int, stacks: int) -> None:
-    """Send fatal signals through the agent's pipe, which holds the process until the agent has measured."""
-    enable = faulthandler.enable
-    enable(crash)
-    faulthandler.register(STACK_SIGNAL, stacks)
-
-    def keep_ours(file: object = None, *args: object, **kwargs: object) -> None:
-        # torch's @record asks for stderr, which is where the agent copies the dump anyway.
-        enable(crash if file in (None, 2, sys.stderr) else file, *args, **kwargs)  # type: ignore[arg-type]
-
-    def after_fork() -> None:
-        # A DataLoader worker installs handlers that die at once. Go in front of them; they still run.
-        worker = sys.modules.get("torch.utils.data._utils.signal_handling")
-        install = getattr(worker, "_set_worker_signal_handlers", None)
-        if worker and install:
-
-            def install_then_arm() -> None:
-                faulthandler.disable()
-                install()
-                enable(crash)
-
-            worker.__dict__["_set_worker_signal_handlers"] = install_then_arm
-
-    faulthandler.enable = keep_ours
-    os.register_at_fork(after_in_child=after_fork)
 
 
 def _no_debugger(*_: object, **__: object) -> None:
@@ -131,26 +113,46 @@ def _hide_own_frames(error: BaseException) -> BaseException:
     return error.with_traceback(frames)
 
 
-def render(error: BaseException) -> str:
+class _Diversion:
+    """Stands in for stderr, and keeps what one thread writes. Other threads still get through."""
+
+    def __init__(self) -> None:
+        self.stderr, self.pieces, self._thread = sys.stderr, [""], _thread.get_ident()
+
+    def write(self, text: str) -> int:
+        if _thread.get_ident() != self._thread:
+            return int(self.stderr.write(text))
+        self.pieces.append(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> object:
+        if name == "fileno" and _thread.get_ident() == self._thread:
+            raise AttributeError(name)  # or a terminal behind it would bring colours
+        return getattr(self.stderr, name)
+
+
+def _render(error: BaseException) -> str:
     """Format a traceback through the interpreter's own printer."""
-    stderr, sys.stderr = sys.stderr, io.StringIO()
+    diversion = sys.stderr = _Diversion()
+    _kept.append(diversion)  # another thread's print() holds no reference to it
     try:
         sys.__excepthook__(type(error), error, error.__traceback__)
-        return sys.stderr.getvalue()
+        return "".join(diversion.pieces)
     finally:
-        sys.stderr = stderr
+        sys.stderr = diversion.stderr
 
 
-def _report(fd: int, kind: str, error: BaseException) -> None:
+def _report(kind: str, error: BaseException) -> None:
     """Tell the agent, and wait while it looks at this process's mappings."""
-    text = render(error)
-    if len(text) > 60000:
-        text = text[:30000] + "\n...\n" + text[-30000:]
-    torch = str(getattr(sys.modules.get("torch"), "__version__", ""))
-    body = f"{kind} {torch}\n{text}".replace("\0", " ").encode(errors="backslashreplace") + b"\0"
     try:
-        while body:
-            body = body[os.write(fd, body) :]
-        os.read(fd, 1)
-    except OSError:
-        pass  # the script closed our descriptor; its stderr still tells the story
+        text = _render(error).replace("\r", "\\r")  # on a screen, what came before it would be overwritten
+        if len(text) > 60000:
+            text = text[:30000] + "\n...\n" + text[-30000:]
+        torch = str(getattr(sys.modules.get("torch"), "__version__", ""))
+        body = f"{kind} {torch}\n{text}".replace("\0", " ").encode(errors="backslashreplace") + b"\0"
+        if (fd := descriptors.find("report")) is not None:
+            while body:
+                body = body[os.write(fd, body) :]
+            os.read(fd, 1)
+    except Exception:
+        pass  # the script's own error must not give way to ours, and its stderr still tells the story

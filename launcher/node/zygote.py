@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from . import procs, shim
+from . import descriptors, procs, shim
 
 
 def main() -> None:
@@ -90,6 +90,7 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
         time.sleep(0.001)
     procs.die_with(agent)
+    procs.let_look(agent)
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if name in fds:
             os.dup2(fds[name], number)
@@ -97,7 +98,6 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     os.close(fds.pop("stderr"))
     # Only the differences, so that what the imports set is kept, as it would be in a fresh interpreter.
     os.environ.update({name: value for name, value in request["env"].items() if original.get(name) != value})
-    os.environ[shim.FDS] = " ".join(f"{name}={fd}" for name, fd in fds.items())
     if request["cpus"]:
         os.sched_setaffinity(0, request["cpus"])
     if "torch" in sys.modules:
@@ -107,3 +107,4 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     os.write(fds["report"], f"pid {os.getpid()}\n\0".encode())
     if not os.read(fds["report"], 1):
         os._exit(1)  # the job was stopped meanwhile
+    os.environ[descriptors.VARIABLE] = descriptors.hand_over(fds)

@@ -1,0 +1,62 @@
+"""A command line, and turning it into a process that has its own session and dies with the agent."""
+
+from __future__ import annotations
+
+import os
+import signal
+from typing import Sequence
+
+from . import descriptors, procs
+
+_ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
+# What the agent catches, or Python and nohup ignore.
+_OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]
+
+
+def python_command(python: str, *words: str) -> list[str]:
+    return [python, "-u", _ENTRY, *words]
+
+
+class Command:
+    def __init__(
+        self, argv: list[str], env: dict[str, str], args: Sequence[str] = (), cpus: Sequence[int] = (),
+        inherit: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        self.argv, self.env, self.args, self.cpus, self.inherit = argv, env, list(args), list(cpus), inherit
+
+    def start(self, fds: dict[str, int], shimmed: bool) -> int:
+        """Return the pid, without waiting for a program that may lie on a hung file system."""
+        parent = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self._become(fds, shimmed, parent)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
+
+    def _become(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
+        try:
+            os.setsid()
+            procs.die_with(parent)
+            procs.let_look(parent)
+            signal.set_wakeup_fd(-1)
+            for number in _OURS:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            for fd, name in enumerate(("stdin", "stdout", "stderr")):
+                if name in fds:
+                    os.dup2(fds[name], fd)
+            for fd in self.inherit:
+                os.set_inheritable(fd, True)
+            if shimmed:
+                for_shim = {name: fd for name, fd in fds.items() if name not in ("stdout", "stderr")}
+                self.env[descriptors.VARIABLE] = descriptors.hand_over(for_shim)
+            if self.cpus:
+                os.sched_setaffinity(0, self.cpus)
+            os.execvpe(self.argv[0], self.argv + self.args, self.env)
+        except BaseException as error:
+            os.write(2, os.fsencode(f"cannot run {self.argv[0]}: {getattr(error, 'strerror', error)}\n"))
+        finally:
+            os._exit(127)

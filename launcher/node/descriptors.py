@@ -1,0 +1,80 @@
+"""The descriptors that the agent leaves open in a rank, in a table that belongs to the script.
+
+A script may close them and use their numbers for its own files. So they sit at the top of the table, which new
+files reach last, and each is checked before it is used. Only built-in modules are imported, as in the shim.
+"""
+
+from __future__ import annotations
+
+import os
+from os import fstat  # a script may patch the module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+VARIABLE = "_LAUNCH_FDS"
+_HIGHEST = 65536  # the kernel's table grows to the highest number in use, and every fork copies it
+_ours: dict[str, tuple[int, str]] = {}
+
+
+def identity(fd: int) -> str:
+    """Name what is open under a number, or return "" if nothing is."""
+    try:
+        found = fstat(fd)
+    except OSError:
+        return ""
+    return f"{found.st_dev}.{found.st_ino}"
+
+
+def hand_over(fds: dict[str, int]) -> str:
+    """In a new process, move descriptors to the top, and return the value for VARIABLE."""
+    top = min(os.sysconf("SC_OPEN_MAX"), _HIGHEST)
+    entries = []
+    for place, (name, fd) in enumerate(fds.items(), 1):
+        entries.append(f"{name}={os.dup2(fd, top - place)}={identity(fd)}")
+        os.close(fd)
+    return " ".join(entries)
+
+
+def take_over() -> None:
+    """A script that runs its own command line again comes back here with none of them."""
+    for entry in os.environ.pop(VARIABLE, "").split():
+        name, fd, known_as = entry.split("=")
+        if identity(int(fd)) == known_as:
+            _ours[name] = int(fd), known_as
+            os.set_inheritable(int(fd), False)
+
+
+def find(name: str) -> int | None:
+    """Return a descriptor's number, if it is still ours."""
+    fd, known_as = _ours.get(name, (-1, None))
+    return fd if identity(fd) == known_as else None
+
+
+def guard(after_dup2: Callable[[], None]) -> None:
+    """Have `os.closerange` pass over ours, which under python would not be there, and `os.dup2` tell us."""
+    plain_closerange, plain_dup2 = os.closerange, os.dup2
+
+    def closerange(fd_low: int, fd_high: int, /) -> None:
+        for fd in sorted(fd for fd in map(find, _ours) if fd is not None and fd_low <= fd < fd_high):
+            if fd_low < fd:
+                plain_closerange(fd_low, fd)
+            fd_low = fd + 1
+        if fd_low < fd_high:
+            plain_closerange(fd_low, fd_high)
+
+    def dup2(fd: int, fd2: int, inheritable: bool = True) -> int:
+        plain_dup2(fd, fd2, inheritable)
+        after_dup2()
+        return fd2
+
+    replace(os, closerange)
+    replace(os, dup2)
+
+
+def replace(module: object, function: Callable[..., object]) -> None:
+    """Put a function in the place of its namesake, so that it also pickles under that name."""
+    function.__doc__ = getattr(module, function.__name__).__doc__
+    function.__module__, function.__qualname__ = vars(module)["__name__"], function.__name__
+    setattr(module, function.__name__, function)

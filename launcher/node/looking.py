@@ -1,0 +1,112 @@
+"""Finding out where ranks are, without disturbing them.
+
+A rank's responder answers unless the GIL is held. Then py-spy may, if it is installed. faulthandler comes last, and
+only for a rank that the coming SIGTERM will kill anyway, since its signal can break a healthy one.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import signal
+from typing import Callable
+
+from . import procs, responder, shim
+from .child import Child
+from .environment import capture, which
+from .home import NodeError
+from .loop import Loop
+from .protocol import Message
+
+_PATIENCE = 2.0  # for each of the three
+_PAUSE = 0.02
+
+
+class Look:
+    """Calls `done` with an entry for each child. `ending` says that they are about to be stopped."""
+
+    def __init__(
+        self, loop: Loop, children: list[Child], env: dict[str, str], ending: bool,
+        done: Callable[[list[Message]], object],
+    ) -> None:  # fmt: skip
+        self._loop, self._env, self._ending, self._done = loop, env, ending, done
+        self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
+        self._texts: dict[Child, str] = {}
+        for child in children:
+            child.stack = b""
+        self._asked = [child for child in self._silent() if child.ask_responder(responder.ASK)]
+        self._wait(lambda: all(child.stack or child.returncode is not None for child in self._asked), self._spy)
+
+    def _silent(self) -> list[Child]:
+        alive = (child for child, state in self._states.items() if child.returncode is None and state not in "Tt")
+        return [child for child in alive if not self._texts.get(child)]
+
+    def _wait(self, ready: Callable[[], bool], then: Callable[[], None], pause: float = _PAUSE) -> None:
+        deadline = self._loop.now + _PATIENCE
+
+        def check() -> None:
+            if ready() or self._loop.now >= deadline:
+                then()
+            else:
+                self._loop.later(pause, check)
+
+        check()
+
+    def _spy(self) -> None:
+        self._texts.update((child, child.stack.decode(errors="replace")) for child in self._asked if child.stack)
+        silent = self._silent()
+        for child in silent:
+            work = functools.partial(_ask_py_spy, child.pid, self._env)
+            self._loop.background(work, functools.partial(self._texts.setdefault, child))
+        self._wait(lambda: all(child in self._texts for child in silent), self._signal)
+
+    def _signal(self) -> None:
+        doomed = [child for child in self._silent() if self._ending and _dies_at_once(child) and child.can_dump()]
+        for child in doomed:
+            child.dumped = b""
+            child.signal(responder.STACK_SIGNAL)
+        sizes: list[int] = []
+
+        def settled() -> bool:  # a dump has no mark at its end
+            before = sizes[:]
+            sizes[:] = [len(child.stack + child.dumped) for child in doomed if child.returncode is None]
+            return sizes == before and all(sizes)
+
+        def finish() -> None:
+            # If the signal freed the GIL, the responder has answered too.
+            self._texts.update((child, (child.stack or child.dumped).decode(errors="replace")) for child in doomed)
+            self._done([self._entry(child) for child in self._states])
+
+        self._wait(settled, finish, pause=0.1)
+
+    def _entry(self, child: Child) -> Message:
+        text = "\n".join(line for line in self._texts.get(child, "").splitlines() if shim.HERE not in line)
+        note = "" if text or child.returncode is not None else self._why_silent(child)
+        return {"rank": child.rank, "state": self._states[child], "text": text, "note": note}
+
+    def _why_silent(self, child: Child) -> str:
+        place = procs.read_text(f"/proc/{child.pid}/wchan").strip("0\n")
+        doing = "on a CPU" if self._states[child] == "R" else f"waiting in {place}" if place else "waiting"
+        if child in self._asked:
+            return f"no answer, as when native code holds the GIL; the kernel has it {doing}; py-spy could say more"
+        return f"it has no thread of launch's to ask; the kernel has it {doing}"
+
+
+def _dies_at_once(child: Child) -> bool:
+    term = signal.SIGTERM
+    return not (child.raised or procs.catches(child.pid, term) or procs.ignores(child.pid, term))
+
+
+def _ask_py_spy(pid: int, env: dict[str, str]) -> str:
+    """Return its answer as faulthandler would write it. Unless told not to block, it would pause the process."""
+    if not (tool := which("py-spy", env)):
+        return ""
+    try:
+        text = capture([tool, "dump", "--nonblocking", "--json", "--pid", str(pid)], env, _PATIENCE)[1]
+        return "\n".join(
+            f"Thread 0x{thread['thread_id']:016x} (most recent call first):\n"
+            + "".join(f'  File "{f["filename"]}", line {f["line"]} in {f["name"]}\n' for f in thread["frames"])
+            for thread in json.loads(text)
+        )
+    except (OSError, NodeError, ValueError, KeyError, TypeError):
+        return ""

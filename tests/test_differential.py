@@ -1,0 +1,174 @@
+"""Each script gives the same output, status and files under launch as under python, or under torchrun.
+
+docs/differences.md lists the differences that are meant.
+"""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from typing import NamedTuple
+
+import pytest
+from harness import BIN, wait_until
+
+
+class Case(NamedTuple):
+    """`signal` is sent once every rank has touched `up<RANK>`. `module` is the text of `early.py`."""
+
+    script: str
+    signal: int = 0
+    module: str = ""
+
+
+OWN_FILES = """
+    files = [open(f"out{n}", "w") for n in range(COUNT)]
+    for file in files: file.write("data"); file.flush()
+"""
+OPEN_NUMBERS = "[int(n) for n in os.listdir('/proc/self/fd') if int(n) > 2 and os.path.exists('/proc/self/fd/' + n)]"
+CRASH = "    import ctypes; ctypes.string_at(0)"
+WAYS_TO_CLOSE = {
+    "low": "    os.closerange(3, 256)" + OWN_FILES.replace("COUNT", "24"),
+    "all": "    os.closerange(3, os.sysconf('SC_OPEN_MAX'))" + OWN_FILES.replace("COUNT", "300"),
+    "each": f"    for fd in {OPEN_NUMBERS}: os.close(fd)" + OWN_FILES.replace("COUNT", "300"),
+    "dup2": f"    mine = os.open('mine', os.O_RDWR | os.O_CREAT)\n    for fd in {OPEN_NUMBERS}: os.dup2(mine, fd)\n",
+}
+ENDINGS = {"exits": "    sys.exit(3)", "raises": "    raise ValueError('x')", "crashes": CRASH}
+AGAIN = "if not os.environ.get('AGAIN'): os.environ['AGAIN'] = '1'; os.execv(sys.executable, {})\nprint('second')"
+
+ALONE = {
+    **{
+        f"closes-{way}-and-{how}": Case(closing + ending)
+        for way, closing in WAYS_TO_CLOSE.items()
+        for how, ending in ENDINGS.items()
+    },
+    "first-descriptors": Case("print([os.open(os.devnull, os.O_RDONLY) for _ in range(3)])"),
+    "execs-orig-argv": Case(AGAIN.format("sys.orig_argv")),
+    "execs-argv": Case(AGAIN.format("[sys.executable, *sys.argv]")),
+    "forks-and-the-child-raises": Case("if os.fork(): print(os.wait()[1])\nelse: raise ValueError('child')"),
+    "forks-and-the-child-exits": Case("if os.fork(): print(os.wait()[1])\nelse: sys.exit(4)"),
+    "own-faulthandler-file": Case(f"    import faulthandler; faulthandler.enable(open('dump', 'w'))\n{CRASH}"),
+    "own-stderr-then-faulthandler": Case(
+        f"    import faulthandler; sys.stderr = open('dump', 'w'); faulthandler.enable()\n{CRASH}"
+    ),
+    "faulthandler-then-own-stderr": Case(
+        f"    import faulthandler; faulthandler.enable(); os.dup2(os.open('dump', 65), 2)\n{CRASH}"
+    ),
+    "own-stderr-and-no-faulthandler": Case(f"    os.dup2(os.open('errors', 65), 2)\n{CRASH}"),
+    "sees-no-other-thread": Case("import threading; print(len(threading.enumerate()))"),
+    "waits-for-a-signal-that-it-blocked": Case(
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [10]); os.kill(os.getpid(), 10); print(signal.sigwait([10]))"
+    ),
+    "pickles-functions-that-the-shim-wraps": Case(
+        "import faulthandler, pickle\n"
+        "print([pickle.loads(pickle.dumps(f)) is f for f in (os.dup2, os.closerange, faulthandler.enable)])"
+    ),
+    "a-thread-writes-while-the-error-is-formatted": Case("""
+        import threading
+        class Slow(Exception):
+            def __str__(self):
+                if not hasattr(self, "said"):
+                    self.said = threading.Thread(target=lambda: sys.stderr.write("from a thread\\n"))
+                    self.said.start(); self.said.join()
+                return "slow"
+        sys.excepthook = lambda kind, error, _: print(error)
+        raise Slow
+    """),
+    "exits-with-a-message": Case("sys.exit('no config')"),
+    "has-a-syntax-error": Case("def f(:"),
+    "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),
+}
+
+TOGETHER = {}
+
+
+class Outcome(NamedTuple):
+    out: bytes
+    err: str
+    files: dict
+
+
+def observe(place, case, start, ranks=1):
+    """Run a case in an empty folder."""
+    work = place / "work"
+    shutil.rmtree(work, ignore_errors=True)
+    place.write("early.py", case.module)
+    place.script(case.script)
+    head, _, body = (place / "train.py").read_text().partition("\n")
+    (place / "train.py").write_text(f"{head}, early; os.chdir({str(work)!r})\n{body}")
+    work.mkdir()
+    job = start()
+    if case.signal:
+        wait_until(lambda: len(list(work.glob("up*"))) == ranks, lambda: str(job))
+        os.killpg(job.pid, case.signal)
+    job.wait()
+    # launch adds its own words, and a dump of the stacks to a crash.
+    err = re.sub(r"(?m)^launch: warning: .*\n", "", job.err)
+    err = re.split(r"(?m)^launch: |^Fatal Python error", err)[0]
+    files = {path.name: path.read_bytes() for path in work.iterdir()}
+    if "dump" in files:  # the rest has addresses and the shim's frames
+        files["dump"] = files["dump"].partition(b"\n")[0]
+    return job, Outcome(job.raw, err, files)
+
+
+def launches(place, *options):
+    for preload in ((), ("--preload", "early")):
+        yield lambda preload=preload: place.start("--quiet", "--no-prefix", *options, *preload, "train.py")
+
+
+def slow_ones_marked(cases):
+    return [pytest.param(name, marks=[pytest.mark.slow] * ("slowly" in name)) for name in cases]
+
+
+@pytest.mark.parametrize("name", slow_ones_marked(ALONE))
+def test_as_under_python(here, name):
+    case = ALONE[name]
+    plain, expected = observe(here, case, lambda: here.spawn(sys.executable, "-u", "train.py"))
+    status = plain.popen.returncode
+    for start in launches(here):
+        job, outcome = observe(here, case, start)
+        assert outcome == expected, job
+        assert job.report["ranks"][0]["returncode"] == status, job
+        assert job.popen.returncode == (128 + case.signal if case.signal else 128 - status if status < 0 else status)
+        assert "--preload is off" not in job.err
+        here.assert_clean()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", slow_ones_marked(TOGETHER))
+def test_as_under_torchrun(hosts, name):
+    lab, case = hosts(1), TOGETHER[name]
+    plain, expected = observe(lab, case, lambda: lab.spawn(BIN / "torchrun", "--nproc-per-node", 2, "train.py"), 2)
+    for start in launches(lab, "--nproc-per-node", 2):
+        job, outcome = observe(lab, case, start, 2)
+        assert sorted(outcome.out.splitlines()) == sorted(expected.out.splitlines()), job
+        assert outcome.files == expected.files, job
+        assert (job.popen.returncode == 0) == (plain.popen.returncode == 0), job
+        lab.assert_clean()
+
+
+def test_a_script_that_runs_the_shims_command_line_again(here):
+    here.script(AGAIN.format("open('/proc/self/cmdline').read().split('\\0')[:-1]"))
+    assert here.launch("--no-prefix", "train.py").out == "second\n"
+
+
+def test_a_function_may_close_descriptors(here):
+    function = "def f(): os.closerange(3, 1 << 16); return [open(f'out{n}', 'w').close() for n in range(9)][0] or 7"
+    job = here.python(f"import launcher\n{function}\nprint(launcher.run(f).values)")
+    assert (job.out, {path.read_text() for path in here.path.glob("out?")}) == ("[7]\n", {""})
+
+
+def test_a_number_that_comes_round_again_is_not_written_to(here):
+    here.script(f"""
+        import faulthandler
+        for fd in {OPEN_NUMBERS}: os.close(fd)
+        files = []
+        try:
+            while True: files.append(os.open("mine", os.O_RDWR | os.O_CREAT))
+        except OSError:
+            while faulthandler.is_enabled(): time.sleep(0.01)
+            os.abort()
+    """)
+    here.spawn("bash", "-c", "ulimit -n 256; launch train.py").ends(128 + signal.SIGABRT)
+    assert (here / "mine").read_text() == ""
