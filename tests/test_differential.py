@@ -75,6 +75,11 @@ ALONE = {
         sys.excepthook = lambda kind, error, _: print(error)
         raise Slow
     """),
+    "a-module-sets-seeds": Case(
+        "import numpy, random; print(random.random(), numpy.random.rand(), early.own.random(), early.rng.random())",
+        module="import numpy, random; random.seed(0); numpy.random.seed(0); random.random(); numpy.random.rand()\n"
+        "own, rng = random.Random(1), numpy.random.default_rng(2**100)",
+    ),
     "exits-with-a-message": Case("sys.exit('no config')"),
     "has-a-syntax-error": Case("def f(:"),
     "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),

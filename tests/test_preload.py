@@ -1,7 +1,9 @@
 """A forked rank behaves like a fresh one."""
 
+import json
 import os
 import signal
+import sys
 
 import pytest
 from faults import inject
@@ -34,6 +36,34 @@ def test_seeds_and_threads(here):
     job = here.launch("--nproc-per-node", 2, "--preload", "torch,numpy.random", "train.py")
     assert [len({values[n] for values in job.said().values()}) for n in range(3)] == [2, 2, 1]
     assert (job.said()[0][2], "warning" in job.err) == (1, False)
+
+
+DRAWS = "random.random(), numpy.random.rand(), torch.rand(1).item()"
+SEEDS = "random.seed(1); numpy.random.seed(1); torch.manual_seed(2**40)"
+SAVES = "kept = random.getstate(), numpy.random.get_state(), torch.get_rng_state()"
+RESTORES = "random.setstate(kept[0]); numpy.random.set_state(kept[1]); torch.set_rng_state(kept[2])"
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("steps", "seeded"),
+    [
+        ([SEEDS, DRAWS], True),
+        ([SEEDS, SAVES, "random.seed(); numpy.random.seed(); torch.seed()", RESTORES], True),
+        ([DRAWS], False),
+        ([SAVES, SEEDS, RESTORES, DRAWS], False),
+        ([SEEDS, "random.seed(None); numpy.random.seed(seed=None); torch.seed()"], False),
+    ],
+    ids=["seeded", "seeded-and-restored", "drawn-from", "seeded-for-a-moment", "seeded-from-entropy"],
+)
+def test_a_modules_seed_holds_and_no_seed_differs(here, steps, seeded):
+    own = "random.Random(S), numpy.random.default_rng(S), numpy.random.RandomState(S)"
+    here.write("heavy.py", "\n".join(["import numpy, random, torch", *steps, f"S = {seeded or None}; own = {own}"]))
+    here.script(f"from heavy import *; print(json.dumps([{DRAWS}, *(each.random() for each in own)]))")
+    job = here.launch("--nproc-per-node", 2, "--preload", "heavy", "train.py")
+    first, second = job.said().values()
+    assert ([a == b for a, b in zip(first, second, strict=True)], "warning" in job.err) == ([seeded] * 6, False)
+    assert not seeded or first == json.loads(here.spawn(sys.executable, "train.py").ends().out)
 
 
 @pytest.mark.parametrize(

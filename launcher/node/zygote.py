@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from . import descriptors, procs, shim
+from .seeds import Seeds
 
 
 def main() -> None:
@@ -22,7 +23,8 @@ def main() -> None:
     environment = dict(os.environ)
     front = shim.search_path(mode, target)
     sys.path[:0] = front
-    objection = _load(modules)
+    seeds = Seeds()
+    objection = _load(modules, seeds)
     for entry in front:
         sys.path.remove(entry)
     control.sendall(objection.encode(errors="replace") + b"\0")
@@ -38,6 +40,7 @@ def main() -> None:
                 os._exit(0)
             control.close()
             _become_rank(request, dict(zip(request["fds"], fds)), agent, environment)
+            seeds.after_fork()
             shim.run(mode, target, request["args"])
             return
         for each in fds:
@@ -46,12 +49,13 @@ def main() -> None:
     os._exit(0)
 
 
-def _load(modules: list[str]) -> str:
+def _load(modules: list[str], seeds: Seeds) -> str:
     """Import the modules, and return why ranks must not be forked from this process, if so."""
     gc.disable()
     try:
-        for name in modules:
-            __import__(name)
+        with seeds.watching():
+            for name in modules:
+                __import__(name)
     except BaseException as error:
         return f"importing {name} raised {type(error).__name__}: {error}"
     finally:
@@ -100,10 +104,6 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     os.environ.update({name: value for name, value in request["env"].items() if original.get(name) != value})
     if request["cpus"]:
         os.sched_setaffinity(0, request["cpus"])
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
     os.write(fds["report"], f"pid {os.getpid()}\n\0".encode())
     if not os.read(fds["report"], 1):
         os._exit(1)  # the job was stopped meanwhile

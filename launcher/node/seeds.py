@@ -1,0 +1,137 @@
+"""Random generators across `--preload`'s fork: one that was seeded holds, and one that was not starts afresh.
+
+A generator's state does not show which it is, so the calls that seed are watched while the modules are imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import random
+import sys
+from typing import Any, Callable, Iterator
+
+
+class _Origins:
+    """Follows which generators of one family still run on entropy, through saving and restoring too."""
+
+    def __init__(self) -> None:
+        self.unseeded: set[Any] = set()
+        self._saved: set[str] = set()
+
+    def seeded(self, generator: object, *seed: object, **named: object) -> None:
+        self._mark(generator, all(value is None for value in (*seed, *named.values())[:1]))
+
+    def saved(self, generator: object, state: object) -> None:
+        if generator in self.unseeded:
+            self._saved.add(repr(state))
+
+    def restored(self, generator: object, state: object) -> None:
+        self._mark(generator, repr(state) in self._saved)
+
+    def _mark(self, generator: object, unseeded: bool) -> None:
+        if unseeded:
+            self.unseeded.add(generator)
+        else:
+            self.unseeded.discard(generator)
+
+
+class _AfterImport:
+    """An entry for sys.meta_path that calls a function with a module, as soon as that module has run."""
+
+    def __init__(self, calls: dict[str, Callable[[Any], None]]) -> None:
+        self._calls = calls
+
+    def find_spec(self, name: str, *more: Any) -> Any:
+        if name not in self._calls:
+            return None
+        specs = (finder.find_spec(name, *more) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.loader:
+
+            def exec_module(module: object) -> None:
+                del spec.loader.exec_module
+                spec.loader.exec_module(module)
+                self._calls[name](module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+class Seeds:
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._python, self._numpy = _Origins(), _Origins()
+        self._entropy: set[int] = set()  # what numpy and torch have drawn from the system
+        self._global: Any = vars(random)["_inst"]
+        self._global_state: object = None
+        self._bit_generators: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        finder = _AfterImport({"numpy.random": self._watch_numpy, "torch": self._watch_torch})
+        sys.meta_path.insert(0, finder)
+        with self._undo:
+            self._undo.callback(sys.meta_path.remove, finder)
+            self._watch_python()
+            yield
+        self._global_state = self._global.getstate()  # `random` reseeds this one at every fork
+        self._bit_generators = self._unseeded_bit_generators()
+
+    def after_fork(self) -> None:
+        self._global.setstate(self._global_state)
+        for generator in self._python.unseeded:
+            random.Random.seed(generator)
+        for generator in self._bit_generators:
+            generator.__init__()
+        for module in self._numpy.unseeded:
+            module.seed()
+        generator = getattr(sys.modules.get("torch"), "default_generator", None)
+        if generator and generator.initial_seed() in self._entropy:
+            generator.seed()
+
+    def _watch(self, owner: object, name: str, told: Callable[..., object]) -> None:
+        """Have `told` called with the result and the arguments of each call."""
+        plain = getattr(owner, name)
+
+        @functools.wraps(plain)
+        def watched(*args: object, **kwargs: object) -> object:
+            result = plain(*args, **kwargs)
+            if getattr(owner, name) is watched:  # a module may keep this function for later
+                told(result, *args, **kwargs)
+            return result
+
+        setattr(owner, name, watched)
+        self._undo.callback(setattr, owner, name, plain)
+
+    def _watch_python(self) -> None:
+        origins = self._python
+        origins.seeded(self._global)
+        self._watch(random.Random, "seed", lambda _, *args, **named: origins.seeded(*args, **named))
+        self._watch(random.Random, "getstate", lambda state, generator: origins.saved(generator, state))
+        self._watch(random.Random, "setstate", lambda _, generator, state: origins.restored(generator, state))
+        for name in ("seed", "getstate", "setstate"):  # the module's functions were bound before we came
+            self._undo.callback(setattr, random, name, getattr(random, name))
+            setattr(random, name, getattr(self._global, name))
+
+    def _watch_numpy(self, module: Any) -> None:
+        origins = self._numpy
+        origins.seeded(module)
+        self._watch(module, "seed", lambda _, *args, **named: origins.seeded(module, *args, **named))
+        self._watch(module, "get_state", lambda state, *_, **__: origins.saved(module, state))
+        self._watch(module, "set_state", lambda _, state: origins.restored(module, state))
+        if hasattr(getattr(module, "bit_generator", None), "randbits"):
+            self._watch(module.bit_generator, "randbits", lambda bits, *_: self._entropy.add(bits))
+
+    def _watch_torch(self, module: Any) -> None:
+        if hasattr(module, "default_generator"):
+            self._entropy.add(module.default_generator.initial_seed())
+            self._watch(module, "seed", self._entropy.add)
+
+    def _unseeded_bit_generators(self) -> list[Any]:
+        """Find those behind a module's own `numpy.random.default_rng()` and the like."""
+        base = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
+        found = [each for each in gc.get_objects() if issubclass(type(each), base)] if base else []
+        entropies = ((each, getattr(each._seed_seq, "entropy", None)) for each in found)
+        return [each for each, entropy in entropies if isinstance(entropy, int) and entropy in self._entropy]
