@@ -80,6 +80,9 @@ ALONE = {
         module="import numpy, random; random.seed(0); numpy.random.seed(0); random.random(); numpy.random.rand()\n"
         "own, rng = random.Random(1), numpy.random.default_rng(2**100)",
     ),
+    "writes-random-bytes": Case("import random; sys.stdout.buffer.write(random.Random(1).randbytes(1 << 20))"),
+    "writes-carriage-returns": Case("print('a\\rb\\r\\r\\n\\r\\x1b[A  \\r'); print(end='1,cat\\r2,cat\\r')"),
+    "writes-a-line-of-20-megabytes": Case("print('x' * 20_000_000)"),
     "exits-with-a-message": Case("sys.exit('no config')"),
     "has-a-syntax-error": Case("def f(:"),
     "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),

@@ -53,13 +53,50 @@ def test_bytes_a_last_line_and_a_child_that_holds_the_pipe(here):
 
 
 @given(
-    st.lists(st.sampled_from([b"a", b"bc", b"\n", b"\r\n", b"\xff", b"\x1b[A"])).map(b"".join),
+    st.lists(st.sampled_from([b"a", b"bc", b"\n", b"\r\n", b"\r", b" ", b"\xff", b"\x1b[A"])).map(b"".join),
     st.lists(st.integers(0, 40)),
 )
 def test_lines_survive_any_split(data, cuts):
     lines, edges = Lines(), [0, *sorted(cuts), 9999]
     found = b"".join(lines.feed(data[a:b]) for a, b in pairwise(edges)) + lines.flush()
-    assert found == (data if data.endswith(b"\n") or not data else data + b"\n")
+    assert found == data
+
+
+@given(st.lists(st.integers(0, 300)))
+def test_of_a_tqdm_bar_only_replaced_frames_go(cuts):
+    frames = [b"\r %d%%|#| %d/9 [00:0%d<00:01, 9it/s]" % (n, n, n) for n in range(4)]
+    data = b"a\rb\n" + frames[0] + frames[1] + b"text\n" + frames[2] + frames[3] + b"\nc\r"
+    lines, edges = Lines(), [0, *sorted(cuts), 9999]
+    found = b"".join(lines.feed(data[a:b]) for a, b in pairwise(edges)) + lines.flush()
+    assert found == b"a\rb\n" + frames[1][1:] + b"text\n" + frames[3][1:] + b"\nc\r"
+
+
+def test_carriage_returns_in_text_and_in_an_error(here):
+    here.script('print("row a\\rrow b"); raise ValueError("cannot parse: id,label\\r1,cat")')
+    job = here.launch("--hosts", "localhost:1", "--log-dir", "logs", "train.py", status=1)
+    assert job.raw == b"[localhost:0] row a\rrow b\n"
+    assert b"row a\rrow b\n" in next(here.path.glob("logs/*/*/*.log")).read_bytes()
+    assert job.verdict["summary"].endswith(r"raised ValueError: cannot parse: id,label\r1,cat")
+
+
+def test_without_prefixes_two_last_lines_do_not_join(here):
+    assert here.launch("--nproc-per-node", 2, "--no-prefix", here.script("print(end='x')")).out == "x\nx"
+
+
+COUNTER = "for n in range(3): print(end=f'\\rstep {n}')\nwait_for('go'); print()"
+
+
+def test_a_counter_that_redraws_itself_is_live_on_a_terminal(here):
+    terminal = Terminal(here, LAUNCH, "--quiet", "--hosts", "localhost:1", here.script(COUNTER)).shows("] step 2")
+    (here / "go").touch()
+    assert terminal.ends().rows == ["[localhost:0] step 2"]
+
+
+@pytest.mark.slow
+def test_a_counter_that_redraws_itself_reaches_a_pipe_whole_before_its_newline(here):
+    job = here.start("--no-prefix", here.script(COUNTER)).sees("step 2")
+    (here / "go").touch()
+    assert job.ends().raw == b"\rstep 0\rstep 1\rstep 2\n"
 
 
 def test_timestamps_hidden_ranks_and_log_files(here):

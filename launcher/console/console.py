@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import stat
 import sys
 import time
@@ -30,12 +31,12 @@ _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 class _Source(Lines):
     """One stream of one process."""
 
-    __slots__ = ("bar_shown", "host", "kind", "prefix", "rank", "shown")
+    __slots__ = ("bar_due", "host", "kind", "prefix", "rank", "shown")
 
     def __init__(self, host: str, rank: int, kind: int, prefix: bytes, shown: bool) -> None:
         super().__init__()
         self.host, self.rank, self.kind, self.prefix, self.shown = host, rank, kind, prefix, shown
-        self.bar_shown = -math.inf
+        self.bar_due = -math.inf
 
 
 class Console:
@@ -60,6 +61,7 @@ class Console:
         self._progress: Callable[[], str] | None = None
         self._attempt = self._unfinished = 0
         self._ticking = self._mid_line = False
+        self._open_lines: dict[Worker, _Source] = {}  # whose line has no newline yet, by where it went
 
     def _new_worker(self) -> Worker:
         self._workers.append(Worker(lambda: self._loop.post(lambda: None)))
@@ -86,7 +88,9 @@ class Console:
         before = len(source.partial)
         self._put(source, source.feed(data))
         self._unfinished += len(source.partial) - before
-        if source.bars:
+        if source.bars or source.overwrites:
+            if source.overwrites and source not in self._with_bars:
+                source.bar_due = self._loop.now + BAR_PERIOD  # its newline may be on the way
             self._with_bars[source] = None
             self._tick_soon()
         if self._unfinished > _UNFINISHED:
@@ -173,10 +177,13 @@ class Console:
     def _put(self, source: _Source, block: bytes, on_screen: bool = True) -> None:
         if not block:
             return
-        if source in self._with_bars and not source.bars:
+        if source in self._with_bars and not (source.bars or source.overwrites):
             del self._with_bars[source]
             if self.live:
                 self._redraw()
+        exact = block
+        if not block.endswith(b"\n"):
+            block += b"\n"
         if self._logs:
             name = (
                 f"attempt-{self._attempt}/rank-{source.rank}"
@@ -198,11 +205,13 @@ class Console:
             self._release(self._loop.now)
             self._tick_soon()
         elif prefix:
+            if self._streams[source.kind].terminal:
+                block = re.sub(rb"\r(?!\n)", lambda _: b"\r" + prefix, block)
             self._write(
                 source.kind, b"".join((prefix, memoryview(block.replace(b"\n", b"\n" + prefix))[: -len(prefix)]))
             )
         else:
-            self._write(source.kind, block)
+            self._write(source.kind, block if self._streams[source.kind].terminal else exact, source)
 
     def _show_at_once(self, source: _Source, data: bytes) -> None:
         """A debugger's prompt has no newline to wait for."""
@@ -215,8 +224,13 @@ class Console:
         """The terminal has echoed the user's Enter."""
         self._mid_line = self._mid_line and not (os.isatty(0) and self._streams[STDOUT].terminal)
 
-    def _write(self, kind: int, lines: bytes) -> None:
+    def _write(self, kind: int, lines: bytes, source: _Source | None = None) -> None:
+        """A source's last line gets a newline only if another's would otherwise join it."""
         stream = self._streams[kind]
+        if lines and self._open_lines.pop(stream.worker, source) is not source:
+            stream.write(b"\n")
+        if source and not lines.endswith(b"\n"):
+            self._open_lines[stream.worker] = source
         if self._mid_line and lines:
             self._mid_line = False
             self._streams[STDOUT].write(b"\n")
@@ -235,11 +249,14 @@ class Console:
         self._ticking = False
         now = self._loop.now
         self._release(now)
-        self._with_bars = {source: None for source in self._with_bars if source.bars}
-        for source in self._with_bars:
-            if now >= source.bar_shown + BAR_PERIOD and not self.congested:
-                source.bar_shown = now
-                self._put(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
+        self._with_bars = {source: None for source in self._with_bars if source.bars or source.overwrites}
+        for source in list(self._with_bars):
+            if now >= source.bar_due and not self.congested:
+                source.bar_due = now + BAR_PERIOD
+                if source.bars:
+                    self._put(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
+                elif not (self.live and self._streams[source.kind].terminal):
+                    self._end(source)
         if self.live and not self.congested:
             self._redraw()
         if self._with_bars or self._progress or any(dedup.holding for dedup in self._dedups.values()):
@@ -247,7 +264,7 @@ class Console:
 
     def _redraw(self) -> None:
         sources = sorted((source for source in self._with_bars if source.shown), key=lambda source: source.rank)
-        rows = [source.prefix + source.bars[row] for source in sources for row in sorted(source.bars, reverse=True)]
+        rows = [source.prefix + row for source in sources for row in source.rows()]
         if self._progress:
             rows.append(os.fsencode(f"\x1b[2m{'|/-+'[int(self._loop.now * 8) % 4]} {self._progress()}"))
         self._screen.show(rows)

@@ -6,22 +6,43 @@ import re
 
 LONGEST_LINE = 16 << 20
 _UP = b"\x1b[A"
+_PIECES = re.compile(rb"(\r?\n|\r(?!\Z)|\x1b\[A)")
+_TQDM = re.compile(rb"\[\d+:\d\d[:<,][^\0-\x1a]*\] *\Z")  # the times and the rate that end its bar
+
+
+def _is_bar(frame: bytes | bytearray) -> bool:
+    return len(frame) < 4096 and bool(_TQDM.search(frame))
 
 
 class Lines:
-    """A carriage return redraws the line. What it draws is kept in `bars`, one for each row of nested bars."""
+    """Every byte is passed on, except frames of a tqdm bar that a later one has replaced.
 
-    __slots__ = ("_above", "_redrawn", "bars", "partial")
+    A frame is what stands between two carriage returns. `bars` has the latest, for each row of nested bars.
+    """
+
+    __slots__ = ("_above", "_frame_start", "_redrawn", "bars", "partial")
 
     def __init__(self) -> None:
         self.partial = bytearray()
         self.bars: dict[int, bytes] = {}
-        self._redrawn = False  # the current line began with a carriage return
+        self._frame_start = 0  # in `partial`, after its last carriage return
+        self._redrawn = False  # the current frame follows a bar's
         self._above = 0  # rows that tqdm has moved up, and will come down again by newlines
 
+    @property
+    def overwrites(self) -> bool:
+        """Tell whether the unfinished line redraws itself, and is not tqdm's."""
+        return not self.bars and (self._frame_start > 0 or self.partial.endswith(b"\r"))
+
+    def rows(self) -> list[bytes]:
+        """Return what a terminal would show now, from top to bottom."""
+        if self.overwrites:
+            return [bytes(self.partial[-4096:].rstrip(b"\r").rpartition(b"\r")[2])]
+        return [self.bars[row] for row in sorted(self.bars, reverse=True)]
+
     def feed(self, data: bytes) -> bytes:
-        """Return the lines that are now complete."""
-        if self._redrawn or self._above or self.partial.endswith(b"\r") or b"\r" in data:
+        """Return the lines that are now complete. Only the part of an overlong one lacks its newline."""
+        if self.bars or self._redrawn or self._above or self.overwrites or b"\r" in data:
             done = self._feed_slowly(data)
         else:
             cut = data.rfind(b"\n") + 1
@@ -32,51 +53,88 @@ class Lines:
         return done + self.flush() if len(self.partial) > LONGEST_LINE else done
 
     def flush(self) -> bytes:
-        """Return what has no newline yet, as lines."""
-        rest = list(self.bars.values())
-        if self.partial and not self._redrawn and not self.partial.endswith(b"\r"):
-            rest.append(bytes(self.partial))
-        self.partial.clear()
-        self.bars.clear()
-        self._redrawn, self._above = False, 0
-        return b"".join(line + b"\n" for line in rest)
+        """Return the bars as lines, then what has no newline yet."""
+        if self._frame_is_tqdms():
+            self._draw(0)
+        rest = b"".join(bar + b"\n" for bar in self.bars.values()) + self.partial
+        self._begin_line()
+        self._above = 0
+        return rest
 
     def _feed_slowly(self, data: bytes) -> bytes:
         done = []
-        if self.partial.endswith(b"\r"):  # only the next byte tells a redraw from half of CRLF
+        if self.partial.endswith(b"\r", self._frame_start):  # only the next byte tells a redraw from half of CRLF
             del self.partial[-1:]
             data = b"\r" + data
-        for place, piece in enumerate(re.split(rb"(\r?\n|\r(?!\Z)|\x1b\[A)", data)):
-            if piece == _UP and self._redrawn:
-                self._draw(-1)
-                self._above += 1
-            elif piece == b"\r" and place % 2:
-                self._draw(0)
-                self._redrawn = True
-            elif not piece.endswith(b"\n"):
+        for place, piece in enumerate(_PIECES.split(data)):
+            if place % 2 == 0:
                 self.partial += piece
-            elif self._above and (self._redrawn or not self.partial):
+            elif piece == b"\r":
+                self._carriage_return()
+            elif piece == _UP:
+                self._move_up()
+            elif self._above and self._frame_is_tqdms():
                 self._draw(0)
                 self._above -= 1
                 self._redrawn = False
             else:
-                last = self.bars.pop(0, b"")
-                if last and not self._redrawn and last != self.partial:
-                    done.append(last + b"\n")  # the newline that closed this bar was taken for a move down
-                done.append((bytes(self.partial) or last) + (b"\n" if self._redrawn else piece))
-                self.partial.clear()
-                self.bars.clear()
-                self._redrawn = False
-        if self._redrawn or self.partial.endswith(b"\r"):
-            self._show(0)
+                done.append(self._end_line(piece))
+        if _is_bar(self._frame()) and (self._frame_start or self._redrawn or self.partial.endswith(b"\r")):
+            self.bars[0] = self._frame()
         return b"".join(done)
 
-    def _show(self, row: int) -> None:
-        if self.partial.strip():
-            self.bars[row] = bytes(self.partial.rstrip(b"\r"))
-        elif self.partial.strip(b"\r"):  # tqdm wipes a bar with spaces
-            self.bars.pop(row, None)
+    def _frame(self) -> bytes:
+        return bytes(self.partial[self._frame_start : self._frame_start + 4096].rstrip(b"\r"))
+
+    def _frame_is_tqdms(self) -> bool:
+        """It draws a bar, or wipes one with spaces, or moves between rows."""
+        frame = self._frame()
+        if _is_bar(frame):
+            return bool(self._frame_start or self._redrawn or self.bars)
+        return bool(self._redrawn or self._above or self.bars) and len(frame) < 4096 and not frame.strip(b" ")
+
+    def _carriage_return(self) -> None:
+        if self._frame_is_tqdms() or _is_bar(self._frame()):
+            self._draw(0)
+            self._redrawn = True
+        else:
+            self.partial += b"\r"
+            self._frame_start = len(self.partial)
+
+    def _move_up(self) -> None:
+        if self._frame_is_tqdms():
+            self._draw(-1)
+            self._above += 1
+            self._redrawn = True
+        else:
+            self.partial += _UP
 
     def _draw(self, row: int) -> None:
-        self._show(row)
+        """Take the current frame out of the line, into `bars`."""
+        frame = self._frame()
+        if frame.strip():
+            self.bars[row] = frame
+        elif frame:
+            self.bars.pop(row, None)
+        del self.partial[self._frame_start :]
+        if not self.partial.strip(b"\r"):
+            self.partial.clear()
+            self._frame_start = 0
+
+    def _end_line(self, ending: bytes) -> bytes:
+        if self._frame_is_tqdms():
+            self._draw(0)
+            line = self.partial + self.bars.get(0, b"") + b"\n"
+        else:
+            # The newline that closed this bar may have been taken for a move down.
+            bar = self.bars.get(0, b"")
+            line = self.partial + ending
+            if bar and not self._redrawn and bar not in line:
+                line[:0] = bar + b"\n"
+        self._begin_line()
+        return bytes(line)
+
+    def _begin_line(self) -> None:
         self.partial.clear()
+        self.bars.clear()
+        self._frame_start, self._redrawn = 0, False
