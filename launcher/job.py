@@ -122,7 +122,7 @@ class Job:
     hang_timeout: float | None = _option(
         None, FAILURES, "TIME", v.duration, "Fail, with every rank's stack, after this long with no output.")
     node_timeout: float = _option(30.0, FAILURES, "TIME", v.timeout, "A host this silent is lost. Default: 30s.")
-    grace: float = _option(30.0, FAILURES, "TIME", v.duration, "From TERM to KILL when asked to stop. Default: 30s.")
+    grace: float = _option(30.0, FAILURES, "TIME", v.duration, "The time that a rank has to save. Default: 30s.")
     debug_rank: int | None = _option(None, FAILURES, "N", v.integer(0), "Give that rank stdin, for breakpoint().")
 
     show_ranks: frozenset[int] | None = _option(None, OUTPUT, "RANKS", v.numbers, "Show only these, as in 0,8-9.")

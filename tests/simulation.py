@@ -26,6 +26,7 @@ def exited(rank, returncode, stopped=False, raised=False):
         "rank": rank,
         "returncode": returncode,
         "stopped": stopped,
+        "cut_short": False,
         "evidence": evidence() if explained else None,
     }
 

@@ -36,6 +36,32 @@ WAYS_TO_CLOSE = {
 }
 ENDINGS = {"exits": "    sys.exit(3)", "raises": "    raise ValueError('x')", "crashes": CRASH}
 AGAIN = "if not os.environ.get('AGAIN'): os.environ['AGAIN'] = '1'; os.execv(sys.executable, {})\nprint('second')"
+WAITS = "touch(f'up{max(RANK, 0)}'); wait_for('never')"
+SAVES_ON_CTRL_C = f"""
+    import atexit
+    atexit.register(os.write, 1, b"atexit ran\\n")
+    try: {WAITS}
+    except KeyboardInterrupt: touch(f"saved{{max(RANK, 0)}}")
+    finally: touch("finally")
+"""
+# Longer in all than any wait of launch's own.
+SAVES_AFTER_RAISING = """
+    import atexit, threading
+    def save(name): time.sleep(2.5); touch(name)
+    if GUILTY:
+        hooked = threading.Event()
+        sys.excepthook = lambda *_: (save("hook"), hooked.set())
+        threading.Thread(target=lambda: (hooked.wait(), save("thread"))).start()
+        atexit.register(save, "atexit")
+        raise RuntimeError("nan loss")
+"""
+SAVES_AFTER_A_PEER_FAILED = """
+    def save(*_):
+        for part in range(8): time.sleep(1); print("wrote part", part)
+        sys.exit(0)
+    if RANK: wait_for("ready"); raise ValueError("bad batch")
+    signal.signal(signal.SIGTERM, save); touch("ready"); wait_for("never")
+"""
 
 ALONE = {
     **{
@@ -83,12 +109,35 @@ ALONE = {
     "writes-random-bytes": Case("import random; sys.stdout.buffer.write(random.Random(1).randbytes(1 << 20))"),
     "writes-carriage-returns": Case("print('a\\rb\\r\\r\\n\\r\\x1b[A  \\r'); print(end='1,cat\\r2,cat\\r')"),
     "writes-a-line-of-20-megabytes": Case("print('x' * 20_000_000)"),
+    "saves-on-ctrl-c": Case(SAVES_ON_CTRL_C, signal.SIGINT),
+    "has-a-ctrl-c-handler": Case(f"signal.signal(2, lambda *_: sys.exit(touch('saved')))\n{WAITS}", signal.SIGINT),
+    "ctrl-c-reaches-its-command": Case("print(os.system('touch up0; exec sleep 999'))", signal.SIGINT),
+    "saves-on-sigterm": Case(f"signal.signal(15, lambda *_: sys.exit(touch('saved')))\n{WAITS}", signal.SIGTERM),
+    "dies-of-sigterm": Case(WAITS, signal.SIGTERM),
+    "saves-slowly-after-it-raised": Case(SAVES_AFTER_RAISING.replace("GUILTY", "True")),
+    "its-excepthook-exits-0": Case("sys.excepthook = lambda _, e, __: sys.exit(print(e))\nraise RuntimeError('early')"),
+    "its-excepthook-exits-7": Case("sys.excepthook = lambda *_: sys.exit(7)\nraise RuntimeError"),
+    "its-atexit-handler-exits-0": Case("import atexit; atexit.register(os._exit, 0); raise RuntimeError"),
+    "its-atexit-handler-sees-its-hook": Case(
+        "import atexit; atexit.register(lambda: print(sys.excepthook is sys.__excepthook__)); raise RuntimeError"
+    ),
     "exits-with-a-message": Case("sys.exit('no config')"),
     "has-a-syntax-error": Case("def f(:"),
     "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),
 }
 
-TOGETHER = {}
+TOGETHER = {
+    "saves-slowly-after-a-peer-failed": Case(SAVES_AFTER_A_PEER_FAILED),
+    "a-peer-goes-on-while-one-saves-slowly": Case(
+        SAVES_AFTER_RAISING.replace("GUILTY", "RANK") + "    wait_for('thread'); print('on'); wait_for('never')"
+    ),
+    "a-peer-outlives-an-excepthook-that-exits-0-slowly": Case("""
+        sys.excepthook = lambda *_: (time.sleep(3), touch("handled"), sys.exit(0))
+        if RANK: raise RuntimeError("early stop")
+        wait_for("handled"); time.sleep(3); print("finished")
+    """),
+    "both-save-on-ctrl-c": Case(SAVES_ON_CTRL_C, signal.SIGINT),
+}
 
 
 class Outcome(NamedTuple):
@@ -109,11 +158,10 @@ def observe(place, case, start, ranks=1):
     job = start()
     if case.signal:
         wait_until(lambda: len(list(work.glob("up*"))) == ranks, lambda: str(job))
-        os.killpg(job.pid, case.signal)
+        os.killpg(job.pid, case.signal) if ranks == 1 else job.signal(case.signal)
     job.wait()
     # launch adds its own words, and a dump of the stacks to a crash.
-    err = re.sub(r"(?m)^launch: warning: .*\n", "", job.err)
-    err = re.split(r"(?m)^launch: |^Fatal Python error", err)[0]
+    err = re.split(r"(?m)^launch: |^Fatal Python error", job.err)[0]
     files = {path.name: path.read_bytes() for path in work.iterdir()}
     if "dump" in files:  # the rest has addresses and the shim's frames
         files["dump"] = files["dump"].partition(b"\n")[0]

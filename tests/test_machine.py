@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import evidence, exited, facts, routine_answer
 
+from launcher.control.clearing import FENCE
 from launcher.control.exchange import Connect, Dismiss, Send, StopRequest
-from launcher.control.machine import FENCE, Machine
+from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
 from launcher.job import build
 from launcher.node import protocol
@@ -117,7 +118,7 @@ class World:
                 self.fail(rank, chance.choice(ERRORS))
             else:
                 broken = chance.choice([-7, -9, 3]) if chance.random() < trouble * 2 else 0
-                self.end(node, rank, 1 if rank in self.raised else broken)
+                self.end(node, rank, chance.choice([0, 1, 1, 1]) if rank in self.raised else broken)
         else:
             self.now += chance.expovariate(2)
 
@@ -157,6 +158,7 @@ def test_a_victim_buys_the_culprit_five_seconds_and_no_more_than_it_takes(culpri
     world = World(None, hosts="n[0-1]:2")
     world.settle()
     world.fail(0, PEER_GONE)
+    world.end(0, 0, 1)
     if culprit_at:
         world.settle(until=culprit_at)
         world.fail(3, "ValueError: x")

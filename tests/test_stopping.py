@@ -110,11 +110,10 @@ def test_the_grace_ends_or_a_second_ctrl_c_ends_it(here, grace, interrupts):
     here.assert_clean()
 
 
-def test_a_failure_does_not_cost_the_grace_period(here):
-    here.script("signal.signal(15, signal.SIG_IGN)\nif RANK: wait_for('0'); sys.exit(3)\ntouch('0'); time.sleep(9999)")
-    assert (
-        here.launch("--nproc-per-node", 2, "--grace", "1h", "train.py", status=3).report["ranks"][0]["returncode"] == -9
-    )
+def test_a_failure_does_not_cost_the_grace_period_where_nobody_saves(here):
+    here.script("if RANK: wait_for('0'); sys.exit(3)\ntouch('0'); time.sleep(9999)")
+    job = here.launch("--nproc-per-node", 2, "--grace", "1h", "train.py", status=3)
+    assert job.report["ranks"][0]["returncode"] == -15
 
 
 def test_a_process_that_cannot_be_killed_is_reported(hosts):

@@ -12,13 +12,12 @@ from ..events import RankExited
 from ..job import Job
 from ..node.protocol import Message
 from ..results import RankResult, Verdict
-from .exchange import Exchange, Step, Stopped
+from .exchange import Exchange, Step
 from .roster import Node
 from .tally import Tally
 
 SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to show itself
 GATHER = 1.0  # after a real failure, for the ranks that are about to fail in the same way
-FAILURE_GRACE = 5.0  # ranks that are blocked on a dead peer cannot checkpoint anyway
 _BENIGN_AFTER_WARNING = ("exit-code", "killed", "peer-lost", "collective-timeout")
 
 
@@ -51,25 +50,22 @@ class Attempt:
         exchange, tally = self._exchange, self.tally
         patience = (self._job.debug_rank is None and self._job.hang_timeout) or math.inf
         while not (tally.failures or self.lost or tally.exited == len(tally.fates)):
-            if exchange.now >= self.heard_output + patience:
+            hangs_at = math.inf if tally.finishing else self.heard_output + patience
+            if exchange.now >= hangs_at:
                 self._hung = True
                 yield from self._take_stacks()
                 return
-            yield from exchange.pause(self.heard_output + patience)
-        try:
-            while tally.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
-                yield from exchange.pause(deadline)
-            if tally.silent and tally.last_own < 0 and not self.lost:
-                yield from self._take_stacks()
-        except Stopped:
-            if tally.last_own < 0:
-                raise
+            yield from exchange.pause(min(hangs_at, tally.explain_wait(exchange, self._job.grace)))
+        while tally.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
+            yield from exchange.pause(deadline)
+        if tally.silent and not tally.own_errors and not self.lost:
+            yield from self._take_stacks()
 
     def _settle_deadline(self) -> float:
         tally = self.tally
         # Nobody has just died when a collective times out: it took minutes. The stacks tell more.
-        sooner = tally.last_own if tally.last_own >= 0 else tally.first_timeout
-        return min(tally.first_failure + SETTLE, sooner + GATHER if sooner >= 0 else math.inf)
+        sooner = next(reversed(tally.own_errors.values()), next(iter(tally.timeouts.values()), math.inf))
+        return min(next(iter(tally.errors.values())) + SETTLE, sooner + GATHER)
 
     def _take_stacks(self) -> Step[None]:
         timeout = self._job.node_timeout + SETTLE
@@ -92,11 +88,6 @@ class Attempt:
     @property
     def failed(self) -> bool:
         return bool(self.tally.failures or self.lost or self._hung)
-
-    def sparing(self, restarting: bool) -> set[int]:
-        """Ranks that have raised are on their way out, and their exit status is part of the verdict."""
-        raised = (fate for fate in self.tally.fates if fate.raised and fate.cause)
-        return {fate.rank for fate in raised if not (restarting and fate.cause and fate.cause.is_victim)}
 
     def verdict(self) -> Verdict | None:
         fates = self.tally.fates

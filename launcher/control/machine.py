@@ -20,12 +20,12 @@ from ..plan import Plan, check_ranks
 from ..results import Result, Verdict
 from ..values import plural, show_duration, signal_name
 from . import readying
-from .attempt import FAILURE_GRACE, Attempt
+from .attempt import Attempt
+from .clearing import FENCE, Clearing
 from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest
 from .preparing import Preparation
 from .roster import Node, Roster
 
-FENCE = 6.0  # by then a host that lost its link has ended its ranks, even with a stuck agent
 _HARDWARE = ("gpu-hardware", "gpu-driver")
 
 
@@ -37,15 +37,12 @@ class Machine:
         self.stage = "connect"
         self.stage_began = 0.0
         self.result: Result | None = None
-        self.grace_limit = math.inf  # how long a scheduler that has sent TERM leaves us
+        self.clearing = Clearing(self.exchange, job, self.lose)
         self._preparation = Preparation(self.exchange, job, run_id)
         self._attempt: Attempt | None = None
-        self._attempts = 0
         self._history: list[Verdict] = []
         self._ports: list[int] = []
         self._fenced_until = 0.0
-        self._hurry = False
-        self._leftovers: list[str] = []
         self._notes: set[str] = set()
         self._life = self._live()
 
@@ -104,7 +101,7 @@ class Machine:
 
     def kill(self) -> None:
         """Give up on the grace period."""
-        self._hurry = True
+        self.clearing.hurry = True
         self.request_stop(StopRequest(signal.SIGINT))
 
     def relay(self, number: int) -> None:
@@ -119,27 +116,29 @@ class Machine:
         verdict: Verdict | None
         try:
             while True:
-                self._attempts += 1
                 address, port = yield from self._assemble()
                 verdict = (yield from self._train(address, port)) if self._job.target is not None else None
                 if not verdict or not self._may_restart():
                     break
-                yield from self._restart(verdict)
+                yield from self._restart(self._with_remarks(verdict))
         except Failed as failure:
             verdict = failure.verdict
             if self.stage == "prepare":
-                yield from self._clear(min(self._job.grace, FAILURE_GRACE), {PREPARE})
+                yield from self.clearing.clear(self._preparation.tally)
                 if self._preparation.tally.failures:
                     verdict = self._preparation.tally.verdict("prepare")  # now with its exit status
         except Stopped:
             if self.stage == "prepare":
-                yield from self._clear(self._grace())
+                yield from self.clearing.clear(self._preparation.tally, as_asked=True)
             verdict = self._interrupted()
-        if self._leftovers and verdict:
-            verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, *self._leftovers])
+        verdict = verdict and self._with_remarks(verdict)
         ranks = self._attempt.results(verdict) if self._attempt else []
         exit_code = (verdict.exit_code or 1) if verdict else 0
-        return Result(self._run_id, exit_code, self._attempts, verdict, self._history, ranks)
+        return Result(self._run_id, exit_code, len(self._history) + 1, verdict, self._history, ranks)
+
+    def _with_remarks(self, verdict: Verdict) -> Verdict:
+        remarks, self.clearing.remarks = self.clearing.remarks, []
+        return dataclasses.replace(verdict, evidence=[*verdict.evidence, *remarks])
 
     def _assemble(self) -> Step[tuple[str, int]]:
         """Get every host in use connected, checked and prepared, with spares for those that fail."""
@@ -202,10 +201,10 @@ class Machine:
         except Stopped:
             verdict = yield from self._stop_as_asked(attempt)
         else:
-            yield from self._clear(min(job.grace, FAILURE_GRACE), attempt.sparing(self._may_restart()))
+            yield from self.clearing.clear(attempt.tally)
             verdict = attempt.verdict()
-            if verdict and exchange.stop and self._plan.scheduled and attempt.told_from_outside(verdict):
-                verdict = self._interrupted()
+        if verdict and exchange.stop and self._plan.scheduled and attempt.told_from_outside(verdict):
+            verdict = self._interrupted()
         attempt.running = False
         if not verdict:
             everyone = {1: "the rank", 2: "both ranks"}.get(world, f"all {world} ranks")
@@ -213,61 +212,25 @@ class Machine:
         return verdict
 
     def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
-        stop, job = self.exchange.stop, self._job
+        stop, job, clearing = self.exchange.stop, self._job, self.clearing
         assert stop
         if stop.warning:
             seconds = min(
-                job.requeue_before - min(job.requeue_before / 4, 20), self._grace() if stop.origin else math.inf
+                job.requeue_before - min(job.requeue_before / 4, 20), clearing.grace() if stop.origin else math.inf
             )
             self.exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
             self.relay(job.requeue_signal)
             yield from attempt.await_checkpoints(seconds)
-            yield from self._clear(
-                min(job.grace, job.requeue_before / 8, 2) if self.exchange.stop is stop else self._grace()
-            )
+            last_moment = min(job.requeue_before / 8, 2) if self.exchange.stop is stop else math.inf
+            yield from clearing.clear(attempt.tally, at_most=last_moment)
             return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
-        if stop.signal != signal.SIGPIPE and not self._hurry:
+        if stop.signal != signal.SIGPIPE and not clearing.hurry:
             again = ". Ctrl-C again kills them." if stop.signal == signal.SIGINT else ""
-            self.exchange.say(f"stopping; ranks have {show_duration(self._grace())} to exit{again}")
-        number = stop.signal if stop.signal in job.dialect.stop_signals else signal.SIGTERM
-        yield from self._clear(self._grace(), number=number)
-        return self._interrupted()
-
-    def _grace(self) -> float:
-        stop = self.exchange.stop
-        by_scheduler = stop and stop.signal == signal.SIGTERM
-        return min(self._job.grace, self.grace_limit if by_scheduler else math.inf)
-
-    def _clear(self, grace: float, spare: set[int] | None = None, number: int = signal.SIGTERM) -> Step[None]:
-        """End every process of this stage, on every host, and wait until they are gone."""
-        exchange = self.exchange
-
-        def order(node: Node, seconds: float) -> Message:
-            own = [rank for rank in (PREPARE, *node.ranks) if spare and rank in spare]
-            return {"type": "stop", "grace": seconds, "signal": int(number), "spare": own}
-
-        replies = exchange.expect({node: order(node, grace) for node in self.roster.active}, "idle")
-        asked = list(exchange.pending)
-        limit = grace + self._job.node_timeout + 30
-        yield from exchange.until(lambda: not exchange.pending or self._hurry, limit, stoppable=False)
-        if self._hurry and exchange.pending:
-            for node in exchange.pending:
-                exchange.send(node, "stop", grace=0, signal=int(signal.SIGKILL), spare=[])
-            yield from exchange.until(lambda: not exchange.pending, 3, stoppable=False)
-        for node in list(exchange.pending):
-            self.lose(node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now)
-        if silent := [node.label for node in asked if node not in replies]:
-            within = show_duration(self._job.node_timeout + FENCE)
-            self._leftovers.append(
-                f"{fold(silent)} did not confirm the stop; if alive, it ends its ranks within {within}"
-            )
-            exchange.say(self._leftovers[-1], warning=True)
-        for node, reply in replies.items():
-            if pids := reply["survivors"]:
-                cause = f"pid {', '.join(map(str, pids[:8]))} cannot be killed, and may still hold a GPU"
-                node.problem = node.problem or Problem("check-failed", cause, "Look for a hung driver or mount there.")
-                self._leftovers.append(f"on {node.label}, {cause}")
-                exchange.say(self._leftovers[-1], warning=True)
+            self.exchange.say(f"stopping; ranks have {show_duration(clearing.grace())} to exit{again}")
+        came_first = list(attempt.tally.own_errors)
+        yield from clearing.clear(attempt.tally, as_asked=True)
+        failed_by_itself = any(fate.cause and fate.returncode for fate in came_first)
+        return attempt.verdict() if failed_by_itself else self._interrupted()
 
     def _may_restart(self) -> bool:
         troubled = self.roster.troubled()

@@ -96,10 +96,10 @@ class Preparation:
         deadline = began + (self._job.prepare_timeout or math.inf)
         losses = exchange.losses
         while exchange.pending:
-            yield from exchange.pause(deadline)
+            yield from exchange.pause(min(deadline, self.tally.explain_wait(exchange, self._job.grace)))
             if self.tally.failures:
                 # Other machines may be failing in the same way.
-                yield from exchange.until(lambda: self.tally.failures >= len(exchange.pending), 1.0)
+                yield from exchange.until(lambda: len(self.tally.errors) >= len(exchange.pending), 1.0)
                 raise Failed(self.tally.verdict("prepare"))
             if self._refused:
                 from ..diagnosis import hosts

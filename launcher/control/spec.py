@@ -51,7 +51,7 @@ class Briefing:
             "pickled_by": "{}.{}".format(*sys.version_info) if self._payloads else "",
             "read_versions": len(plan.hosts) > 1 or bool(self._payloads) or job.target is None,
             "distributed": len(plan.hosts) > 1, "scheduled": plan.scheduled, "debug_rank": job.debug_rank,
-            "node_timeout": job.node_timeout, "beat": beat_period(job), "window": window(plan),
+            "grace": job.grace, "node_timeout": job.node_timeout, "beat": beat_period(job), "window": window(plan),
             "local_rank_arg": job.local_rank_arg, "bind": job.bind, "bind_cores": dialect.bind_cores,
             "rdzv_id": dialect.rdzv_id, "role": dialect.role, "limit_threads": dialect.limit_threads,
             "pin_devices": dialect.pin_devices, "cwd_on_path": dialect.cwd_on_path,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Fate:
     """`order` is when the controller heard of its end: hosts' clocks are never compared."""
 
-    __slots__ = ("cause", "host", "order", "raised", "rank", "returncode", "stopped")
+    __slots__ = ("cause", "cut_short", "host", "order", "raised", "rank", "returncode", "stopped")
 
     def __init__(self, rank: int, host: str) -> None:
         self.rank, self.host = rank, host
@@ -21,6 +21,7 @@ class Fate:
         self.order = 0
         self.raised = False
         self.stopped = False
+        self.cut_short = False  # it was killed when its grace ran out
 
     @property
     def finished(self) -> bool:

@@ -255,8 +255,8 @@ class Agent:
             if rank == self._spec["debug_rank"]:
                 stdin, self._stdin = os.pipe()
                 self._post.send("fed")
-            shimmed = self._spec["mode"] != "program"
-            child = Child(self._post, rank, shimmed=shimmed, on_exit=id, payload=self._payloads.get(0), stdin=stdin)
+            shimmed, grace = self._spec["mode"] != "program", self._spec["grace"]
+            child = Child(self._post, rank, shimmed=shimmed, grace=grace, payload=self._payloads.get(0), stdin=stdin)
             child.error_file = error_file
             self._crew.children.append(child)
             if self._preloader:
@@ -264,7 +264,7 @@ class Agent:
             else:
                 child.spawn(command)
 
-    def _on_stop(self, grace: float, signal: int, spare: list[int]) -> None:
+    def _on_stop(self, grace: float, signal: int, term_if_handled: bool) -> None:
         if self._preparer:
             self._preparer.cancel()
 
@@ -275,9 +275,9 @@ class Agent:
             idle([])
         elif self._spec["scheduled"] and grace > 1 and self._crew.running() and not self._crew.already_told:
             # Slurm's own SIGTERM may still be on its way, and a rank must not get two.
-            self._loop.later(0.5, lambda: self._crew.stop(idle, grace - 0.5, signal, spare))
+            self._loop.later(0.5, lambda: self._crew.stop(idle, grace - 0.5, signal, term_if_handled))
         else:
-            self._crew.stop(idle, grace, signal, spare)
+            self._crew.stop(idle, grace, signal, term_if_handled)
 
     def _feed(self, data: bytes) -> None:
         """Pass the launcher's stdin to the debugged rank, one piece at a time. An empty piece is its end."""

@@ -7,6 +7,7 @@ import fcntl
 import functools
 import os
 import re
+import signal
 import socket
 from typing import Callable
 
@@ -28,15 +29,18 @@ def _socket_pair() -> tuple[int, int]:
 
 
 class Child:
+    """One that has raised is killed unless it exits within `grace`."""
+
     def __init__(
-        self, post: Post, rank: int, *, shimmed: bool, on_exit: Callable[[Child], object], payload: int | None = None,
-        stdin: int | None = None,
+        self, post: Post, rank: int, *, shimmed: bool, grace: float = 0, payload: int | None = None,
+        stdin: int | None = None, on_exit: Callable[[Child], object] = lambda _: None,
     ) -> None:  # fmt: skip
         self.rank, self.shimmed = rank, shimmed
         self.pid = 0
         self.returncode: int | None = None
         self.stopped = False  # we signalled it before it had failed
         self.raised = False
+        self._grace, self._cut_short = grace, False
         self.stack = b""  # the responder's last whole answer
         self.dumped = b""  # what has come since: part of the next, or faulthandler's
         self.error_file = ""
@@ -78,6 +82,16 @@ class Child:
             except OSError:
                 procs.send([self.pid], number)  # it has not called setsid yet
 
+    def is_leaving(self) -> bool:
+        """Tell whether the script is over, so that only its hooks, threads and exit handlers still run."""
+        if self._report_fd in self._readers:
+            self._read(self._report_fd)
+        return bool(self._evidence["exception"] or self._evidence["exit_site"]) and not self._debugged
+
+    def cut_short(self) -> None:
+        self._cut_short = True
+        self.signal(signal.SIGKILL)
+
     def ask_responder(self, request: bytes) -> bool:
         """Return whether there is a responder to hear it."""
         try:
@@ -98,7 +112,8 @@ class Child:
         if self.rank >= -1:
             wanted = returncode != 0 and not self.stopped and not self.raised
             evidence = self._gather() if wanted else None
-            self._post.send("exited", rank=self.rank, returncode=returncode, stopped=self.stopped, evidence=evidence)
+            how = {"stopped": self.stopped, "cut_short": self._cut_short and returncode == -signal.SIGKILL}
+            self._post.send("exited", rank=self.rank, returncode=returncode, evidence=evidence, **how)
         self._on_exit(self)
 
     def close(self) -> None:
@@ -255,6 +270,7 @@ class Child:
             self.raised = True
             self._drain()
             self._post.send("raised", rank=self.rank, evidence=self._gather())
+            self._loop.later(max(self._grace, 1), self.cut_short)  # even with no grace, it prints its traceback
         if self._report_fd in self._readers:
             with contextlib.suppress(OSError):
                 os.write(self._report_fd, b"k")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import Callable, Collection
+from typing import Callable
 
 from . import procs
 from .child import Child
@@ -41,9 +41,12 @@ class Crew:
 
     def stop(
         self, done: Callable[[list[int]], object], grace: float, number: int = signal.SIGTERM,
-        spare: Collection[int] = (),
+        term_if_handled: bool = False,
     ) -> None:  # fmt: skip
-        """End everything, then call `done` with the pids that cannot be killed. `spare` ranks may exit on their own."""
+        """End everything, then call `done` with the pids that cannot be killed.
+
+        A child that is already on its way out gets no signal until the grace is over.
+        """
         first = not self._when_clear
         self._when_clear.append(done)
         self._kill_at = self._loop.now + grace if first else min(self._kill_at, self._loop.now + grace)
@@ -54,12 +57,16 @@ class Crew:
         if not self.running():
             self._kill_at = self._loop.now + _LEFTOVER_GRACE
         for child in self.running():
-            child.stopped = not child.raised
+            child.stopped = not child.is_leaving()
             if not child.pid:
                 child.ended(-number)  # still waiting for the zygote
-            elif not (child.raised and child.rank in spare) and not self.already_told:
+            elif child.stopped and not self.already_told:
+                chosen = (
+                    signal.SIGTERM if term_if_handled and number != signal.SIGTERM and _wants_term(child) else number
+                )
                 # A Python rank needs its DataLoader workers while it checkpoints; a shell passes nothing on.
-                child.signal(number, whole_group=not child.shimmed)
+                # SIGINT goes where a terminal sends it.
+                child.signal(chosen, whole_group=not child.shimmed or chosen == signal.SIGINT)
                 child.signal(signal.SIGCONT, whole_group=True)
         self._advance(0.002)
 
@@ -86,6 +93,8 @@ class Crew:
             if now >= self._kill_at + procs.KILL_PATIENCE:
                 return self._finish(left)
             if now >= self._kill_at:
+                for child in self.running():
+                    child.cut_short()
                 procs.send(left, signal.SIGKILL)
                 pause = min(pause, 0.02)
             elif not self._swept and (not self.children or any(c.shimmed or not c.stopped for c in self.children)):
@@ -108,3 +117,16 @@ class Crew:
         waiting, self._when_clear = self._when_clear, []
         for done in waiting:
             done(survivors)
+
+
+def _wants_term(child: Child) -> bool:
+    """Tell whether the script has a SIGTERM handler. Behind a wrapper, the script is the first Python below it."""
+    if child.shimmed:
+        return procs.catches(child.pid, signal.SIGTERM)
+    for pid in (child.pid, *procs.descendants(child.pid)):
+        # A shell starts `python train.py &` with SIGINT ignored.
+        if procs.catches(pid, signal.SIGTERM) or procs.ignores(pid, signal.SIGINT):
+            return True
+        if "python" in os.path.basename(procs.read_link(f"/proc/{pid}/exe")):
+            break  # what lies below are its workers, and torch gives those a handler
+    return False

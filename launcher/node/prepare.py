@@ -142,14 +142,15 @@ class Preparer:
     def _run(self) -> None:
         assert self._folder
         shimmed = self.command[:4] == python_command(self._site.python, "shim")
-        child = Child(self._post, PREPARE, shimmed=shimmed, on_exit=self._ran, payload=self._payload)
+        grace = self._site.spec["grace"]
+        child = Child(self._post, PREPARE, shimmed=shimmed, grace=grace, payload=self._payload, on_exit=self._ran)
         forensics.gauges.reset()
         self._crew.children.append(child)
         # The worker holds the lock too, so that it stays taken for as long as the worker lives.
         child.spawn(Command(self.command, dict(self._site.env), inherit=(self._folder.lock_fd,)))
 
     def _ran(self, child: Child) -> None:
-        if child.returncode == 0 and not (child.stopped or child.raised):
+        if child.returncode == 0 and not child.stopped:
             self._post.loop.post(lambda: self._crew.stop(lambda _: self._step(self._finish, skipped=False), grace=0))
 
     def _finish(self) -> str:

@@ -46,7 +46,7 @@ TO_AGENT: dict[str, Any] = {
     "prepare": {"run_id": str, "accept": [str]}, "verify": {"token": str},
     "start": {"run_id": str, "attempt": int, "max_restarts": int, "first_rank": int, "world": int, "node_rank": int,
               "nodes": int, "master_addr": str, "master_port": int, "own_addr": str},
-    "stop": {"grace": _NUMBER, "signal": int, "spare": [int]},
+    "stop": {"grace": _NUMBER, "signal": int, "term_if_handled": bool},
 }  # fmt: skip
 FROM_AGENT: dict[str, Any] = {
     "beat": {"active": bool}, "pause": {}, "fed": {}, "marked": {}, "looked": {"first": int},
@@ -56,7 +56,7 @@ FROM_AGENT: dict[str, Any] = {
     "note": {"text": str, "warning": bool},
     "prepared": {"token": str, "skipped": bool, "trouble": (_TROUBLE, None)},
     "raised": {"rank": int, "evidence": _EVIDENCE},
-    "exited": {"rank": int, "returncode": int, "stopped": bool, "evidence": (_EVIDENCE, None)},
+    "exited": {"rank": int, "returncode": int, "stopped": bool, "cut_short": bool, "evidence": (_EVIDENCE, None)},
     "stacks": {"number": int, "ranks": [{"rank": int, "state": str, "text": str, "note": str}]},
     "idle": {"survivors": [int]}, "signalled": {"number": int}, "leaving": {"reason": str},
 }  # fmt: skip
