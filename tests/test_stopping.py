@@ -255,3 +255,40 @@ def test_a_bad_frame_ends_the_link_with_a_clear_error(hosts, junk, message):
     subprocess.run(["bash", "-c", f"printf '{junk}' >/proc/{parent_of(lab.rank_pid(0))}/fd/5"], check=True)
     assert message in job.ends(125).verdict["summary"]
     lab.assert_clean()
+
+
+SHARES_BY_FILES = """
+    import torch
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    batches = iter(torch.utils.data.DataLoader([torch.ones(1 << 18)] * 400, batch_size=4, num_workers=1))
+    held = next(batches)
+"""
+SHARES_A_BLOCK = """
+    from multiprocessing import shared_memory
+    held = shared_memory.SharedMemory(create=True, size=1 << 20)
+    signal.signal(15, signal.SIG_IGN)
+"""
+
+
+@pytest.mark.parametrize("ending", ["failure", "agent-killed"])
+@pytest.mark.parametrize(
+    "sharing",
+    [pytest.param(SHARES_BY_FILES, marks=pytest.mark.torch), SHARES_A_BLOCK],
+    ids=["torch", "multiprocessing"],
+)
+def test_those_that_clear_dev_shm_get_to_do_so(hosts, sharing, ending):
+    lab = hosts(1)
+    lab.script(sharing + "    print('up'); wait_for('go' if RANK else 'never'); raise ValueError")
+    job = lab.start("--hosts", "node1:2", "--grace", 2, "train.py").sees("] up", 2)
+    assert lab.sh("node1", "ls /dev/shm")
+    (lab / "go").touch() if ending == "failure" else os.kill(parent_of(lab.rank_pid(0)), signal.SIGKILL)
+    job.ends(1 if ending == "failure" else 125)
+    lab.assert_clean()
+    assert lab.sh("node1", "ls /dev/shm") == ""
+
+
+def test_one_that_only_looks_as_if_it_cleared_dev_shm_is_ended_too(here):
+    here.script("subprocess.Popen(['./torch_shm_manager', '999'])")
+    (here / "torch_shm_manager").symlink_to("/bin/sleep")
+    assert here.launch("train.py").report["ok"]
+    here.assert_clean()

@@ -22,7 +22,7 @@ class Crew:
         self._kept: list[Child] = []
         self._spared: set[int] = set()
         self._when_clear: list[Callable[[list[int]], object]] = []
-        self._kill_at = 0.0
+        self._kill_at = self._tidy_until = 0.0
         self._swept = False
 
     def begin(self) -> None:
@@ -87,11 +87,16 @@ class Crew:
         self._reap()
         now = self._loop.now
         if not self.running() or now >= self._kill_at:
-            left = procs.offspring(self._spared)
-            if not left and self._swept and not self.running():
+            everyone = procs.offspring(self._spared)
+            left = [pid for pid in everyone if not procs.tidies_up(pid)]
+            if left or not self._swept:
+                self._tidy_until = now + procs.TIDY_PATIENCE
+            elif everyone and now >= self._tidy_until:
+                procs.send(everyone, signal.SIGKILL)
+            if not everyone and self._swept and not self.running():
                 return self._finish([])
-            if now >= self._kill_at + procs.KILL_PATIENCE:
-                return self._finish(left)
+            if now >= (self._kill_at if left or self.running() else self._tidy_until) + procs.KILL_PATIENCE:
+                return self._finish(left or everyone)
             if now >= self._kill_at:
                 for child in self.running():
                     child.cut_short()
@@ -105,7 +110,7 @@ class Crew:
                 groups = {str(child.pid) for child in self.children}
                 procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
             self._swept = True
-            if not left:
+            if not everyone:
                 pause = 0  # look twice: a scan of /proc can miss a process that forks and exits
         return self._loop.later(pause, lambda: self._advance(min(pause * 1.5 + 0.001, 0.05)))
 

@@ -52,7 +52,7 @@ def main() -> None:
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        for pid in procs.kill_everything() if agent or os.getppid() != guardian else ():
+        for pid in procs.kill_all(procs.reap_and_list) if agent or os.getppid() != guardian else ():
             _complain(f"process {pid} cannot be killed")
         _remove(scratch)
         os._exit(0)

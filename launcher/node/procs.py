@@ -7,10 +7,11 @@ import ctypes
 import os
 import signal
 import time
-from typing import Collection, Iterable
+from typing import Callable, Collection, Iterable
 
 libc = ctypes.CDLL(None, use_errno=True)
 KILL_PATIENCE = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
+TIDY_PATIENCE = 5.0  # torch_shm_manager waits 2 s for new clients before it cleans up
 
 
 def read_text(path: str) -> str:
@@ -105,15 +106,32 @@ def returncode(status: int) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def kill_everything() -> list[int]:
-    """Kill and reap until no child is left, and return what outlasted that."""
-    deadline = time.monotonic() + KILL_PATIENCE
-    while time.monotonic() < deadline:
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return []
-        send(offspring(), signal.SIGKILL)
-        time.sleep(0.005)
+def tidies_up(pid: int) -> bool:
+    """Tell whether a process exists to clear /dev/shm once its clients are gone, and then exits by itself."""
+    if read_text(f"/proc/{pid}/comm").startswith("torch_shm_manag"):
+        return True
+    # multiprocessing's and loky's. Reading the command line of just any process could block.
+    deaf = _in_mask(pid, "SigBlk:", signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # blocked while it starts
+    return deaf and "resource_tracker import main" in read_text(f"/proc/{pid}/cmdline")
+
+
+def kill_all(find: Callable[[], list[int]]) -> list[int]:
+    """Kill until `find` finds none, and return what outlasted that. Those that tidy up come last."""
+
+    def kill_for(seconds: float, choose: Callable[[], list[int]], number: int = signal.SIGKILL) -> None:
+        deadline = time.monotonic() + seconds
+        while (chosen := choose()) and time.monotonic() < deadline:
+            send(chosen, number)
+            time.sleep(0.005)
+
+    kill_for(KILL_PATIENCE, lambda: [pid for pid in find() if not tidies_up(pid)])
+    kill_for(TIDY_PATIENCE, lambda: list(filter(tidies_up, find())), 0)  # signal 0 does nothing
+    kill_for(1, find)
+    return find()
+
+
+def reap_and_list() -> list[int]:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
     return offspring()
