@@ -54,7 +54,7 @@ def dry_run(job: Job) -> Result:
         if value:
             wrapped = textwrap.wrap(value, 100) if label in ("forwards", "leaves out", "sets") else [value]
             lines += (f"{label * (n == 0):<11} {line}" for n, line in enumerate(wrapped))
-    sys.stderr.write("".join(f"launch: {notice.text}\n" for notice in cautions(job, plan)))
+    sys.stderr.writelines(f"launch: {notice.text}\n" for notice in cautions(job, plan))
     print("\n".join(lines).encode(errors="backslashreplace").decode(), flush=True)
     result = Result(runs.new_run_id(), ranks=ranks, report=report)
     try:

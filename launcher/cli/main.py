@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import os
 import sys
 
@@ -14,25 +15,54 @@ JOB_COMMANDS = ("run", "check", "sbatch", "torchrun", "deepspeed")
 
 
 def main() -> None:
-    for fd in (0, 1, 2):  # a closed one would be taken by our first socket
-        try:
-            os.fstat(fd)
-        except OSError:
-            os.open(os.devnull, os.O_RDWR)
+    _secure_streams()
     try:
         status = _dispatch(sys.argv[1:])
-        sys.stdout and sys.stdout.flush()
+        sys.stdout.flush()
     except LaunchError as error:
-        print(f"launch: {error}", file=sys.stderr)
+        _complain(f"launch: {error}\n")
         status = 2
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _silence(1)
         status = 141
+    except OSError as error:
+        what = f"use {error.filename}" if error.filename else "write its output"
+        _complain(f"launch: cannot {what}: {error.strerror}.\n")
+        _silence(1)
+        status = 1
+    _complain("")
     gc.freeze()  # the process is ending: collecting garbage would only take time
     sys.exit(status)
+
+
+def _secure_streams() -> None:
+    """A closed descriptor would be taken by our first socket. What holds its place fails as a closed one does."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(fd)
+        except OSError:
+            os.open(os.devnull, os.O_RDONLY)
+        if getattr(sys, name) is None:
+            stream = open(fd, "w" if fd else "r", closefd=False)  # noqa: SIM115
+            vars(sys).update({name: stream, f"__{name}__": stream})
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _silence(fd: int) -> None:
+    """Or the interpreter would try to flush it again at its exit, and say so."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+
+def _complain(text: str) -> None:
+    """Write to stderr and flush it, if that can be done."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        _silence(2)
 
 
 def _dispatch(words: list[str]) -> int:
