@@ -14,6 +14,7 @@ from .job import Job, parse_option
 from .slurm import allocation
 
 DEFAULT_PORT = 29500
+MOST_RANKS = 1 << 19
 
 
 class Meeting(NamedTuple):
@@ -61,10 +62,18 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
     counts = [planned_ranks(job, host) for host in plan.hosts[: plan.size]]
     if None not in counts and plan.reach != "meet":
         check_ranks(job, sum(count or 0 for count in counts))
+    else:
+        _check_size(sum(count or 1 for count in counts))
     return plan
 
 
+def _check_size(world: int) -> None:
+    if world > MOST_RANKS:
+        raise LaunchError(f"the job has {world:,} ranks, and the limit is {MOST_RANKS:,}. Check the hosts' slots.")
+
+
 def check_ranks(job: Job, world: int) -> None:
+    _check_size(world)
     for flag, rank in (("--debug-rank", job.debug_rank), ("--show-ranks", min(job.show_ranks or [0]))):
         if rank is not None and rank >= world:
             raise LaunchError(f"{flag} {rank}: the job has only ranks 0 to {world - 1}.")
@@ -75,7 +84,7 @@ def planned_ranks(job: Job, host: Host) -> int | None:
     wanted = job.nproc_per_node or host.slots
     if host.devices:
         return len(host.devices)
-    return len(set(range(wanted)) - set(host.without)) if isinstance(wanted, int) else None
+    return wanted - len({slot for slot in host.without if slot < wanted}) if isinstance(wanted, int) else None
 
 
 def _chosen(job: Job, hosts: list[Host]) -> list[Host]:

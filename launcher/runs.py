@@ -28,13 +28,16 @@ def report_path(run_id: str) -> str:
 
 
 def write_report(path: str, result: Result) -> None:
-    content = json.dumps(to_report(result), indent=1).encode() + b"\n"
+    content = bytearray()
+    for piece in json.JSONEncoder(indent=1).iterencode(to_report(result)):  # dumps() would hold every piece
+        content += piece.encode()
+    content += b"\n"
     if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
         with open(path, "ab" if path.startswith("/dev/") else "wb") as file:
             file.write(content)
     else:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        write_whole(path, content)
+        write_whole(path, bytes(content))
 
 
 def store(result: Result) -> str:
