@@ -13,7 +13,6 @@ from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message, ProtocolError
 
-_STRANGERS = 4096
 _PATIENCE = 20.0
 Admit = Callable[[Channel], object]
 
@@ -26,6 +25,8 @@ class Door:
         self.port: int = server.getsockname()[1]
         self.refusals: dict[str, None] = {}
         self._strangers: dict[Channel, None] = {}
+        self._room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096)  # for strangers; the job needs the rest
+        self._knocked: set[Channel] = set()
         server.setblocking(False)
         loop.watch(server.fileno(), self._accept)
 
@@ -50,12 +51,14 @@ class Door:
         channel.on_close = lambda _: self._turn_away(channel)
         self._strangers[channel] = None
         self._loop.later(_PATIENCE, lambda: self._turn_away(channel))
-        if len(self._strangers) > _STRANGERS:
-            self._turn_away(next(iter(self._strangers)))
+        if len(self._strangers) > self._room:
+            mute = (each for each in self._strangers if each not in self._knocked and each is not channel)
+            self._turn_away(next(mute, None) or next(iter(self._strangers)))
 
     def _turn_away(self, channel: Channel, reason: str = "") -> None:
         if channel in self._strangers:
             del self._strangers[channel]
+            self._knocked.discard(channel)
             if reason:
                 channel.send({"type": "refused", "reason": reason})
                 if len(self.refusals) < 4:
@@ -69,6 +72,7 @@ class Door:
         if not nonces and message["version"] != protocol.VERSION:
             self._turn_away(channel, "the nodes have different versions of launch")
         elif not nonces:
+            self._knocked.add(channel)
             nonces += message["nonce"], os.urandom(16).hex()
             channel.send({"type": "challenge", "nonce": nonces[1]})
         elif not handshake.proves(message["proof"], self._token, "join", *nonces, message["claim"]):
@@ -77,6 +81,7 @@ class Door:
             self._turn_away(channel, ruling)
         else:
             del self._strangers[channel]
+            self._knocked.discard(channel)
             channel.decoder.limit = protocol.MAX_FRAME
             channel.send({"type": "welcome", "proof": handshake.proof(self._token, "welcome", *nonces)})
             ruling(channel)

@@ -81,7 +81,7 @@ class Beacon:
         self._server = bind(port) if port else self._bind_free(avoid)
         self._server.setblocking(False)
         self.port: int = self._server.getsockname()[1]
-        self._callers: set[socket.socket] = set()
+        self._callers: dict[socket.socket, None] = {}
         loop.watch(self._server.fileno(), self._accept)
 
     @staticmethod
@@ -99,12 +99,14 @@ class Beacon:
             caller = self._server.accept()[0]
             # A reset leaves no TIME_WAIT to stand in rank 0's way.
             caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._callers.add(caller)
+            self._callers[caller] = None
             self._loop.watch(caller.fileno(), lambda: self._hang_up(caller))
             caller.send(self.nonce.encode())
+        if len(self._callers) > os.sysconf("SC_OPEN_MAX") // 4:  # a real probe has long had its answer
+            self._hang_up(next(iter(self._callers)))
 
     def _hang_up(self, caller: socket.socket) -> None:
-        self._callers.discard(caller)
+        self._callers.pop(caller, None)
         self._loop.discard(caller.detach())
 
     def close(self) -> None:
