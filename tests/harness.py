@@ -1,5 +1,6 @@
 """Real processes and real hosts, for the tests and for the scripts that measure."""
 
+import ast
 import contextlib
 import itertools
 import json
@@ -186,6 +187,16 @@ class Place:
     def python(self, text, status=0, **options):
         return self.spawn(sys.executable, self.script(text, f"main{next(_serial)}.py"), **options).ends(status)
 
+    def broken_launch(self, file, function):
+        """Return the command of a copy of launch, in which a function raises while the file `broken` exists."""
+        shutil.copytree(ROOT / "launcher", self / "copy/launcher")
+        path = self / "copy/launcher" / file
+        tree = ast.parse(path.read_text())
+        [target] = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) and each.name == function]
+        target.body[:0] = ast.parse(f"if __import__('os').path.exists({str(self / 'broken')!r}): {{}}['bug']").body
+        path.write_text(ast.unparse(tree))
+        return "env", f"PYTHONPATH={self / 'copy'}", sys.executable, "-m", "launcher"
+
     def processes(self):
         mark = f"PYTHON_TEST_MARK={self.path}\0"
         return {pid: proc(pid, "cmdline").replace("\0", " ") for pid in pids() if mark in proc(pid, "environ")}
@@ -267,13 +278,36 @@ class Cluster(Place):
     def sshd(self, host):
         return next(pid for pid in children_of(self.init(host)) if "sshd" in proc(pid, "cmdline"))
 
+    def ssh_to(self, host):
+        found = (pid for pid in self.pids_on("head") if f"\0--\0{host}\0" in proc(pid, "cmdline"))
+        return next(found, None)
+
+    def mute(self, host):
+        """Drop what a host says to `head`, but not its bare acknowledgements: it goes on hearing."""
+        rule = f"ip saddr 10.77.0.{host.removeprefix('node')} meta length gt 80 drop"
+        self.sh("head", f"nft 'table ip mute {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}'")
+
+    def freezable(self, *hosts):
+        """Mount `backing` at `nfs` on these hosts, and return the file whose existence makes that hang."""
+        for name in ("backing", "nfs"):
+            (self / name).mkdir()
+        for host in hosts:
+            folders = (self / name for name in ("backing", "nfs", "frozen"))
+            self.spawn(sys.executable, ROOT / "tests/freezing_fs.py", *folders, host=host)
+            wait_until(lambda host=host: str(self / "nfs") in proc(self.init(host), "mounts"), "the mount")
+        return self / "frozen"
+
     def own_hosts_file(self, host, text):
         self.write(f".hosts-{host}", text)
         self.sh(host, f"mount --bind .hosts-{host} /etc/hosts")
 
     def assert_clean(self, timeout=15):
         """sshd takes a moment to notice that a session is over."""
-        wait_until(lambda: not self.control("ps"), lambda: f"no process to be left:\n{self.control('ps')}", timeout)
+
+        def left():
+            return [line for line in self.control("ps").splitlines() if "freezing_fs.py" not in line]
+
+        wait_until(lambda: not left(), lambda: f"no process to be left: {left()}", timeout)
 
     def close(self):
         self.control("down")

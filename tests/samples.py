@@ -22,6 +22,23 @@ UNRULY = """
     wait_for("go")
 """
 
+# A rank and its forks share a lock, which is free only once the last of them is gone.
+ONE_ATTEMPT_AT_A_TIME = """
+    import fcntl
+    for earlier in range(ATTEMPT):
+        try: fcntl.flock(open(f"attempt{earlier}-{RANK}", "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError: touch("overlap")
+    held = os.open(f"attempt{ATTEMPT}-{RANK}", os.O_RDWR | os.O_CREAT); fcntl.flock(held, fcntl.LOCK_EX)
+"""
+
+THROTTLE = "tc qdisc add dev eth0 root tbf rate 2mbit burst 32k latency 200ms"
+CROWD = """
+    import resource, socket
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+    crowd = [socket.create_connection(("node1", 29500)) for _ in range(1000)]
+    print("crowded"); wait_for("go")
+"""
+
 PREPARE_EXAMPLE = ("--prepare", EXAMPLES / "make_cache.py", "--prepare-dir", "cache")
 
 # The example, held on its first run just after the checkpoint of step 20, until a file or a signal releases it.

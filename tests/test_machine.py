@@ -1,5 +1,6 @@
 """The state machine and the frame decoder, under seeded chance."""
 
+import math
 import random
 from collections import deque
 from itertools import pairwise
@@ -9,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import evidence, exited, facts, routine_answer
 
-from launcher.control.clearing import FENCE
-from launcher.control.exchange import Connect, Dismiss, Send, StopRequest
+from launcher.control.exchange import Connect, Dismiss, Send, StopRequest, Sweep
+from launcher.control.lease import Lease
 from launcher.control.machine import Machine
+from launcher.control.spec import beat_period
 from launcher.diagnosis.hosts import Problem
 from launcher.job import build
 from launcher.node import protocol
+from launcher.node.protocol import ORPHAN_GRACE
 from launcher.plan import make_plan
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
@@ -29,24 +32,32 @@ class World:
         self.job = build("train.py", (), options)
         self.machine = Machine(self.job, make_plan(self.job, {}), "run")
         self.queues, self.running, self.raised, self.prepared = {}, {}, set(), set()
-        self.lost_at = self.stopped_at = None
-        self.started = []
+        self.stopped_at = None
+        self.orphaned_until, self.sweeps = {}, []  # by lost node: when it ends its ranks by itself
+        self.started, self.started_at = [], 0.0
 
     def step(self):
         actions = self.machine.step(self.now)
         if any(isinstance(action, Send) and action.message["type"] == "start" for action in actions):
             assert not any(self.running.values()), "the last stage is still alive"
-            assert self.lost_at is None or self.now >= self.lost_at + FENCE, "a lost host may still have ranks"
+            assert all(end <= self.now for end in self.orphaned_until.values()), "a lost host still has ranks"
             assert not self.machine.exchange.stop
         for action in actions:
             if isinstance(action, Connect):
                 ready = {"type": "ready", "facts": facts(f"n{action.node}", 2), "trouble": []}
                 self.queues[action.node], self.running[action.node] = deque([None, ready]), set()
+            elif isinstance(action, Sweep):
+                self.sweeps.append(action.node)
             elif isinstance(action, Dismiss):
-                self.queues.pop(action.node, None)
-                self.running.pop(action.node, None)
+                self.cut_off(action.node, heard=self.now)
             elif isinstance(action, Send) and action.node in self.queues:
                 self.obey(action.node, action.message)
+
+    def cut_off(self, node, heard):
+        """Its agent may not notice, and then keeps its ranks until its own deadline and the grace after it."""
+        self.queues.pop(node, None)
+        if self.running.pop(node, set()) - {-1}:
+            self.orphaned_until[node] = heard + self.job.node_timeout + 2 * beat_period(self.job) + ORPHAN_GRACE + 1
 
     def obey(self, node, message):
         protocol.decode(protocol.encode(message)[9:], protocol.TO_AGENT)
@@ -61,6 +72,7 @@ class World:
             assert not self.job.prepare or active <= self.prepared, "a rank started before the barrier"
             self.running[node], self.raised = {message["first_rank"], message["first_rank"] + 1}, set()
             self.started.append(message["attempt"])
+            self.started_at = self.now
         elif message["type"] == "stop":
             self.stopped_at = self.stopped_at or self.now
             ends = [exited(r, 1, raised=True) if r in self.raised else exited(r, -15, True) for r in self.running[node]]
@@ -103,9 +115,11 @@ class World:
         alive = [(node, rank) for node, ranks in self.running.items() for rank in ranks]
         if roll < trouble / 8 and self.queues:
             node = chance.choice(list(self.queues))
-            self.lost_at = self.now if self.running.pop(node) - {-1} else self.lost_at
-            del self.queues[node]
-            self.machine.lose(node, Problem("host-lost", "gone"), self.now)
+            heard = chance.choice([self.now, self.now, self.now - self.job.node_timeout, math.inf])
+            self.cut_off(node, heard)
+            self.machine.lose(node, Problem("host-lost", "gone"), self.now, heard)
+        elif roll < trouble / 7.8:
+            self.machine.abort("KeyError: 1")
         elif roll < trouble / 6:
             chance.choice(
                 [self.machine.kill, lambda: self.machine.request_stop(StopRequest(2, warning=roll < 0.007))]
@@ -119,8 +133,14 @@ class World:
             else:
                 broken = chance.choice([-7, -9, 3]) if chance.random() < trouble * 2 else 0
                 self.end(node, rank, chance.choice([0, 1, 1, 1]) if rank in self.raised else broken)
+        elif self.sweeps and roll < 0.91:
+            if (node := self.sweeps.pop()) % 2:  # the others cannot be reached
+                self.orphaned_until.pop(node, None)
+                self.machine.swept(node)
         else:
             self.now += chance.expovariate(2)
+            for node, queue in self.queues.items():
+                queue.append({"type": "beat", "quiet": self.now - self.started_at if self.running[node] else 0})
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -149,8 +169,11 @@ def test_any_order_of_events_ends_with_one_verdict(first_seed):
         assert world.started == sorted(world.started), seed
         assert not result.ok or {(rank.returncode, rank.role) for rank in result.ranks} == {(0, "ok")}, seed
         assert world.machine.step(world.now + 999) == []
+        assert "Traceback" not in (
+            result.verdict.traceback if result.exit_code == 125 and result.verdict.traceback else ""
+        ), seed
         kinds.add(result.verdict and result.verdict.kind)
-    assert kinds >= {None, "host-lost", "interrupted", "hang", "python-exception", "sigbus"}
+    assert kinds >= {None, "host-lost", "interrupted", "hang", "python-exception", "sigbus", "launcher-error"}
 
 
 @pytest.mark.parametrize(("culprit_at", "stopped_at", "ranks"), [(0.5, 1.5, [3]), (4.5, 5, [3]), (None, 5, [])])
@@ -163,6 +186,21 @@ def test_a_victim_buys_the_culprit_five_seconds_and_no_more_than_it_takes(culpri
         world.settle(until=culprit_at)
         world.fail(3, "ValueError: x")
     assert (world.settle(until=99).verdict.ranks, world.stopped_at) == (ranks, stopped_at)
+
+
+@given(
+    st.lists(st.tuples(st.floats(0.1, 5), st.floats(0, 60)), min_size=1), st.floats(-1e6, 1e6), st.floats(-9e-4, 9e-4)
+)
+def test_a_lease_never_ends_later_than_we_think(beats, offset, drift):
+    lease, sent, received = Lease(), 1e7, 0
+    for gap, delay in beats:
+        sent += gap
+        received = max(received, sent + delay)
+        lease.heard_beat(sent + offset + drift * (sent - 1e7), False, received)
+    truth = received + offset + drift * (received - 1e7)
+    assert (
+        truth - beats[0][1] - 0.002 * (received - 1e7) - 1e-6 <= lease.until(received) <= truth + 1e-6 + abs(drift) * 60
+    )
 
 
 FRAMES = st.lists(st.tuples(st.integers(1, 6), st.integers(-3, 99999), st.binary(max_size=40)), max_size=8)

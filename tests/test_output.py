@@ -231,7 +231,7 @@ def test_old_reports_are_pruned(tmp_path, monkeypatch, count):
 
 
 def test_waiting_lines_join_and_keep_their_order():
-    worker, gate, calls = Worker(lambda: None), threading.Event(), []
+    worker, gate, calls = Worker(lambda: None, print), threading.Event(), []
     out, err = (lambda data: calls.append(("out", data))), (lambda data: calls.append(("err", data)))
     worker.put(gate.wait)
     for writer, data in ((out, b"a"), (out, b"b"), (err, b"c"), (out, b"d")):

@@ -17,12 +17,6 @@ CHECKPOINTS = """
 """
 
 
-def ssh_to(lab, host):
-    return next(
-        pid for pid, command in lab.processes().items() if command.startswith("ssh") and f"-- {host} " in command
-    )
-
-
 @pytest.mark.parametrize("preload", [(), ("--preload", "decimal")], ids=["fresh", "preloaded"])
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3 * RANK)", 3)])
 def test_after_the_ranks_end(here, ending, status, preload):
@@ -66,7 +60,7 @@ def test_a_lost_host_is_named_and_ends_its_own_ranks(hosts, what):
     if what == "crash" or what.endswith("cable"):
         lab.control("crash" if what == "crash" else "cut", "node2")
     else:
-        victim = ssh_to(lab, "node2") if what == "ssh" else parent_of(agent) if what == "guardian" else agent
+        victim = lab.ssh_to("node2") if what == "ssh" else parent_of(agent) if what == "guardian" else agent
         os.kill(victim, signal.SIGSTOP if what == "frozen-agent" else signal.SIGKILL)
     verdict = job.ends(125).verdict
     assert (verdict["kind"], verdict["hosts"], verdict["ranks"]) == ("host-lost", ["node2"], [2, 3])

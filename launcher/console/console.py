@@ -64,15 +64,17 @@ class Console:
         self._open_lines: dict[Worker, _Source] = {}  # whose line has no newline yet, by where it went
 
     def _new_worker(self) -> Worker:
-        self._workers.append(Worker(lambda: self._loop.post(lambda: None)))
+        self._workers.append(Worker(lambda: self._loop.post(lambda: None), self._fail_from_thread))
         return self._workers[-1]
+
+    def _fail_from_thread(self, error: Exception) -> None:
+        self._loop.post(lambda: self._loop.on_error(error))
 
     def _warn_from_thread(self, text: str) -> None:
         self._loop.post(lambda: self.emit(Notice(text, warning=True)))
 
-    @property
-    def congested(self) -> bool:
-        return any(worker.backlog > HIGH_WATER for worker in self._workers)
+    def is_behind(self, by: int = HIGH_WATER) -> bool:
+        return any(worker.backlog > by for worker in self._workers)
 
     def begin_attempt(self, run_id: str, attempt: int, world: int) -> None:
         if attempt != self._attempt:
@@ -143,6 +145,10 @@ class Console:
     @property
     def backlog(self) -> int:
         return sum(worker.backlog for worker in self._workers)
+
+    @property
+    def logs_behind(self) -> bool:
+        return bool(self._logs and self._logs.worker.backlog)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -251,13 +257,13 @@ class Console:
         self._release(now)
         self._with_bars = {source: None for source in self._with_bars if source.bars or source.overwrites}
         for source in list(self._with_bars):
-            if now >= source.bar_due and not self.congested:
+            if now >= source.bar_due and not self.is_behind():
                 source.bar_due = now + BAR_PERIOD
                 if source.bars:
                     self._put(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
                 elif not (self.live and self._streams[source.kind].terminal):
                     self._end(source)
-        if self.live and not self.congested:
+        if self.live and not self.is_behind():
             self._redraw()
         if self._with_bars or self._progress or any(dedup.holding for dedup in self._dedups.values()):
             self._tick_soon()

@@ -28,8 +28,8 @@ class _Task:
 class Worker:
     """Runs tasks in order on a thread of its own, and knows how many bytes it is behind."""
 
-    def __init__(self, on_relief: Callable[[], object]) -> None:
-        self._on_relief = on_relief
+    def __init__(self, on_relief: Callable[[], object], on_error: Callable[[Exception], object]) -> None:
+        self._on_relief, self._on_error = on_relief, on_error
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._added = self._finished = 0  # each has one writer, so they need no lock
         self._open: tuple[_Task, Writer, list[bytes]] | None = None  # the last task, while it can still grow
@@ -69,7 +69,10 @@ class Worker:
             with self._growing:
                 if self._open and self._open[0] is task:
                     self._open = None
-            task.run()
+            try:
+                task.run()
+            except Exception as error:
+                self._on_error(error)
             before = self.backlog
             self._finished += task.size
             if before > HIGH_WATER >= self.backlog or not self.backlog:

@@ -28,7 +28,7 @@ class Attempt:
         self.tally = Tally([Fate(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.lost: list[Node] = []
         self.running = True
-        self.heard_output = exchange.now
+        self._quiet: set[Node] = set()  # for as long as --hang-timeout, by their own word
         self._dumps: dict[int, Message] = {}
         self._hung = False
 
@@ -40,22 +40,29 @@ class Attempt:
             if news:
                 self._exchange.emit(RankExited(node.label, fate.rank, message["returncode"]))
 
+    def heard_beat(self, node: Node, quiet: float) -> None:
+        """Agents time the silence, since output that is still on its way is none."""
+        if self._job.debug_rank is None and quiet >= (self._job.hang_timeout or math.inf):
+            self._quiet.add(node)
+        else:
+            self._quiet.discard(node)
+
     def lose(self, node: Node) -> None:
         """A host whose ranks have all exited is no loss to the attempt."""
         if node in self.nodes and any(self.tally.fates[rank].returncode is None for rank in node.ranks):
             self.lost.append(node)
+        elif node in self.nodes:
+            self._quiet.add(node)
 
     def watch(self) -> Step[None]:
         """Wait until the attempt has succeeded, or has failed and the evidence is in."""
         exchange, tally = self._exchange, self.tally
-        patience = (self._job.debug_rank is None and self._job.hang_timeout) or math.inf
         while not (tally.failures or self.lost or tally.exited == len(tally.fates)):
-            hangs_at = math.inf if tally.finishing else self.heard_output + patience
-            if exchange.now >= hangs_at:
+            if len(self._quiet) == len(self.nodes):
                 self._hung = True
                 yield from self._take_stacks()
                 return
-            yield from exchange.pause(min(hangs_at, tally.explain_wait(exchange, self._job.grace)))
+            yield from exchange.pause(tally.explain_wait(exchange, self._job.grace))
         while tally.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
             yield from exchange.pause(deadline)
         if tally.silent and not tally.own_errors and not self.lost:

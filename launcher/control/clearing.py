@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 import signal
-from collections.abc import Callable
 
+from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
 from ..hosts.ranges import fold
 from ..job import Job
 from ..values import show_duration
-from .exchange import Exchange, Step
+from .exchange import Exchange, Failed, Step
 from .roster import Node
 from .tally import WORTH_A_WORD, Tally
 
-FENCE = 6.0  # by then a host that lost its link has ended its ranks, even with a stuck agent
+FENCE = 6.0  # this long after its --node-timeout, a host that lost touch has ended its ranks
+_FOR_SURVIVORS = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
 
 
 class Clearing:
-    def __init__(self, exchange: Exchange, job: Job, lose: Callable[[int, Problem, float], None]) -> None:
-        self._exchange, self._job, self._lose = exchange, job, lose
+    def __init__(self, exchange: Exchange, job: Job) -> None:
+        self._exchange, self._job = exchange, job
         self.hurry = False
         self.scheduler_limit = math.inf  # how long a scheduler that has sent TERM leaves us
+        self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
 
     def grace(self) -> float:
@@ -39,9 +41,10 @@ class Clearing:
         order = {"type": "stop", "grace": grace, "signal": int(number), "term_if_handled": not verbatim}
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), "idle")
         asked = list(exchange.pending)
-        kill_at, limit = began + grace, began + grace + job.node_timeout + 30
+        kill_at, limit = began + grace, math.inf
         speak_at = math.inf if as_asked or grace <= WORTH_A_WORD else began + WORTH_A_WORD
-        while exchange.pending and exchange.now < limit:
+        patience = grace + job.node_timeout + 30
+        while exchange.pending and exchange.now < (deadline := min(limit, exchange.patience_ends(began, patience))):
             if exchange.now + self.grace() < kill_at:  # a second Ctrl-C, or the scheduler's own TERM
                 kill_at = exchange.now + self.grace()
                 for node in exchange.pending:
@@ -52,9 +55,11 @@ class Clearing:
                 speak_at = math.inf
                 if who := tally.name_running({node.label for node in exchange.pending}):
                     exchange.say(f"waiting up to {show_duration(grace)} (--grace) for {who} to save and exit")
-            yield from exchange.pause(min(limit, speak_at), stoppable=False)
+            yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
         for node in list(exchange.pending):
-            self._lose(node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now)
+            exchange.give_up(
+                node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now
+            )
         if (who := tally.name_cut_short()) and grace and not self.hurry:
             unfinished = "what it was saving may be incomplete. Raise --grace"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
@@ -64,10 +69,45 @@ class Clearing:
         for node, reply in replies.items():
             self._note_survivors(node, reply["survivors"])
 
+    def outwait_survivors(self) -> Step[None]:
+        """Where the job cannot restart without their hosts, give such processes time to go."""
+        exchange, roster = self._exchange, self._exchange.roster
+        blocked = [node for node in roster.troubled() if node.problem is self._blocked.get(node)]
+        others = [node for node in roster.troubled() if node not in blocked]
+        if roster.can_do_without(roster.troubled()) or not roster.can_do_without(others):
+            return
+        deadline = exchange.now + _FOR_SURVIVORS
+        exchange.say(f"waiting up to {show_duration(_FOR_SURVIVORS)} for that to end, in order to restart")
+        order = {"type": "stop", "grace": 0, "signal": int(signal.SIGKILL), "term_if_handled": False}
+        while blocked and exchange.now < deadline:
+            replies = yield from exchange.ask(dict.fromkeys(blocked, order), "idle", _FOR_SURVIVORS)
+            blocked = [node for node, reply in replies.items() if reply["survivors"]]
+            for node in replies.keys() - blocked:
+                node.problem = None
+
+    def outwait_lost_hosts(self) -> Step[None]:
+        """A host counts as empty once it has said so, or its own deadline has surely passed."""
+        exchange = self._exchange
+        began, explained = exchange.now, False
+        longest = self._job.node_timeout + FENCE
+        while unsure := [node for node in exchange.roster.nodes if node.empty_at > exchange.now]:
+            end = min(max(node.empty_at for node in unsure), began + longest)
+            names = fold(node.label for node in unsure)
+            if exchange.now >= end:
+                cause = "it was lost while the launcher was suspended, so its ranks may still run, and nothing restarts"
+                problem = Problem("host-lost", cause, "End them there, or shut it down. Then start the job again.")
+                raise Failed(hosts.verdict([(node.label, problem) for node in unsure], "check"))
+            if not explained and exchange.now >= began + WORTH_A_WORD:
+                explained = True
+                left = show_duration(math.ceil(end - exchange.now))
+                exchange.say(f"waiting up to {left}, until {names} has surely ended its ranks (--node-timeout)")
+            yield from exchange.pause(end if explained else min(end, began + WORTH_A_WORD))
+
     def _note_survivors(self, node: Node, pids: list[int]) -> None:
         if pids:
             cause = f"pid {', '.join(map(str, pids[:8]))} cannot be killed, and may still hold a GPU"
-            node.problem = node.problem or Problem("check-failed", cause, "Look for a hung driver or mount there.")
+            self._blocked[node] = Problem("check-failed", cause, "Look for a hung driver or mount there.")
+            node.problem = node.problem or self._blocked[node]
             self._remark(f"on {node.label}, {cause}")
 
     def _remark(self, text: str) -> None:

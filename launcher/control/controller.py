@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import signal
+import time
 from collections.abc import Callable
 
 from ..console.console import Console
@@ -13,17 +15,17 @@ from ..hosts.ranges import fold
 from ..job import Job
 from ..links.connector import Arrival, Connector
 from ..node.loop import Loop
-from ..node.protocol import Message, encode
+from ..node.protocol import MESSAGE, Message
 from ..plan import Plan
 from ..results import Result, to_report
 from ..values import show_duration
-from .exchange import Action, Connect, Dismiss, Send, StopRequest
+from .exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
 from .frontend import Frontend, Wire
 from .machine import Machine
 from .spec import beat_period
 
+_LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
-_BEAT = encode({"type": "beat"})
 
 
 class Controller(Frontend):
@@ -39,11 +41,11 @@ class Controller(Frontend):
         self.loop.every(beat_period(self.job), self._beat)
         while True:
             for action in self.machine.step(self.loop.now):
-                self._perform(action)
+                self.loop.call(functools.partial(self._perform, action))
             if self.machine.result:
                 return self.machine.result
-            self._repay()
-            self._show_progress()
+            self.loop.call(self._repay)
+            self.loop.call(self._show_progress)
             self.loop.turn(self.machine.exchange.wake - self.loop.now)
 
     def announce(self, result: Result) -> None:
@@ -57,10 +59,13 @@ class Controller(Frontend):
         self.connector.close()
 
     def stop(self, request: StopRequest) -> None:
-        self.machine.request_stop(request)
+        self._in_turn(lambda: self.machine.request_stop(request), bad_news=False)
 
     def kill(self) -> None:
         self.machine.kill()
+
+    def abort(self, traceback: str) -> None:
+        self.machine.abort(traceback)
 
     def relay(self, number: int) -> None:
         self.machine.relay(number)
@@ -75,7 +80,12 @@ class Controller(Frontend):
             self.connector.open(action.node)
         elif isinstance(action, Send):
             if wire := self.wires.get(action.node):
+                if action.message["type"] in ("start", "prepare"):
+                    self._renew(wire)
                 self._send(wire, action.message)
+        elif isinstance(action, Sweep):
+            if wire := self.wires.get(action.node):
+                self.connector.sweep(action.node, wire.agent_id, functools.partial(self.machine.swept, action.node))
         elif isinstance(action, Dismiss):
             self.wires.pop(action.node, None)
             self.connector.drop(action.node)
@@ -101,12 +111,19 @@ class Controller(Frontend):
         self.machine.linked(arrival.node, wire.label)
 
     def _failed(self, index: int, problem: Problem) -> None:
-        self.machine.lose(index, problem, self.loop.now)
+        wire = self.wires.get(index)
+        heard = None if not wire else math.inf if wire.lease.open_ended else wire.channel.heard
+        self._in_turn(lambda: self.machine.lose(index, problem, self.loop.now, heard), bad_news=True)
 
     def _on_frame(self, index: int, wire: Wire, kind: int, rank: int, body: bytes) -> None:
+        if kind != MESSAGE:
+            self.machine.roster.nodes[index].busy_at = self.loop.now
         if message := self._take(wire, kind, rank, body):
-            if message["type"] != "signalled":
-                self.machine.receive(index, message, self.loop.now)
+            if message["type"] == "leaving":
+                self._failed(index, Problem("host-lost", message["reason"], _LEFT_FIX))
+            elif message["type"] != "signalled":
+                bad_news = bool(message.get("evidence")) or message["type"] in ("stacks", "unable")
+                self._in_turn(lambda: self.machine.receive(index, message, self.loop.now), bad_news)
             elif message["number"] == signal.SIGKILL:  # a second Ctrl-C on that node
                 self.kill()
             else:
@@ -121,7 +138,12 @@ class Controller(Frontend):
                 )
                 self._failed(index, Problem("host-lost", f"it was silent for {show_duration(limit)}", fix))
             elif self._suspending is None and not wire.channel.backed_up:
-                wire.channel.write(_BEAT)
+                self._renew(wire)
+
+    def _renew(self, wire: Wire) -> None:
+        """Let the agent go on for as long as we will wait for it, and for the two beats that this one may trail by."""
+        left = wire.channel.heard + self.job.node_timeout + 2 * beat_period(self.job) - self.loop.now
+        wire.channel.send({"type": "beat", "until": wire.lease.until(time.monotonic() + left)})
 
     def _show_progress(self) -> None:
         machine = self.machine

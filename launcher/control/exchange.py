@@ -32,11 +32,17 @@ class Dismiss(NamedTuple):
     node: int
 
 
+class Sweep(NamedTuple):
+    """Go back to a lost host, to see that nothing is left there."""
+
+    node: int
+
+
 class Emit(NamedTuple):
     event: Event
 
 
-Action = Connect | Send | Dismiss | Emit
+Action = Connect | Send | Dismiss | Sweep | Emit
 
 
 class StopRequest(NamedTuple):
@@ -57,8 +63,9 @@ class Failed(Exception):
 
 
 class Exchange:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, give_up: Callable[[int, Problem, float], object]) -> None:
         self.roster = roster
+        self.give_up = give_up  # on a node that does not answer
         self.now = 0.0
         self.wake = math.inf
         self.actions: list[Action] = []
@@ -116,12 +123,21 @@ class Exchange:
                 self.actions.append(Send(node.index, question))
         return self._replies
 
+    def patience_ends(self, began: float, timeout: float) -> float:
+        """Return when to give up on those that have not answered. Time on a busy link does not count."""
+        if self.now < began + timeout:
+            return began + timeout
+        return max(began, *(node.busy_at for node in self.pending)) + timeout
+
     def ask(
         self, questions: Mapping[Node, Message | None], reply: str, timeout: float = math.inf, stoppable: bool = True
     ) -> Step[dict[Node, Message]]:
         replies = self.expect(questions, reply)
-        yield from self.until(lambda: not self.pending, timeout, stoppable)
+        began = self.now
+        while self.pending and self.now < (deadline := self.patience_ends(began, timeout)):
+            yield from self.pause(deadline, stoppable)
         for node in list(self.pending):
             fix = "Look for a hung file system or GPU driver on it."
-            self.lose(node, Problem("host-lost", f"it is connected, but did not answer within {timeout:.0f} s", fix))
+            cause = f"it is connected, but did not answer within {timeout:.0f} s"
+            self.give_up(node.index, Problem("check-failed", cause, fix), self.now)
         return replies

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import abc
+import importlib
 import os
 import select
 import signal
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 
 from ..console.console import Console
+from ..console.sink import HIGH_WATER
+from ..diagnosis import own_errors
 from ..job import Job
 from ..node import protocol
 from ..node.channel import Channel
@@ -18,7 +23,19 @@ from ..node.protocol import Message
 from ..plan import Plan
 from ..results import Result
 from .exchange import StopRequest
+from .lease import Lease
 from .spec import Briefing, window
+
+_AT_THE_END = 64 << 20
+
+
+def _import_diagnosis() -> Exception | None:
+    try:
+        importlib.import_module("..diagnosis.blame", __package__)
+        importlib.import_module("traceback")
+    except Exception as error:
+        return error
+    return None
 
 
 class Wire:
@@ -30,6 +47,8 @@ class Wire:
         self.first_rank = 0
         self.owed = 0
         self.paused = False
+        self.lease = Lease()
+        self.agent_id = ""
 
 
 class Frontend(abc.ABC):
@@ -44,7 +63,12 @@ class Frontend(abc.ABC):
         self._in_debt: set[Wire] = set()
         self._repay_at = window(plan) // 4
         self._suspending: set[Wire] | None = None
+        self._ending = False  # ranks may be saving, and must not be held up in a print
+        self._held: deque[Callable[[], object]] = deque()
+        self._diagnosis_loading = self._diagnosis_loaded = False
         self._done = threading.Event()
+        loop.on_error = lambda error: self.abort(own_errors.describe(error))
+        loop.later(1, self._load_diagnosis)  # while the disk still answers
         console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
 
     @abc.abstractmethod
@@ -55,6 +79,10 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def kill(self) -> None: ...
+
+    @abc.abstractmethod
+    def abort(self, traceback: str) -> None:
+        """End the job for an exception in our own code."""
 
     @abc.abstractmethod
     def relay(self, number: int) -> None: ...
@@ -91,6 +119,7 @@ class Frontend(abc.ABC):
         if self._suspending is None:
             waiting = self._suspending = set(self.wires.values())
             for wire in waiting:
+                wire.lease.asked_to_pause()
                 wire.channel.send({"type": "pause"})
             deadline = self.loop.now + 2
 
@@ -104,7 +133,30 @@ class Frontend(abc.ABC):
 
             when_confirmed()
 
+    def _load_diagnosis(self) -> None:
+        """On another thread, since this package may lie on a file system that hangs, and the loop owes heartbeats."""
+        if not self._diagnosis_loading:
+            self._diagnosis_loading = True
+            self.loop.background(_import_diagnosis, self._release_held)
+
+    def _release_held(self, error: Exception | None) -> None:
+        self._diagnosis_loaded = True
+        if error:
+            self.loop.on_error(error)
+        while self._held:
+            self.loop.call(self._held.popleft())
+
+    def _in_turn(self, action: Callable[[], object], bad_news: bool) -> None:
+        """Do it now, unless it or something before it has to wait for the diagnosis to be imported."""
+        if self._diagnosis_loaded or not (bad_news or self._held):
+            action()
+        else:
+            self._held.append(action)
+            self._load_diagnosis()
+
     def _send(self, wire: Wire, message: Message) -> None:
+        if message["type"] in ("start", "prepare", "stop"):
+            self._ending = message["type"] == "stop"
         if message["type"] == "start":
             wire.first_rank = message["first_rank"]
             self.returned.clear()
@@ -116,16 +168,24 @@ class Frontend(abc.ABC):
         if kind != protocol.MESSAGE:
             if not wire.trusted or kind not in (protocol.STDOUT, protocol.STDERR, protocol.VALUE):
                 raise protocol.ProtocolError("a frame that is not for the controller")
+            wire.owed += len(body)
+            if wire.owed >= self._repay_at:
+                self._in_debt.add(wire)
             if kind == protocol.VALUE:
                 self.returned.setdefault(rank, bytearray()).extend(body)
             else:
                 self.console.output(wire.label, rank, rank - wire.first_rank, kind, body)
-            wire.owed += len(body)
-            if wire.owed >= self._repay_at:
-                self._in_debt.add(wire)
             return None
         message = protocol.decode(body, protocol.FROM_AGENT)
         name = message["type"]
+        if name == "beat":
+            wire.lease.heard_beat(message["clock"], message["paused"], time.monotonic())
+        elif name == "pause":
+            wire.lease.heard_pause()
+        elif name == "hello":
+            wire.agent_id = message["agent_id"]
+        elif name == "raised":
+            self._ending = True
         if name == "pause" and self._suspending is not None:
             self._suspending.discard(wire)
         elif name in ("pause", "beat"):
@@ -143,7 +203,7 @@ class Frontend(abc.ABC):
 
     def _repay(self) -> None:
         """Let the agents send more, unless the reader of our output is behind."""
-        while self._in_debt and not self.console.congested:
+        while self._in_debt and not self.console.is_behind(_AT_THE_END if self._ending else HIGH_WATER):
             wire = self._in_debt.pop()
             wire.channel.send({"type": "credit", "bytes": wire.owed})
             wire.owed = 0

@@ -5,11 +5,12 @@ No I/O and no clock: news comes in through the methods, and `step` returns what 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import signal
 
-from ..diagnosis import hosts
+from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, StageStarted
@@ -22,7 +23,7 @@ from ..values import plural, show_duration, signal_name
 from . import readying
 from .attempt import Attempt
 from .clearing import FENCE, Clearing
-from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest
+from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest, Sweep
 from .preparing import Preparation
 from .roster import Node, Roster
 
@@ -33,16 +34,16 @@ class Machine:
     def __init__(self, job: Job, plan: Plan, run_id: str) -> None:
         self._job, self._plan, self._run_id = job, plan, run_id
         self.roster = Roster(plan)
-        self.exchange = Exchange(self.roster)
+        self.exchange = Exchange(self.roster, self.lose)
         self.stage = "connect"
         self.stage_began = 0.0
         self.result: Result | None = None
-        self.clearing = Clearing(self.exchange, job, self.lose)
+        self.clearing = Clearing(self.exchange, job)
         self._preparation = Preparation(self.exchange, job, run_id)
         self._attempt: Attempt | None = None
         self._history: list[Verdict] = []
         self._ports: list[int] = []
-        self._fenced_until = 0.0
+        self._own_error: Verdict | None = None
         self._notes: set[str] = set()
         self._life = self._live()
 
@@ -54,6 +55,10 @@ class Machine:
                 next(self._life)
             except StopIteration as end:
                 self.result = end.value
+            except Exception as error:
+                if self._own_error:  # even stopping is broken: the agents stop their ranks when their links close
+                    self.result = Result(self._run_id, 125, len(self._history) + 1, self._own_error, self._history)
+                self.abort(own_errors.describe(error))
         actions, exchange.actions = exchange.actions, []
         return actions
 
@@ -67,8 +72,8 @@ class Machine:
         self.exchange.now = now
         if not node.linked or (kind == "stacks" and message["number"]):  # a late answer to `launch stacks`
             return
-        if kind == "beat" and message["active"] and attempt:
-            attempt.heard_output = now
+        if kind == "beat" and attempt and attempt.running:
+            attempt.heard_beat(node, message["quiet"])
         elif kind == "ready" and not node.facts:
             node.facts = message["facts"]
             if message["trouble"] or not node.facts or not 0 < node.facts["ranks"] <= 4096:
@@ -81,17 +86,24 @@ class Machine:
         elif kind == "note" and message["text"] not in self._notes:  # many hosts may say the same
             self._notes.add(message["text"])
             self.exchange.say(f"{node.label}: {message['text']}", message["warning"])
-        elif kind == "leaving":
-            self.lose(index, Problem("host-lost", message["reason"], "Find out who sent the signal on that host."), now)
+        elif kind == "unable":
+            self.lose(index, Problem("check-failed", message["cause"], message["fix"]), now)
+        elif kind == "fault":
+            self.abort(message["traceback"], node.label)
         self.exchange.answer(node, message)
 
-    def lose(self, index: int, problem: Problem, now: float) -> None:
-        node = self.roster.nodes[index]
-        if node.linked and node.facts:
-            self._fenced_until = now + FENCE
+    def lose(self, index: int, problem: Problem, now: float, heard: float | None = None) -> None:
+        """`heard` is when the host's own time-out began at the latest: infinite if it has none."""
+        node, heard = self.roster.nodes[index], now if heard is None else heard
+        if node.linked and node.facts and now - heard < self._job.node_timeout:  # else it is out of reach
+            self.exchange.actions.append(Sweep(index))
         if node.linked and self._attempt and self._attempt.running:
+            node.empty_at = heard + self._job.node_timeout + FENCE
             self._attempt.lose(node)
         self.exchange.lose(node, problem)
+
+    def swept(self, index: int) -> None:
+        self.roster.nodes[index].empty_at = 0
 
     def request_stop(self, request: StopRequest) -> None:
         """The first request counts, except that a real one outranks a warning."""
@@ -103,6 +115,19 @@ class Machine:
         """Give up on the grace period."""
         self.clearing.hurry = True
         self.request_stop(StopRequest(signal.SIGINT))
+
+    def abort(self, traceback: str, host: str | None = None) -> None:
+        """End the job for an exception in our own code, with the usual grace for its ranks."""
+        if not self._own_error:
+            self._own_error = own_errors.verdict(traceback, self.stage, host)
+            self._life, self.exchange.wake = self._wind_up(self._own_error), self.exchange.now
+
+    def _wind_up(self, verdict: Verdict) -> Step[Result]:
+        if self.stage == "prepare":
+            yield from self.clearing.clear(self._preparation.tally)
+        elif self._attempt and self._attempt.running:
+            yield from self.clearing.clear(self._attempt.tally)
+        return self._conclude(verdict)
 
     def relay(self, number: int) -> None:
         for node in self.roster.active:
@@ -118,7 +143,7 @@ class Machine:
             while True:
                 address, port = yield from self._assemble()
                 verdict = (yield from self._train(address, port)) if self._job.target is not None else None
-                if not verdict or not self._may_restart():
+                if not verdict or not (yield from self._may_restart()):
                     break
                 yield from self._restart(self._with_remarks(verdict))
         except Failed as failure:
@@ -131,6 +156,9 @@ class Machine:
             if self.stage == "prepare":
                 yield from self.clearing.clear(self._preparation.tally, as_asked=True)
             verdict = self._interrupted()
+        return self._conclude(verdict)
+
+    def _conclude(self, verdict: Verdict | None) -> Result:
         verdict = verdict and self._with_remarks(verdict)
         ranks = self._attempt.results(verdict) if self._attempt else []
         exit_code = (verdict.exit_code or 1) if verdict else 0
@@ -232,10 +260,12 @@ class Machine:
         failed_by_itself = any(fate.cause and fate.returncode for fate in came_first)
         return attempt.verdict() if failed_by_itself else self._interrupted()
 
-    def _may_restart(self) -> bool:
-        troubled = self.roster.troubled()
-        allowed = len(self._history) < self._job.max_restarts and not self.exchange.stop
-        return allowed and (not troubled or self.roster.can_do_without(troubled))
+    def _may_restart(self) -> Step[bool]:
+        if len(self._history) >= self._job.max_restarts or self.exchange.stop:
+            return False
+        with contextlib.suppress(Stopped):
+            yield from self.clearing.outwait_survivors()
+        return not self.exchange.stop and self.roster.can_do_without(self.roster.troubled())
 
     def _restart(self, verdict: Verdict) -> Step[None]:
         exchange, roster = self.exchange, self.roster
@@ -247,8 +277,11 @@ class Machine:
             for node in faulty:
                 node.problem = node.problem or Problem("check-failed", "it showed a GPU fault")
         self._replace(roster.troubled())
+        if not self._job.prepare_dir:  # then its output is in /tmp, which may have been cleaned
+            for node in roster.active:
+                node.prepared = False
         self.stage = "check"
-        yield from exchange.until(lambda: False, self._fenced_until - exchange.now)
+        yield from self.clearing.outwait_lost_hosts()
 
     def _interrupted(self) -> Verdict:
         stop = self.exchange.stop

@@ -9,6 +9,7 @@ import dataclasses
 import signal
 
 from ..console.console import Console
+from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
@@ -23,6 +24,7 @@ from ..node.protocol import Message
 from ..plan import Plan
 from ..results import Result, Verdict, from_report, to_verdict
 from ..values import show_duration, signal_name
+from .clearing import FENCE
 from .exchange import StopRequest
 from .frontend import Frontend, Wire
 from .spec import beat_period
@@ -45,7 +47,7 @@ class Peer(Frontend):
         self._own = Direct(job, [self._host], loop, local=True)
         self._own.on_arrival, self._own.on_failure = self._agent_started, self._agent_failed
         self._upstream: Channel | None = None
-        self._upstream_paused = False
+        self._upstream_paused = self._aborted = False
         self._result: Result | None = None
         self._stage = "connect"
 
@@ -54,8 +56,8 @@ class Peer(Frontend):
         self.loop.later(
             10, lambda: None if self._upstream else self.console.emit(Notice(f"waiting for {self._address}"))
         )
-        while not self._result:
-            self._repay()
+        while not self._result or self._held:
+            self.loop.call(self._repay)
             self.console.progress(None if self._upstream else lambda: f"waiting for {self._address}")
             self.loop.turn()
         return self._result
@@ -78,6 +80,14 @@ class Peer(Frontend):
     def kill(self) -> None:
         self.stop(StopRequest(signal.SIGKILL))
 
+    def abort(self, traceback: str) -> None:
+        """The first node stops all ranks, and sends the verdict, if we can still hear it."""
+        verdict = own_errors.verdict(traceback, self._stage, self._host.label)
+        if self._upstream and not self._aborted:
+            self._upstream.send({"type": "fault", "traceback": traceback})
+        self._aborted = True
+        self.loop.later(self.job.grace + FENCE if self._upstream else 0, lambda: self._end(verdict))
+
     def relay(self, number: int) -> None:
         """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
@@ -95,8 +105,6 @@ class Peer(Frontend):
         self._result = self._result or Result(self.run_id, verdict.exit_code or 125, 1, verdict)
 
     def _give_up(self, host: str, problem: Problem) -> None:
-        from ..diagnosis import hosts
-
         self._end(hosts.verdict([(host, problem)], self._stage))
 
     def _joined(self, channel: Channel) -> None:
@@ -115,6 +123,8 @@ class Peer(Frontend):
         self._briefing.send(arrival.channel, self._host, arrival.missing)
 
     def _agent_failed(self, _: int, problem: Problem) -> None:
+        if wire := self.wires.get(0):
+            self._own.sweep(0, wire.agent_id, lambda: None)
         if self._upstream:
             self._upstream.send({"type": "leaving", "reason": problem.cause})
         self._give_up(self._host.label, problem)
@@ -132,9 +142,10 @@ class Peer(Frontend):
         name = message["type"]
         try:
             if name == "notice":
-                self.console.emit(Notice(message["text"], message["warning"]))
+                self._in_turn(lambda: self.console.emit(Notice(message["text"], message["warning"])), bad_news=False)
             elif name == "failed":
-                self.console.emit(AttemptFailed(message["attempt"], to_verdict(message["verdict"])))
+                failed = AttemptFailed(message["attempt"], to_verdict(message["verdict"]))
+                self._in_turn(lambda: self.console.emit(failed), bad_news=True)
             elif name == "finish":
                 self._result = from_report(message["report"])
                 if not protocol.is_word(self._result.run_id):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from ..diagnosis import hosts
 from ..diagnosis.fate import Fate
 from ..diagnosis.hosts import Problem
 from ..hosts.ranges import fold
@@ -102,8 +103,6 @@ class Preparation:
                 yield from exchange.until(lambda: len(self.tally.errors) >= len(exchange.pending), 1.0)
                 raise Failed(self.tally.verdict("prepare"))
             if self._refused:
-                from ..diagnosis import hosts
-
                 found = [
                     (node.label, Problem("prepare-refused", why["cause"], why["fix"])) for node, why in self._refused
                 ]

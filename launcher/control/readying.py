@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
 from ..hosts.ranges import fold
@@ -27,7 +25,7 @@ def check(exchange: Exchange, job: Job) -> Step[None]:
     active = exchange.roster.active
     fresh = [node for node in active if not node.checked]
     waiting = [node for node in fresh if not node.facts and not node.problem]
-    yield from exchange.ask(dict.fromkeys(waiting), "ready", math.inf if job.setup else PATIENCE)
+    yield from exchange.ask(dict.fromkeys(waiting), "ready")  # the agent times its own checks
     found = hosts.check({node.label: node.facts for node in active if node.facts}, job.min_shm)
     by_label = {node.label: node for node in fresh}
     warnings = []
@@ -69,11 +67,8 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
     best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
     cut_off = [node for node in others if best not in reached[node]]
     fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
-    if given and cut_off:
-        from ..node.network import is_loopback  # it loads ctypes, which a healthy job need not wait for
-
-        if given == "localhost" or is_loopback(given):
-            fix = "On each host that address is the host itself. Leave out --master-addr."
+    if given in ("localhost", "::1") or (given or "").startswith("127."):
+        fix = "On each host that address is the host itself. Leave out --master-addr."
     tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
     if len(cut_off) == len(others) > 1:
         why = replies[others[0]]["error"]

@@ -20,6 +20,8 @@ class Node:
         self.problem: Problem | None = None
         self.ranks = range(0)
         self.own_addr = ""
+        self.busy_at = 0.0  # when its link last carried output, behind which an answer has to wait
+        self.empty_at = 0.0  # once it is lost: by when it has surely ended its ranks
 
 
 class Roster:

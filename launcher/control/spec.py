@@ -50,6 +50,7 @@ class Briefing:
             },
             "pickled_by": "{}.{}".format(*sys.version_info) if self._payloads else "",
             "read_versions": len(plan.hosts) > 1 or bool(self._payloads) or job.target is None,
+            "payload_bytes": sum(map(len, self._payloads.values())),
             "distributed": len(plan.hosts) > 1, "scheduled": plan.scheduled, "debug_rank": job.debug_rank,
             "grace": job.grace, "node_timeout": job.node_timeout, "beat": beat_period(job), "window": window(plan),
             "local_rank_arg": job.local_rank_arg, "bind": job.bind, "bind_cores": dialect.bind_cores,
@@ -60,9 +61,9 @@ class Briefing:
 
     def send(self, channel: Channel, host: Host, missing: dict[str, str] | None) -> None:
         """`missing` is what an agent that inherits our environment lacks of it, and None for one that does not."""
-        for rank, payload in self._payloads.items():
-            for start in range(0, len(payload), _PIECE):
-                channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _PIECE])
         own = {"slots": self._job.nproc_per_node or host.slots, "devices": host.devices, "without": host.without}
         forward = self._forwarded if missing is None else missing
         channel.send({**self._common, **own, "forward": forward, "inherits": missing is not None})
+        for rank, payload in self._payloads.items():
+            for start in range(0, len(payload), _PIECE):
+                channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _PIECE])

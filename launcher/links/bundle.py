@@ -29,20 +29,30 @@ def _read(folder: str, prefix: str) -> dict[str, bytes]:
     return files
 
 
-def preamble(job: Job, settings: dict[str, str] | None = None) -> bytes:
-    """Return what REMOTE_SCRIPT reads: interpreters to try, a library path, then the program that starts the agent."""
-    import hashlib
+class Bundle:
+    """Reads the agent's code once, so that no later login waits for a disk."""
 
-    files = _read(_NODE, "node/")
-    if callable(job.target) or callable(job.prepare):
-        import cloudpickle
+    def __init__(self, job: Job) -> None:
+        import hashlib
 
-        files.update(_read(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
-    digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
-    settings = dict(settings or {})
-    if "LAUNCH_NODE_DIR" in os.environ:
-        settings["LAUNCH_NODE_DIR"] = os.environ["LAUNCH_NODE_DIR"]
-    program = files["node/home.py"] + f"\nboot({digest!r}, {files!r}, {settings!a})\n".encode()
-    # The ranks' interpreter may exist only after --setup, so the agent takes any.
-    lines = [sys.executable, job.interpreter if "/" in job.interpreter else "", os.environ.get("LD_LIBRARY_PATH", "")]
-    return os.fsencode("".join(line.replace("\n", "") + "\n" for line in lines) + f"{len(program)}\n") + program
+        files = _read(_NODE, "node/")
+        if callable(job.target) or callable(job.prepare):
+            import cloudpickle
+
+            files.update(_read(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
+        digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+        self._program = files["node/home.py"] + f"\nboot({digest!r}, {files!r}, ".encode()
+        # The ranks' interpreter may exist only after --setup, so the agent takes any.
+        self._lines = (
+            sys.executable,
+            job.interpreter if "/" in job.interpreter else "",
+            os.getenv("LD_LIBRARY_PATH", ""),
+        )
+
+    def preamble(self, settings: dict[str, str]) -> tuple[bytes, ...]:
+        """Return what REMOTE_SCRIPT reads: interpreters to try, a library path, then the program."""
+        if "LAUNCH_NODE_DIR" in os.environ:
+            settings = {**settings, "LAUNCH_NODE_DIR": os.environ["LAUNCH_NODE_DIR"]}
+        end = f"{settings!a})\n".encode()
+        head = "".join(line.replace("\n", "") + "\n" for line in self._lines) + f"{len(self._program) + len(end)}\n"
+        return os.fsencode(head), self._program, end

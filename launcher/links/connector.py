@@ -51,6 +51,9 @@ class Connector(abc.ABC):
     @abc.abstractmethod
     def drop(self, index: int) -> None: ...
 
+    def sweep(self, index: int, agent_id: str, swept: Callable[[], object]) -> None:  # noqa: B027
+        """Reach a lost agent's host again, if there is a way, and call `swept` once nothing of that agent is left."""
+
     @abc.abstractmethod
     def close(self) -> None:
         """Let every agent go, and wait until it has."""
@@ -59,7 +62,9 @@ class Connector(abc.ABC):
 class Carrier:
     """A child process that carries a link: the agent itself, ssh or srun. `fd` is its stdin and stdout."""
 
-    def __init__(self, loop: Loop, argv: list[str], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, loop: Loop, argv: list[str], env: Mapping[str, str] | None = None, program: str | None = None
+    ) -> None:
         self._loop = loop
         self._said = b""
         ours, theirs = socket.socketpair()
@@ -67,6 +72,7 @@ class Carrier:
             # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
             self._process = subprocess.Popen(
                 argv,
+                executable=program,
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import signal
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from ..diagnosis.hosts import Problem
@@ -22,9 +23,10 @@ _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whol
 _TRIES = 6
 
 
-def _has_ssh() -> bool:
+def _find_ssh() -> str | None:
     """Not shutil.which, whose import every job would wait for."""
-    return any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
+    paths = (os.path.join(folder, "ssh") for folder in os.get_exec_path())
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
 
 
 class Transport(Protocol):
@@ -54,15 +56,15 @@ class Direct(Connector):
         self._links: dict[int, _Link] = {}
         self._closed = False
         self._options = ssh.user_options(job.ssh_option)
+        self._sweeps: list[_Link] = []
+        # Both now, since the disk may hang by the time that a spare is needed.
+        self._ssh = None if local else _find_ssh()
+        self._bundle = None if all(map(self._is_local, hosts)) else bundle.Bundle(job)
         self._fabric = None
-        if not local and (job.transport == "fabric" or (job.transport == "auto" and not _has_ssh())):
+        if not local and (job.transport == "fabric" or (job.transport == "auto" and not self._ssh)):
             from .fabric_link import Fabric
 
             self._fabric = Fabric(self._options, self._timeout)
-
-    @functools.cached_property
-    def _preamble(self) -> bytes:
-        return bundle.preamble(self._job)
 
     def open(self, index: int, tries: int = 1) -> None:
         if tries > 1 or index not in self._links:  # this machine's agent may have had a head start
@@ -75,31 +77,42 @@ class Direct(Connector):
         while self._queue and len(self._shaking) < _HANDSHAKES and not self._closed:
             self._start(*self._queue.popleft())
 
+    def _is_local(self, host: Host) -> bool:
+        plain = self._job.transport == "auto" and not (host.user or host.port)
+        return self._all_local or (plain and is_this_machine(host.name))
+
+    def _connect(self, index: int, tries: int, settings: dict[str, str]) -> _Link:
+        host, local = self._hosts[index], self._is_local(self._hosts[index])
+        if local:
+            transport: Transport = Carrier(self._loop, bundle.LOCAL_COMMAND, {**os.environ, **settings})
+        elif self._fabric:
+            transport = self._fabric.start(host)
+        else:
+            argv = ssh.command(host, self._options, self._timeout, self._job.node_timeout)
+            transport = Carrier(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}, self._ssh)
+        link = _Link(self._loop, index, transport, local, tries)
+        if self._bundle and not local:
+            link.channel.write(*self._bundle.preamble(settings))
+        return link
+
+    def sweep(self, index: int, agent_id: str, swept: Callable[[], object]) -> None:
+        with contextlib.suppress(OSError):
+            if agent_id:
+                self._sweeps.append(self._connect(index, 1, {"LAUNCH_SWEEP": agent_id}))
+                self._sweeps[-1].channel.on_marker = swept
+
     def _start(self, index: int, tries: int) -> None:
-        host, job = self._hosts[index], self._job
-        local = self._all_local or (
-            job.transport == "auto" and is_this_machine(host.name) and not (host.user or host.port)
-        )
         try:
-            if local:
-                transport: Transport = Carrier(self._loop, bundle.LOCAL_COMMAND)
-            elif self._fabric:
-                transport = self._fabric.start(host)
-            else:
-                argv = ssh.command(host, self._options, self._timeout, job.node_timeout)
-                transport = Carrier(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"})
+            link = self._links[index] = self._connect(index, tries, {})
         except OSError as error:
             fix = (
                 "Raise `ulimit -n`." if error.errno == 24 else "Install the OpenSSH client, or use --transport fabric."
             )
             self.on_failure(index, Problem("host-unreachable", f"cannot start its link: {error}", fix))
             return
-        link = self._links[index] = _Link(self._loop, index, transport, local, tries)
         self._shaking.add(link)
         link.channel.on_marker = lambda: self._arrived(link)
         link.channel.on_close = lambda error: self._closing(link, error, self._loop.now + (0 if error else 1))
-        if not local:
-            link.channel.write(self._preamble)
         self._loop.later(_SLOT_SECONDS, lambda: self._admit(link))
         self._loop.later(2 * self._timeout + 5, lambda: self._overdue(link))
 
@@ -150,6 +163,7 @@ class Direct(Connector):
                 self.drop(link.index)
             link.over = True
             link.channel.send({"type": "bye"})
+        links += self._sweeps
         leaving = list(links)
 
         def all_gone() -> bool:

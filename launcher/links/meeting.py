@@ -122,6 +122,10 @@ class Reception(Connector):
         elif channel := self._channels.get(index):
             channel.close()
 
+    def sweep(self, index: int, agent_id: str, swept: Callable[[], object]) -> None:
+        if index == 0:
+            self._own.sweep(0, agent_id, swept)
+
     def close(self) -> None:
         self._door.close()
         self._own.close()

@@ -51,6 +51,7 @@ class Srun(Connector):
         # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
         dial = json.dumps({"host": socket.gethostname(), "port": self._door.port, "token": token})
+        preamble = bundle.Bundle(job).preamble({"LAUNCH_DIAL": dial})
         self._steps: dict[Carrier, Channel] = {}
         for names, gpus in allocation.steps_for(list(self._indexes), os.environ):
             size = (f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}")
@@ -60,7 +61,7 @@ class Srun(Connector):
                 self._door.close()
                 raise LaunchError(f"cannot run srun in this Slurm job: {error.strerror}. Use --hosts.") from None
             self._steps[srun] = Channel(loop, srun.fd, srun.fd, await_marker=True)
-            self._steps[srun].write(bundle.preamble(job, {"LAUNCH_DIAL": dial}))
+            self._steps[srun].write(*preamble)
         self._deadline = loop.now + (job.connect_timeout or _TIMEOUT)
         loop.every(0.25, self._look_for_failures)
 

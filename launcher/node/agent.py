@@ -7,13 +7,15 @@ import os
 import signal
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING
 
-from . import forensics, network, procs, protocol, ranks
+from . import forensics, network, procs, protocol, ranks, strays
 from .channel import Channel
 from .child import Child
+from .command import Command, memory_file
 from .crew import Crew
-from .home import NodeError, anonymous_file
+from .home import NodeError
 from .looking import Look
 from .loop import Loop
 from .post import Post
@@ -25,10 +27,12 @@ if TYPE_CHECKING:
     from .prepare import Preparer
 
 _ALWAYS = ("beat", "pause", "bye", "credit", "stop", "signal", "dump")
+_FOR_THE_SPEC = 600.0  # the controller may be importing from a slow disk
+_FOR_THE_CHECKS = 120.0  # they take milliseconds on a healthy host
 _WORDS = ("run_id", "nonce", "token", "master_addr", "own_addr")
 
 
-def serve(link: tuple[int, int], scratch: str) -> None:
+def serve(link: tuple[int, int], agent_id: str) -> None:
     procs.adopt_orphans()
     loop = Loop()
     if "LAUNCH_DIAL" in os.environ:
@@ -36,7 +40,7 @@ def serve(link: tuple[int, int], scratch: str) -> None:
     else:
         channel = Channel(loop, *link)
         channel.write(protocol.MARKER)
-    agent = Agent(loop, channel, scratch)
+    agent = Agent(loop, channel, agent_id)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     loop.run_until(lambda: agent.finished)
     loop.run_until(lambda: not channel.backed_up, timeout=0.5)
@@ -48,18 +52,21 @@ def _dial_back(door: Message) -> int:
 
     problems = []
     for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), door["host"])):
-        try:
-            return dial(host, door["port"], door["token"], {"name": os.environ.get("SLURMD_NODENAME")}).detach()
-        except (OSError, Refused, ProtocolError) as error:
-            problems.append(f"{host}: {error}")
+        for tries_left in reversed(range(10)):
+            try:
+                return dial(host, door["port"], door["token"], {"name": os.environ.get("SLURMD_NODENAME")}).detach()
+            except (OSError, Refused, ProtocolError) as error:
+                if not (tries_left and isinstance(error, (ConnectionResetError, BrokenPipeError))):  # a crowded door
+                    problems.append(f"{host}: {error}")
+                    break
     print(f"launch-agent: cannot reach the launcher on port {door['port']} ({'; '.join(problems)})", file=sys.stderr)
     os._exit(1)
 
 
 class Agent:
-    def __init__(self, loop: Loop, channel: Channel, scratch: str) -> None:
+    def __init__(self, loop: Loop, channel: Channel, agent_id: str) -> None:
         self.finished = False
-        self._loop, self._channel, self._scratch = loop, channel, scratch
+        self._loop, self._channel, self._id = loop, channel, agent_id
         self._post = Post(loop, channel)
         self._crew = Crew(self._post)
         self._spec: Message = {}
@@ -68,10 +75,15 @@ class Agent:
         self._preloader: Preloader | None = None
         self._beacon: network.Beacon | None = None
         self._payloads: dict[int, int] = {}
+        self._payload_due = 0  # bytes
+        self._lease = 0.0  # until when its processes may live, unless it is paused
         self._stdin: int | None = None
         self._signalled_at: dict[int, float] = {}
-        self._paused = "LAUNCH_DIAL" in os.environ  # a spare node of an allocation hears nothing until it is needed
-        self._leaving = False
+        self._paused = False
+        # A spare node of an allocation hears nothing until it is needed.
+        self._patience = float("inf") if "LAUNCH_DIAL" in os.environ else _FOR_THE_SPEC
+        self._leaving = self._faulty = False
+        loop.on_error = self._on_own_error
         channel.on_frame = self._on_frame
         channel.on_close = self._leave
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
@@ -83,8 +95,22 @@ class Agent:
     def _tick(self) -> None:
         if self._crew.children:
             forensics.gauges.sample()
-        if not self._paused and self._loop.now - self._channel.heard > self._spec.get("node_timeout", 60):
-            self._leave("it stopped hearing from the launcher")
+        silent = self._loop.now - self._channel.heard > self._patience
+        if not self._paused and (silent or (self._crew.children and self._loop.now > self._lease)):
+            self._leave("it lost touch with the launcher")
+
+    def _on_own_error(self, error: Exception) -> None:
+        """The controller orders a stop as usual. If that is what is broken, the guardian ends it all in time."""
+        if not self._faulty:
+            import traceback
+
+            self._faulty = True
+            limit = self._spec.get("grace", 0) + procs.KILL_PATIENCE
+            self._loop.later(protocol.ORPHAN_GRACE if self._leaving else limit, self._finish)
+            self._post.send("fault", traceback="".join(traceback.format_exception(None, error, error.__traceback__)))
+
+    def _finish(self) -> None:
+        self.finished = True
 
     def _told_to_stop(self, number: int) -> None:
         if number == signal.SIGTERM and self._spec.get("scheduled"):
@@ -108,7 +134,7 @@ class Agent:
                 cleaner = threading.Thread(target=self._preparer.close, daemon=True)
                 cleaner.start()
                 cleaner.join(2)
-            self.finished = True
+            self._finish()
 
         if self._preparer:
             self._preparer.cancel()
@@ -122,11 +148,13 @@ class Agent:
             return
         if kind == protocol.STDIN:
             self._feed(body)
-        elif kind == protocol.PAYLOAD and not self._spec:
+        elif kind == protocol.PAYLOAD and self._payload_due:
             if rank not in self._payloads:
-                self._payloads[rank] = anonymous_file()
+                self._payloads[rank] = memory_file()
             with open(self._payloads[rank], "ab", closefd=False) as file:
                 file.write(body)
+            self._payload_due -= len(body)
+            self._survey_when_briefed()
         elif not self._spec:
             self._begin(protocol.decode(body, {"spec": {}}))
         else:
@@ -142,17 +170,37 @@ class Agent:
             getattr(self, "_on_" + name)(**fields)
 
     def _begin(self, spec: Message) -> None:
-        self._spec = spec
+        """Beats start at once, since a function's payload may take long to follow."""
+        self._spec, self._payload_due, self._patience = spec, spec["payload_bytes"], spec["node_timeout"]
         self._post.grant(spec["window"])
-        self._loop.every(spec["beat"], self._post.beat)
-        self._loop.background(self._survey, self._surveyed)
+        self._post.send("hello", agent_id=self._id)
+        self._beat()
+        self._loop.every(spec["beat"], self._beat)
+        self._survey_when_briefed()
+
+    def _beat(self) -> None:
+        self._post.beat(self._paused, self._crew.expects_output())
+
+    def _survey_when_briefed(self) -> None:
+        if not self._payload_due:
+            patience = float("inf") if self._spec["setup"] else _FOR_THE_CHECKS
+            self._loop.background_within(patience, self._survey, self._surveyed)
+
+    def _show_setup(self, text: bytes) -> None:
+        while self._post.room <= 0:
+            time.sleep(0.05)
+        sent = threading.Event()
+        self._loop.post(lambda: self._post.output(protocol.STDERR, protocol.SETUP, text))
+        self._loop.post(sent.set)
+        sent.wait()
 
     def _survey(self) -> Site | NodeError:
-        def show(text: bytes) -> None:
-            self._loop.post(lambda: self._post.output(protocol.STDERR, protocol.SETUP, text))
-
         try:
-            site = Site(self._spec, show)
+            if count := strays.sweep_after_the_dead():
+                self._post.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
+            site = Site(self._spec, self._id, self._show_setup)
+            if self._spec["preload"]:
+                from . import preload  # noqa: F401  (here, since the loop must not import)
             if self._spec["prepare"] and self._spec["prepare"]["words"]:
                 from .prepare import Preparer
 
@@ -163,7 +211,9 @@ class Agent:
             return NodeError(f"cannot be checked: {error}")
         return site
 
-    def _surveyed(self, site: Site | NodeError) -> None:
+    def _surveyed(self, site: Site | NodeError | None) -> None:
+        fix = "Look for a hung file system or GPU driver on it."
+        site = site or NodeError(f"its checks did not finish within {_FOR_THE_CHECKS:.0f} s", fix)
         facts, errors = (None, [site]) if isinstance(site, NodeError) else (site.facts, site.trouble)
         self._post.send("ready", facts=facts, trouble=[{"cause": e.cause, "fix": e.fix} for e in errors])
         if isinstance(site, Site) and not self._leaving:
@@ -174,8 +224,11 @@ class Agent:
 
                 self._preloader = Preloader(self._crew, self._spec, site.python, ranks.node_environment(site))
 
-    def _on_beat(self) -> None:
-        self._paused = False
+    def _on_beat(self, until: float) -> None:
+        left = until - time.monotonic()
+        if self._paused:  # this beat may have waited all that time
+            left = max(left, self._patience)
+        self._lease, self._paused = max(self._lease, self._loop.now + left), False
 
     def _on_pause(self) -> None:
         self._paused = True
@@ -248,8 +301,9 @@ class Agent:
             raise ProtocolError("'start' out of turn")
         self._close_beacon()
         forensics.gauges.reset()
+        starts = []
         for local in range(self._site.ranks):
-            error_file = os.path.join(self._scratch, f"error-{layout['attempt']}-{local}.json")
+            error_file = os.path.join(self._site.upkeep.scratch, f"error-{layout['attempt']}-{local}.json")
             command = ranks.command(self._site, layout, local, error_file)
             rank, stdin = int(command.env["RANK"]), None
             if rank == self._spec["debug_rank"]:
@@ -259,10 +313,31 @@ class Agent:
             child = Child(self._post, rank, shimmed=shimmed, grace=grace, payload=self._payloads.get(0), stdin=stdin)
             child.error_file = error_file
             self._crew.children.append(child)
-            if self._preloader:
-                self._preloader.start(child, command)
-            else:
-                child.spawn(command)
+            starts.append((child, command))
+        self._loop.background(self._restore, lambda trouble: self._spawn(starts, trouble))
+
+    def _restore(self) -> NodeError | None:
+        assert self._site
+        try:
+            self._site.upkeep.restore()
+        except OSError as error:
+            return NodeError(f"cannot put back its agent's code: {error}", "Free some space, or set LAUNCH_NODE_DIR.")
+        except NodeError as error:
+            return error
+        return None
+
+    def _spawn(self, starts: list[tuple[Child, Command]], trouble: NodeError | None) -> None:
+        try:
+            for child, command in () if trouble else starts:
+                if self._preloader:
+                    self._preloader.start(child, command)
+                elif child.returncode is None:  # else it was stopped meanwhile
+                    child.spawn(command)
+        except OSError as error:
+            fix = "Check its free memory and the limit on processes (`ulimit -u`), or start fewer ranks."
+            trouble = NodeError(f"cannot start a rank: {error.strerror}", fix)
+        if trouble:
+            self._post.send("unable", cause=trouble.cause, fix=trouble.fix)
 
     def _on_stop(self, grace: float, signal: int, term_if_handled: bool) -> None:
         if self._preparer:

@@ -97,9 +97,13 @@ class Channel:
             self.awaiting_marker = False
             self.on_marker()
         self.decoder.feed(data)
-        try:
-            while not self.closed and (frame := self.decoder.next()):
+        while not self.closed:
+            try:
+                if not (frame := self.decoder.next()):
+                    return
                 self.on_frame(*frame)
-        except ProtocolError as error:
-            self.close()
-            self.on_close(f"it sent {error}")
+            except ProtocolError as error:
+                self.close()
+                self.on_close(f"it sent {error}")
+            except Exception as error:  # the frames behind this one may be what stops the job
+                self._loop.on_error(error)

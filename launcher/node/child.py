@@ -40,6 +40,7 @@ class Child:
         self.returncode: int | None = None
         self.stopped = False  # we signalled it before it had failed
         self.raised = False
+        self.reported = False  # its exit has been
         self._grace, self._cut_short = grace, False
         self.stack = b""  # the responder's last whole answer
         self.dumped = b""  # what has come since: part of the next, or faulthandler's
@@ -55,21 +56,28 @@ class Child:
         self._measured_at = -1e9
         self._readers: dict[int, Callable[[bytes], object]] = {}
         self._theirs: dict[str, int] = {} if stdin is None else {"stdin": stdin}
-        self._stdout_fd, self._stderr_fd = self._stream("stdout", STDOUT), self._stream("stderr", STDERR)
-        if payload is not None:
-            self._theirs["payload"] = os.dup(payload)
-            self._stream("value", VALUE)
-        self._report_fd = self._stacks_fd = self._crash_fd = -1
+        self._payload = payload
+        self._stdout_fd = self._stderr_fd = self._report_fd = self._stacks_fd = self._crash_fd = -1
         self._stacks_link = ""
-        if shimmed:
-            self._open_shim_pipes()
+
+    def _open_pipes(self) -> None:
+        """Not before they are needed: until the process has started, each takes two descriptors."""
+        if self._stdout_fd < 0:
+            self._stdout_fd, self._stderr_fd = self._stream("stdout", STDOUT), self._stream("stderr", STDERR)
+            if self._payload is not None:
+                self._theirs["payload"] = os.dup(self._payload)
+                self._stream("value", VALUE)
+            if self.shimmed:
+                self._open_shim_pipes()
 
     def spawn(self, command: Command) -> None:
+        self._open_pipes()
         self.pid = command.start(self._theirs, self.shimmed)
         self._close_theirs()
 
     def delegate(self, hand_over: Callable[[dict[str, int]], bool]) -> bool:
         """Let the zygote start the process, which then reports its own pid."""
+        self._open_pipes()
         if not hand_over(self._theirs):
             return False
         self._close_theirs()
@@ -109,12 +117,20 @@ class Child:
         self._evidence["peak"] = peak
         self._close_theirs()
         self._drain()
-        if self.rank >= -1:
-            wanted = returncode != 0 and not self.stopped and not self.raised
-            evidence = self._gather() if wanted else None
-            how = {"stopped": self.stopped, "cut_short": self._cut_short and returncode == -signal.SIGKILL}
-            self._post.send("exited", rank=self.rank, returncode=returncode, evidence=evidence, **how)
-        self._on_exit(self)
+        evidence = self._gather() if returncode != 0 and not self.stopped and not self.raised else None
+
+        def report(record: str | None = None) -> None:
+            if self.rank >= -1:
+                how = {"stopped": self.stopped, "cut_short": self._cut_short and returncode == -signal.SIGKILL}
+                found = evidence and {**evidence, "record": record or ""}
+                self._post.send("exited", rank=self.rank, returncode=returncode, evidence=found, **how)
+            self.reported = True
+            self._on_exit(self)
+
+        if evidence and self.error_file and returncode > 0:  # a record explains no signal
+            self._loop.background_within(1, lambda: procs.read_text(self.error_file)[: 128 << 10], report)
+        else:
+            report()
 
     def close(self) -> None:
         self._drain()
@@ -234,18 +250,15 @@ class Child:
 
     def _measure(self, then: Callable[[], object], held: bool = True) -> None:
         """Unless the crashing process is `held`, it is gone, and the samples say more about /dev/shm."""
-        pending = [then]
 
-        def finish(found: Message | None = None) -> None:
-            if pending:
-                self._measured_at = self._loop.now
-                self._evidence.update(found or {})
-                if not held:
-                    self._evidence["shm"] = None
-                pending.pop()()
+        def finish(found: Message | None) -> None:
+            self._measured_at = self._loop.now
+            self._evidence.update(found or {})
+            if not held:
+                self._evidence["shm"] = None
+            then()
 
-        self._loop.background(lambda: forensics.examine(self.pid), finish)
-        self._loop.later(3, finish)  # a dead file server must not hold the process
+        self._loop.background_within(3, lambda: forensics.examine(self.pid), finish)  # a file server may be dead
 
     def _on_report(self, data: bytes) -> None:
         self._report += data
@@ -278,7 +291,6 @@ class Child:
     def _gather(self) -> Message:
         evidence = dict(self._evidence, oom=forensics.gauges.oom())
         evidence["shm"] = evidence["shm"] or forensics.gauges.lowest_shm()
-        evidence["record"] = procs.read_text(self.error_file)[: 128 << 10] if self.error_file else ""
         evidence["stdout"] = self._tails[STDOUT].decode(errors="replace")
         evidence["stderr"] = self._tails[STDERR].decode(errors="replace")
         return evidence

@@ -7,6 +7,7 @@ import signal
 from typing import Sequence
 
 from . import descriptors, procs
+from .home import anonymous_file
 
 _ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
 # What the agent catches, or Python and nohup ignore.
@@ -15,6 +16,16 @@ _OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT"
 
 def python_command(python: str, *words: str) -> list[str]:
     return [python, "-u", _ENTRY, *words]
+
+
+def memory_file(content: bytes = b"") -> int:
+    """Return a file for a child to read, that no full or hung disk can hold up."""
+    # Not os.memfd_create, which builds for old systems lack. Where glibc lacks it too, a file has to do.
+    fd: int = procs.libc.memfd_create(b"launch", 1) if hasattr(procs.libc, "memfd_create") else -1  # MFD_CLOEXEC
+    if fd < 0:
+        return anonymous_file(content)
+    os.pwrite(fd, content, 0)
+    return fd
 
 
 class Command:

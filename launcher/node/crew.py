@@ -39,6 +39,10 @@ class Crew:
     def running(self) -> list[Child]:
         return [child for child in self.children if child.returncode is None]
 
+    def expects_output(self) -> bool:
+        """Silence is no hang while ranks wait for --preload's imports, or one that raised is saving."""
+        return bool(self.children) and all(child.pid and not child.raised for child in self.running())
+
     def stop(
         self, done: Callable[[list[int]], object], grace: float, number: int = signal.SIGTERM,
         term_if_handled: bool = False,
@@ -93,7 +97,7 @@ class Crew:
                 self._tidy_until = now + procs.TIDY_PATIENCE
             elif everyone and now >= self._tidy_until:
                 procs.send(everyone, signal.SIGKILL)
-            if not everyone and self._swept and not self.running():
+            if not everyone and self._swept and all(child.reported for child in self.children):
                 return self._finish([])
             if now >= (self._kill_at if left or self.running() else self._tidy_until) + procs.KILL_PATIENCE:
                 return self._finish(left or everyone)
@@ -118,7 +122,6 @@ class Crew:
         for child in self.children:
             child.close()
         self.children = []
-        self._spared.update(survivors)
         waiting, self._when_clear = self._when_clear, []
         for done in waiting:
             done(survivors)

@@ -8,6 +8,7 @@ import re
 import resource
 from typing import Callable
 
+from . import strays
 from .home import NodeError, anonymous_file
 from .protocol import Message
 
@@ -35,20 +36,21 @@ def raise_limits() -> None:
                 resource.setrlimit(which_limit, (hard if hard < wanted else wanted, hard))
 
 
-def build(spec: Message, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
+def build(spec: Message, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
     """Return the environment, and the name of the ranks' interpreter."""
     python = spec["python"]
     # Not os.environ, to which Python adds LC_CTYPE.
     with open("/proc/self/environ", "rb") as file:
         env = _parse(file.read().split(b"\0"))
     env.update(spec["forward"])
-    env["PWD"] = spec["cwd"]
+    env.update({"PWD": spec["cwd"], strays.VARIABLE: agent_id})
     if spec["setup"]:
         before, env = env, _run_setup(spec["setup"], env, env if spec["inherits"] else spec["forward"], show)
         activated = any(env.get(name, "") not in ("", before.get(name)) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
         python = "python" if activated and not spec["python_given"] else python
     for name, value, expand in spec["env"]:
         env[name] = re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda m: env.get(m[1] or m[2], ""), value) if expand else value
+    env[strays.VARIABLE] = agent_id
     return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}, python
 
 
@@ -58,32 +60,43 @@ def which(program: str, env: dict[str, str]) -> str:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
-def capture(
-    argv: list[str], env: dict[str, str], timeout: float | None, stdin: bytes = b"", keep: tuple[int, ...] = ()
-) -> tuple[int, str]:
+def capture(argv: list[str], env: dict[str, str], timeout: float) -> tuple[int, str]:
     """Run a helper, and return its status and output. Into a file, which no daemon that it starts can hold up."""
     import subprocess
 
     with open(anonymous_file(), "rb") as output:
         try:
             process = subprocess.Popen(
-                argv,
-                env=env,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=keep,
-                start_new_session=True,
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
         except OSError as error:
             return 127, str(error.strerror)
         try:
-            process.communicate(stdin, timeout)
+            process.wait(timeout)
         except subprocess.TimeoutExpired:
             process.kill()
             return 124, ""
         output.seek(max(output.seek(0, os.SEEK_END) - (256 << 10), 0))
         return process.returncode, os.fsdecode(output.read())
+
+
+def _follow(argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]) -> int:
+    """Run a helper, and show its output as it comes."""
+    import subprocess
+
+    with open(anonymous_file(stdin), "rb") as given, open(anonymous_file(), "rb") as output:
+        process = subprocess.Popen(
+            argv, env=env, stdin=given, stdout=output, stderr=output, pass_fds=(keep,), start_new_session=True
+        )
+        shown, status = 0, None
+        while status is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(0.05)
+            size = os.fstat(output.fileno()).st_size  # a daemon may write for ever
+            while shown < size and (data := os.pread(output.fileno(), min(size - shown, 1 << 16), shown)):
+                shown += len(data)
+                show(data)
+        return status
 
 
 def _parse(pairs: list[bytes]) -> dict[str, str]:
@@ -94,13 +107,20 @@ def _run_setup(
     setup: str, env: dict[str, str], restore: dict[str, str], show: Callable[[bytes], object]
 ) -> dict[str, str]:
     records = [setup, env["PWD"], *(f"{name}={value}" for name, value in restore.items())]
+    text = ""
+
+    def pass_on(data: bytes) -> None:
+        nonlocal text
+        data = re.sub(rb"(?m)^%d: (eval: )?line \d+: " % result.fileno(), b"", data)  # bash names itself by $0
+        text = (text + os.fsdecode(data))[-4096:]
+        show(data)
+
     with open(anonymous_file(), "rb") as result:
         argv = [which("bash", env) or "/bin/bash", "-l", "-c", _SETUP, str(result.fileno())]
-        status, text = capture(argv, env, None, os.fsencode("\0".join(records) + "\0"), (result.fileno(),))
+        status = _follow(argv, env, os.fsencode("\0".join(records) + "\0"), result.fileno(), pass_on)
         fields = result.read().split(b"\0")
-    text = re.sub(rf"(?m)^{argv[-1]}: (eval: )?line \d+: ", "", text)
-    if text:
-        show(os.fsencode(text.rstrip("\n") + "\n"))
+    if text and not text.endswith("\n"):
+        show(b"\n")
     if not status and len(fields) < 5:
         raise NodeError("--setup ended its shell, so its environment is lost", "Take the exit or exec out of it.")
     if status:

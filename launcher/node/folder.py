@@ -17,8 +17,8 @@ import time
 from typing import Callable
 
 from .home import NodeError, write_whole
+from .procs import boot_id
 from .protocol import Message
-from .survey import boot_id
 
 MARKER_VERSION = 1
 LEASE = 15.0  # a claim that no lock vouches for is dead after this long untouched

@@ -14,7 +14,7 @@ import signal
 import sys
 import time
 
-from . import procs
+from . import procs, strays
 from .home import NodeError, node_dir
 
 STUCK_AGENT = 4.0  # how long an agent may outlive its link
@@ -24,10 +24,16 @@ _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("launch-agent: this Python is too old")
+    if lost := os.environ.get(strays.SWEEP):
+        from .protocol import MARKER
+
+        if strays.sweep_after(lost):
+            os.write(1, MARKER)
+        return
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would throw exit statuses away
     signal.pthread_sigmask(signal.SIG_SETMASK, {*_STOPS, signal.SIGUSR1, signal.SIGUSR2})
     try:
-        scratch = node_dir("jobs", os.urandom(8).hex())
+        node_dir()
     except NodeError as error:
         sys.exit(f"launch-agent: {error}")
     # A stray print must not reach the protocol. This process keeps the link open too, so that its end
@@ -38,6 +44,7 @@ def main() -> None:
     procs.adopt_orphans()
     guardian = os.getpid()
     agent = os.fork()
+    agent_id = strays.agent_id(agent or os.getpid())
     try:
         if agent == 0:
             procs.die_with(guardian, signal.SIGHUP)
@@ -46,15 +53,18 @@ def main() -> None:
 
             gc.freeze()
             gc.enable()
-            serve(link, scratch)
+            serve(link, agent_id)
         else:
             _watch(agent, link[0])
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        for pid in procs.kill_all(procs.reap_and_list) if agent or os.getppid() != guardian else ():
-            _complain(f"process {pid} cannot be killed")
-        _remove(scratch)
+        if agent or os.getppid() != guardian:  # whichever of the two is the last
+            survivors = procs.kill_all(procs.reap_and_list)
+            for pid in survivors:
+                _complain(f"process {pid} cannot be killed")
+            if not survivors:
+                strays.forget(agent_id)
         os._exit(0)
 
 
@@ -82,10 +92,3 @@ def _watch(agent: int, link: int) -> None:
 def _complain(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"launch-agent: {text}\n".encode())
-
-
-def _remove(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            os.unlink(os.path.join(folder, name))
-        os.rmdir(folder)

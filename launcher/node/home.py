@@ -62,6 +62,32 @@ def write_whole(path: str, content: bytes) -> None:
         raise
 
 
+def _content(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
+def store(root: str, files: dict[str, bytes]) -> None:
+    """Write those that are missing or damaged. A machine that crashes can leave a file full of zeros."""
+    for name, content in files.items():
+        path = os.path.join(root, name)
+        if _content(path) != content:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_whole(path, content)
+
+
+def _drop_damaged_bytecode(root: str) -> None:
+    """Python checks only a .pyc file's header. A sound one has no long run of zeros, and does not end with a block."""
+    for folder, _, names in os.walk(root):
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".pyc")):
+            content = _content(path)
+            if content and (bytes(64) in content or len(content) % 4096 == 0):
+                write_whole(path, b"")  # not unlinked: another agent may be doing the same
+
+
 def boot(digest: str, files: dict[str, bytes], settings: dict[str, str]) -> None:
     """Cache the agent's code under its digest, then run it in this process."""
     import contextlib
@@ -73,11 +99,8 @@ def boot(digest: str, files: dict[str, bytes], settings: dict[str, str]) -> None
         # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days.
         with contextlib.suppress(OSError):
             fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
-        for name, content in files.items():
-            path = os.path.join(root, name)
-            if not os.path.isfile(path) or os.path.getsize(path) != len(content):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                write_whole(path, content)
+        store(root, files)
+        _drop_damaged_bytecode(root)
     except (NodeError, OSError) as error:
         sys.exit(f"launch-agent: cannot store its code: {error}")
     sys.argv = [root + "/node/entry.py", "guardian"]

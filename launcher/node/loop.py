@@ -18,6 +18,10 @@ T = TypeVar("T")
 Callback = Callable[[], object]
 
 
+def _reraise(error: Exception) -> None:
+    raise error
+
+
 class Loop:
     """Callbacks on descriptors and timers, all run by the thread that calls `turn`.
 
@@ -27,6 +31,7 @@ class Loop:
 
     def __init__(self) -> None:
         self.now = 0.0
+        self.on_error: Callable[[Exception], object] = _reraise  # for what a callback raises
         self._clock = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, tuple[Callback | None, Callback | None]] = {}
@@ -78,16 +83,30 @@ class Loop:
     def background(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Run what may block, such as any call on a network file system, without delaying heartbeats."""
 
-        def fail(error: Exception) -> None:
-            raise error
-
         def run() -> None:
             try:
                 self.post(functools.partial(done, work()))
             except Exception as error:
-                self.post(functools.partial(fail, error))
+                self.post(functools.partial(_reraise, error))
 
         threading.Thread(target=run, daemon=True).start()
+
+    def background_within(self, seconds: float, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
+        """As `background`, but if the work takes longer than that, `done` gets None in its stead."""
+        waiting = [done]
+
+        def finish(result: T | None = None) -> None:
+            if waiting:
+                waiting.pop()(result)
+
+        self.background(work, finish)
+        self.later(seconds, finish)
+
+    def call(self, callback: Callback) -> None:
+        try:
+            callback()
+        except Exception as error:
+            self.on_error(error)
 
     def turn(self, timeout: float = 1.0) -> None:
         """Wait for something to happen, for at most `timeout`, and handle it."""
@@ -102,11 +121,11 @@ class Loop:
             for side, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):
                 callback = self._watched.get(key.fd, (None, None))[side]
                 if callback and events & event:
-                    callback()
+                    self.call(callback)
         for _ in range(len(self._posted)):
-            self._posted.popleft()()
+            self.call(self._posted.popleft())
         while self._timers and self._timers[0][0] <= self.now:
-            heapq.heappop(self._timers)[2]()
+            self.call(heapq.heappop(self._timers)[2])
 
     def run_until(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
         deadline = self.now + timeout

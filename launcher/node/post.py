@@ -6,6 +6,7 @@ never a heartbeat or a stop.
 
 from __future__ import annotations
 
+import time
 from typing import Callable
 
 from .channel import Channel
@@ -17,7 +18,7 @@ class Post:
         self.loop = loop
         self._channel = channel
         self._credit = 0
-        self._active = False
+        self._active_at = loop.now
         self._starved: list[Callable[[], object]] = []
 
     def send(self, kind: str, **fields: object) -> None:
@@ -29,7 +30,7 @@ class Post:
 
     def output(self, kind: int, rank: int, data: bytes) -> None:
         self._credit -= len(data)
-        self._active = True
+        self._active_at = self.loop.now
         self._channel.send_frame(kind, rank, data)
 
     @property
@@ -46,8 +47,9 @@ class Post:
             for callback in starved:
                 callback()
 
-    def beat(self) -> None:
-        """Say that the node is alive, and whether its ranks are. One held up by a slow reader is not hanging."""
+    def beat(self, paused: bool, expects_output: bool) -> None:
+        """Say that the node is alive, and for how long its ranks have been quiet. A slow reader is not their doing."""
+        if self._starved or not expects_output:
+            self._active_at = self.loop.now
         if not self._channel.backed_up:
-            self.send("beat", active=self._active or bool(self._starved))
-            self._active = False
+            self.send("beat", clock=time.monotonic(), paused=paused, quiet=self.loop.now - self._active_at)

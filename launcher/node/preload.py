@@ -9,9 +9,8 @@ import socket
 from typing import Callable
 
 from .child import Child
-from .command import Command, python_command
+from .command import Command, memory_file, python_command
 from .crew import Crew
-from .home import anonymous_file
 from .protocol import PRELOAD, Message
 
 
@@ -60,7 +59,7 @@ class Preloader:
     def _request(self, command: Command) -> Callable[[dict[str, int]], bool]:
         def send(fds: dict[str, int]) -> bool:
             request = {"args": command.args, "env": command.env, "cpus": command.cpus, "fds": list(fds)}
-            file = anonymous_file(json.dumps(request).encode())
+            file = memory_file(json.dumps(request).encode())
             try:
                 rights = array.array("i", [file, *fds.values()])
                 return bool(self._control.sendmsg([b"r"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]))

@@ -94,6 +94,7 @@ class Preparer:
         def guarded() -> str | NodeError:
             try:
                 self._remove_nonce()
+                self._site.upkeep.restore()
                 return work()
             except OSError as error:
                 cause = f"cannot use {error.filename or self._state}: {error.strerror}"
@@ -114,7 +115,9 @@ class Preparer:
 
     def _decide(self, owner: str, accept: list[str]) -> str:
         if self._folder and self._token:
-            return self._token
+            if self._folder.marker():
+                return self._token
+            self._folder.release()  # /tmp was cleaned
         task = self._task
         self._fingerprint = fingerprint(task["words"], task["inputs"], self.output)
         folder = self._folder = Folder(self._state, owner, self._post.note)

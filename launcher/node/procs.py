@@ -23,6 +23,10 @@ def read_text(path: str) -> str:
         return ""
 
 
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id").strip()
+
+
 def _prctl(option: int, value: int) -> None:
     libc.prctl(option, *(ctypes.c_ulong(word) for word in (value, 0, 0, 0)))
 

@@ -38,7 +38,7 @@ _EVIDENCE = {
 
 # After its spec, an agent takes nothing but these: layout, addresses and signals, none of which can carry code.
 TO_AGENT: dict[str, Any] = {
-    "beat": {}, "pause": {}, "bye": {}, "dump": {"number": int, "ending": bool},
+    "beat": {"until": _NUMBER}, "pause": {}, "bye": {}, "dump": {"number": int, "ending": bool},
     "credit": {"bytes": int}, "signal": {"number": int},
     "listen": {"port": int, "avoid": [int]},
     "probe": {"addresses": [str], "port": int, "nonce": str},
@@ -49,7 +49,9 @@ TO_AGENT: dict[str, Any] = {
     "stop": {"grace": _NUMBER, "signal": int, "term_if_handled": bool},
 }  # fmt: skip
 FROM_AGENT: dict[str, Any] = {
-    "beat": {"active": bool}, "pause": {}, "fed": {}, "marked": {}, "looked": {"first": int},
+    "beat": {"clock": _NUMBER, "paused": bool, "quiet": _NUMBER},
+    "pause": {}, "fed": {}, "marked": {}, "looked": {"first": int},
+    "hello": {"agent_id": str}, "unable": _TROUBLE, "fault": {"traceback": str},
     "ready": {"facts": (_FACTS, None), "trouble": [_TROUBLE]},
     "listening": {"port": int, "addresses": [str], "nonce": str, "error": str},
     "probed": {"reached": [{"address": str, "own": str, "peer": str}], "error": str},

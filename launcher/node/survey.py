@@ -11,14 +11,18 @@ from typing import Callable
 from . import environment, forensics, network
 from .gpus import Gpus
 from .home import NodeError, node_dir
-from .procs import read_text
+from .procs import boot_id
 from .protocol import Message
+from .upkeep import Upkeep
 
 # hashlib would load OpenSSL, which is a fifth of the agent's memory.
 try:
     sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
 except ImportError:
     from hashlib import sha256
+
+_FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
+_FILES_BESIDE = 32
 
 # Reads versions from folder names: importing torch would take seconds.
 _VERSIONS = """
@@ -43,15 +47,12 @@ def file_digest(path: str) -> str:
     return str(hasher.hexdigest()[:24])
 
 
-def boot_id() -> str:
-    return read_text("/proc/sys/kernel/random/boot_id").strip()
-
-
 class Site:
     """Building one may block, and raises NodeError for what rules out every other check."""
 
-    def __init__(self, spec: Message, show: Callable[[bytes], object]) -> None:
+    def __init__(self, spec: Message, agent_id: str, show: Callable[[bytes], object]) -> None:
         self.spec = spec
+        self.upkeep = Upkeep(agent_id)
         self.trouble: list[NodeError] = []
         try:
             os.chdir(spec["cwd"])
@@ -59,7 +60,9 @@ class Site:
             cause = "no such folder" if isinstance(error, FileNotFoundError) else f"{error.strerror}".lower()
             raise NodeError(f"{cause}: {spec['cwd']}", "Copy or mount it there, or name another with --cwd.") from None
         environment.raise_limits()
-        self.env, python = environment.build(spec, show)
+        self.env, python = environment.build(spec, agent_id, show)
+        if spec["setup"]:  # it may have taken long
+            self.upkeep.restore()
         if spec["cwd_on_path"]:
             self.env["PYTHONPATH"] = ":".join(filter(None, (spec["cwd"], self.env.get("PYTHONPATH"))))
         self.python = environment.which(python, self.env)
@@ -68,6 +71,7 @@ class Site:
         self._gpus = Gpus(self.env)
         self.devices: list[str] = []
         self.ranks = self._place_ranks()
+        self._check_open_files()
         self.cpus = self._bind() if spec["bind"] else []
         self.own_addresses = network.resolve(socket.gethostname()) if spec["distributed"] else []
         self.facts = self._gather()
@@ -94,6 +98,15 @@ class Site:
                 self.devices = [visible[slot] if visible else str(slot) for slot in slots]
                 self.env["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
         return len(slots)
+
+    def _check_open_files(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        needed = _FILES_PER_RANK[self.spec["mode"]] * self.ranks + _FILES_BESIDE
+        if 0 <= limit < needed:
+            cause = f"{self.ranks} ranks need {needed} open files, and the limit (`ulimit -n`) is {limit}"
+            raise NodeError(
+                cause, "Raise that limit, in limits.conf or docker's --ulimit nofile, or start fewer ranks."
+            )
 
     def _bind(self) -> list[list[int]]:
         from . import binding

@@ -1,0 +1,81 @@
+"""Processes that outlived both their agent and its guardian, and how a later agent finds them.
+
+All that an agent starts carries its id in the environment, and a folder of that name stands until all has ended.
+The id says which process the agent is, so whether it lives can be seen without a lock that /tmp could lose.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from . import procs
+from .home import NodeError, node_dir
+
+VARIABLE = "LAUNCH_AGENT_ID"
+SWEEP = "LAUNCH_SWEEP"  # in a guardian's environment: only clear up after that agent
+_LAST_BREATH = 8.0  # for an agent that has lost its link to end by itself
+
+
+def agent_id(pid: int) -> str:
+    return "-".join((_process_table(), str(pid), procs.stat_fields(pid)[19], os.environ.get("SLURM_JOB_ID", "")))
+
+
+def _process_table() -> str:
+    """Pids mean something only within one boot and one namespace."""
+    namespace = "".join(filter(str.isdigit, procs.read_link("/proc/self/ns/pid")))
+    return f"{procs.boot_id()[:8]}.{namespace}"
+
+
+def _is_dead(agent: str) -> bool:
+    """An agent that cannot be seen from here is not known to be dead."""
+    table, pid, started, *_ = (*agent.split("-"), "", "")
+    fields = procs.stat_fields(pid)
+    return table == _process_table() and (fields[19:20] != [started] or fields[0] == "Z")
+
+
+def _find(agent: str) -> list[int]:
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        variables = procs.read_text(f"/proc/{pid}/environ").split("\0")
+        # A job that a rank has submitted inherits its variables, and is none of ours.
+        jobs = {each.partition("=")[2] for each in variables if each.startswith("SLURM_JOB_ID=")}
+        if f"{VARIABLE}={agent}" in variables and jobs <= {agent.rpartition("-")[2]}:
+            found.append(int(pid))
+    return found
+
+
+def forget(agent: str) -> None:
+    with contextlib.suppress(OSError, NodeError):
+        folder = os.path.join(node_dir("jobs"), agent)
+        for name in os.listdir(folder):
+            os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)
+
+
+def _sweep(agent: str) -> bool:
+    if procs.kill_all(lambda: _find(agent)):
+        return False
+    forget(agent)
+    return True
+
+
+def sweep_after(agent: str) -> bool:
+    """Wait for an agent to end, and kill what it leaves. Return whether nothing of it is left."""
+    deadline = time.monotonic() + _LAST_BREATH
+    while not _is_dead(agent):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return _sweep(agent)
+
+
+def sweep_after_the_dead() -> int:
+    """Kill what earlier agents left on this machine, and return how many processes that was."""
+    count = 0
+    for agent in os.listdir(node_dir("jobs")):
+        if _is_dead(agent) and agent != os.environ.get(VARIABLE):  # we would be one of them
+            count += len(_find(agent))
+            _sweep(agent)
+    return count
