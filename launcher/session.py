@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import runs
+from .cautions import cautions
+from .diagnosis import own_errors
 from .errors import LaunchError
 from .events import Event, Finished, Notice
 from .job import Job
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
     from .control.exchange import StopRequest
     from .control.frontend import Frontend
 
+_FOR_THE_DISK = 10.0
+
 
 class Session:
     """Creating one raises LaunchError for bad input. From then on, every failure is a verdict."""
@@ -32,6 +37,7 @@ class Session:
         self._report = check_report_path(job)
         if job.log_dir:
             _ensure_folder(job.log_dir, "--log-dir")
+        self._cautions = list(cautions(job, self.plan))  # they look at disks, so before any heartbeat is owed
         self.loop = Loop()
         self._impatient = False
         with contextlib.ExitStack() as undo:
@@ -52,6 +58,10 @@ class Session:
 
                 self.frontend = Peer(*parts)
             undo.pop_all()
+        if self.controller and self.plan.meeting and not self.plan.meeting.token:
+            risk = f"anybody who reaches port {self.plan.meeting.port} can join or stop this job"
+            self._cautions.append(Notice(f"{risk}. Set LAUNCH_TOKEN to the same secret on every node.", True))
+        self._unwritten: set[str] = set()  # reports
         self._slurm = None
         if self.plan.scheduled and self.controller:
             from .slurm.ending import Ending
@@ -71,26 +81,22 @@ class Session:
         self.frontend.kill()
 
     def run(self) -> Result:
-        from .cautions import cautions
         from .control.remote import Switchboard
 
         console, frontend = self._console, self.frontend
-        switchboard = Switchboard(frontend)
+        switchboard = Switchboard(frontend, self.stop)
         try:
             try:
-                for notice in cautions(self.job, self.plan):
+                for notice in self._cautions:
                     console.emit(notice)
-                result = frontend.run()
-                result = self._slurm.conclude(result) if self._slurm else result
-                if self.controller:
-                    self.controller.announce(result)
-                result = self._record(result)
+                result = self._record(self._conclude(frontend.run()))
             finally:
-                frontend.close()
-            console.flush()
+                self.loop.call(frontend.close)
+            self.loop.call(console.flush)
             if self.job.target is not None:
-                console.emit(Finished(result))
+                self.loop.call(lambda: console.emit(Finished(result)))
             self._drain()
+            self.loop.run_until(lambda: self._report not in self._unwritten or self._impatient)
             if self._slurm:
                 self._slurm.requeue_if_due(lambda text: console.emit(Notice(text, warning=True)))
                 self._drain()
@@ -100,8 +106,27 @@ class Session:
             console.close()
             self.loop.close()
 
+    def _conclude(self, result: Result) -> Result:
+        """The ranks are gone, so from here on an error of ours changes nothing about the job."""
+
+        def confess(error: Exception) -> None:
+            outcome = result.verdict.summary if result.verdict else "it succeeded"
+            self._console.say(f"{own_errors.describe(error)}launch: launch itself failed after the job: {outcome}\n")
+
+        self.loop.on_error = confess
+        try:
+            result = self._slurm.conclude(result) if self._slurm else result
+            if self.controller:
+                self.controller.announce(result)
+        except Exception as error:
+            confess(error)
+        return result
+
     def _drain(self) -> None:
         """Wait for a slow reader, as any program would, unless we were told to stop."""
+        self.loop.run_until(lambda: not self._console.backlog or self._impatient, _FOR_THE_DISK)
+        if self._console.logs_behind and not self._impatient:
+            self._console.emit(Notice(f"still writing the logs in {self.job.log_dir}. Ctrl-C gives them up.", True))
         self.loop.run_until(lambda: not self._console.backlog or self._impatient)
         before = -1
         while (left := self._console.backlog) and left != before:
@@ -109,21 +134,38 @@ class Session:
             before = left
 
     def _record(self, result: Result) -> Result:
-        path = None
-        for write in (self._store, self._write_own):
-            try:
-                path = write(result) or path
-            except OSError as error:
-                self._console.emit(Notice(f"cannot write the report {error.filename or ''}: {error.strerror}", True))
-        return dataclasses.replace(result, report=path)
-
-    def _store(self, result: Result) -> str | None:
-        return runs.store(result) if self.job.target is not None else None
-
-    def _write_own(self, result: Result) -> str | None:
+        """Write the reports on threads: a hung disk must not keep the verdict from the user."""
+        writers: dict[str, Callable[[], object]] = {}
+        if self.job.target is not None:
+            writers[runs.report_path(result.run_id)] = functools.partial(runs.store, result)
         if self._report:
-            runs.write_report(self._report, result)
-        return self._report
+            writers[self._report] = functools.partial(runs.write_report, self._report, result)
+        written = set()
+
+        def attempt(path: str) -> Exception | None:
+            try:
+                writers[path]()
+            except Exception as error:
+                return error
+            return None
+
+        def done(path: str, error: Exception | None) -> None:
+            self._unwritten.discard(path)
+            if isinstance(error, OSError):
+                self._console.emit(Notice(f"cannot write the report {path}: {error.strerror}", True))
+            elif error:
+                raise error
+            else:
+                written.add(path)
+
+        self._unwritten = set(writers)
+        for path in writers:
+            self.loop.background(functools.partial(attempt, path), functools.partial(done, path))
+        self.loop.run_until(lambda: not self._unwritten, _FOR_THE_DISK)
+        for path in self._unwritten:
+            then = "Waiting for it; Ctrl-C gives up." if path == self._report else "It may stay unwritten."
+            self._console.emit(Notice(f"the file system under the report {path} does not answer. {then}", True))
+        return dataclasses.replace(result, report=next((path for path in reversed(writers) if path in written), None))
 
 
 def _ensure_folder(folder: str, flag: str) -> None:

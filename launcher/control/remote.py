@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import shlex
 import socket
+import threading
 import time
+from collections.abc import Callable
 
 from ..node import protocol
 from ..node.channel import Channel
@@ -27,37 +30,59 @@ def _address(folder_fd: int, name: str) -> str:
 
 
 class Switchboard:
-    """A job that cannot have a socket still runs."""
+    """A job that cannot have a socket still runs. A thread keeps the socket in place, since /tmp may be cleaned."""
 
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend, self._began = frontend, time.time()
+    def __init__(self, frontend: Frontend, stop: Callable[[StopRequest], object]) -> None:
+        self._frontend, self._stop, self._began = frontend, stop, time.time()
         self._callers: set[Channel] = set()
-        self._server = socket.socket(socket.AF_UNIX)
-        self._path = ""
-        with contextlib.suppress(OSError, NodeError):
-            folder = os.open(node_dir("runs"), os.O_RDONLY)
-            try:
-                draft = _address(folder, frontend.run_id + ".new")
-                self._server.bind(draft)
-                os.chmod(draft, 0o600)
-                self._server.listen(16)
-                self._path = os.path.join(node_dir("runs"), frontend.run_id + ".sock")
-                os.rename(draft, self._path)  # only now, since `ps` clears away a socket that refuses it
-            finally:
-                os.close(folder)
-            self._server.setblocking(False)
-            frontend.loop.watch(self._server.fileno(), self._accept)
+        self._server: socket.socket | None = None
+        self._closed = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, daemon=True)
+        self._keeper.start()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
-        self._frontend.loop.discard(self._server.detach())
+        self._closed.set()
+        self._keeper.join(2)
+        self._answer_on(None)
         for channel in self._callers:
             channel.close()
 
-    def _accept(self) -> None:
+    def _keep(self) -> None:
+        path = ""
+        while not self._closed.is_set():
+            if not os.path.exists(path):
+                with contextlib.suppress(OSError, NodeError):
+                    path = self._listen()
+            self._closed.wait(1)
         with contextlib.suppress(OSError):
-            channel = Channel(self._frontend.loop, *[self._server.accept()[0].detach()] * 2)
+            os.unlink(path)
+
+    def _listen(self) -> str:
+        run_id = self._frontend.run_id
+        path = os.path.join(node_dir("runs"), run_id + ".sock")
+        with contextlib.ExitStack() as undo:
+            folder = os.open(node_dir("runs"), os.O_RDONLY)
+            undo.callback(os.close, folder)
+            server = undo.enter_context(socket.socket(socket.AF_UNIX))
+            draft = _address(folder, run_id + ".new")
+            server.bind(draft)
+            os.chmod(draft, 0o600)
+            server.listen(16)
+            os.rename(draft, path)  # only now, since `ps` clears away a socket that refuses it
+            self._frontend.loop.post(functools.partial(self._answer_on, server.dup()))
+        return path
+
+    def _answer_on(self, server: socket.socket | None) -> None:
+        if self._server:
+            self._frontend.loop.discard(self._server.detach())
+        self._server = server
+        if server:
+            server.setblocking(False)
+            self._frontend.loop.watch(server.fileno(), lambda: self._accept(server))
+
+    def _accept(self, server: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            channel = Channel(self._frontend.loop, *[server.accept()[0].detach()] * 2)
             self._callers.add(channel)
             channel.on_close = lambda _: self._callers.discard(channel)
             channel.on_frame = lambda _kind, _rank, body: self._serve(channel, protocol.decode(body, _REQUESTS)["type"])
@@ -71,7 +96,7 @@ class Switchboard:
         if request == "stacks":
             frontend.stacks(reply)
         elif request == "stop":
-            frontend.stop(StopRequest(0))  # the caller waits for the socket to close
+            self._stop(StopRequest(0))  # the caller waits for the socket to close
         else:
             command = shlex.join([job.title, *job.args]) if isinstance(job.target, str) else job.title
             reply({"pid": os.getpid(), "age": time.time() - self._began, "command": command, **frontend.status()})
