@@ -201,3 +201,8 @@ def test_a_hang_names_a_stopped_rank_and_may_restart(here):
 def test_output_from_any_rank_is_no_hang(here):
     here.script("for _ in range(25): RANK or print(end='.'); time.sleep(0.2)")
     assert here.launch("--nproc-per-node", 2, "--hang-timeout", 3, "train.py").report["ok"]
+
+
+def test_a_script_in_a_folder_called_node_keeps_its_frames(here):
+    verdict = here.launch(here.write("node/train.py", "import os\nos.abort()"), status=134).verdict
+    assert (verdict["at"], verdict["traceback"].count("File")) == ("train.py:2 in <module>", 1)

@@ -182,7 +182,7 @@ def from_signal(number: int, returncode: int, lines: list[str], evidence: Eviden
     cause = Cause("killed", f"was killed by {signal_name(number)} (exit status {returncode})", signal=number)
     dump = evidence.get("crash") or "\n".join(lines).partition("Fatal Python error")[2]
     stack = stacks.parse(dump, thread="Current thread")
-    stack = stack._replace(frames=tuple(f for f in stack.frames if not re.search(r"/node/\w+\.py$", f.file)))
+    stack = stack._replace(frames=tuple(frame for frame in stack.frames if not frame.is_shims))
     # With any other signal, a dump is that of a child that crashed earlier.
     if number in _BY_SIGNAL and number != signal.SIGKILL and (site := tracebacks.place(stack.frames)):
         cause = cause._replace(at=str(site), traceback=stacks.as_traceback(stack))

@@ -23,7 +23,8 @@ _WRAPPER = re.compile(
 # Code catches these to try something else, so a later error is the real one.
 _ROUTINE = {"KeyError", "AttributeError", "StopIteration", "Empty", "IndexError", "ImportError", "ModuleNotFoundError"}
 _CLEAN_UP = re.compile(r"destroy|__exit__|close|clean_?up|teardown|shutdown|finali[sz]e|finish|barrier")
-_LIBRARY = re.compile(r"-packages/|/lib/python\d|^<frozen|/node/(shim|call|entry|zygote)\.py")
+_LIBRARY = re.compile(r"-packages/|/lib/python\d|^<frozen")
+_SHIM = re.compile(r"/node/(rank/\w+|entry|shim|call|zygote)\.py$")  # the last three, in logs of af99b28
 
 
 class Frame(NamedTuple):
@@ -36,8 +37,12 @@ class Frame(NamedTuple):
         return f"{name}:{self.line}" + (f" in {self.function}" if self.function else "")
 
     @property
+    def is_shims(self) -> bool:
+        return bool(_SHIM.search(self.file))
+
+    @property
     def is_users(self) -> bool:
-        return not _LIBRARY.search(self.file)
+        return not (self.is_shims or _LIBRARY.search(self.file))
 
 
 class Raised:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import node
 from ..job import Job
+from ..node.home import read_code
+from ..node.location import ENTRY, NODE_FOLDER
 
-_NODE = os.path.dirname(node.__file__)
-LOCAL_COMMAND = [sys.executable, "-I", "-S", os.path.join(_NODE, "entry.py"), "guardian"]
+LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
 NO_PYTHON = "launch-agent: no Python"
 # The same for every job. It has no newline, backslash, ! or single quote, so every login shell can pass it to sh.
 REMOTE_SCRIPT = (
@@ -21,25 +21,17 @@ REMOTE_SCRIPT = (
 )
 
 
-def _read(folder: str, prefix: str) -> dict[str, bytes]:
-    files = {}
-    for name in sorted(name for name in os.listdir(folder) if name.endswith(".py")):
-        with open(os.path.join(folder, name), "rb") as file:
-            files[prefix + name] = file.read()
-    return files
-
-
 class Bundle:
     """Reads the agent's code once, so that no later login waits for a disk."""
 
     def __init__(self, job: Job) -> None:
         import hashlib
 
-        files = _read(_NODE, "node/")
+        files = read_code(NODE_FOLDER, "node/")
         if callable(job.target) or callable(job.prepare):
             import cloudpickle
 
-            files.update(_read(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
+            files.update(read_code(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
         digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
         self._program = files["node/home.py"] + f"\nboot({digest!r}, {files!r}, ".encode()
         # The ranks' interpreter may exist only after --setup, so the agent takes any.

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from . import descriptors
-from .shim import HERE
+from .location import NODE_FOLDER
 
 
 def call() -> None:
@@ -52,7 +52,7 @@ def _furnish_main(function: Any, args: tuple[Any, ...]) -> None:
 
 def _carried_cloudpickle() -> Any:
     """Import the copy that came with the agent: a pickle is only good for the version that wrote it."""
-    sys.path.insert(0, os.path.dirname(HERE) + "/carried")
+    sys.path.insert(0, os.path.dirname(NODE_FOLDER) + "/carried")
     try:
         return __import__("cloudpickle")
     finally:

@@ -8,14 +8,14 @@ from typing import Sequence
 
 from . import descriptors, procs
 from .home import anonymous_file
+from .location import ENTRY
 
-_ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
 # What the agent catches, or Python and nohup ignore.
 _OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]
 
 
 def python_command(python: str, *words: str) -> list[str]:
-    return [python, "-u", _ENTRY, *words]
+    return [python, "-u", ENTRY, *words]
 
 
 def memory_file(content: bytes = b"") -> int:

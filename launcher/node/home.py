@@ -70,6 +70,12 @@ def _content(path: str) -> bytes | None:
         return None
 
 
+def read_code(root: str, prefix: str = "") -> dict[str, bytes]:
+    """Return every Python file below a folder, by its path from there."""
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names if name.endswith(".py"))
+    return {prefix + os.path.relpath(path, root): _content(path) or b"" for path in sorted(paths)}
+
+
 def store(root: str, files: dict[str, bytes]) -> None:
     """Write those that are missing or damaged. A machine that crashes can leave a file full of zeros."""
     for name, content in files.items():

@@ -11,10 +11,11 @@ import json
 import signal
 from typing import Callable
 
-from . import procs, responder, shim
+from . import procs, responder
 from .child import Child
 from .environment import capture, which
 from .home import NodeError
+from .location import NODE_FOLDER
 from .loop import Loop
 from .protocol import Message
 
@@ -80,7 +81,7 @@ class Look:
         self._wait(settled, finish, pause=0.1)
 
     def _entry(self, child: Child) -> Message:
-        text = "\n".join(line for line in self._texts.get(child, "").splitlines() if shim.HERE not in line)
+        text = "\n".join(line for line in self._texts.get(child, "").splitlines() if NODE_FOLDER not in line)
         note = "" if text or child.returncode is not None else self._why_silent(child)
         return {"rank": child.rank, "state": self._states[child], "text": text, "note": note}
 

@@ -11,8 +11,7 @@ import sys
 
 from . import descriptors, responder
 from .crashes import Crashes
-
-HERE = os.path.dirname(__file__)
+from .location import NODE_FOLDER
 
 
 def main() -> None:
@@ -108,7 +107,7 @@ _skipped: set[str] = set()
 
 def _hide_own_frames(error: BaseException) -> BaseException:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(HERE):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(NODE_FOLDER):
         frames = frames.tb_next
     return error.with_traceback(frames)
 

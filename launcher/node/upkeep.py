@@ -7,7 +7,8 @@ import os
 import threading
 import time
 
-from .home import NodeError, node_dir, store
+from .home import NodeError, node_dir, read_code, store
+from .location import NODE_FOLDER
 
 _PERIOD = 2.0
 
@@ -16,13 +17,9 @@ class Upkeep:
     def __init__(self, agent_id: str) -> None:
         self._agent_id = agent_id
         self.scratch = node_dir("jobs", agent_id)
-        self._root = os.path.dirname(os.path.dirname(__file__))
-        self._code: dict[str, bytes] = {}
-        if os.path.dirname(self._root) == os.path.join(node_dir(), "code"):  # else it is the installed package
-            for folder, _, names in os.walk(self._root):
-                for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
-                    with open(path, "rb") as file:
-                        self._code[os.path.relpath(path, self._root)] = file.read()
+        self._root = os.path.dirname(NODE_FOLDER)
+        cached = os.path.dirname(self._root) == os.path.join(node_dir(), "code")  # else it is the installed package
+        self._code = read_code(self._root) if cached else {}
         threading.Thread(target=self._keep_scratch, daemon=True).start()
 
     def restore(self) -> None:
