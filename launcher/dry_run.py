@@ -17,7 +17,7 @@ from .job import Job
 from .plan import make_plan, planned_ranks
 from .results import RankResult, Result
 from .session import check_report_path
-from .values import plural
+from .text.words import plural
 
 
 def dry_run(job: Job) -> Result:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from . import values as v
 from . import variables
 from .errors import LaunchError
+from .text.words import suggest
 from .variables import Setting
 
 T = TypeVar("T")
@@ -181,7 +182,7 @@ def build(target: Any, args: Sequence[Any], options: Mapping[str, Any], dialect:
     for key, value in options.items():
         name = aliases.get(key, key)
         if name not in OPTIONS:
-            raise LaunchError(f"there is no option {key}.{v.suggest(key, OPTIONS)}")
+            raise LaunchError(f"there is no option {key}.{suggest(key, OPTIONS)}")
         if value is not None:
             given[name] = parse_option(name, OPTIONS[name].parse, value)
     if isinstance(args, (str, bytes)) or not isinstance(args, Sequence):

@@ -12,6 +12,7 @@ from .hosts import hostfile, ranges, selection
 from .hosts.hostfile import Host
 from .job import Job, parse_option
 from .slurm import allocation
+from .text.words import plural
 
 DEFAULT_PORT = 29500
 MOST_RANKS = 1 << 19
@@ -119,7 +120,7 @@ def _meeting(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) ->
         listed = _chosen(job, listed)
     minimum, size = nnodes or (len(listed or [None]),) * 2
     if node_rank is not None and node_rank >= size:
-        raise LaunchError(f"node rank {node_rank} is outside a job of {values.plural(size, 'node')}. Set --nnodes.")
+        raise LaunchError(f"node rank {node_rank} is outside a job of {plural(size, 'node')}. Set --nnodes.")
     if listed and len(listed) < size:
         raise LaunchError(f"--nnodes asks for {size} hosts, and there are only {ranges.fold(h.label for h in listed)}.")
     own = listed[node_rank or 0] if listed else _chosen(job, [selection.this_machine()])[0]

@@ -1,7 +1,4 @@
-"""Option values as people type them, and figures as people read them.
-
-A parser raises ValueError with what it expected.
-"""
+"""Option values as people type them. A parser raises ValueError with what it expected."""
 
 from __future__ import annotations
 
@@ -11,6 +8,8 @@ import shlex
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from .hosts.ranges import expand_numbers
 
 
 def text(value: Any) -> str:
@@ -70,14 +69,8 @@ def timeout(value: Any) -> float:
 
 
 def numbers(value: Any) -> frozenset[int]:
-    written = ",".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
-    found: set[int] = set()
-    for part in written.replace(" ", "").split(","):
-        match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError("numbers and ranges such as 0,8-9")
-        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return frozenset(found)
+    listed = isinstance(value, Iterable) and not isinstance(value, str)
+    return expand_numbers(",".join(map(str, value)) if listed else str(value))
 
 
 def slots(value: Any) -> int | str:
@@ -145,36 +138,3 @@ def command(value: Any) -> Any:
     if not words or {"&&", "||", "|", ";", ">", ">>", "<"}.intersection(raw) or re.match(r"\w+=", words[0]):
         raise ValueError("one command, since no shell runs it. For more, use \"bash -c '...'\"")
     return tuple(words)
-
-
-def show_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.1f}".removesuffix(".0") + " " + unit
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
-def show_duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    if minutes:
-        return f"{minutes} min {rest} s".removesuffix(" 0 s")
-    return f"{rest} s" if seconds >= 10 else f"{max(seconds, 0.1) if seconds else 0:.1f}".removesuffix(".0") + " s"
-
-
-def signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "s")
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean X?", or nothing."""
-    import difflib
-
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""

@@ -14,7 +14,8 @@ from ..errors import LaunchError
 from ..job import OPTIONS, Job, Option, build
 from ..results import Result
 from ..session import Session
-from ..values import suggest, switch
+from ..text.words import suggest
+from ..values import switch
 from . import flags
 
 CHECK_OPTIONS = {"json": Option("Output", "", switch, "Print JSON, not a table.")}

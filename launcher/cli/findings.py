@@ -10,7 +10,7 @@ from ..control.roster import Node
 from ..diagnosis.hosts import check
 from ..hosts.ranges import fold
 from ..results import Result
-from ..values import show_size
+from ..text.words import show_size
 
 
 def collect(nodes: Iterable[Node], result: Result, min_shm: int | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import LaunchError
 from ..job import Option, flag
-from ..values import suggest
+from ..text.words import suggest
 
 
 class HelpWanted(Exception):

@@ -11,7 +11,7 @@ from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
 from ..node.home import NodeError
 from ..node.protocol import Message
-from ..values import show_duration
+from ..text.words import show_duration
 
 
 def _running() -> dict[str, Message]:

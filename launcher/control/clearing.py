@@ -9,7 +9,7 @@ from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
 from ..hosts.ranges import fold
 from ..job import Job
-from ..values import show_duration
+from ..text.words import show_duration
 from .exchange import Exchange, Failed, Step
 from .roster import Node
 from .tally import WORTH_A_WORD, Tally

@@ -18,7 +18,7 @@ from ..node.loop import Loop
 from ..node.protocol import MESSAGE, Message
 from ..plan import Plan
 from ..results import Result, to_report
-from ..values import show_duration
+from ..text.words import show_duration
 from .exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
 from .frontend import Frontend, Wire
 from .machine import Machine

@@ -19,7 +19,7 @@ from ..job import Job
 from ..node.protocol import PREPARE, Message
 from ..plan import Plan, check_ranks
 from ..results import Result, Verdict
-from ..values import plural, show_duration, signal_name
+from ..text.words import plural, show_duration, signal_name
 from . import readying
 from .attempt import Attempt
 from .clearing import FENCE, Clearing

@@ -23,7 +23,7 @@ from ..node.loop import Loop
 from ..node.protocol import Message
 from ..plan import Plan
 from ..results import Result, Verdict, from_report, to_verdict
-from ..values import show_duration, signal_name
+from ..text.words import show_duration, signal_name
 from .clearing import FENCE
 from .exchange import StopRequest
 from .frontend import Frontend, Wire

@@ -12,7 +12,7 @@ from ..hosts.ranges import fold
 from ..job import Job
 from ..node.protocol import PREPARE, Message
 from ..results import Verdict
-from ..values import show_duration
+from ..text.words import show_duration
 from .exchange import Exchange, Failed, Step
 from .readying import PATIENCE
 from .roster import Node

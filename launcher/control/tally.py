@@ -9,7 +9,7 @@ from ..diagnosis.fate import Fate
 from ..hosts.ranges import fold, fold_numbers
 from ..node.protocol import Message
 from ..results import Verdict
-from ..values import show_duration
+from ..text.words import show_duration
 from .exchange import Exchange
 
 WORTH_A_WORD = 3.0  # a wait that is longer than this is explained

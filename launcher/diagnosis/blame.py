@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..hosts.ranges import fold
 from ..results import Verdict
-from ..values import show_duration, signal_name
+from ..text.words import show_duration, signal_name
 from . import rules, stacks
 from .cause import Cause, signal_of
 from .fate import Fate

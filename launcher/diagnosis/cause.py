@@ -8,7 +8,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..values import show_size, signal_name
+from ..text.words import show_size, signal_name
 from . import rules, stacks, tracebacks
 from .rules import Rule
 from .tracebacks import Chain

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..hosts.ranges import fold
 from ..results import Verdict
-from ..values import plural, show_size
+from ..text.words import plural, show_size
 
 Facts = Mapping[str, Any]
 

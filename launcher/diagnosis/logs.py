@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..hosts import ranges
 from ..results import Verdict
-from ..values import numbers, signal_name
+from ..text.words import signal_name
 from . import blame, rules
 from .cause import Cause, from_signal, shorten, signal_of
 from .episodes import Incident, Scanner
@@ -179,7 +179,9 @@ def _restated(lines: list[str]) -> Verdict:
     guess = rules.match(summary)
     kind = rows["kind"][0] if "kind" in rows else guess[0].kind if guess else "exit-code"
     try:
-        ranks = sorted(numbers(who[1]) if who and who[1] else range(int(who[2][:6])) if who and who[2] else ())
+        ranks = sorted(
+            ranges.expand_numbers(who[1]) if who and who[1] else range(int(who[2][:6])) if who and who[2] else ()
+        )
         named = who and not who[2] and who[3] != "every" and (" on " in who[0] or kind.startswith(("host-", "check-")))
         hosts = ranges.expand(who[3]) if who and named else []
     except ValueError:

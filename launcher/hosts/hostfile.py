@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import LaunchError
+from ..text.words import suggest
 from ..textfile import read_lines
-from ..values import suggest
 from . import ranges
 
 MAX_SLOTS = 4096

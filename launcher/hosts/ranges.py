@@ -40,6 +40,16 @@ def _span(part: str) -> tuple[range, int]:
     return range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])
 
 
+def expand_numbers(written: str) -> frozenset[int]:
+    found: set[int] = set()
+    for part in written.replace(" ", "").split(","):
+        match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError("numbers and ranges such as 0,8-9")
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(found)
+
+
 def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):

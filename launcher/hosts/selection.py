@@ -6,7 +6,7 @@ import re
 import socket
 
 from ..errors import LaunchError
-from ..values import numbers, suggest
+from ..text.words import suggest
 from . import ranges
 from .hostfile import Host
 
@@ -72,11 +72,11 @@ def _items(text: str, known: dict[str, list[Host]]) -> list[tuple[list[str], set
     items: list[tuple[list[str], set[int]]] = []
     for word in ranges.split(text, r"@,\s"):
         if items and items[-1][1] and re.fullmatch(r"[0-9]+(-[0-9]+)?", word):
-            items[-1][1].update(numbers(word))
+            items[-1][1].update(ranges.expand_numbers(word))
         elif word.strip("[]").lower() in known:
             items.append(([word.strip("[]")], set()))
         else:
             name, colon, slots = word.rpartition(":") if ":" in word else (word, "", "")
             names = [name.strip("[]")] if ":" in name else ranges.expand(name)
-            items.append((names, set(numbers(slots)) if colon else set()))
+            items.append((names, set(ranges.expand_numbers(slots)) if colon else set()))
     return items

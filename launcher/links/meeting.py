@@ -19,7 +19,7 @@ from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message, ProtocolError, is_word
 from ..plan import Plan
-from ..values import show_duration
+from ..text.words import show_duration
 from .connector import LOST_FIX, PARTING, Arrival, Connector
 from .direct import Direct
 from .door import Admit, Door

@@ -15,6 +15,7 @@ from .. import values as v
 from ..errors import LaunchError
 from ..job import OPTIONS, SLURM, Job, Option, flag, parse_option
 from ..node.environment import RANK_VARIABLES
+from ..text.words import signal_name
 from ..variables import CARRIER
 
 
@@ -96,7 +97,7 @@ def _directives(job: Job, given: Mapping[str, Any]) -> list[str]:
         settings["exclude"] = job.exclude.replace("@", ",")
     lines = [_directive(flag(name), value) for name, value in settings.items()]
     if job.requeue:
-        warning = f"B:{v.signal_name(job.requeue_signal)[3:]}@{math.ceil(job.requeue_before)}"
+        warning = f"B:{signal_name(job.requeue_signal)[3:]}@{math.ceil(job.requeue_before)}"
         lines += [_directive("--requeue"), _directive("--signal", warning), _directive("--open-mode", "append")]
     for option in extra:
         match = re.fullmatch(r"(--?)?([A-Za-z][\w-]*)(?:[= ](.*))?", option)

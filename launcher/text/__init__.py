@@ -1,0 +1,1 @@
+"""How figures, ranges and files are written as text, and read back."""

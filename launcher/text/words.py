@@ -1,0 +1,39 @@
+"""Sizes, durations, signals and counts as people read them."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable
+
+
+def show_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f}".removesuffix(".0") + " " + unit
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def show_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    if minutes:
+        return f"{minutes} min {rest} s".removesuffix(" 0 s")
+    return f"{rest} s" if seconds >= 10 else f"{max(seconds, 0.1) if seconds else 0:.1f}".removesuffix(".0") + " s"
+
+
+def signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?", or nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
