@@ -11,12 +11,12 @@ from . import runs, variables
 from .cautions import cautions
 from .console.text import table
 from .errors import LaunchError
-from .hosts.ranges import fold, fold_numbers
 from .hosts.selection import is_this_machine
 from .job import Job
 from .plan import make_plan, planned_ranks
 from .results import RankResult, Result
 from .session import check_report_path
+from .text.ranges import fold, fold_numbers
 from .text.words import plural
 
 

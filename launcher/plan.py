@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from . import values
 from .errors import LaunchError
-from .hosts import hostfile, ranges, selection
+from .hosts import hostfile, selection
 from .hosts.hostfile import Host
 from .job import Job, parse_option
 from .slurm import allocation
+from .text import ranges
 from .text.words import plural
 
 DEFAULT_PORT = 29500

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import LaunchError
-from launcher.hosts import hostfile, ranges, selection
+from launcher.hosts import hostfile, selection
+from launcher.text import ranges
 
 
 def slots(text):

@@ -128,7 +128,7 @@ def test_starting_a_job_loads_nothing_slow(here):
 
 
 LAYERS = [
-    "node", "errors results", "text textfile events runs", "values variables options functions hosts", "job diagnosis",
+    "node", "errors results", "text events runs", "values variables options functions hosts", "job diagnosis",
     "allocation", "plan console", "links cautions", "control", "slurm", "session", "dry_run once", "api cli",
     "__init__ __main__",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import pytest
 from harness import EXAMPLES, LAUNCH, REPORT, ROOT, proc, wait_until
 from samples import AWKWARD, HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, SHOW_ENV, UNRULY, trained_weights
 
-from launcher.hosts import ranges
+from launcher.text import ranges
 
 TWO_BY_TWO = ("sbatch", "--nnodes", 2, "--gpus-per-node", 2, "--wait")
 SAVES = "signal.signal(10, lambda *_: (print('warned'), touch('go')))\n"

@@ -20,7 +20,7 @@ from ..console.text import verdict_text
 from ..diagnosis import logs
 from ..errors import LaunchError
 from ..results import Verdict, from_report
-from ..textfile import encoding_of
+from ..text.files import encoding_of
 
 _BLOCK = 1 << 20
 _LARGEST_REPORT = 64 << 20

@@ -8,8 +8,8 @@ from typing import Any
 from ..console.text import table
 from ..control.roster import Node
 from ..diagnosis.hosts import check
-from ..hosts.ranges import fold
 from ..results import Result
+from ..text.ranges import fold
 from ..text.words import show_size
 
 

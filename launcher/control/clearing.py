@@ -7,8 +7,8 @@ import signal
 
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
-from ..hosts.ranges import fold
 from ..job import Job
+from ..text.ranges import fold
 from ..text.words import show_duration
 from .exchange import Exchange, Failed, Step
 from .roster import Node

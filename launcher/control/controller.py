@@ -11,13 +11,13 @@ from collections.abc import Callable
 from ..console.console import Console
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
-from ..hosts.ranges import fold
 from ..job import Job
 from ..links.connector import Arrival, Connector
 from ..node.loop import Loop
 from ..node.protocol import MESSAGE, Message
 from ..plan import Plan
 from ..results import Result, to_report
+from ..text.ranges import fold
 from ..text.words import show_duration
 from .exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
 from .frontend import Frontend, Wire

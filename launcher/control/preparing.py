@@ -8,10 +8,10 @@ from collections import Counter
 from ..diagnosis import hosts
 from ..diagnosis.fate import Fate
 from ..diagnosis.hosts import Problem
-from ..hosts.ranges import fold
 from ..job import Job
 from ..node.protocol import PREPARE, Message
 from ..results import Verdict
+from ..text.ranges import fold
 from ..text.words import show_duration
 from .exchange import Exchange, Failed, Step
 from .readying import PATIENCE

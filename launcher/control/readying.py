@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
-from ..hosts.ranges import fold
 from ..job import Job
 from ..plan import Plan
+from ..text.ranges import fold
 from .exchange import Connect, Exchange, Step
 from .roster import Node
 

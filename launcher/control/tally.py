@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection, Mapping
 
 from ..diagnosis.fate import Fate
-from ..hosts.ranges import fold, fold_numbers
 from ..node.protocol import Message
 from ..results import Verdict
+from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
 from .exchange import Exchange
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..hosts.ranges import fold
 from ..results import Verdict
+from ..text.ranges import fold
 from ..text.words import show_duration, signal_name
 from . import rules, stacks
 from .cause import Cause, signal_of

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..hosts.ranges import fold
 from ..results import Verdict
+from ..text.ranges import fold
 from ..text.words import plural, show_size
 
 Facts = Mapping[str, Any]

@@ -6,8 +6,8 @@ import re
 import signal
 from collections.abc import Iterable
 
-from ..hosts import ranges
 from ..results import Verdict
+from ..text import ranges
 from ..text.words import signal_name
 from . import blame, rules
 from .cause import Cause, from_signal, shorten, signal_of

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..hosts.ranges import fold_numbers
+from ..text.ranges import fold_numbers
 from .tracebacks import Frame, frame_of, place
 
 _COLLECTIVE = re.compile(r"(torch/distributed|torch/nn/parallel|deepspeed/comm)/")

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import LaunchError
+from ..text import ranges
+from ..text.files import read_lines
 from ..text.words import suggest
-from ..textfile import read_lines
-from . import ranges
 
 MAX_SLOTS = 4096
 _MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot

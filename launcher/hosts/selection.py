@@ -6,8 +6,8 @@ import re
 import socket
 
 from ..errors import LaunchError
+from ..text import ranges
 from ..text.words import suggest
-from . import ranges
 from .hostfile import Host
 
 

@@ -14,7 +14,6 @@ import socket
 
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..hosts.ranges import expand
 from ..job import Job
 from ..node import network
 from ..node.channel import Channel
@@ -22,6 +21,7 @@ from ..node.loop import Loop
 from ..node.protocol import Message
 from ..plan import Plan
 from ..slurm import allocation
+from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Carrier, Connector
 from .door import Admit, Door

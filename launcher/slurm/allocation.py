@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..errors import LaunchError
-from ..hosts import ranges
 from ..runs import state_dir
+from ..text import ranges
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # the batch, interactive and extern steps
 

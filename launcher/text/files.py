@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
-from .errors import LaunchError
+from ..errors import LaunchError
 
 SIZE_LIMIT = 16 << 20
 
