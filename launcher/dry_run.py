@@ -7,7 +7,7 @@ import shlex
 import sys
 import textwrap
 
-from . import runs, variables
+from . import variables
 from .cautions import cautions
 from .console.text import table
 from .errors import LaunchError
@@ -15,6 +15,7 @@ from .hosts.selection import is_this_machine
 from .job import Job
 from .plan import make_plan, planned_ranks
 from .results import RankResult, Result
+from .runs import store
 from .session import check_report_path
 from .text.ranges import fold, fold_numbers
 from .text.words import plural
@@ -56,10 +57,10 @@ def dry_run(job: Job) -> Result:
             lines += (f"{label * (n == 0):<11} {line}" for n, line in enumerate(wrapped))
     sys.stderr.writelines(f"launch: {notice.text}\n" for notice in cautions(job, plan))
     print("\n".join(lines).encode(errors="backslashreplace").decode(), flush=True)
-    result = Result(runs.new_run_id(), ranks=ranks, report=report)
+    result = Result(store.new_run_id(), ranks=ranks, report=report)
     try:
         if report:
-            runs.write_report(report, result)
+            store.write_report(report, result)
     except OSError as error:
         raise LaunchError(f"cannot write the report {report}: {error.strerror}.") from None
     return result

@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from . import runs
 from .cautions import cautions
 from .diagnosis import own_errors
 from .errors import LaunchError
@@ -20,6 +19,7 @@ from .links.connector import Connector
 from .node.loop import Loop
 from .plan import Plan, make_plan
 from .results import Result
+from .runs import store
 
 # The rest is imported once the local agent is on its way, so that the two start up side by side.
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Session:
     """Creating one raises LaunchError for bad input. From then on, every failure is a verdict."""
 
     def __init__(self, job: Job, on_event: Callable[[Event], object] | None = None) -> None:
-        self.job, self.plan, self.run_id = job, make_plan(job), runs.new_run_id()
+        self.job, self.plan, self.run_id = job, make_plan(job), store.new_run_id()
         self._report = check_report_path(job)
         if job.log_dir:
             _ensure_folder(job.log_dir, "--log-dir")
@@ -137,9 +137,9 @@ class Session:
         """Write the reports on threads: a hung disk must not keep the verdict from the user."""
         writers: dict[str, Callable[[], object]] = {}
         if self.job.target is not None:
-            writers[runs.report_path(result.run_id)] = functools.partial(runs.store, result)
+            writers[store.report_path(result.run_id)] = functools.partial(store.store, result)
         if self._report:
-            writers[self._report] = functools.partial(runs.write_report, self._report, result)
+            writers[self._report] = functools.partial(store.write_report, self._report, result)
         written = set()
 
         def attempt(path: str) -> Exception | None:

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from samples import IDLE
 from terminal import Terminal
 
-from launcher import runs
 from launcher.console.lines import Lines
 from launcher.console.sink import Worker
 from launcher.results import Result
+from launcher.runs import store
 
 BARS = """
     from tqdm import tqdm
@@ -222,12 +222,12 @@ def test_ps_stacks_and_stop(hosts):
     assert lab.command("ps").out == ""
 
 
-@pytest.mark.parametrize("count", [3, runs.KEEP + 3])
+@pytest.mark.parametrize("count", [3, store.KEEP + 3])
 def test_old_reports_are_pruned(tmp_path, monkeypatch, count):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for number in range(count):
-        os.utime(runs.store(Result(f"run{number}")), (number, number))
-    assert set(os.listdir(tmp_path / "launch/runs")) == {f"run{number}" for number in range(count)[-runs.KEEP :]}
+        os.utime(store.store(Result(f"run{number}")), (number, number))
+    assert set(os.listdir(tmp_path / "launch/runs")) == {f"run{number}" for number in range(count)[-store.KEEP :]}
 
 
 def test_waiting_lines_join_and_keep_their_order():

@@ -15,11 +15,11 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from .. import runs
 from ..console.text import verdict_text
 from ..diagnosis import logs
 from ..errors import LaunchError
 from ..results import Verdict, from_report
+from ..runs import store
 from ..text.files import encoding_of
 
 _BLOCK = 1 << 20
@@ -27,7 +27,7 @@ _LARGEST_REPORT = 64 << 20
 
 
 def explain(paths: list[str], as_json: bool) -> None:
-    paths = paths or runs.reports()[-1:]
+    paths = paths or store.reports()[-1:]
     if not paths:
         raise LaunchError("there is no earlier run to explain. Name a log or a report, or - for stdin.")
     verdict, report = _judge([file for path in paths for file in _files(path)])

@@ -6,8 +6,8 @@ import json
 import os
 import time
 
-from .node.home import write_whole
-from .results import Result, to_report
+from ..node.home import write_whole
+from ..results import Result, to_report
 
 KEEP = 200
 
