@@ -12,10 +12,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from .config.job import OPTIONS, Job, build
 from .control.exchange import StopRequest
 from .errors import JobFailed, LaunchError
 from .events import Event
-from .job import OPTIONS, Job, build
 from .node.protocol import PREPARE, Message
 from .options import Options, Path
 from .results import Result

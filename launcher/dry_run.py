@@ -7,13 +7,13 @@ import shlex
 import sys
 import textwrap
 
-from . import variables
-from .cautions import cautions
+from .config import variables
+from .config.hosts.selection import is_this_machine
+from .config.job import Job
+from .config.plan import make_plan, planned_ranks
+from .config.warnings import cautions
 from .console.text import table
 from .errors import LaunchError
-from .hosts.selection import is_this_machine
-from .job import Job
-from .plan import make_plan, planned_ranks
 from .results import RankResult, Result
 from .runs import store
 from .session import check_report_path

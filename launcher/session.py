@@ -9,15 +9,15 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .cautions import cautions
+from .config.job import Job
+from .config.plan import Plan, make_plan
+from .config.warnings import cautions
 from .diagnosis import own_errors
 from .errors import LaunchError
 from .events import Event, Finished, Notice
-from .job import Job
 from .links import connector_for
 from .links.connector import Connector
 from .node.loop import Loop
-from .plan import Plan, make_plan
 from .results import Result
 from .runs import store
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import LaunchError
-from launcher.hosts import hostfile, selection
+from launcher.config.hosts import hostfile, selection
 from launcher.text import ranges
 
 

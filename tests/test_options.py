@@ -9,8 +9,8 @@ import pytest
 from harness import LAUNCH, ROOT
 
 import launcher
-from launcher import values, variables
-from launcher.job import OPTIONS
+from launcher.config import parsers, variables
+from launcher.config.job import OPTIONS
 from launcher.options import Options
 
 
@@ -60,8 +60,8 @@ def test_bad_input_gets_one_line_and_status_2(here, args, message):
 
 
 def test_sizes_and_durations():
-    assert [values.size(each) for each in ("512M", "8G", "8GiB", "1.5k", 7)] == [512 << 20, 8 << 30, 8 << 30, 1536, 7]
-    assert [values.duration(each) for each in ("90", "90s", "10m", "2h", "1h30m", 0.5)] == [
+    assert [parsers.size(each) for each in ("512M", "8G", "8GiB", "1.5k", 7)] == [512 << 20, 8 << 30, 8 << 30, 1536, 7]
+    assert [parsers.duration(each) for each in ("90", "90s", "10m", "2h", "1h30m", 0.5)] == [
         90,
         90,
         600,
@@ -128,9 +128,8 @@ def test_starting_a_job_loads_nothing_slow(here):
 
 
 LAYERS = [
-    "node", "errors results", "text events runs", "values variables options functions hosts", "job diagnosis",
-    "allocation", "plan console", "links cautions", "control", "slurm", "session", "dry_run once", "api cli",
-    "__init__ __main__",
+    "node", "errors results", "text events runs", "options functions", "diagnosis", "config", "console", "links",
+    "control", "slurm", "session", "dry_run once", "api cli", "__init__ __main__",
 ]  # fmt: skip
 
 
@@ -145,8 +144,7 @@ def test_imports_run_one_way():
                 wrong += [(path, name)] * (name.partition(".")[0] not in sys.stdlib_module_names)
             elif isinstance(found, ast.ImportFrom) and found.level == len(parts):
                 for alias in found.names:
-                    words = [*(found.module or "").split("."), alias.name]
-                    target = "allocation" if "allocation" in words else words[0] or alias.name
-                    own = level["allocation" if "allocation" in parts else parts[0]]
+                    target = (found.module or alias.name).partition(".")[0]
+                    own = level[parts[0]]
                     wrong += [(path, target)] * (level.get(target, 0) > own)
     assert wrong == []

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..job import OPTIONS, Option, flag
+from ..config.job import OPTIONS, Option, flag
 from ..slurm.batch import BATCH_OPTIONS
 from . import explaining, jobs
 from .commands import CHECK_OPTIONS

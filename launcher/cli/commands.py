@@ -9,13 +9,13 @@ import re
 import signal
 import sys
 
+from ..config.job import OPTIONS, Job, Option, build
+from ..config.parsers import switch
 from ..control.exchange import StopRequest
 from ..errors import LaunchError
-from ..job import OPTIONS, Job, Option, build
 from ..results import Result
 from ..session import Session
 from ..text.words import suggest
-from ..values import switch
 from . import flags
 
 CHECK_OPTIONS = {"json": Option("Output", "", switch, "Print JSON, not a table.")}

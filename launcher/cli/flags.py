@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..config.job import Option, flag
 from ..errors import LaunchError
-from ..job import Option, flag
 from ..text.words import suggest
 
 

@@ -11,8 +11,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 
+from ..config.job import Job
 from ..events import AttemptFailed, Event, Finished, Notice, Output
-from ..job import Job
 from ..node.loop import Loop
 from ..node.protocol import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
 from .dedup import Dedup

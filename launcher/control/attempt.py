@@ -6,10 +6,10 @@ import dataclasses
 import math
 import signal
 
+from ..config.job import Job
 from ..diagnosis import hosts
 from ..diagnosis.fate import Fate
 from ..events import RankExited
-from ..job import Job
 from ..node.protocol import Message
 from ..results import RankResult, Verdict
 from .exchange import Exchange, Step

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import signal
 
+from ..config.job import Job
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
-from ..job import Job
 from ..text.ranges import fold
 from ..text.words import show_duration
 from .exchange import Exchange, Failed, Step

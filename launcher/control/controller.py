@@ -8,14 +8,14 @@ import signal
 import time
 from collections.abc import Callable
 
+from ..config.job import Job
+from ..config.plan import Plan
 from ..console.console import Console
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
-from ..job import Job
 from ..links.connector import Arrival, Connector
 from ..node.loop import Loop
 from ..node.protocol import MESSAGE, Message
-from ..plan import Plan
 from ..results import Result, to_report
 from ..text.ranges import fold
 from ..text.words import show_duration

@@ -12,15 +12,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ..config.job import Job
+from ..config.plan import Plan
 from ..console.console import Console
 from ..console.sink import HIGH_WATER
 from ..diagnosis import own_errors
-from ..job import Job
 from ..node import protocol
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message
-from ..plan import Plan
 from ..results import Result
 from .exchange import StopRequest
 from .lease import Lease

@@ -10,13 +10,13 @@ import dataclasses
 import math
 import signal
 
+from ..config.job import Job
+from ..config.plan import Plan, check_ranks
 from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, StageStarted
-from ..job import Job
 from ..node.protocol import PREPARE, Message
-from ..plan import Plan, check_ranks
 from ..results import Result, Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name

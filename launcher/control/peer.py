@@ -8,12 +8,13 @@ from __future__ import annotations
 import dataclasses
 import signal
 
+from ..config.job import Job
+from ..config.plan import Plan
 from ..console.console import Console
 from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
-from ..job import Job
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.meeting import Caller
@@ -21,7 +22,6 @@ from ..node import protocol
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message
-from ..plan import Plan
 from ..results import Result, Verdict, from_report, to_verdict
 from ..text.words import show_duration, signal_name
 from .clearing import FENCE

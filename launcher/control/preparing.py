@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from ..config.job import Job
 from ..diagnosis import hosts
 from ..diagnosis.fate import Fate
 from ..diagnosis.hosts import Problem
-from ..job import Job
 from ..node.protocol import PREPARE, Message
 from ..results import Verdict
 from ..text.ranges import fold

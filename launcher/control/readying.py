@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..config.job import Job
+from ..config.plan import Plan
 from ..diagnosis import hosts
 from ..diagnosis.hosts import Problem
-from ..job import Job
-from ..plan import Plan
 from ..text.ranges import fold
 from .exchange import Connect, Exchange, Step
 from .roster import Node

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 
+from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..node.protocol import Message
-from ..plan import Plan
 
 
 class Node:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import variables
-from ..hosts.hostfile import Host
-from ..job import Job
+from ..config import variables
+from ..config.hosts.hostfile import Host
+from ..config.job import Job
+from ..config.plan import Plan
 from ..node.channel import Channel
 from ..node.protocol import PAYLOAD, PREPARE, Message
-from ..plan import Plan
 
 _PIECE = 1 << 20
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..job import Job
+from ..config.job import Job
+from ..config.plan import Plan
 from ..node.loop import Loop
-from ..plan import Plan
 from .connector import Connector
 
 

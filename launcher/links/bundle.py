@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ..job import Job
+from ..config.job import Job
 from ..node.home import read_code
 from ..node.location import ENTRY, NODE_FOLDER
 

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from ..config.hosts.hostfile import Host
+from ..config.hosts.selection import is_this_machine
+from ..config.job import Job
 from ..diagnosis.hosts import Problem
-from ..hosts.hostfile import Host
-from ..hosts.selection import is_this_machine
-from ..job import Job
 from ..node.channel import Channel
 from ..node.loop import Loop
 from . import bundle, ssh

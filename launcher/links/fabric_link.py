@@ -17,8 +17,8 @@ from typing import Any
 import fabric
 import paramiko
 
+from ..config.hosts.hostfile import Host
 from ..errors import LaunchError
-from ..hosts.hostfile import Host
 from .ssh import REMOTE_COMMAND
 
 _SETTINGS = (

@@ -10,15 +10,15 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..config.hosts.selection import is_this_machine, this_machine
+from ..config.job import Job
+from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..hosts.selection import is_this_machine, this_machine
-from ..job import Job
 from ..node import handshake, network
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message, ProtocolError, is_word
-from ..plan import Plan
 from ..text.words import show_duration
 from .connector import LOST_FIX, PARTING, Arrival, Connector
 from .direct import Direct

@@ -12,15 +12,15 @@ import re
 import signal
 import socket
 
+from ..config import allocation
+from ..config.job import Job
+from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..job import Job
 from ..node import network
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message
-from ..plan import Plan
-from ..slurm import allocation
 from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Carrier, Connector

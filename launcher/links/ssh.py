@@ -6,9 +6,9 @@ import math
 import re
 import shlex
 
+from ..config.hosts.hostfile import Host
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..hosts.hostfile import Host
 from .bundle import NO_PYTHON, REMOTE_SCRIPT
 
 CONNECT_TIMEOUT = 15.0

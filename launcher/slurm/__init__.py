@@ -1,1 +1,1 @@
-"""The allocation, the batch script, and how Slurm ends a job."""
+"""Submitting a job to Slurm, and how Slurm ends it."""

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .. import values as v
+from ..config import parsers as v
+from ..config.job import OPTIONS, SLURM, Job, Option, flag, parse_option
+from ..config.variables import CARRIER
 from ..errors import LaunchError
-from ..job import OPTIONS, SLURM, Job, Option, flag, parse_option
 from ..node.environment import RANK_VARIABLES
 from ..text.words import signal_name
-from ..variables import CARRIER
 
 
 def _word(value: Any) -> str:
@@ -87,7 +87,7 @@ def _directives(job: Job, given: Mapping[str, Any]) -> list[str]:
     name = re.sub(r"[^\w.-]", "_", os.path.basename(job.title).removesuffix(".py"))
     settings = {"job_name": name, "nodes": low if low == high else f"{low}-{high}", "ntasks_per_node": 1, **own}
     if job.hosts is not None:
-        from ..plan import make_plan
+        from ..config.plan import make_plan
 
         hosts = make_plan(job, {"SLURM_JOB_ID": ""}).hosts
         if len({host.slots for host in hosts}) > 1:
@@ -120,7 +120,7 @@ def compose(job: Job, options: Mapping[str, Any], given: Mapping[str, Any]) -> B
     if job.hosts is not None or ":" not in (job.exclude or ":"):
         options = {name: value for name, value in options.items() if name not in ("include", "exclude")}
     if job.hosts is not None and not job.nproc_per_node:
-        from ..hosts.hostfile import load
+        from ..config.hosts.hostfile import load
 
         options.update({"nproc_per_node": slots} if (slots := load(job.hosts)[0].slots) else {})
     # Not `python -m` if it can be helped: that would import a launcher.py from the user's folder.

@@ -9,11 +9,11 @@ import signal
 import stat
 from collections.abc import Callable
 
+from ..config.allocation import scontrol
+from ..config.job import Job
 from ..control.controller import Controller
 from ..control.exchange import StopRequest
-from ..job import Job
 from ..results import Result, Verdict
-from .allocation import scontrol
 
 _MAYBE_SLURM = ("interrupted", "killed", "host-lost", "exit-code", "peer-lost")
 # kind, what srun or scontrol then shows, summary, fix

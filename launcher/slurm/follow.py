@@ -8,7 +8,7 @@ import re
 import sys
 import time
 
-from .allocation import scontrol
+from ..config.allocation import scontrol
 
 _OVER = {
     "COMPLETED": 0, "FAILED": 1, "CANCELLED": 143, "TIMEOUT": 143, "PREEMPTED": 143, "DEADLINE": 143,

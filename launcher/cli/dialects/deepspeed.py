@@ -8,10 +8,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ... import values as v
-from ... import variables
+from ...config import parsers as v
+from ...config import variables
+from ...config.job import Dialect, Option, parse_option
 from ...errors import LaunchError
-from ...job import Dialect, Option, parse_option
 
 DEFAULT_HOSTFILE = "/job/hostfile"
 

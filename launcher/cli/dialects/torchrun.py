@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ... import values as v
+from ...config import parsers as v
+from ...config.job import Dialect, Option, flag, parse_option
 from ...errors import LaunchError
-from ...job import Dialect, Option, flag, parse_option
 
 
 def _flag(metavar: str, help: str, *aliases: str) -> Option:

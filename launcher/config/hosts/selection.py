@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import socket
 
-from ..errors import LaunchError
-from ..text import ranges
-from ..text.words import suggest
+from ...errors import LaunchError
+from ...text import ranges
+from ...text.words import suggest
 from .hostfile import Host
 
 

@@ -6,14 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from . import values
-from .errors import LaunchError
+from ..errors import LaunchError
+from ..text import ranges
+from ..text.words import plural
+from . import allocation, parsers
 from .hosts import hostfile, selection
 from .hosts.hostfile import Host
 from .job import Job, parse_option
-from .slurm import allocation
-from .text import ranges
-from .text.words import plural
 
 DEFAULT_PORT = 29500
 MOST_RANKS = 1 << 19
@@ -111,10 +110,10 @@ def _meeting(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) ->
             listed, node_rank = [Host(name, name) for name in step.nodes], step.index
             address, port, token = address or step.address, port or step.port, token or allocation.secret(environ)
         elif pod := _pod(environ):
-            node_rank = parse_option("node_rank", values.integer(0), pod["node_rank"])
-            nnodes = nnodes or parse_option("nnodes", values.node_range, pod["nnodes"])
-            address = address or parse_option("master_addr", values.address, pod["master_addr"])
-            port = port or parse_option("master_port", values.integer(1, 65535), pod["master_port"])
+            node_rank = parse_option("node_rank", parsers.integer(0), pod["node_rank"])
+            nnodes = nnodes or parse_option("nnodes", parsers.node_range, pod["nnodes"])
+            address = address or parse_option("master_addr", parsers.address, pod["master_addr"])
+            port = port or parse_option("master_port", parsers.integer(1, 65535), pod["master_port"])
         else:
             return None
     if listed:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .errors import LaunchError
-from .text.files import read_lines
+from ..errors import LaunchError
+from ..text.files import read_lines
 
 CARRIER = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
 _FORWARDED = (

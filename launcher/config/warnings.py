@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from .diagnosis.hosts import low_disk
-from .events import Notice
+from ..diagnosis.hosts import low_disk
+from ..events import Notice
+from . import allocation
 from .job import Job
 from .plan import Plan
-from .slurm import allocation
 
 
 def cautions(job: Job, plan: Plan) -> Iterator[Notice]:

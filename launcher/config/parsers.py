@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .text.ranges import expand_numbers
+from ..text.ranges import expand_numbers
 
 
 def text(value: Any) -> str:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..errors import LaunchError
-from ..text import ranges
-from ..text.files import read_lines
-from ..text.words import suggest
+from ...errors import LaunchError
+from ...text import ranges
+from ...text.files import read_lines
+from ...text.words import suggest
 
 MAX_SLOTS = 4096
 _MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot

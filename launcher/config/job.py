@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
-from . import values as v
+from ..errors import LaunchError
+from ..text.words import suggest
+from . import parsers as v
 from . import variables
-from .errors import LaunchError
-from .text.words import suggest
 from .variables import Setting
 
 T = TypeVar("T")

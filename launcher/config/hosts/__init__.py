@@ -1,0 +1,1 @@
+"""Hostfiles, and the choice of hosts from them."""

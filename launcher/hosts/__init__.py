@@ -1,1 +1,0 @@
-"""Hostfiles, host ranges and the choice of hosts."""
