@@ -66,7 +66,9 @@ class Session:
         if self.plan.scheduled and self.controller:
             from .slurm.ending import Ending
 
-            self._slurm = Ending(job, self.controller)
+            controller = self.controller
+            self._slurm = Ending(job, controller.machine, controller.connector, self.loop, controller.stop)
+            controller.on_signalled = self._slurm.stop
 
     def stop(self, request: StopRequest) -> None:
         """On the loop, as is `kill`."""

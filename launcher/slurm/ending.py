@@ -11,8 +11,10 @@ from collections.abc import Callable
 
 from ..config.allocation import scontrol
 from ..config.job import Job
-from ..control.controller import Controller
 from ..control.exchange import StopRequest
+from ..control.machine import Machine
+from ..links.connector import Connector
+from ..node.loop import Loop
 from ..results import Result, Verdict
 
 _MAYBE_SLURM = ("interrupted", "killed", "host-lost", "exit-code", "peer-lost")
@@ -31,38 +33,41 @@ _ENDINGS = (
 
 
 class Ending:
-    def __init__(self, job: Job, controller: Controller) -> None:
-        self._job, self._controller = job, controller
+    """`stop` passes a request on to the job, once we know what it means."""
+
+    def __init__(
+        self, job: Job, machine: Machine, connector: Connector, loop: Loop, stop: Callable[[StopRequest], object]
+    ) -> None:
+        self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
         self._id = os.environ["SLURM_JOB_ID"]
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self._due = self._judged = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
-        controller.machine.clearing.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
-        controller.on_signalled = self.stop
-        controller.loop.background(lambda: scontrol("show", "config", timeout=20)[1], self._learn)
+        machine.clearing.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
+        loop.background(lambda: scontrol("show", "config", timeout=20)[1], self._learn)
 
     def _learn(self, config: str) -> None:
         if found := re.search(r"^KillWait\s*= (\d+)", config, re.M):
-            self._controller.machine.clearing.scheduler_limit = max(int(found[1]) - 5, int(found[1]) / 3)
+            self._machine.clearing.scheduler_limit = max(int(found[1]) - 5, int(found[1]) / 3)
 
     def stop(self, request: StopRequest) -> None:
         """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
         if self._job.is_warned_by(request.signal):
-            self._controller.stop(StopRequest(request.signal, warning=True))
+            self._stop(StopRequest(request.signal, warning=True))
         elif not (self._job.requeue and request.signal == signal.SIGTERM):
-            self._controller.stop(request)
+            self._stop(request)
         elif not self._judged:  # every agent reports the same signal
             kind = self._reason(self._show())[0]
             self._judged = bool(kind)
             warning = kind == "preempted" or (not kind and self._job.requeue_signal == signal.SIGTERM)
-            self._controller.stop(StopRequest(request.signal, "Slurm" if kind else "", warning))
+            self._stop(StopRequest(request.signal, "Slurm" if kind else "", warning))
 
     def _show(self) -> str:
         return scontrol("show", "job", self._id)[1]
 
     def _reason(self, shown: str) -> tuple[str, str, str]:
         states = re.findall(r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", shown, re.M)
-        said = "\n".join([self._controller.connector.scheduler_said, *self._log_notices(), *states])
+        said = "\n".join([self._connector.scheduler_said, *self._log_notices(), *states])
         return next(((kind, text, fix) for kind, sign, text, fix in _ENDINGS if re.search(sign, said)), ("", "", ""))
 
     def _log_notices(self) -> list[str]:
@@ -77,7 +82,7 @@ class Ending:
             return []
 
     def conclude(self, result: Result) -> Result:
-        verdict, stop = result.verdict, self._controller.machine.exchange.stop
+        verdict, stop = result.verdict, self._machine.exchange.stop
         if verdict and verdict.kind == "host-oom":
             fix = "Under Slurm the limit is the job's --mem: ask for more, or use --mem=0 for the whole node."
             return dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
