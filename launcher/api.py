@@ -19,7 +19,7 @@ from .events import Event
 from .node.protocol import PREPARE, Message
 from .options import Options, Path
 from .results import Result
-from .session import Session
+from .runtime.session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -35,7 +35,7 @@ class RunningJob:
         self._cause: BaseException | None = None
         self._session: Session | None = None
         if job.dry_run:
-            from .dry_run import dry_run
+            from .runtime.dry_run import dry_run
 
             self._outcome = dry_run(job)
             self.run_id: str = self._outcome.run_id
@@ -124,7 +124,7 @@ class RunningJob:
         preparing = verdict is not None and verdict.stage == "prepare"
         if not callable(self._job.prepare if preparing else self._job.target):
             return result
-        from . import functions
+        from .runtime import functions
 
         if verdict is None:
             return dataclasses.replace(result, values=functions.values(returned, len(result.ranks)))

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from harness import BIN, wait_until
 
-from launcher.control import remote
+from launcher.runtime import control_socket
 
 # PyDLL keeps the GIL. The read is cut short by any signal.
 HOLDS_THE_GIL = """
@@ -42,9 +42,9 @@ def test_threads_that_come_and_go(here, monkeypatch, preload):
     """)
     job = here.start(*preload, "train.py").sees("] up")
     monkeypatch.setenv("LAUNCH_NODE_DIR", here.env["LAUNCH_NODE_DIR"])
-    [run] = remote.running()
+    [run] = control_socket.running()
     for _ in range(100):
-        [dump] = remote.ask(run, "stacks", 60)
+        [dump] = control_socket.ask(run, "stacks", 60)
         assert dump["text"].endswith("in <module>"), dump
     (here / "go").touch()
     assert job.ends().report["ok"]

@@ -15,10 +15,10 @@ from launcher.config.plan import make_plan
 from launcher.control.exchange import Connect, Dismiss, Send, StopRequest, Sweep
 from launcher.control.lease import Lease
 from launcher.control.machine import Machine
-from launcher.control.spec import beat_period
 from launcher.diagnosis.hosts import Problem
 from launcher.node import protocol
 from launcher.node.protocol import ORPHAN_GRACE
+from launcher.runtime.briefing import beat_period
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
 ERRORS = ["ValueError: x", PEER_GONE, "RuntimeError: Timed out waiting 9ms", "RuntimeError: uncorrectable ECC error"]

@@ -128,8 +128,8 @@ def test_starting_a_job_loads_nothing_slow(here):
 
 
 LAYERS = [
-    "node", "errors results", "text events runs", "options functions", "diagnosis", "config", "console", "links",
-    "control", "slurm", "session", "dry_run once", "api cli", "__init__ __main__",
+    "node", "errors results", "text events runs", "options", "diagnosis", "config", "console", "links",
+    "control", "slurm", "runtime", "once", "api cli", "__init__ __main__",
 ]  # fmt: skip
 
 

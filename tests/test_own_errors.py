@@ -13,7 +13,7 @@ THEN_FAILS = "    print('on'); RANK or sys.exit(3); wait_for('never')"
     [
         ("control/attempt.py", "heard_beat"),
         ("control/attempt.py", "_settle_deadline"),
-        ("control/controller.py", "_show_progress"),
+        ("runtime/controller.py", "_show_progress"),
         ("console/console.py", "output"),
         ("console/logfiles.py", "_append"),
         ("diagnosis/cause.py", "diagnose"),

@@ -14,7 +14,7 @@ from ..config.parsers import switch
 from ..control.exchange import StopRequest
 from ..errors import LaunchError
 from ..results import Result
-from ..session import Session
+from ..runtime.session import Session
 from ..text.words import suggest
 from . import flags
 
@@ -119,7 +119,7 @@ def _script(line: flags.Line) -> str:
 
 def _launch(job: Job) -> int:
     if job.dry_run:
-        from ..dry_run import dry_run
+        from ..runtime.dry_run import dry_run
 
         return dry_run(job).exit_code
     return _attend(Session(job)).exit_code

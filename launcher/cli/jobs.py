@@ -6,17 +6,17 @@ import sys
 from typing import Any
 
 from ..console.text import printable, table
-from ..control import remote
 from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
 from ..node.home import NodeError
 from ..node.protocol import Message
+from ..runtime import control_socket
 from ..text.words import show_duration
 
 
 def _running() -> dict[str, Message]:
     try:
-        return remote.running()
+        return control_socket.running()
     except NodeError as error:
         raise LaunchError(str(error)) from None
 
@@ -31,7 +31,7 @@ def _ask(wanted: str | None, request: str, timeout: float | None) -> tuple[str, 
     if jobs[matches[0]]["stage"] == "suspended":
         raise LaunchError(f"the launcher of job {matches[0]} is suspended. Resume it with fg.")
     try:
-        return matches[0], remote.ask(matches[0], request, timeout)
+        return matches[0], control_socket.ask(matches[0], request, timeout)
     except TimeoutError:
         raise LaunchError(f"job {matches[0]} did not answer. Try again.") from None
     except OSError:

@@ -1,1 +1,1 @@
-"""The job's state machine, which does no I/O, and the loops that drive it."""
+"""What happens next: the job's state machine. No I/O, and time is an argument."""

@@ -30,7 +30,7 @@ class Briefing:
         self._payloads: dict[int, bytes] = {}
         words = job.prepare
         if callable(job.target) or callable(words):
-            from .. import functions
+            from . import functions
 
             if callable(job.target):
                 self._payloads[0] = functions.pack(job.target, job.args)

@@ -7,18 +7,18 @@ import shlex
 import sys
 import textwrap
 
-from .config import variables
-from .config.hosts.selection import is_this_machine
-from .config.job import Job
-from .config.plan import make_plan, planned_ranks
-from .config.warnings import cautions
-from .console.text import table
-from .errors import LaunchError
-from .results import RankResult, Result
-from .runs import store
+from ..config import variables
+from ..config.hosts.selection import is_this_machine
+from ..config.job import Job
+from ..config.plan import make_plan, planned_ranks
+from ..config.warnings import cautions
+from ..console.text import table
+from ..errors import LaunchError
+from ..results import RankResult, Result
+from ..runs import store
+from ..text.ranges import fold, fold_numbers
+from ..text.words import plural
 from .session import check_report_path
-from .text.ranges import fold, fold_numbers
-from .text.words import plural
 
 
 def dry_run(job: Job) -> Result:

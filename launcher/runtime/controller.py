@@ -11,6 +11,8 @@ from collections.abc import Callable
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
+from ..control.exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
+from ..control.machine import Machine
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
 from ..links.connector import Arrival, Connector
@@ -19,10 +21,8 @@ from ..node.protocol import MESSAGE, Message
 from ..results import Result, to_report
 from ..text.ranges import fold
 from ..text.words import show_duration
-from .exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
+from .briefing import beat_period
 from .frontend import Frontend, Wire
-from .machine import Machine
-from .spec import beat_period
 
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}

@@ -16,15 +16,15 @@ from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
 from ..console.sink import HIGH_WATER
+from ..control.exchange import StopRequest
+from ..control.lease import Lease
 from ..diagnosis import own_errors
 from ..node import protocol
 from ..node.channel import Channel
 from ..node.loop import Loop
 from ..node.protocol import Message
 from ..results import Result
-from .exchange import StopRequest
-from .lease import Lease
-from .spec import Briefing, window
+from .briefing import Briefing, window
 
 _AT_THE_END = 64 << 20
 

@@ -12,11 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..control.exchange import StopRequest
 from ..node import protocol
 from ..node.channel import Channel
 from ..node.home import NodeError, node_dir
 from ..node.protocol import Message
-from .exchange import StopRequest
 from .frontend import Frontend
 
 _REQUESTS: dict[str, object] = {"status": {}, "stacks": {}, "stop": {}}

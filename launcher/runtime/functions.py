@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from .errors import LaunchError, RemoteError
-from .results import Verdict
+from ..errors import LaunchError, RemoteError
+from ..results import Verdict
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -9,22 +9,22 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .config.job import Job
-from .config.plan import Plan, make_plan
-from .config.warnings import cautions
-from .diagnosis import own_errors
-from .errors import LaunchError
-from .events import Event, Finished, Notice
-from .links import connector_for
-from .links.connector import Connector
-from .node.loop import Loop
-from .results import Result
-from .runs import store
+from ..config.job import Job
+from ..config.plan import Plan, make_plan
+from ..config.warnings import cautions
+from ..diagnosis import own_errors
+from ..errors import LaunchError
+from ..events import Event, Finished, Notice
+from ..links import connector_for
+from ..links.connector import Connector
+from ..node.loop import Loop
+from ..results import Result
+from ..runs import store
 
 # The rest is imported once the local agent is on its way, so that the two start up side by side.
 if TYPE_CHECKING:
-    from .control.exchange import StopRequest
-    from .control.frontend import Frontend
+    from ..control.exchange import StopRequest
+    from .frontend import Frontend
 
 _FOR_THE_DISK = 10.0
 
@@ -44,8 +44,8 @@ class Session:
             undo.callback(self.loop.close)
             if connector := _connector(job, self.plan, self.loop):
                 undo.callback(connector.close)
-            from .console.console import Console
-            from .control.controller import Controller
+            from ..console.console import Console
+            from .controller import Controller
 
             self._console = Console(job, self.run_id, self.loop, on_event)
             undo.callback(self._console.close)
@@ -54,7 +54,7 @@ class Session:
             if self.controller:
                 self.frontend: Frontend = self.controller
             else:
-                from .control.peer import Peer
+                from .follower import Peer
 
                 self.frontend = Peer(*parts)
             undo.pop_all()
@@ -64,7 +64,7 @@ class Session:
         self._unwritten: set[str] = set()  # reports
         self._slurm = None
         if self.plan.scheduled and self.controller:
-            from .slurm.ending import Ending
+            from ..slurm.ending import Ending
 
             controller = self.controller
             self._slurm = Ending(job, controller.machine, controller.connector, self.loop, controller.stop)
@@ -83,7 +83,7 @@ class Session:
         self.frontend.kill()
 
     def run(self) -> Result:
-        from .control.remote import Switchboard
+        from .control_socket import Switchboard
 
         console, frontend = self._console, self.frontend
         switchboard = Switchboard(frontend, self.stop)
@@ -195,7 +195,7 @@ def _connector(job: Job, plan: Plan, loop: Loop) -> Connector | None:
     """Return None on a node that joins another's job."""
     if not plan.meeting:
         return connector_for(job, plan, loop)
-    from .links.meeting import NotFirst, may_lead
+    from ..links.meeting import NotFirst, may_lead
 
     try:
         return connector_for(job, plan, loop) if may_lead(job, plan) else None

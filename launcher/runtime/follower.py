@@ -11,6 +11,8 @@ import signal
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
+from ..control.clearing import FENCE
+from ..control.exchange import StopRequest
 from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
@@ -24,10 +26,8 @@ from ..node.loop import Loop
 from ..node.protocol import Message
 from ..results import Result, Verdict, from_report, to_verdict
 from ..text.words import show_duration, signal_name
-from .clearing import FENCE
-from .exchange import StopRequest
+from .briefing import beat_period
 from .frontend import Frontend, Wire
-from .spec import beat_period
 
 _FROM_CONTROLLER = {
     **{name: schema for name, schema in protocol.TO_AGENT.items() if name != "credit"},
