@@ -8,7 +8,8 @@ import sys
 import pytest
 from harness import BIN, ROOT
 
-from launcher.diagnosis import cause, logs, rules
+from launcher.diagnosis import cause, rules
+from launcher.diagnosis.logs import judge
 
 CASES = json.loads((ROOT / "tests/data/failures.json").read_text())["cases"]
 # Their logs show no cause: only measuring, or the other ranks' stacks, can.
@@ -91,7 +92,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_known_failure_in_every_shape_of_log(shape):
-    verdicts = {case["id"]: logs.explain([SHAPES[shape](case)]) for case in CASES}
+    verdicts = {case["id"]: judge.explain([SHAPES[shape](case)]) for case in CASES}
     expected = {case["id"]: UNDECIDABLE.get(case["id"], case["kind"]) for case in CASES}
     assert {name: verdict and verdict.kind for name, verdict in verdicts.items()} == expected
     assert not any(verdict.measured for verdict in verdicts.values())
@@ -150,7 +151,7 @@ def test_a_live_rank_with_that_output(case):
 )  # fmt: skip
 def test_other_wordings(kind, message):
     assert (
-        logs.explain([f'Traceback (most recent call last):\n  File "t.py", line 1, in f\n    g()\n{message}\n']).kind
+        judge.explain([f'Traceback (most recent call last):\n  File "t.py", line 1, in f\n    g()\n{message}\n']).kind
         == kind
     )
 
@@ -181,12 +182,12 @@ RECOVERED = (
     ],
 )
 def test_a_log_with_no_failure(text):
-    assert logs.explain([text]) is None
+    assert judge.explain([text]) is None
 
 
 def test_a_recovered_oom_does_not_decide():
-    assert logs.explain([RECOVERED + "[ERROR] exits with return code = -7\n"]).kind == "sigbus"
-    assert logs.explain([RECOVERED + RECOVERED.partition("torch.")[0] + "KeyError: 1\n"]).summary.endswith(
+    assert judge.explain([RECOVERED + "[ERROR] exits with return code = -7\n"]).kind == "sigbus"
+    assert judge.explain([RECOVERED + RECOVERED.partition("torch.")[0] + "KeyError: 1\n"]).summary.endswith(
         "KeyError: 1"
     )
 
@@ -208,7 +209,7 @@ def test_a_recovered_oom_does_not_decide():
     ],
 )  # fmt: skip
 def test_what_other_launchers_say(lines, expected):
-    verdict = logs.explain(["\n".join(lines) + "\n"])
+    verdict = judge.explain(["\n".join(lines) + "\n"])
     assert (verdict.kind, verdict.host, verdict.rank) == expected
 
 
@@ -216,7 +217,7 @@ def test_slurms_own_endings():
     cancelled = "slurmstepd: error: *** JOB 1 ON a CANCELLED AT 2024-01-01T00:00:00"
     oom = "slurmstepd: error: Detected 1 oom_kill event in StepId=1.0."
     found = [
-        logs.explain([text + "\n"]).kind for text in (cancelled + " DUE TO TIME LIMIT ***", cancelled + " ***", oom)
+        judge.explain([text + "\n"]).kind for text in (cancelled + " DUE TO TIME LIMIT ***", cancelled + " ***", oom)
     ]
     assert found == ["time-limit", "cancelled", "host-oom"]
 
@@ -254,7 +255,7 @@ def test_real_logs_of_the_peers(hosts):
     for argv in (("torchrun", "--nproc-per-node", 2), ("deepspeed", "--hostfile", "hostfile")):
         peer = lab.spawn(BIN / argv[0], *argv[1:], "train.py")
         assert peer.wait() != 0
-        found = logs.explain([peer.out + peer.err])
+        found = judge.explain([peer.out + peer.err])
         assert (found.kind, found.rank) == ("missing-file", 1), peer
 
 

@@ -11,8 +11,8 @@ THEN_FAILS = "    print('on'); RANK or sys.exit(3); wait_for('never')"
 @pytest.mark.parametrize(
     ("file", "function"),
     [
-        ("control/attempt.py", "heard_beat"),
-        ("control/attempt.py", "_settle_deadline"),
+        ("control/stages/attempt.py", "heard_beat"),
+        ("control/stages/attempt.py", "_settle_deadline"),
         ("runtime/controller.py", "_show_progress"),
         ("console/console.py", "output"),
         ("console/logfiles.py", "_append"),
@@ -37,7 +37,7 @@ def test_wherever_it_is_raised(here, file, function):
     here.assert_clean()
 
 
-@pytest.mark.parametrize(("file", "function"), [("control/clearing.py", "clear"), ("node/crew.py", "stop")])
+@pytest.mark.parametrize(("file", "function"), [("control/stages/stopping.py", "clear"), ("node/crew.py", "stop")])
 def test_where_stopping_is_what_is_broken(here, file, function):
     here.script(UNRULY + THEN_FAILS)
     job = here.spawn(*here.broken_launch(file, function), "--report", REPORT, "--grace", 1, "train.py").sees("] up", 2)
@@ -64,7 +64,7 @@ def test_on_a_node_that_follows(hosts):
 
 def test_after_the_job_its_status_and_report_stand(here):
     (here / "broken").touch()
-    launch = here.broken_launch("console/text.py", "verdict_text")
+    launch = here.broken_launch("console/layout.py", "verdict_text")
     job = here.spawn(*launch, "--report", REPORT, here.script("sys.exit(3)")).ends(3)
     assert "launch: launch itself failed after the job: rank 0 on" in job.err
     assert job.verdict["kind"] == "exit-code"

@@ -73,7 +73,7 @@ def check(words: list[str]) -> int:
     found = findings.collect(nodes, result, job.min_shm)
     print(json.dumps(found, indent=1) + "\n" if line.options[1] else findings.as_table(found), end="", flush=True)
     if result.verdict:
-        from ..console.text import verdict_text
+        from ..console.layout import verdict_text
 
         sys.stderr.write(verdict_text(result.verdict))
     return result.exit_code

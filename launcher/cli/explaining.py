@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from ..console.text import verdict_text
-from ..diagnosis import logs
+from ..console.layout import verdict_text
+from ..diagnosis.logs import judge
 from ..errors import LaunchError
 from ..results import Verdict, from_report
 from ..runs import store
@@ -60,7 +60,7 @@ def _judge(paths: list[str]) -> tuple[Verdict | None, str | None]:
         except (ValueError, RecursionError) as error:
             if "Extra data" not in str(error):  # that would be a log of JSON lines
                 raise LaunchError(f"the report {paths[0]} is damaged ({error}). Use the job's log.") from None
-    return logs.explain(itertools.chain(held, blocks)), None
+    return judge.explain(itertools.chain(held, blocks)), None
 
 
 def _blocks(path: str) -> Iterator[str]:

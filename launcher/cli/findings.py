@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..console.text import table
+from ..console.layout import table
 from ..control.roster import Node
 from ..diagnosis.hosts import check
 from ..results import Result

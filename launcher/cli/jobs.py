@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..console.text import printable, table
+from ..console.layout import printable, table
 from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
 from ..node.home import NodeError

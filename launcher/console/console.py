@@ -16,11 +16,11 @@ from ..events import AttemptFailed, Event, Finished, Notice, Output
 from ..node.loop import Loop
 from ..node.protocol import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
 from .dedup import Dedup
+from .layout import printable, verdict_text
 from .lines import Lines
 from .logfiles import LogFiles
 from .screen import Screen
 from .sink import HIGH_WATER, Stream, Worker
-from .text import printable, verdict_text
 
 BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
 _UNFINISHED = 128 << 20  # bytes in lines that have no end yet, over all ranks

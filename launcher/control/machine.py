@@ -20,12 +20,12 @@ from ..node.protocol import PREPARE, Message
 from ..results import Result, Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name
-from . import readying
-from .attempt import Attempt
-from .clearing import FENCE, Clearing
 from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest, Sweep
-from .preparing import Preparation
 from .roster import Node, Roster
+from .stages import checking
+from .stages.attempt import Attempt
+from .stages.preparing import Preparation
+from .stages.stopping import FENCE, Clearing
 
 _HARDWARE = ("gpu-hardware", "gpu-driver")
 
@@ -174,16 +174,16 @@ class Machine:
         while True:
             if fresh := [node for node in roster.active if not node.called]:
                 self._enter("connect", fresh)
-                yield from readying.connect(exchange, fresh)
+                yield from checking.connect(exchange, fresh)
                 if self._plan.meeting and self._plan.meeting.node_rank is None:
                     roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
             self._enter("check", roster.active)
-            yield from readying.check(exchange, job)
+            yield from checking.check(exchange, job)
             master = None
             if not roster.troubled():
                 self._check_rank_options(roster.assign_ranks())
                 port = 0 if self._plan.meeting else job.master_port or 0
-                master = yield from readying.find_master(exchange, self._plan, port, self._ports)
+                master = yield from checking.find_master(exchange, self._plan, port, self._ports)
             if master and job.prepare and job.target is not None and not all(node.prepared for node in roster.active):
                 self._enter("prepare", roster.active)
                 yield from self._preparation.run()

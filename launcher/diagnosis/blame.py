@@ -9,7 +9,7 @@ from ..text.ranges import fold
 from ..text.words import show_duration, signal_name
 from . import rules, stacks
 from .cause import Cause, signal_of
-from .fate import Fate
+from .outcome import Fate
 from .stacks import Stack, name_ranks
 from .tracebacks import place
 

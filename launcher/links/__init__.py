@@ -14,7 +14,7 @@ def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
 
         return Srun(job, plan, loop)
     if plan.reach == "meet":
-        from .meeting import Reception
+        from .rendezvous import Reception
 
         return Reception(job, plan, loop)
     from .direct import Direct

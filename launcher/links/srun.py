@@ -24,7 +24,7 @@ from ..node.protocol import Message
 from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Carrier, Connector
-from .door import Admit, Door
+from .listener import Admit, Door
 
 _TIMEOUT = 300.0  # a prolog may run first
 _OPTIONS = (

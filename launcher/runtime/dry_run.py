@@ -12,7 +12,7 @@ from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
 from ..config.plan import make_plan, planned_ranks
 from ..config.warnings import cautions
-from ..console.text import table
+from ..console.layout import table
 from ..errors import LaunchError
 from ..results import RankResult, Result
 from ..runs import store

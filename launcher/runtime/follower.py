@@ -11,15 +11,15 @@ import signal
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
-from ..control.clearing import FENCE
 from ..control.exchange import StopRequest
+from ..control.stages.stopping import FENCE
 from ..diagnosis import hosts, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
-from ..links.meeting import Caller
+from ..links.rendezvous import Caller
 from ..node import protocol
 from ..node.channel import Channel
 from ..node.loop import Loop

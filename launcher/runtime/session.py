@@ -195,7 +195,7 @@ def _connector(job: Job, plan: Plan, loop: Loop) -> Connector | None:
     """Return None on a node that joins another's job."""
     if not plan.meeting:
         return connector_for(job, plan, loop)
-    from ..links.meeting import NotFirst, may_lead
+    from ..links.rendezvous import NotFirst, may_lead
 
     try:
         return connector_for(job, plan, loop) if may_lead(job, plan) else None

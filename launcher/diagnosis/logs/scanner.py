@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cause import HINT, Cause, from_output
-from .transcript import Exit, Source, exit_record, lines_of, pdsh_hosts, split_prefix
+from ..cause import HINT, Cause, from_output
+from .formats import Exit, Source, exit_record, lines_of, pdsh_hosts, split_prefix
 
 # Text without one of these is skipped a block at a time.
 _TRIGGERS = (

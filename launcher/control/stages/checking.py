@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..config.job import Job
-from ..config.plan import Plan
-from ..diagnosis import hosts
-from ..diagnosis.hosts import Problem
-from ..text.ranges import fold
-from .exchange import Connect, Exchange, Step
-from .roster import Node
+from ...config.job import Job
+from ...config.plan import Plan
+from ...diagnosis import hosts
+from ...diagnosis.hosts import Problem
+from ...text.ranges import fold
+from ..exchange import Connect, Exchange, Step
+from ..roster import Node
 
 PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
 

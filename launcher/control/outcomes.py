@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 
-from ..diagnosis.fate import Fate
+from ..diagnosis.outcome import Fate
 from ..node.protocol import Message
 from ..results import Verdict
 from ..text.ranges import fold, fold_numbers

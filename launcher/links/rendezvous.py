@@ -22,7 +22,7 @@ from ..node.protocol import Message, ProtocolError, is_word
 from ..text.words import show_duration
 from .connector import LOST_FIX, PARTING, Arrival, Connector
 from .direct import Direct
-from .door import Admit, Door
+from .listener import Admit, Door
 
 JOIN_TIMEOUT = 900.0
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from .cause import signal_named
-from .tracebacks import ANSI, clean
+from ..cause import signal_named
+from ..tracebacks import ANSI, clean
 
 _STAMP = r"\d\d:\d\d:\d\d(?:\.\d{1,9})? |\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-][\d:]{4,5})? "
 _NOT_A_HOST = (

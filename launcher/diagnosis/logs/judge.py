@@ -6,14 +6,14 @@ import re
 import signal
 from collections.abc import Iterable
 
-from ..results import Verdict
-from ..text import ranges
-from ..text.words import signal_name
-from . import blame, rules
-from .cause import Cause, from_signal, shorten, signal_of
-from .episodes import Incident, Scanner
-from .stacks import name_ranks
-from .transcript import Exit, Source
+from ...results import Verdict
+from ...text import ranges
+from ...text.words import signal_name
+from .. import blame, rules
+from ..cause import Cause, from_signal, shorten, signal_of
+from ..stacks import name_ranks
+from .formats import Exit, Source
+from .scanner import Incident, Scanner
 
 _TOLD_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 143, 130, 0, None)
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import signal
 
-from ..config.job import Job
-from ..diagnosis import hosts
-from ..diagnosis.hosts import Problem
-from ..text.ranges import fold
-from ..text.words import show_duration
-from .exchange import Exchange, Failed, Step
-from .roster import Node
-from .tally import WORTH_A_WORD, Tally
+from ...config.job import Job
+from ...diagnosis import hosts
+from ...diagnosis.hosts import Problem
+from ...text.ranges import fold
+from ...text.words import show_duration
+from ..exchange import Exchange, Failed, Step
+from ..outcomes import WORTH_A_WORD, Tally
+from ..roster import Node
 
 FENCE = 6.0  # this long after its --node-timeout, a host that lost touch has ended its ranks
 _FOR_SURVIVORS = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down

@@ -6,15 +6,15 @@ import dataclasses
 import math
 import signal
 
-from ..config.job import Job
-from ..diagnosis import hosts
-from ..diagnosis.fate import Fate
-from ..events import RankExited
-from ..node.protocol import Message
-from ..results import RankResult, Verdict
-from .exchange import Exchange, Step
-from .roster import Node
-from .tally import Tally
+from ...config.job import Job
+from ...diagnosis import hosts
+from ...diagnosis.outcome import Fate
+from ...events import RankExited
+from ...node.protocol import Message
+from ...results import RankResult, Verdict
+from ..exchange import Exchange, Step
+from ..outcomes import Tally
+from ..roster import Node
 
 SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to show itself
 GATHER = 1.0  # after a real failure, for the ranks that are about to fail in the same way

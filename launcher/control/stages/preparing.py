@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from ..config.job import Job
-from ..diagnosis import hosts
-from ..diagnosis.fate import Fate
-from ..diagnosis.hosts import Problem
-from ..node.protocol import PREPARE, Message
-from ..results import Verdict
-from ..text.ranges import fold
-from ..text.words import show_duration
-from .exchange import Exchange, Failed, Step
-from .readying import PATIENCE
-from .roster import Node
-from .tally import Tally
+from ...config.job import Job
+from ...diagnosis import hosts
+from ...diagnosis.hosts import Problem
+from ...diagnosis.outcome import Fate
+from ...node.protocol import PREPARE, Message
+from ...results import Verdict
+from ...text.ranges import fold
+from ...text.words import show_duration
+from ..exchange import Exchange, Failed, Step
+from ..outcomes import Tally
+from ..roster import Node
+from .checking import PATIENCE
 
 
 class Preparation:
