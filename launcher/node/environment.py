@@ -10,6 +10,7 @@ from typing import Callable
 
 from . import strays
 from .home import NodeError, anonymous_file
+from .programs import which
 from .protocol import Message
 
 RANK_VARIABLES = re.compile(
@@ -52,32 +53,6 @@ def build(spec: Message, agent_id: str, show: Callable[[bytes], object]) -> tupl
         env[name] = re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda m: env.get(m[1] or m[2], ""), value) if expand else value
     env[strays.VARIABLE] = agent_id
     return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}, python
-
-
-def which(program: str, env: dict[str, str]) -> str:
-    folders = [""] if "/" in program else env.get("PATH", os.defpath).split(":")
-    paths = (os.path.join(os.getcwd(), folder, program) for folder in folders)
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
-
-
-def capture(argv: list[str], env: dict[str, str], timeout: float) -> tuple[int, str]:
-    """Run a helper, and return its status and output. Into a file, which no daemon that it starts can hold up."""
-    import subprocess
-
-    with open(anonymous_file(), "rb") as output:
-        try:
-            process = subprocess.Popen(
-                argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
-        except OSError as error:
-            return 127, str(error.strerror)
-        try:
-            process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            return 124, ""
-        output.seek(max(output.seek(0, os.SEEK_END) - (256 << 10), 0))
-        return process.returncode, os.fsdecode(output.read())
 
 
 def _follow(argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]) -> int:

@@ -13,10 +13,10 @@ from typing import Callable
 
 from . import procs, responder
 from .child import Child
-from .environment import capture, which
 from .home import NodeError
 from .location import NODE_FOLDER
 from .loop import Loop
+from .programs import capture, which
 from .protocol import Message
 
 _PATIENCE = 2.0  # for each of the three

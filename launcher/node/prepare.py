@@ -12,12 +12,13 @@ from . import forensics
 from .child import Child
 from .command import Command, python_command
 from .crew import Crew
-from .environment import which
+from .digests import digest
 from .fingerprint import fingerprint
 from .folder import Folder, describe, refresh
 from .home import NodeError, node_dir
+from .programs import which
 from .protocol import PREPARE, Message
-from .survey import Site, digest
+from .survey import Site
 
 _ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
 

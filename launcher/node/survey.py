@@ -8,18 +8,13 @@ import socket
 import sys
 from typing import Callable
 
-from . import environment, forensics, network
+from . import environment, forensics, network, programs
+from .digests import digest, file_digest
 from .gpus import Gpus
 from .home import NodeError, node_dir
 from .procs import boot_id
 from .protocol import Message
 from .upkeep import Upkeep
-
-# hashlib would load OpenSSL, which is a fifth of the agent's memory.
-try:
-    sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
-except ImportError:
-    from hashlib import sha256
 
 _FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
 _FILES_BESIDE = 32
@@ -33,18 +28,6 @@ for folder in filter(os.path.isdir, reversed(sys.path)):
         if name.endswith(".dist-info") and name.startswith(("torch-", "deepspeed-")):
             print("version", *name[:-10].split("-", 1))
 """
-
-
-def digest(*parts: object) -> str:
-    return str(sha256(ascii(parts).encode()).hexdigest()[:24])
-
-
-def file_digest(path: str) -> str:
-    hasher = sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return str(hasher.hexdigest()[:24])
 
 
 class Site:
@@ -65,7 +48,7 @@ class Site:
             self.upkeep.restore()
         if spec["cwd_on_path"]:
             self.env["PYTHONPATH"] = ":".join(filter(None, (spec["cwd"], self.env.get("PYTHONPATH"))))
-        self.python = environment.which(python, self.env)
+        self.python = programs.which(python, self.env)
         if not self.python and spec["mode"] != "program":
             raise NodeError(f"no such Python: {python}", "Install it there, or name another with --python.")
         self._gpus = Gpus(self.env)
@@ -137,7 +120,7 @@ class Site:
 
     def _script(self) -> str:
         mode, target = self.spec["mode"], self.spec["target"]
-        if mode == "program" and not environment.which(target, self.env):
+        if mode == "program" and not programs.which(target, self.env):
             fix = "Check the name and its execute permission. One in the working folder needs ./ in front."
             self.trouble.append(NodeError(f"no such program: {target}", fix))
         elif mode == "script" and target and not os.path.isdir(target):
@@ -153,7 +136,7 @@ class Site:
         versions = {"python": "", "torch": "", "deepspeed": ""}
         if not self.python or not (self.spec["read_versions"] or self.python != sys.executable):
             return versions
-        status, text = environment.capture([self.python, "-c", _VERSIONS], self.env, timeout=60)
+        status, text = programs.capture([self.python, "-c", _VERSIONS], self.env, timeout=60)
         rows = (line.split() for line in text.splitlines())
         versions.update({row[1]: row[2] for row in rows if len(row) == 3 and row[0] == "version"})
         found = versions["python"].split(".")[:2]
