@@ -16,8 +16,8 @@ from launcher.control.exchange import Connect, Dismiss, Send, StopRequest, Sweep
 from launcher.control.lease import Lease
 from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
-from launcher.node import protocol
-from launcher.node.protocol import ORPHAN_GRACE
+from launcher.node.wire import protocol
+from launcher.node.wire.protocol import ORPHAN_GRACE
 from launcher.runtime.briefing import beat_period
 
 PEER_GONE = "RuntimeError: Connection closed by peer"

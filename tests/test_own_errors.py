@@ -17,9 +17,9 @@ THEN_FAILS = "    print('on'); RANK or sys.exit(3); wait_for('never')"
         ("console/console.py", "output"),
         ("console/logfiles.py", "_append"),
         ("diagnosis/cause.py", "diagnose"),
-        ("node/forensics.py", "sample"),
-        ("node/child.py", "_forward"),
-        ("node/child.py", "_gather"),
+        ("node/system/forensics.py", "sample"),
+        ("node/processes/child.py", "_forward"),
+        ("node/processes/child.py", "_gather"),
     ],
 )
 def test_wherever_it_is_raised(here, file, function):
@@ -37,7 +37,9 @@ def test_wherever_it_is_raised(here, file, function):
     here.assert_clean()
 
 
-@pytest.mark.parametrize(("file", "function"), [("control/stages/stopping.py", "clear"), ("node/crew.py", "stop")])
+@pytest.mark.parametrize(
+    ("file", "function"), [("control/stages/stopping.py", "clear"), ("node/processes/supervisor.py", "stop")]
+)
 def test_where_stopping_is_what_is_broken(here, file, function):
     here.script(UNRULY + THEN_FAILS)
     job = here.spawn(*here.broken_launch(file, function), "--report", REPORT, "--grace", 1, "train.py").sees("] up", 2)
@@ -72,5 +74,7 @@ def test_after_the_job_its_status_and_report_stand(here):
 
 def test_in_the_shim_the_script_does_not_notice(here):
     (here / "broken").touch()
-    job = here.spawn(*here.broken_launch("node/shim.py", "_render"), "--report", REPORT, here.script("1 / 0")).ends(1)
+    job = here.spawn(
+        *here.broken_launch("node/rank/shim.py", "_render"), "--report", REPORT, here.script("1 / 0")
+    ).ends(1)
     assert ("ZeroDivisionError" in job.verdict["summary"], "KeyError" in job.err) == (True, False)

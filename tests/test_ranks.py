@@ -8,7 +8,7 @@ import pytest
 from harness import REPORT
 from samples import AWKWARD, SHOW_ENV, with_gpus
 
-from launcher.node import binding
+from launcher.node.checks import binding
 
 
 def test_arguments_arrive_unchanged(here):

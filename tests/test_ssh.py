@@ -135,7 +135,8 @@ def test_a_damaged_code_cache_heals(hosts):
     (lab / "go").touch()
     lab.launch("--hosts", "node1:1", "train.py")
     assert (
-        lab.sh("node1", "cd /tmp/launch-0; stat -c %a .; ls jobs; cd code/*/node; rm shim.py; : >agent.py") == "700\n"
+        lab.sh("node1", "cd /tmp/launch-0; stat -c %a .; ls jobs; cd code/*/node; rm rank/shim.py; : >agent/agent.py")
+        == "700\n"
     )
     assert "done" in lab.launch("--hosts", "node1:1", "train.py").out
 

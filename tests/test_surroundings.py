@@ -59,7 +59,7 @@ def test_a_code_cache_that_is_full_of_zeros_heals(hosts, files, start):
     lab = hosts(1)
     lab.launch("--hosts", "node1:1", lab.script(""))
     zero = f"size=$(stat -c %s $f); truncate -s {start} $f; truncate -s $size $f"
-    lab.sh("node1", f"for f in /tmp/launch-0/code/*/node/{files}; do {zero}; done")
+    lab.sh("node1", f"for f in /tmp/launch-0/code/*/node/*/{files}; do {zero}; done")
     assert lab.launch("--hosts", "node1:1", "train.py").report["ok"]
 
 

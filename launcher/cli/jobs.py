@@ -8,8 +8,8 @@ from typing import Any
 from ..console.layout import printable, table
 from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
-from ..node.home import NodeError
-from ..node.protocol import Message
+from ..node.system.private_dir import NodeError
+from ..node.wire.protocol import Message
 from ..runtime import control_socket
 from ..text.words import show_duration
 

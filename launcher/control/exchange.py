@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from ..diagnosis.hosts import Problem
 from ..events import Event, Notice
-from ..node.protocol import Message
+from ..node.wire.protocol import Message
 from ..results import Verdict
 from .roster import Node, Roster
 

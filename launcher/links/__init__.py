@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..config.job import Job
 from ..config.plan import Plan
-from ..node.loop import Loop
+from ..node.wire.loop import Loop
 from .connector import Connector
 
 

@@ -6,8 +6,8 @@ import os
 import sys
 
 from ..config.job import Job
-from ..node.home import read_code
 from ..node.location import ENTRY, NODE_FOLDER
+from ..node.system.private_dir import read_code
 
 LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
 NO_PYTHON = "launch-agent: no Python"
@@ -33,7 +33,7 @@ class Bundle:
 
             files.update(read_code(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
         digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
-        self._program = files["node/home.py"] + f"\nboot({digest!r}, {files!r}, ".encode()
+        self._program = files["node/system/private_dir.py"] + f"\nboot({digest!r}, {files!r}, ".encode()
         # The ranks' interpreter may exist only after --setup, so the agent takes any.
         self._lines = (
             sys.executable,

@@ -13,8 +13,8 @@ from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
 from ..diagnosis.hosts import Problem
-from ..node.channel import Channel
-from ..node.loop import Loop
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
 from . import bundle, ssh
 from .connector import LOST_FIX, PARTING, Arrival, Carrier, Connector
 

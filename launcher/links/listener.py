@@ -8,10 +8,10 @@ import os
 import socket
 from collections.abc import Callable
 
-from ..node import handshake, protocol
-from ..node.channel import Channel
-from ..node.loop import Loop
-from ..node.protocol import Message, ProtocolError
+from ..node.wire import handshake, protocol
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
+from ..node.wire.protocol import Message, ProtocolError
 
 _PATIENCE = 20.0
 Admit = Callable[[Channel], object]

@@ -15,10 +15,11 @@ from ..config.job import Job
 from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..node import handshake, network
-from ..node.channel import Channel
-from ..node.loop import Loop
-from ..node.protocol import Message, ProtocolError, is_word
+from ..node.system import network
+from ..node.wire import handshake
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
+from ..node.wire.protocol import Message, ProtocolError, is_word
 from ..text.words import show_duration
 from .connector import LOST_FIX, PARTING, Arrival, Connector
 from .direct import Direct

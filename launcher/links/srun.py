@@ -17,10 +17,10 @@ from ..config.job import Job
 from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
-from ..node import network
-from ..node.channel import Channel
-from ..node.loop import Loop
-from ..node.protocol import Message
+from ..node.system import network
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
+from ..node.wire.protocol import Message
 from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Carrier, Connector

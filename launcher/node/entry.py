@@ -1,9 +1,11 @@
-"""`python entry.py MODULE ARGS...` runs `MODULE.main()` from this folder.
+"""`python entry.py PROGRAM ARGS...` runs one of the programs in this folder.
 
 The folder is imported under a private name, so that a user's own `launcher` module is never shadowed.
 """
 
 import sys
+
+_PROGRAMS = {"guardian": "agent.guardian", "shim": "rank.shim", "zygote": "rank.zygote"}
 
 if __name__ == "__main__":
     folder = __file__.rpartition("/")[0]
@@ -12,4 +14,4 @@ if __name__ == "__main__":
     package = type(sys)("_launch_node")
     package.__path__ = [folder]
     sys.modules[package.__name__] = package
-    __import__("_launch_node." + sys.argv.pop(1), fromlist=["main"]).main()
+    __import__("_launch_node." + _PROGRAMS[sys.argv.pop(1)], fromlist=["main"]).main()

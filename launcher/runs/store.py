@@ -6,7 +6,7 @@ import json
 import os
 import time
 
-from ..node.home import write_whole
+from ..node.system.private_dir import write_whole
 from ..results import Result, to_report
 
 KEEP = 200

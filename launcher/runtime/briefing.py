@@ -9,8 +9,8 @@ from ..config import variables
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..config.plan import Plan
-from ..node.channel import Channel
-from ..node.protocol import PAYLOAD, PREPARE, Message
+from ..node.wire.channel import Channel
+from ..node.wire.protocol import PAYLOAD, PREPARE, Message
 
 _PIECE = 1 << 20
 

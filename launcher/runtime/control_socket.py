@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 
 from ..control.exchange import StopRequest
-from ..node import protocol
-from ..node.channel import Channel
-from ..node.home import NodeError, node_dir
-from ..node.protocol import Message
+from ..node.system.private_dir import NodeError, node_dir
+from ..node.wire import protocol
+from ..node.wire.channel import Channel
+from ..node.wire.protocol import Message
 from .frontend import Frontend
 
 _REQUESTS: dict[str, object] = {"status": {}, "stacks": {}, "stop": {}}

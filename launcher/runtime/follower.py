@@ -20,10 +20,10 @@ from ..events import AttemptFailed, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import Caller
-from ..node import protocol
-from ..node.channel import Channel
-from ..node.loop import Loop
-from ..node.protocol import Message
+from ..node.wire import protocol
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
+from ..node.wire.protocol import Message
 from ..results import Result, Verdict, from_report, to_verdict
 from ..text.words import show_duration, signal_name
 from .briefing import beat_period

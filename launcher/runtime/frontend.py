@@ -19,10 +19,10 @@ from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import own_errors
-from ..node import protocol
-from ..node.channel import Channel
-from ..node.loop import Loop
-from ..node.protocol import Message
+from ..node.wire import protocol
+from ..node.wire.channel import Channel
+from ..node.wire.loop import Loop
+from ..node.wire.protocol import Message
 from ..results import Result
 from .briefing import Briefing, window
 

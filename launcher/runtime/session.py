@@ -17,7 +17,7 @@ from ..errors import LaunchError
 from ..events import Event, Finished, Notice
 from ..links import connector_for
 from ..links.connector import Connector
-from ..node.loop import Loop
+from ..node.wire.loop import Loop
 from ..results import Result
 from ..runs import store
 

@@ -15,7 +15,7 @@ from ..config import parsers as v
 from ..config.job import OPTIONS, SLURM, Job, Option, flag, parse_option
 from ..config.variables import CARRIER
 from ..errors import LaunchError
-from ..node.environment import RANK_VARIABLES
+from ..node.checks.environment import RANK_VARIABLES
 from ..text.words import signal_name
 
 

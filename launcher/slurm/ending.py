@@ -14,7 +14,7 @@ from ..config.job import Job
 from ..control.exchange import StopRequest
 from ..control.machine import Machine
 from ..links.connector import Connector
-from ..node.loop import Loop
+from ..node.wire.loop import Loop
 from ..results import Result, Verdict
 
 _MAYBE_SLURM = ("interrupted", "killed", "host-lost", "exit-code", "peer-lost")

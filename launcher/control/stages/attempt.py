@@ -10,7 +10,7 @@ from ...config.job import Job
 from ...diagnosis import hosts
 from ...diagnosis.outcome import Fate
 from ...events import RankExited
-from ...node.protocol import Message
+from ...node.wire.protocol import Message
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Step
 from ..outcomes import Tally

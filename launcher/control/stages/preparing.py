@@ -9,7 +9,7 @@ from ...config.job import Job
 from ...diagnosis import hosts
 from ...diagnosis.hosts import Problem
 from ...diagnosis.outcome import Fate
-from ...node.protocol import PREPARE, Message
+from ...node.wire.protocol import PREPARE, Message
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration

@@ -6,9 +6,9 @@ import os
 import signal
 from typing import Callable
 
-from . import procs
+from ..system import procs
+from ..wire.outbox import Post
 from .child import Child
-from .post import Post
 
 _LEFTOVER_GRACE = 2.0  # for what a rank leaves behind, such as a logger's uploader
 

@@ -11,13 +11,14 @@ import json
 import signal
 from typing import Callable
 
-from . import procs, responder
+from ..location import NODE_FOLDER
+from ..rank import responder
+from ..system import procs
+from ..system.private_dir import NodeError
+from ..system.programs import capture, which
+from ..wire.loop import Loop
+from ..wire.protocol import Message
 from .child import Child
-from .home import NodeError
-from .location import NODE_FOLDER
-from .loop import Loop
-from .programs import capture, which
-from .protocol import Message
 
 _PATIENCE = 2.0  # for each of the three
 _PAUSE = 0.02

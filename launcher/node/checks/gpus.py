@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 
-from .home import NodeError
-from .procs import read_text
-from .programs import capture, which
+from ..system.private_dir import NodeError
+from ..system.procs import read_text
+from ..system.programs import capture, which
 
 _FIX = "Check the driver with nvidia-smi, or leave the host out with --exclude."
 

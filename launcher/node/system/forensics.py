@@ -9,8 +9,8 @@ import stat
 import time
 from collections import deque
 
+from ..wire.protocol import Message
 from .procs import descendants, read_text
-from .protocol import Message
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 SAMPLE_PERIOD = 0.25

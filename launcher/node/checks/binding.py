@@ -5,8 +5,8 @@ from __future__ import annotations
 import glob
 import os
 
-from .home import NodeError
-from .procs import read_text
+from ..system.private_dir import NodeError
+from ..system.procs import read_text
 
 SYSFS = "/sys/devices/system"
 

@@ -6,8 +6,8 @@ import glob
 import os
 from typing import Iterator
 
-from .digests import digest, file_digest
-from .home import NodeError
+from ..system.digests import digest, file_digest
+from ..system.private_dir import NodeError
 
 _BY_CONTENT = 64 << 20  # larger files, and those in folders, count by size and time: corpora are too big to read
 

@@ -7,8 +7,8 @@ import os
 import threading
 import time
 
-from .home import NodeError, node_dir, read_code, store
-from .location import NODE_FOLDER
+from ..location import NODE_FOLDER
+from .private_dir import NodeError, node_dir, read_code, store
 
 _PERIOD = 2.0
 

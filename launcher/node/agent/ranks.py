@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from . import network
-from .command import Command, python_command
-from .protocol import Message
-from .survey import Site
+from ..checks.survey import Site
+from ..processes.command import Command, python_command
+from ..system import network
+from ..wire.protocol import Message
 
 
 def node_environment(site: Site) -> dict[str, str]:

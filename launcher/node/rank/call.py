@@ -8,8 +8,8 @@ import pickle
 import sys
 from typing import Any
 
+from ..location import NODE_FOLDER
 from . import descriptors
-from .location import NODE_FOLDER
 
 
 def call() -> None:

@@ -10,21 +10,23 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from . import forensics, network, procs, protocol, ranks, strays
-from .channel import Channel
-from .child import Child
-from .command import Command, memory_file
-from .crew import Crew
-from .home import NodeError
-from .looking import Look
-from .loop import Loop
-from .post import Post
-from .protocol import Message, ProtocolError
-from .survey import Site
+from ..checks.survey import Site
+from ..processes.child import Child
+from ..processes.command import Command, memory_file
+from ..processes.stacks import Look
+from ..processes.supervisor import Crew
+from ..system import forensics, network, procs, strays
+from ..system.private_dir import NodeError
+from ..wire import protocol
+from ..wire.channel import Channel
+from ..wire.loop import Loop
+from ..wire.outbox import Post
+from ..wire.protocol import Message, ProtocolError
+from . import ranks
 
 if TYPE_CHECKING:
-    from .preload import Preloader
-    from .prepare import Preparer
+    from ..prepare.preparer import Preparer
+    from ..processes.preload import Preloader
 
 _ALWAYS = ("beat", "pause", "bye", "credit", "stop", "signal", "dump")
 _FOR_THE_SPEC = 600.0  # the controller may be importing from a slow disk
@@ -48,7 +50,7 @@ def serve(link: tuple[int, int], agent_id: str) -> None:
 
 def _dial_back(door: Message) -> int:
     """Under srun, reach the controller by the address that srun itself uses."""
-    from .handshake import Refused, dial
+    from ..wire.handshake import Refused, dial
 
     problems = []
     for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), door["host"])):
@@ -200,9 +202,9 @@ class Agent:
                 self._post.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
             site = Site(self._spec, self._id, self._show_setup)
             if self._spec["preload"]:
-                from . import preload  # noqa: F401  (here, since the loop must not import)
+                from ..processes import preload  # noqa: F401  (here, since the loop must not import)
             if self._spec["prepare"] and self._spec["prepare"]["words"]:
-                from .prepare import Preparer
+                from ..prepare.preparer import Preparer
 
                 self._preparer = Preparer(self._crew, site, self._payloads.get(protocol.PREPARE))
         except NodeError as error:
@@ -220,7 +222,7 @@ class Agent:
             self._site = site
             self._crew.begin()
             if self._spec["preload"] and not errors:
-                from .preload import Preloader
+                from ..processes.preload import Preloader
 
                 self._preloader = Preloader(self._crew, self._spec, site.python, ranks.node_environment(site))
 

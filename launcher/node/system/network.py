@@ -12,9 +12,9 @@ import threading
 import time
 from typing import Collection
 
-from .loop import Loop
+from ..wire.loop import Loop
+from ..wire.protocol import Message
 from .procs import libc
-from .protocol import Message
 
 PROBE_TIMEOUT = 5.0
 _BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")

@@ -14,8 +14,8 @@ import signal
 import sys
 import time
 
-from . import procs, strays
-from .home import NodeError, node_dir
+from ..system import procs, strays
+from ..system.private_dir import NodeError, node_dir
 
 STUCK_AGENT = 4.0  # how long an agent may outlive its link
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -25,7 +25,7 @@ def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("launch-agent: this Python is too old")
     if lost := os.environ.get(strays.SWEEP):
-        from .protocol import MARKER
+        from ..wire.protocol import MARKER
 
         if strays.sweep_after(lost):
             os.write(1, MARKER)

@@ -11,7 +11,8 @@ import sys
 import time
 from typing import Any
 
-from . import descriptors, procs, shim
+from ..system import procs
+from . import descriptors, shim
 from .seeds import Seeds
 
 

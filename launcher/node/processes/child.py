@@ -11,10 +11,11 @@ import signal
 import socket
 from typing import Callable
 
-from . import forensics, procs, responder
+from ..rank import responder
+from ..system import forensics, procs
+from ..wire.outbox import Post
+from ..wire.protocol import STDERR, STDOUT, VALUE, Message
 from .command import Command
-from .post import Post
-from .protocol import STDERR, STDOUT, VALUE, Message
 
 _F_SETPIPE_SZ = 1031
 _PIPE_SIZE = 1 << 18

@@ -8,10 +8,10 @@ import os
 import socket
 from typing import Callable
 
+from ..wire.protocol import PRELOAD, Message
 from .child import Child
 from .command import Command, memory_file, python_command
-from .crew import Crew
-from .protocol import PRELOAD, Message
+from .supervisor import Crew
 
 
 class Preloader:

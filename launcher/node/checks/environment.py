@@ -8,10 +8,10 @@ import re
 import resource
 from typing import Callable
 
-from . import strays
-from .home import NodeError, anonymous_file
-from .programs import which
-from .protocol import Message
+from ..system import strays
+from ..system.private_dir import NodeError, anonymous_file
+from ..system.programs import which
+from ..wire.protocol import Message
 
 RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"

@@ -11,7 +11,7 @@ import os
 import time
 
 from . import procs
-from .home import NodeError, node_dir
+from .private_dir import NodeError, node_dir
 
 VARIABLE = "LAUNCH_AGENT_ID"
 SWEEP = "LAUNCH_SWEEP"  # in a guardian's environment: only clear up after that agent

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .home import anonymous_file
+from .private_dir import anonymous_file
 
 
 def which(program: str, env: dict[str, str]) -> str:

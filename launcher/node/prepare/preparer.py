@@ -8,17 +8,17 @@ import re
 import time
 from typing import Callable
 
-from . import forensics
-from .child import Child
-from .command import Command, python_command
-from .crew import Crew
-from .digests import digest
+from ..checks.survey import Site
+from ..processes.child import Child
+from ..processes.command import Command, python_command
+from ..processes.supervisor import Crew
+from ..system import forensics
+from ..system.digests import digest
+from ..system.private_dir import NodeError, node_dir
+from ..system.programs import which
+from ..wire.protocol import PREPARE, Message
 from .fingerprint import fingerprint
 from .folder import Folder, describe, refresh
-from .home import NodeError, node_dir
-from .programs import which
-from .protocol import PREPARE, Message
-from .survey import Site
 
 _ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
 

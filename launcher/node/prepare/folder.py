@@ -16,9 +16,9 @@ import threading
 import time
 from typing import Callable
 
-from .home import NodeError, write_whole
-from .procs import boot_id
-from .protocol import Message
+from ..system.private_dir import NodeError, write_whole
+from ..system.procs import boot_id
+from ..wire.protocol import Message
 
 MARKER_VERSION = 1
 LEASE = 15.0  # a claim that no lock vouches for is dead after this long untouched

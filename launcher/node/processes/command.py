@@ -6,9 +6,10 @@ import os
 import signal
 from typing import Sequence
 
-from . import descriptors, procs
-from .home import anonymous_file
-from .location import ENTRY
+from ..location import ENTRY
+from ..rank import descriptors
+from ..system import procs
+from ..system.private_dir import anonymous_file
 
 # What the agent catches, or Python and nohup ignore.
 _OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]

@@ -8,13 +8,14 @@ import socket
 import sys
 from typing import Callable
 
-from . import environment, forensics, network, programs
-from .digests import digest, file_digest
+from ..system import forensics, network, programs
+from ..system.digests import digest, file_digest
+from ..system.private_dir import NodeError, node_dir
+from ..system.procs import boot_id
+from ..system.upkeep import Upkeep
+from ..wire.protocol import Message
+from . import environment
 from .gpus import Gpus
-from .home import NodeError, node_dir
-from .procs import boot_id
-from .protocol import Message
-from .upkeep import Upkeep
 
 _FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
 _FILES_BESIDE = 32

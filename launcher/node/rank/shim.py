@@ -9,9 +9,9 @@ import _thread
 import os
 import sys
 
+from ..location import NODE_FOLDER
 from . import descriptors, responder
 from .crashes import Crashes
-from .location import NODE_FOLDER
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The process that serves the controller on a node, and its guardian."""

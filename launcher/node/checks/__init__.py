@@ -1,0 +1,1 @@
+"""What a node has to offer a job."""

@@ -1,0 +1,1 @@
+"""Doing preprocessing once, in a folder that jobs and machines may share."""

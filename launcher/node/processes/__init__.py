@@ -1,0 +1,1 @@
+"""Starting, watching and ending a node's processes."""

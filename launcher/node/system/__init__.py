@@ -1,0 +1,1 @@
+"""What Linux and the node's disk can tell and do."""
