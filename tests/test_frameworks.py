@@ -17,14 +17,16 @@ def assert_distributed(job):
 
 @pytest.mark.parametrize(("command", "name"), [("deepspeed", "deepspeed"), ("run", "trainer"), ("torchrun", "compile")])
 def test_over_ssh(hosts, command, name):
-    assert_distributed(hosts(2).launch(command, "--hosts", "node[1-2]:2", ROOT / f"tests/frameworks/with_{name}.py"))
+    assert_distributed(
+        hosts(2).launch(command, "--hosts", "node[1-2]:2", ROOT / f"tests/support/frameworks/with_{name}.py")
+    )
 
 
 def test_lightning_under_slurm(hosts):
     lab = hosts(2, slurm=True)
-    script = ROOT / "tests/frameworks/with_lightning.py"
+    script = ROOT / "tests/support/frameworks/with_lightning.py"
     assert_distributed(lab.launch("sbatch", "--nnodes", 2, "--gpus-per-node", 2, "--wait", script))
 
 
 def test_lightning_over_ssh(hosts):
-    assert_distributed(hosts(2).launch("--hosts", "node[1-2]:2", ROOT / "tests/frameworks/with_lightning.py"))
+    assert_distributed(hosts(2).launch("--hosts", "node[1-2]:2", ROOT / "tests/support/frameworks/with_lightning.py"))

@@ -11,7 +11,7 @@ from harness import BIN, ROOT
 from launcher.diagnosis import cause, rules
 from launcher.diagnosis.logs import judge
 
-CASES = json.loads((ROOT / "tests/data/failures.json").read_text())["cases"]
+CASES = json.loads((ROOT / "tests/diagnosis/failures.json").read_text())["cases"]
 # Their logs show no cause: only measuring, or the other ranks' stacks, can.
 UNDECIDABLE = {"shm-sigbus-silent": "sigbus", "mmap-file-sigbus": "sigbus", "uneven-batches": "collective-timeout"}
 GRAPH_BREAK = "".join(
@@ -237,7 +237,7 @@ def test_files_stdin_reports_and_the_last_run(here):
 
 
 def test_a_report_of_format_1_opens_and_others_are_refused(here):
-    stored = (ROOT / "tests/data/report-1.json").read_text()
+    stored = (ROOT / "tests/released/report-1.json").read_text()
     assert json.loads(here.command("explain", "--json", here.write("r", stored)).out) == json.loads(stored)["verdict"]
     assert (
         "newer"

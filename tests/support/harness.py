@@ -15,7 +15,7 @@ import textwrap
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 LAUNCH = str(BIN / "launch")
 EXAMPLES = ROOT / "examples"
@@ -293,7 +293,7 @@ class Cluster(Place):
             (self / name).mkdir()
         for host in hosts:
             folders = (self / name for name in ("backing", "nfs", "frozen"))
-            self.spawn(sys.executable, ROOT / "tests/freezing_fs.py", *folders, host=host)
+            self.spawn(sys.executable, ROOT / "tests/support/freezing_fs.py", *folders, host=host)
             wait_until(lambda host=host: str(self / "nfs") in proc(self.init(host), "mounts"), "the mount")
         return self / "frozen"
 
