@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from launcher import LaunchError
 from launcher.config.hosts import hostfile, selection
-from launcher.text import ranges
 
 
 def slots(text):
@@ -146,17 +145,6 @@ def test_any_text_gives_safe_hosts_or_a_clear_error(text):
     else:
         assert len({host.label for host in found}) == len(found) > 0
         assert not any(host.name.startswith("-") or " " in host.name or host.slots == 0 for host in found)
-
-
-@given(st.lists(st.from_regex(r"(node|r[12]n)[0-9]{0,3}(-ib)?", fullmatch=True), unique=True))
-def test_folding_loses_no_name(names):
-    assert sorted(ranges.expand(ranges.fold(names, most=1000))) == sorted(names)
-
-
-def test_folding_reads_well():
-    assert (
-        ranges.fold([*(f"node{n}" for n in range(1, 32)), "gpu09", "gpu10", "login"]) == "node[1-31],gpu[09-10],login"
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Ranks' output, in a pipe and on a terminal."""
 
-import os
 import re
 import subprocess
 import threading
@@ -15,8 +14,6 @@ from terminal import Terminal
 
 from launcher.console.lines import Lines
 from launcher.console.sink import Worker
-from launcher.results import Result
-from launcher.runs import store
 
 BARS = """
     from tqdm import tqdm
@@ -220,14 +217,6 @@ def test_ps_stacks_and_stop(hosts):
     killed.signal(9)
     lab.assert_clean()
     assert lab.command("ps").out == ""
-
-
-@pytest.mark.parametrize("count", [3, store.KEEP + 3])
-def test_old_reports_are_pruned(tmp_path, monkeypatch, count):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    for number in range(count):
-        os.utime(store.store(Result(f"run{number}")), (number, number))
-    assert set(os.listdir(tmp_path / "launch/runs")) == {f"run{number}" for number in range(count)[-store.KEEP :]}
 
 
 def test_waiting_lines_join_and_keep_their_order():

@@ -1,9 +1,8 @@
-"""The state machine and the frame decoder, under seeded chance."""
+"""The state machine, under seeded chance."""
 
 import math
 import random
 from collections import deque
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -201,29 +200,3 @@ def test_a_lease_never_ends_later_than_we_think(beats, offset, drift):
     assert (
         truth - beats[0][1] - 0.002 * (received - 1e7) - 1e-6 <= lease.until(received) <= truth + 1e-6 + abs(drift) * 60
     )
-
-
-FRAMES = st.lists(st.tuples(st.integers(1, 6), st.integers(-3, 99999), st.binary(max_size=40)), max_size=8)
-
-
-def drain(decoder):
-    return list(iter(decoder.next, None))
-
-
-@given(FRAMES, st.lists(st.integers(0, 400)))
-def test_frames_survive_any_split(frames, cuts):
-    data = b"".join(protocol.header(kind, rank, len(body)) + body for kind, rank, body in frames)
-    decoder, found, edges = protocol.Decoder(), [], [0, *sorted(cuts), 999]
-    for start, end in pairwise(edges):
-        decoder.feed(data[start:end])
-        found += drain(decoder)
-    assert found == frames
-
-
-@pytest.mark.parametrize(
-    "body",
-    [b"", b"[]", b'{"type": []}', b'{"type": "spec"}', b'{"type": "signal", "number": "9"}', b"[" * 99999, b"\xff"],
-)
-def test_a_malformed_message_is_a_protocol_error(body):
-    with pytest.raises(protocol.ProtocolError):
-        protocol.decode(body, protocol.TO_AGENT)

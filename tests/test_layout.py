@@ -1,0 +1,85 @@
+"""What may import what."""
+
+import ast
+import graphlib
+import sys
+
+import pytest
+from harness import ROOT
+
+
+def test_starting_a_job_loads_nothing_slow(here):
+    here.write("t.py", "")
+    job = here.spawn(sys.executable, "-X", "importtime", "-m", "launcher", "t.py").ends()
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in job.err.splitlines()}
+    assert "launcher" in loaded
+    assert not loaded & {"torch", "typer", "rich", "fabric", "paramiko", "filelock", "cloudpickle", "asyncio"}
+
+
+PACKAGE = ROOT / "launcher"
+# Each may import only from those after it.
+LAYERS = (
+    "__main__ __init__ cli api once runtime slurm links console control config diagnosis runs text"
+    " options events results errors node"
+)
+NODE_LAYERS = "entry agent prepare checks processes rank system wire location __init__"
+# JobFailed holds a Result, and reading a report raises LaunchError. This import is for mypy alone.
+ONLY_A_TYPE = ("errors", "results")
+
+
+def name_of(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+
+
+MODULES = {name_of(path): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(module):
+    """Name our modules that one imports, also inside functions."""
+    for found in ast.walk(MODULES[module]):
+        if isinstance(found, ast.ImportFrom) and found.level:
+            source = [*module.split(".")[: -found.level], *filter(None, [found.module])]
+            for alias in found.names:
+                choices = ([*source, alias.name], source, [*source, "__init__"])
+                target = next(name for name in map(".".join, choices) if name in MODULES)
+                if (module, target) != ONLY_A_TYPE and alias.name != "__version__":
+                    yield target
+
+
+def test_no_imports_form_a_circle():
+    order = graphlib.TopologicalSorter({module: set(imports_of(module)) for module in MODULES}).static_order()
+    assert set(order) == set(MODULES)
+
+
+@pytest.mark.parametrize(("inside", "layers"), [("", LAYERS), ("node.", NODE_LAYERS)], ids=["launcher", "node"])
+def test_imports_run_down_the_layers(inside, layers):
+    def depth(module):
+        return layers.split().index(module.removeprefix(inside).partition(".")[0])
+
+    pairs = [(module, target) for module in MODULES if module.startswith(inside) for target in imports_of(module)]
+    assert len(pairs) > 50
+    assert [(module, target) for module, target in pairs if depth(target) < depth(module)] == []
+
+
+def test_the_root_holds_only_what_users_import():
+    names = {path.stem for path in PACKAGE.glob("*.py")}
+    assert names == {"__init__", "__main__", "api", "errors", "events", "once", "options", "results"}
+
+
+def test_a_node_needs_only_the_standard_library():
+    used = set()
+    for module in (name for name in MODULES if name.startswith("node.")):
+        assert all(target.startswith("node.") for target in imports_of(module)), module
+        for found in ast.walk(MODULES[module]):
+            if isinstance(found, ast.Import):
+                used.update(alias.name for alias in found.names)
+            elif isinstance(found, ast.ImportFrom) and not found.level:
+                used.add(found.module)
+    assert {name.partition(".")[0] for name in used} <= sys.stdlib_module_names
+
+
+def test_the_tests_mirror_the_source():
+    def folders(top):
+        return {path.parent.name for path in top.glob("*/*.py")}
+
+    assert folders(ROOT / "tests") == folders(PACKAGE) | {"support", "released"}
