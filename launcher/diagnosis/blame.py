@@ -126,8 +126,8 @@ def of_kind(kind: str, what: str, evidence: Iterable[str], measured: bool) -> Ca
 
 
 def _located(cause: Cause, stack: Stack) -> Cause:
-    site = place(stack.frames)
-    return cause._replace(at=site and str(site), traceback=stacks.as_traceback(stack) or None)
+    frame = place(stack.frames)
+    return cause._replace(at=frame and str(frame), traceback=stacks.as_traceback(stack) or None)
 
 
 def _verdict(

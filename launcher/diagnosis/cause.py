@@ -99,16 +99,16 @@ def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         return Cause("python-exception", "raised an exception", measured=True, traceback=evidence["exception"])
     if number:
         return from_signal(number, returncode, stderr, evidence, host)
-    what, leaving = f"exited with status {returncode}", _exact(evidence["exit_site"])
+    what, leaving = f"exited with status {returncode}", _exact(evidence["exit_traceback"])
     if leaving and len(leaving.links) > 1:  # it caught an exception, and left from the handler
         caught = leaving._replace(links=leaving.links[:-1])
         if caught.root().short_name not in ("ArgumentError", "SystemExit"):
-            return from_chain(caught, evidence["exit_site"], hints, evidence, host)
+            return from_chain(caught, evidence["exit_traceback"], hints, evidence, host)
     if evidence["lines_after"] < 3 and (cause := from_output(stderr, hints, evidence, host, at_once=bool(leaving))):
         return cause._replace(measured=cause.measured and not evidence["shimmed"])
     last = [line.strip() for line in (stdout if evidence["lines_after"] else stderr) if line.strip()][-3:]
-    site = leaving and tracebacks.place(leaving.links[-1].frames)
-    cause = Cause("exit-code", what, measured=True, at=str(site) if site else None)
+    own_frame = leaving and tracebacks.place(leaving.links[-1].frames)
+    cause = Cause("exit-code", what, measured=True, at=str(own_frame) if own_frame else None)
     return cause._replace(evidence=tuple(f"it last printed: {shorten(line)}" for line in last[-1:]))
 
 
@@ -143,11 +143,11 @@ def from_chain(
     root = chain.root()
     outward = chain.links[chain.links.index(root) :]
     frames = [frame for link in reversed(outward) for frame in link.frames]
-    site = tracebacks.place(frames)
+    own_frame = tracebacks.place(frames)
     root.name = "ImportError" if root.name == "runpy._Error" else root.name  # from python -m
     said = shorten(f"{root.short_name}: {root.message}" if root.message else root.short_name)
     cause = Cause("python-exception", f"raised {root.short_name}", shorten(root.message), measured=True)
-    cause = cause._replace(at=site and str(site), traceback=text.strip("\n"))
+    cause = cause._replace(at=own_frame and str(own_frame), traceback=text.strip("\n"))
     if "once_per_machine: " not in root.message and (died := _CHILD_DIED.search("\n".join(root.lines[:3]))):
         number = signal_named(died[1] or died[2] or died[3])
         if number in _BY_SIGNAL:
@@ -184,8 +184,8 @@ def from_signal(number: int, returncode: int, lines: list[str], evidence: Eviden
     stack = stacks.parse(dump, thread="Current thread")
     stack = stack._replace(frames=tuple(frame for frame in stack.frames if not frame.is_shims))
     # With any other signal, a dump is that of a child that crashed earlier.
-    if number in _BY_SIGNAL and number != signal.SIGKILL and (site := tracebacks.place(stack.frames)):
-        cause = cause._replace(at=str(site), traceback=stacks.as_traceback(stack))
+    if number in _BY_SIGNAL and number != signal.SIGKILL and (own_frame := tracebacks.place(stack.frames)):
+        cause = cause._replace(at=str(own_frame), traceback=stacks.as_traceback(stack))
     return _explain_signal(cause, number, lines, evidence, host)
 
 

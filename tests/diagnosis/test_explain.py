@@ -108,7 +108,7 @@ def test_every_known_failure_in_every_shape_of_log(shape):
 )
 def test_a_live_rank_with_that_output(case):
     def diagnose(returncode, text):
-        empty = dict.fromkeys(("exception", "exit_site", "record", "crash", "stdout"), "")
+        empty = dict.fromkeys(("exception", "exit_traceback", "record", "crash", "stdout"), "")
         return cause.diagnose(returncode, {**empty, "stderr": text, "lines_after": 0, "shimmed": False}, "node1")
 
     if case["culprit_stderr"] and case["exit"] != -15:

@@ -14,8 +14,8 @@ def evidence(error=""):
         f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n' if error else ""
     )
     return {
-        "exception": text, "exit_site": "", "crash": "", "record": "", "stderr": text, "stdout": "", "lines_after": 0,
-        "shimmed": True, "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
+        "exception": text, "exit_traceback": "", "crash": "", "record": "", "stderr": text, "stdout": "",
+        "lines_after": 0, "shimmed": True, "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
     }  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def exited(rank, returncode, stopped=False, raised=False):
 
 def routine_answer(question):
     """Return a healthy agent's answer to a question that has only one."""
-    routes = [{"address": address, "own": "10.0.0.2", "peer": address} for address in question.get("addresses", ())]
+    routes = [{"address": address, "own": "10.0.0.2", "remote": address} for address in question.get("addresses", ())]
     return {
         "listen": {
             "type": "listening",

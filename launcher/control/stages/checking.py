@@ -82,6 +82,6 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
         return None
     for node in others:
         node.own_addr = reached[node][best]["own"] if apart else ""
-        if apart and not reached[node][best]["peer"].startswith("127."):
-            master.own_addr = reached[node][best]["peer"]
+        if apart and not reached[node][best]["remote"].startswith("127."):
+            master.own_addr = reached[node][best]["remote"]
     return best, port

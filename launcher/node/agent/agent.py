@@ -10,17 +10,17 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ..checks.survey import Site
+from ..checks.survey import Survey
 from ..processes.child import Child
 from ..processes.command import Command, memory_file
-from ..processes.stacks import Look
-from ..processes.supervisor import Crew
+from ..processes.stacks import StackRequest
+from ..processes.supervisor import Supervisor
 from ..system import forensics, network, procs, strays
 from ..system.private_dir import NodeError
 from ..wire import protocol
 from ..wire.channel import Channel
 from ..wire.loop import Loop
-from ..wire.outbox import Post
+from ..wire.outbox import Outbox
 from ..wire.protocol import Message, ProtocolError
 from . import ranks
 
@@ -48,20 +48,24 @@ def serve(link: tuple[int, int], agent_id: str) -> None:
     loop.run_until(lambda: not channel.backed_up, timeout=0.5)
 
 
-def _dial_back(door: Message) -> int:
+def _dial_back(listener: Message) -> int:
     """Under srun, reach the controller by the address that srun itself uses."""
     from ..wire.handshake import Refused, dial
 
     problems = []
-    for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), door["host"])):
+    for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), listener["host"])):
         for tries_left in reversed(range(10)):
             try:
-                return dial(host, door["port"], door["token"], {"name": os.environ.get("SLURMD_NODENAME")}).detach()
+                return dial(
+                    host, listener["port"], listener["token"], {"name": os.environ.get("SLURMD_NODENAME")}
+                ).detach()
             except (OSError, Refused, ProtocolError) as error:
-                if not (tries_left and isinstance(error, (ConnectionResetError, BrokenPipeError))):  # a crowded door
+                if not (tries_left and isinstance(error, (ConnectionResetError, BrokenPipeError))):  # a crowded port
                     problems.append(f"{host}: {error}")
                     break
-    print(f"launch-agent: cannot reach the launcher on port {door['port']} ({'; '.join(problems)})", file=sys.stderr)
+    print(
+        f"launch-agent: cannot reach the launcher on port {listener['port']} ({'; '.join(problems)})", file=sys.stderr
+    )
     os._exit(1)
 
 
@@ -69,13 +73,13 @@ class Agent:
     def __init__(self, loop: Loop, channel: Channel, agent_id: str) -> None:
         self.finished = False
         self._loop, self._channel, self._id = loop, channel, agent_id
-        self._post = Post(loop, channel)
-        self._crew = Crew(self._post)
+        self._outbox = Outbox(loop, channel)
+        self._supervisor = Supervisor(self._outbox)
         self._spec: Message = {}
-        self._site: Site | None = None
+        self._survey: Survey | None = None
         self._preparer: Preparer | None = None
         self._preloader: Preloader | None = None
-        self._beacon: network.Beacon | None = None
+        self._master_port: network.MasterPort | None = None
         self._payloads: dict[int, int] = {}
         self._payload_due = 0  # bytes
         self._lease = 0.0  # until when its processes may live, unless it is paused
@@ -95,10 +99,10 @@ class Agent:
         loop.every(forensics.SAMPLE_PERIOD, self._tick)
 
     def _tick(self) -> None:
-        if self._crew.children:
+        if self._supervisor.children:
             forensics.gauges.sample()
         silent = self._loop.now - self._channel.heard > self._patience
-        if not self._paused and (silent or (self._crew.children and self._loop.now > self._lease)):
+        if not self._paused and (silent or (self._supervisor.children and self._loop.now > self._lease)):
             self._leave("it lost touch with the launcher")
 
     def _on_own_error(self, error: Exception) -> None:
@@ -109,15 +113,15 @@ class Agent:
             self._faulty = True
             limit = self._spec.get("grace", 0) + procs.KILL_PATIENCE
             self._loop.later(protocol.ORPHAN_GRACE if self._leaving else limit, self._finish)
-            self._post.send("fault", traceback="".join(traceback.format_exception(None, error, error.__traceback__)))
+            self._outbox.send("fault", traceback="".join(traceback.format_exception(None, error, error.__traceback__)))
 
     def _finish(self) -> None:
         self.finished = True
 
     def _told_to_stop(self, number: int) -> None:
         if number == signal.SIGTERM and self._spec.get("scheduled"):
-            self._crew.already_told = True
-            self._post.send("signalled", number=number)
+            self._supervisor.already_told = True
+            self._outbox.send("signalled", number=number)
         else:
             self._leave(
                 "its guardian died" if number == signal.SIGHUP else f"its agent got {signal.Signals(number).name}"
@@ -128,8 +132,8 @@ class Agent:
             return
         self._leaving = True
         if reason:
-            self._post.send("leaving", reason=reason)
-        self._post.grant(1 << 60)  # nobody will read it, and a rank must not block on its way out
+            self._outbox.send("leaving", reason=reason)
+        self._outbox.grant(1 << 60)  # nobody will read it, and a rank must not block on its way out
 
         def finish(_: object) -> None:
             if self._preparer:
@@ -140,8 +144,8 @@ class Agent:
 
         if self._preparer:
             self._preparer.cancel()
-        if self._site:
-            self._crew.stop(finish, protocol.ORPHAN_GRACE)
+        if self._survey:
+            self._supervisor.stop(finish, protocol.ORPHAN_GRACE)
         else:
             finish(None)
 
@@ -165,7 +169,7 @@ class Agent:
             fields = {key: message[key] for key in protocol.TO_AGENT[name]}
             if not all(protocol.is_word(fields[key]) for key in _WORDS if key in fields):
                 raise ProtocolError(f"a malformed {name!r} message")
-            if not (self._site or name in _ALWAYS) or (
+            if not (self._survey or name in _ALWAYS) or (
                 name in ("mark", "look", "prepare", "verify") and not self._preparer
             ):
                 raise ProtocolError(f"{name!r} out of turn")
@@ -174,57 +178,57 @@ class Agent:
     def _begin(self, spec: Message) -> None:
         """Beats start at once, since a function's payload may take long to follow."""
         self._spec, self._payload_due, self._patience = spec, spec["payload_bytes"], spec["node_timeout"]
-        self._post.grant(spec["window"])
-        self._post.send("hello", agent_id=self._id)
+        self._outbox.grant(spec["window"])
+        self._outbox.send("hello", agent_id=self._id)
         self._beat()
         self._loop.every(spec["beat"], self._beat)
         self._survey_when_briefed()
 
     def _beat(self) -> None:
-        self._post.beat(self._paused, self._crew.expects_output())
+        self._outbox.beat(self._paused, self._supervisor.expects_output())
 
     def _survey_when_briefed(self) -> None:
         if not self._payload_due:
             patience = float("inf") if self._spec["setup"] else _FOR_THE_CHECKS
-            self._loop.background_within(patience, self._survey, self._surveyed)
+            self._loop.background_within(patience, self._take_survey, self._surveyed)
 
     def _show_setup(self, text: bytes) -> None:
-        while self._post.room <= 0:
+        while self._outbox.room <= 0:
             time.sleep(0.05)
         sent = threading.Event()
-        self._loop.post(lambda: self._post.output(protocol.STDERR, protocol.SETUP, text))
+        self._loop.post(lambda: self._outbox.output(protocol.STDERR, protocol.SETUP, text))
         self._loop.post(sent.set)
         sent.wait()
 
-    def _survey(self) -> Site | NodeError:
+    def _take_survey(self) -> Survey | NodeError:
         try:
             if count := strays.sweep_after_the_dead():
-                self._post.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
-            site = Site(self._spec, self._id, self._show_setup)
+                self._outbox.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
+            survey = Survey(self._spec, self._id, self._show_setup)
             if self._spec["preload"]:
                 from ..processes import preload  # noqa: F401  (here, since the loop must not import)
             if self._spec["prepare"] and self._spec["prepare"]["words"]:
                 from ..prepare.preparer import Preparer
 
-                self._preparer = Preparer(self._crew, site, self._payloads.get(protocol.PREPARE))
+                self._preparer = Preparer(self._supervisor, survey, self._payloads.get(protocol.PREPARE))
         except NodeError as error:
             return error
         except OSError as error:
             return NodeError(f"cannot be checked: {error}")
-        return site
+        return survey
 
-    def _surveyed(self, site: Site | NodeError | None) -> None:
+    def _surveyed(self, survey: Survey | NodeError | None) -> None:
         fix = "Look for a hung file system or GPU driver on it."
-        site = site or NodeError(f"its checks did not finish within {_FOR_THE_CHECKS:.0f} s", fix)
-        facts, errors = (None, [site]) if isinstance(site, NodeError) else (site.facts, site.trouble)
-        self._post.send("ready", facts=facts, trouble=[{"cause": e.cause, "fix": e.fix} for e in errors])
-        if isinstance(site, Site) and not self._leaving:
-            self._site = site
-            self._crew.begin()
+        survey = survey or NodeError(f"its checks did not finish within {_FOR_THE_CHECKS:.0f} s", fix)
+        facts, errors = (None, [survey]) if isinstance(survey, NodeError) else (survey.facts, survey.trouble)
+        self._outbox.send("ready", facts=facts, trouble=[{"cause": e.cause, "fix": e.fix} for e in errors])
+        if isinstance(survey, Survey) and not self._leaving:
+            self._survey = survey
+            self._supervisor.begin()
             if self._spec["preload"] and not errors:
                 from ..processes.preload import Preloader
 
-                self._preloader = Preloader(self._crew, self._spec, site.python, ranks.node_environment(site))
+                self._preloader = Preloader(self._supervisor, self._spec, survey.python, ranks.node_environment(survey))
 
     def _on_beat(self, until: float) -> None:
         left = until - time.monotonic()
@@ -234,60 +238,66 @@ class Agent:
 
     def _on_pause(self) -> None:
         self._paused = True
-        self._post.send("pause")
+        self._outbox.send("pause")
 
     def _on_bye(self) -> None:
         self._leave("")
 
     def _on_credit(self, bytes: int) -> None:
-        self._post.grant(bytes)
+        self._outbox.grant(bytes)
 
     def _on_dump(self, number: int, ending: bool) -> None:
-        children = [child for child in self._crew.running() if child.pid]
-        env = self._site.env if self._site else {}
-        Look(self._loop, children, env, ending, lambda found: self._post.send("stacks", number=number, ranks=found))
+        children = [child for child in self._supervisor.running() if child.pid]
+        env = self._survey.env if self._survey else {}
+        StackRequest(
+            self._loop, children, env, ending, lambda found: self._outbox.send("stacks", number=number, ranks=found)
+        )
 
     def _on_signal(self, number: int) -> None:
         def relay() -> None:
             # `scancel --full` signals every process, so the ranks have had it if this agent has.
             if not (self._spec["scheduled"] and self._loop.now - self._signalled_at.get(number, -9) < 1):
-                for child in self._crew.running():
+                for child in self._supervisor.running():
                     if child.rank >= 0:
                         child.signal(number)
 
         self._loop.later(0.5 if self._spec["scheduled"] else 0, relay)
 
     def _on_listen(self, port: int, avoid: list[int]) -> None:
-        assert self._site
-        self._close_beacon()
+        assert self._survey
+        self._release_master_port()
         try:
-            self._beacon = network.Beacon(self._loop, port, avoid)
+            self._master_port = network.MasterPort(self._loop, port, avoid)
         except (OSError, OverflowError) as error:
             reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
-            self._post.send("listening", port=port, addresses=[], nonce="", error=reason.lower())
+            self._outbox.send("listening", port=port, addresses=[], nonce="", error=reason.lower())
             return
-        addresses = network.candidates(self._site.own_addresses)
-        self._post.send("listening", port=self._beacon.port, addresses=addresses, nonce=self._beacon.nonce, error="")
+        addresses = network.candidates(self._survey.own_addresses)
+        self._outbox.send(
+            "listening", port=self._master_port.port, addresses=addresses, nonce=self._master_port.nonce, error=""
+        )
 
-    def _close_beacon(self) -> None:
-        if self._beacon:
-            self._beacon.close()
-            self._beacon = None
+    def _release_master_port(self) -> None:
+        if self._master_port:
+            self._master_port.close()
+            self._master_port = None
 
     def _on_probe(self, addresses: list[str], port: int, nonce: str) -> None:
         self._loop.background(
-            lambda: network.probe(addresses[:17], port, nonce), lambda found: self._post.send("probed", **found)
+            lambda: network.probe(addresses[:17], port, nonce), lambda found: self._outbox.send("probed", **found)
         )
 
     def _on_mark(self, nonce: str, index: int) -> None:
         preparer = self._preparer
         assert preparer
-        self._loop.background(lambda: preparer.leave_nonce(nonce, index), lambda _: self._post.send("marked"))
+        self._loop.background(lambda: preparer.leave_nonce(nonce, index), lambda _: self._outbox.send("marked"))
 
     def _on_look(self, nonce: str) -> None:
         preparer = self._preparer
         assert preparer
-        self._loop.background(lambda: preparer.first_nonce(nonce), lambda first: self._post.send("looked", first=first))
+        self._loop.background(
+            lambda: preparer.first_nonce(nonce), lambda first: self._outbox.send("looked", first=first)
+        )
 
     def _on_prepare(self, run_id: str, accept: list[str]) -> None:
         assert self._preparer
@@ -298,30 +308,30 @@ class Agent:
         self._preparer.verify(token)
 
     def _on_start(self, **layout: object) -> None:
-        assert self._site
-        if self._crew.children:
+        assert self._survey
+        if self._supervisor.children:
             raise ProtocolError("'start' out of turn")
-        self._close_beacon()
+        self._release_master_port()
         forensics.gauges.reset()
         starts = []
-        for local in range(self._site.ranks):
-            error_file = os.path.join(self._site.upkeep.scratch, f"error-{layout['attempt']}-{local}.json")
-            command = ranks.command(self._site, layout, local, error_file)
+        for local in range(self._survey.ranks):
+            error_file = os.path.join(self._survey.upkeep.scratch, f"error-{layout['attempt']}-{local}.json")
+            command = ranks.command(self._survey, layout, local, error_file)
             rank, stdin = int(command.env["RANK"]), None
             if rank == self._spec["debug_rank"]:
                 stdin, self._stdin = os.pipe()
-                self._post.send("fed")
+                self._outbox.send("fed")
             shimmed, grace = self._spec["mode"] != "program", self._spec["grace"]
-            child = Child(self._post, rank, shimmed=shimmed, grace=grace, payload=self._payloads.get(0), stdin=stdin)
+            child = Child(self._outbox, rank, shimmed=shimmed, grace=grace, payload=self._payloads.get(0), stdin=stdin)
             child.error_file = error_file
-            self._crew.children.append(child)
+            self._supervisor.children.append(child)
             starts.append((child, command))
         self._loop.background(self._restore, lambda trouble: self._spawn(starts, trouble))
 
     def _restore(self) -> NodeError | None:
-        assert self._site
+        assert self._survey
         try:
-            self._site.upkeep.restore()
+            self._survey.upkeep.restore()
         except OSError as error:
             return NodeError(f"cannot put back its agent's code: {error}", "Free some space, or set LAUNCH_NODE_DIR.")
         except NodeError as error:
@@ -339,22 +349,22 @@ class Agent:
             fix = "Check its free memory and the limit on processes (`ulimit -u`), or start fewer ranks."
             trouble = NodeError(f"cannot start a rank: {error.strerror}", fix)
         if trouble:
-            self._post.send("unable", cause=trouble.cause, fix=trouble.fix)
+            self._outbox.send("unable", cause=trouble.cause, fix=trouble.fix)
 
     def _on_stop(self, grace: float, signal: int, term_if_handled: bool) -> None:
         if self._preparer:
             self._preparer.cancel()
 
         def idle(survivors: list[int]) -> None:
-            self._post.send("idle", survivors=survivors)
+            self._outbox.send("idle", survivors=survivors)
 
-        if not self._site:
+        if not self._survey:
             idle([])
-        elif self._spec["scheduled"] and grace > 1 and self._crew.running() and not self._crew.already_told:
+        elif self._spec["scheduled"] and grace > 1 and self._supervisor.running() and not self._supervisor.already_told:
             # Slurm's own SIGTERM may still be on its way, and a rank must not get two.
-            self._loop.later(0.5, lambda: self._crew.stop(idle, grace - 0.5, signal, term_if_handled))
+            self._loop.later(0.5, lambda: self._supervisor.stop(idle, grace - 0.5, signal, term_if_handled))
         else:
-            self._crew.stop(idle, grace, signal, term_if_handled)
+            self._supervisor.stop(idle, grace, signal, term_if_handled)
 
     def _feed(self, data: bytes) -> None:
         """Pass the launcher's stdin to the debugged rank, one piece at a time. An empty piece is its end."""
@@ -372,4 +382,4 @@ class Agent:
             except OSError:
                 return False
 
-        self._loop.background(write, lambda taken: self._post.send("fed") if taken else None)
+        self._loop.background(write, lambda taken: self._outbox.send("fed") if taken else None)

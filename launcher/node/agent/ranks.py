@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import re
 
-from ..checks.survey import Site
+from ..checks.survey import Survey
 from ..processes.command import Command, python_command
 from ..system import network
 from ..wire.protocol import Message
 
 
-def node_environment(site: Site) -> dict[str, str]:
+def node_environment(survey: Survey) -> dict[str, str]:
     """Return what all ranks of the node have in common. Libraries read these when they are imported."""
-    env = dict(site.env)
+    env = dict(survey.env)
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if site.spec["mode"] == "program":
+    if survey.spec["mode"] == "program":
         env.setdefault("PYTHONUNBUFFERED", "1")
-    if site.spec["bind"] == "cores":
-        env["OMP_NUM_THREADS"] = str(len(site.cpus[0]))
-    elif site.ranks > 1 and site.spec["limit_threads"]:
+    if survey.spec["bind"] == "cores":
+        env["OMP_NUM_THREADS"] = str(len(survey.cpus[0]))
+    elif survey.ranks > 1 and survey.spec["limit_threads"]:
         env.setdefault("OMP_NUM_THREADS", "1")
     return env
 
 
-def command(site: Site, layout: Message, local: int, error_file: str) -> Command:
-    spec, rank = site.spec, layout["first_rank"] + local
-    env = node_environment(site)
+def command(survey: Survey, layout: Message, local: int, error_file: str) -> Command:
+    spec, rank = survey.spec, layout["first_rank"] + local
+    env = node_environment(survey)
     variables = (
         (("RANK", "ROLE_RANK"), rank),
         (("WORLD_SIZE", "ROLE_WORLD_SIZE"), layout["world"]),
         (("LOCAL_RANK",), local),
-        (("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), site.ranks),
+        (("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), survey.ranks),
         (("GROUP_RANK", "NODE_RANK", "CROSS_RANK"), layout["node_rank"]),
         (("GROUP_WORLD_SIZE", "CROSS_SIZE"), layout["nodes"]),
         (("ROLE_NAME",), spec["role"]),
@@ -45,13 +45,13 @@ def command(site: Site, layout: Message, local: int, error_file: str) -> Command
     )
     env.update({name: str(value) for names, value in variables for name in names})
     # Gloo advertises the first address of the host's name, and falls back on loopback.
-    if layout["own_addr"] and all(map(network.is_loopback, site.own_addresses[:1])):
+    if layout["own_addr"] and all(map(network.is_loopback, survey.own_addresses[:1])):
         interface = network.interfaces().get(layout["own_addr"])
         if interface:
             env.setdefault("GLOO_SOCKET_IFNAME", interface)
     if spec["virtual_local_rank"]:
         env.update(
-            LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=site.devices[local] if local < len(site.devices) else str(local)
+            LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=survey.devices[local] if local < len(survey.devices) else str(local)
         )
     args = spec["args"]
     if spec["fill_local_rank"]:
@@ -59,5 +59,5 @@ def command(site: Site, layout: Message, local: int, error_file: str) -> Command
     if spec["local_rank_arg"]:
         args = [f"--local_rank={local}", *args]
     program = spec["mode"] == "program"
-    argv = [spec["target"]] if program else python_command(site.python, "shim", spec["mode"], spec["target"])
-    return Command(argv, env, args, site.cpus[local] if site.cpus else ())
+    argv = [spec["target"]] if program else python_command(survey.python, "shim", spec["mode"], spec["target"])
+    return Command(argv, env, args, survey.cpus[local] if survey.cpus else ())

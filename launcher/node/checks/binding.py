@@ -27,15 +27,17 @@ def plan(mode: str, ranks: int, gpu_nodes: list[int], cores: list[int], allowed:
     listed = {int(path.rpartition("node")[2]): path for path in glob.glob(SYSFS + "/node/node[0-9]*")}
     nodes = {node: allowed.intersection(cpu_list(read_text(path + "/cpulist"))) for node, path in listed.items()}
     nodes = {node: cpus for node, cpus in sorted(nodes.items()) if cpus} or {0: allowed}
-    homes = gpu_nodes[:ranks] if len(gpu_nodes) >= ranks else [[*nodes][r * len(nodes) // ranks] for r in range(ranks)]
+    numa_nodes = (
+        gpu_nodes[:ranks] if len(gpu_nodes) >= ranks else [[*nodes][r * len(nodes) // ranks] for r in range(ranks)]
+    )
     result = []
-    for rank, home in enumerate(homes):
-        cpus, place = nodes.get(home, allowed), homes[:rank].count(home)
+    for rank, numa_node in enumerate(numa_nodes):
+        cpus, place = nodes.get(numa_node, allowed), numa_nodes[:rank].count(numa_node)
         if mode == "socket":
             sockets = _groups(allowed, "topology/physical_package_id")
             cpus = {cpu for socket in sockets if cpus.intersection(socket) for cpu in socket}
         elif mode == "exclusive":
-            cpus = set(_share(_groups(cpus, "topology/thread_siblings_list"), place, homes.count(home)))
+            cpus = set(_share(_groups(cpus, "topology/thread_siblings_list"), place, numa_nodes.count(numa_node)))
         elif mode == "core-complex":
             caches = _groups(cpus, "cache/index3/shared_cpu_list")
             cpus = set(caches[place % len(caches)])

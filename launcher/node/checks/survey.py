@@ -31,7 +31,7 @@ for folder in filter(os.path.isdir, reversed(sys.path)):
 """
 
 
-class Site:
+class Survey:
     """Building one may block, and raises NodeError for what rules out every other check."""
 
     def __init__(self, spec: Message, agent_id: str, show: Callable[[bytes], object]) -> None:

@@ -8,10 +8,10 @@ import re
 import time
 from typing import Callable
 
-from ..checks.survey import Site
+from ..checks.survey import Survey
 from ..processes.child import Child
 from ..processes.command import Command, python_command
-from ..processes.supervisor import Crew
+from ..processes.supervisor import Supervisor
 from ..system import forensics
 from ..system.digests import digest
 from ..system.private_dir import NodeError, node_dir
@@ -24,10 +24,10 @@ _ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
 
 
 class Preparer:
-    def __init__(self, crew: Crew, site: Site, payload: int | None) -> None:
-        self._crew, self._post, self._site, self._payload = crew, crew.post, site, payload
-        self._task: Message = site.spec["prepare"]
-        own = digest(site.spec["cwd"], self._task["words"])
+    def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
+        self._supervisor, self._outbox, self._survey, self._payload = supervisor, supervisor.outbox, survey, payload
+        self._task: Message = survey.spec["prepare"]
+        own = digest(survey.spec["cwd"], self._task["words"])
         self.output = os.path.abspath(self._task["dir"]) if self._task["dir"] else node_dir("prepare", own)
         self._state = os.path.join(self.output, ".launch")
         self._shared = self._state if self._task["dir"] else "."
@@ -36,10 +36,10 @@ class Preparer:
         self._fingerprint = self._token = ""
         self._cancelled = False
         self.command = self._command()
-        site.env["LAUNCH_PREPARE_DIR"] = self.output
+        survey.env["LAUNCH_PREPARE_DIR"] = self.output
 
     def _command(self) -> list[str]:
-        python, words = self._site.python, self._task["words"]
+        python, words = self._survey.python, self._task["words"]
         if self._payload is not None:
             return python_command(python, "shim", "function", "")
         if re.fullmatch("python3?", words[0]):
@@ -49,7 +49,7 @@ class Preparer:
             if not words or words[0].startswith("-"):
                 return [python, "-u", *words]
         elif not words[0].endswith(".py"):
-            if not which(words[0], self._site.env):
+            if not which(words[0], self._survey.env):
                 fix = "It runs without a shell. One in the working folder needs ./ and execute permission."
                 raise NodeError(f"no such --prepare program: {words[0]}", fix)
             return list(words)
@@ -95,7 +95,7 @@ class Preparer:
         def guarded() -> str | NodeError:
             try:
                 self._remove_nonce()
-                self._site.upkeep.restore()
+                self._survey.upkeep.restore()
                 return work()
             except OSError as error:
                 cause = f"cannot use {error.filename or self._state}: {error.strerror}"
@@ -105,14 +105,16 @@ class Preparer:
 
         def done(result: str | NodeError) -> None:
             if isinstance(result, NodeError):
-                self._post.send("prepared", token="", skipped=False, trouble={"cause": result.cause, "fix": result.fix})
+                self._outbox.send(
+                    "prepared", token="", skipped=False, trouble={"cause": result.cause, "fix": result.fix}
+                )
             elif result:
                 self._token = result
-                self._post.send("prepared", token=result, skipped=skipped, trouble=None)
+                self._outbox.send("prepared", token=result, skipped=skipped, trouble=None)
             elif not self._cancelled:
                 self._run()
 
-        self._post.loop.background(guarded, done)
+        self._outbox.loop.background(guarded, done)
 
     def _decide(self, owner: str, accept: list[str]) -> str:
         if self._folder and self._token:
@@ -121,7 +123,7 @@ class Preparer:
             self._folder.release()  # /tmp was cleaned
         task = self._task
         self._fingerprint = fingerprint(task["words"], task["inputs"], self.output)
-        folder = self._folder = Folder(self._state, owner, self._post.note)
+        folder = self._folder = Folder(self._state, owner, self._outbox.note)
         before = folder.marker()
         finished = before and before.get("fingerprint") == self._fingerprint and not task["force"]
         if before and finished and not os.access(self._state, os.W_OK):
@@ -145,17 +147,19 @@ class Preparer:
 
     def _run(self) -> None:
         assert self._folder
-        shimmed = self.command[:4] == python_command(self._site.python, "shim")
-        grace = self._site.spec["grace"]
-        child = Child(self._post, PREPARE, shimmed=shimmed, grace=grace, payload=self._payload, on_exit=self._ran)
+        shimmed = self.command[:4] == python_command(self._survey.python, "shim")
+        grace = self._survey.spec["grace"]
+        child = Child(self._outbox, PREPARE, shimmed=shimmed, grace=grace, payload=self._payload, on_exit=self._ran)
         forensics.gauges.reset()
-        self._crew.children.append(child)
+        self._supervisor.children.append(child)
         # The worker holds the lock too, so that it stays taken for as long as the worker lives.
-        child.spawn(Command(self.command, dict(self._site.env), inherit=(self._folder.lock_fd,)))
+        child.spawn(Command(self.command, dict(self._survey.env), inherit=(self._folder.lock_fd,)))
 
     def _ran(self, child: Child) -> None:
         if child.returncode == 0 and not child.stopped:
-            self._post.loop.post(lambda: self._crew.stop(lambda _: self._step(self._finish, skipped=False), grace=0))
+            self._outbox.loop.post(
+                lambda: self._supervisor.stop(lambda _: self._step(self._finish, skipped=False), grace=0)
+            )
 
     def _finish(self) -> str:
         assert self._folder
@@ -165,7 +169,7 @@ class Preparer:
         return token
 
     def _await_marker(self, token: str) -> str:
-        folder, began = Folder(self._state, "", self._post.note), time.monotonic()
+        folder, began = Folder(self._state, "", self._outbox.note), time.monotonic()
         while (folder.marker() or {}).get("token") != token:
             if time.monotonic() > began + _ATTRIBUTE_CACHE:
                 cause = f"the finished work in {self.output} did not show here within {_ATTRIBUTE_CACHE:.0f} s"

@@ -13,7 +13,7 @@ from typing import Callable
 
 from ..rank import responder
 from ..system import forensics, procs
-from ..wire.outbox import Post
+from ..wire.outbox import Outbox
 from ..wire.protocol import STDERR, STDOUT, VALUE, Message
 from .command import Command
 
@@ -33,7 +33,7 @@ class Child:
     """One that has raised is killed unless it exits within `grace`."""
 
     def __init__(
-        self, post: Post, rank: int, *, shimmed: bool, grace: float = 0, payload: int | None = None,
+        self, outbox: Outbox, rank: int, *, shimmed: bool, grace: float = 0, payload: int | None = None,
         stdin: int | None = None, on_exit: Callable[[Child], object] = lambda _: None,
     ) -> None:  # fmt: skip
         self.rank, self.shimmed = rank, shimmed
@@ -46,11 +46,11 @@ class Child:
         self.stack = b""  # the responder's last whole answer
         self.dumped = b""  # what has come since: part of the next, or faulthandler's
         self.error_file = ""
-        self._post, self._loop, self._on_exit = post, post.loop, on_exit
+        self._outbox, self._loop, self._on_exit = outbox, outbox.loop, on_exit
         self._debugged = stdin is not None
         self._tails = dict.fromkeys(_TAILS, b"")
         self._evidence: Message = {
-            "exception": "", "exit_site": "", "crash": "", "record": "", "lines_after": 0, "shimmed": shimmed,
+            "exception": "", "exit_traceback": "", "crash": "", "record": "", "lines_after": 0, "shimmed": shimmed,
             "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
         }  # fmt: skip
         self._report = self._crash_line = b""
@@ -95,7 +95,7 @@ class Child:
         """Tell whether the script is over, so that only its hooks, threads and exit handlers still run."""
         if self._report_fd in self._readers:
             self._read(self._report_fd)
-        return bool(self._evidence["exception"] or self._evidence["exit_site"]) and not self._debugged
+        return bool(self._evidence["exception"] or self._evidence["exit_traceback"]) and not self._debugged
 
     def cut_short(self) -> None:
         self._cut_short = True
@@ -124,7 +124,7 @@ class Child:
             if self.rank >= -1:
                 how = {"stopped": self.stopped, "cut_short": self._cut_short and returncode == -signal.SIGKILL}
                 found = evidence and {**evidence, "record": record or ""}
-                self._post.send("exited", rank=self.rank, returncode=returncode, evidence=found, **how)
+                self._outbox.send("exited", rank=self.rank, returncode=returncode, evidence=found, **how)
             self.reported = True
             self._on_exit(self)
 
@@ -186,10 +186,10 @@ class Child:
                 self._loop.watch(fd, pump)
 
         def pump() -> None:
-            if self._post.room <= 0:
+            if self._outbox.room <= 0:
                 self._loop.watch(fd)
-                self._post.when_room(resume)
-            elif 0 < self._read(fd, self._post.room) < 32768:
+                self._outbox.when_room(resume)
+            elif 0 < self._read(fd, self._outbox.room) < 32768:
                 # Unbuffered Python writes a line in two calls. Let them pile up rather than wake for each.
                 self._loop.watch(fd)
                 self._loop.later(0.004, resume)
@@ -199,9 +199,9 @@ class Child:
 
     def _forward(self, kind: int, data: bytes) -> None:
         # Steps that still wait in stdout came before this, and must not look like progress after an error.
-        if kind == STDERR and self._stdout_fd in self._readers and self._post.room > 0:
+        if kind == STDERR and self._stdout_fd in self._readers and self._outbox.room > 0:
             self._read(self._stdout_fd)
-        self._post.output(kind, self.rank, data)
+        self._outbox.output(kind, self.rank, data)
         if kind in _TAILS:
             self._tails[kind] = (self._tails[kind] + data[-_TAILS[kind] :])[-_TAILS[kind] :]
             since = self._evidence["lines_after"] + data[-4096:].count(b"\n")
@@ -272,7 +272,7 @@ class Child:
             self.pid = int(detail)
             self._acknowledge()
             return
-        self._evidence.update({"exception" if kind == "raise" else "exit_site": text, "torch": detail})
+        self._evidence.update({"exception" if kind == "raise" else "exit_traceback": text, "torch": detail})
         if re.search(_MAY_BE_SIGBUS, text) and "Bus error" not in self._evidence["crash"] and self.returncode is None:
             self._measure(self._acknowledge, held=False)
         else:
@@ -283,7 +283,7 @@ class Child:
         if self._evidence["exception"] and not (self.stopped or self._debugged) and self.returncode is None:
             self.raised = True
             self._drain()
-            self._post.send("raised", rank=self.rank, evidence=self._gather())
+            self._outbox.send("raised", rank=self.rank, evidence=self._gather())
             self._loop.later(max(self._grace, 1), self.cut_short)  # even with no grace, it prints its traceback
         if self._report_fd in self._readers:
             with contextlib.suppress(OSError):

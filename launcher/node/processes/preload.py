@@ -11,21 +11,23 @@ from typing import Callable
 from ..wire.protocol import PRELOAD, Message
 from .child import Child
 from .command import Command, memory_file, python_command
-from .supervisor import Crew
+from .supervisor import Supervisor
 
 
 class Preloader:
-    def __init__(self, crew: Crew, spec: Message, python: str, env: dict[str, str]) -> None:
-        self._crew = crew
+    def __init__(self, supervisor: Supervisor, spec: Message, python: str, env: dict[str, str]) -> None:
+        self._supervisor = supervisor
         self._usable: bool | None = None
         self._waiting: list[tuple[Child, Command]] = []
         self._control, theirs = socket.socketpair()
         with theirs:
             argv = python_command(python, "zygote", str(theirs.fileno()), spec["mode"], spec["target"])
-            zygote = Child(crew.post, PRELOAD, shimmed=False, on_exit=lambda _: self._give_up("its process died"))
+            zygote = Child(
+                supervisor.outbox, PRELOAD, shimmed=False, on_exit=lambda _: self._give_up("its process died")
+            )
             zygote.spawn(Command(argv + spec["preload"], env, inherit=(theirs.fileno(),)))
-        crew.keep(zygote)
-        crew.post.loop.watch(self._control.fileno(), self._hear)
+        supervisor.keep(zygote)
+        supervisor.outbox.loop.watch(self._control.fileno(), self._hear)
 
     def start(self, child: Child, command: Command) -> None:
         self._waiting.append((child, command))
@@ -37,7 +39,7 @@ class Preloader:
             objection = self._control.recv(4096)
         except OSError:
             objection = b""
-        self._crew.post.loop.watch(self._control.fileno())
+        self._supervisor.outbox.loop.watch(self._control.fileno())
         if objection == b"\0":
             self._usable = True
             self._serve()
@@ -47,7 +49,9 @@ class Preloader:
     def _give_up(self, reason: str) -> None:
         if self._usable is not False:
             self._usable = False
-            self._crew.post.note(f"--preload is off, and ranks start as fresh interpreters: {reason}", warning=True)
+            self._supervisor.outbox.note(
+                f"--preload is off, and ranks start as fresh interpreters: {reason}", warning=True
+            )
             self._serve()
 
     def _serve(self) -> None:

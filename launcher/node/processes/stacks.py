@@ -24,7 +24,7 @@ _PATIENCE = 2.0  # for each of the three
 _PAUSE = 0.02
 
 
-class Look:
+class StackRequest:
     """Calls `done` with an entry for each child. `ending` says that they are about to be stopped."""
 
     def __init__(

@@ -7,34 +7,34 @@ import signal
 from typing import Callable
 
 from ..system import procs
-from ..wire.outbox import Post
+from ..wire.outbox import Outbox
 from .child import Child
 
 _LEFTOVER_GRACE = 2.0  # for what a rank leaves behind, such as a logger's uploader
 
 
-class Crew:
-    def __init__(self, post: Post) -> None:
-        self.post = post
+class Supervisor:
+    def __init__(self, outbox: Outbox) -> None:
+        self.outbox = outbox
         self.children: list[Child] = []
         self.already_told = False  # the scheduler has sent SIGTERM to every process itself
-        self._loop = post.loop
+        self._loop = outbox.loop
         self._kept: list[Child] = []
-        self._spared: set[int] = set()
+        self._skipped: set[int] = set()
         self._when_clear: list[Callable[[list[int]], object]] = []
         self._kill_at = self._tidy_until = 0.0
         self._swept = False
 
     def begin(self) -> None:
         """Take over all reaping. What `--setup` left running stays until the agent ends."""
-        self._spared = set(procs.offspring())
+        self._skipped = set(procs.offspring())
         self._loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
         self._reap()
 
     def keep(self, child: Child) -> None:
         """Let a helper live through stops."""
         self._kept.append(child)
-        self._spared.add(child.pid)
+        self._skipped.add(child.pid)
 
     def running(self) -> list[Child]:
         return [child for child in self.children if child.returncode is None]
@@ -82,7 +82,7 @@ class Crew:
                 return
             if not pid:
                 return
-            self._spared.discard(pid)
+            self._skipped.discard(pid)
             for child in (*self.children, *self._kept):
                 if child.pid == pid and child.returncode is None:
                     child.ended(procs.returncode(status), usage.ru_maxrss * 1024)
@@ -91,7 +91,7 @@ class Crew:
         self._reap()
         now = self._loop.now
         if not self.running() or now >= self._kill_at:
-            everyone = procs.offspring(self._spared)
+            everyone = procs.offspring(self._skipped)
             left = [pid for pid in everyone if not procs.tidies_up(pid)]
             if left or not self._swept:
                 self._tidy_until = now + procs.TIDY_PATIENCE

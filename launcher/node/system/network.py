@@ -72,7 +72,7 @@ def bind(port: int) -> socket.socket:
     return socket.create_server(("", port), backlog=4096)
 
 
-class Beacon:
+class MasterPort:
     """Holds the master port until the ranks start, and answers probes with a nonce."""
 
     def __init__(self, loop: Loop, port: int, avoid: Collection[int]) -> None:
@@ -121,7 +121,7 @@ def probe(addresses: list[str], port: int, nonce: str) -> Message:
     def attempt(address: str) -> None:
         try:
             with socket.create_connection((address, port), PROBE_TIMEOUT) as connection:
-                ends = {"own": connection.getsockname()[0], "peer": connection.getpeername()[0]}
+                ends = {"own": connection.getsockname()[0], "remote": connection.getpeername()[0]}
                 right = connection.recv(64) == nonce.encode()
             results.put({"address": address, **ends} if right else "another program answered")
         except (OSError, UnicodeError, OverflowError) as error:

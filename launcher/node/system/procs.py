@@ -79,11 +79,11 @@ def open_files(pid: int) -> list[str]:
         return []
 
 
-def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
-    """List all that is below `root`, less the trees of `spare`."""
+def descendants(root: int, skip: Collection[int] = ()) -> list[int]:
+    """List all that is below `root`, less the trees of `skip`."""
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
-        if name.isdigit() and int(name) not in spare and (fields := stat_fields(name)):
+        if name.isdigit() and int(name) not in skip and (fields := stat_fields(name)):
             children.setdefault(int(fields[1]), []).append(int(name))
     found = children.pop(root, [])
     for pid in found:
@@ -91,13 +91,13 @@ def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
     return found
 
 
-def offspring(spare: Collection[int] = ()) -> list[int]:
+def offspring(skip: Collection[int] = ()) -> list[int]:
     """List this process's descendants, without reading all of /proc where it has none."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return []
-    return descendants(os.getpid(), spare)
+    return descendants(os.getpid(), skip)
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -23,14 +23,14 @@ class Channel:
         self.noise = b""  # the end of what came before the marker
         self.awaiting_marker = await_marker
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
-        self._outbox: deque[memoryview] = deque()
+        self._unsent: deque[memoryview] = deque()
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         loop.watch(read_fd, self._read)
 
     @property
     def backed_up(self) -> bool:
-        return bool(self._outbox)
+        return bool(self._unsent)
 
     def send(self, message: Message) -> None:
         self.write(encode(message))
@@ -41,17 +41,17 @@ class Channel:
     def write(self, *pieces: bytes | memoryview) -> None:
         if self.closed:
             return
-        was_idle = not self._outbox
-        self._outbox.extend(memoryview(piece) for piece in pieces if piece)
+        was_idle = not self._unsent
+        self._unsent.extend(memoryview(piece) for piece in pieces if piece)
         if was_idle:
             self._flush()
-            if self._outbox:
+            if self._unsent:
                 self._watch_writes(self._resume)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._outbox.clear()
+            self._unsent.clear()
             for fd in {self._read_fd, self._write_fd}:
                 self._loop.discard(fd)
 
@@ -60,22 +60,22 @@ class Channel:
 
     def _resume(self) -> None:
         self._flush()
-        if not self._outbox:
+        if not self._unsent:
             self._watch_writes(None)
 
     def _flush(self) -> None:
-        while self._outbox:
+        while self._unsent:
             try:
-                count = os.writev(self._write_fd, [self._outbox[i] for i in range(min(len(self._outbox), 32))])
+                count = os.writev(self._write_fd, [self._unsent[i] for i in range(min(len(self._unsent), 32))])
             except BlockingIOError:
                 return
             except OSError:
-                self._outbox.clear()  # the read side reports the end, after what is still to be read
+                self._unsent.clear()  # the read side reports the end, after what is still to be read
                 return
-            while self._outbox and count >= len(self._outbox[0]):
-                count -= len(self._outbox.popleft())
+            while self._unsent and count >= len(self._unsent[0]):
+                count -= len(self._unsent.popleft())
             if count:
-                self._outbox[0] = self._outbox[0][count:]
+                self._unsent[0] = self._unsent[0][count:]
 
     def _read(self) -> None:
         try:

@@ -11,7 +11,7 @@ from .protocol import VERSION, Decoder, Message, ProtocolError, decode, encode
 
 LIMIT = 4096  # the largest frame that a stranger may send
 FROM_CALLER = {"knock": {"version": int, "nonce": str}, "join": {"proof": str, "claim": str}}
-_FROM_DOOR = {"challenge": {"nonce": str}, "welcome": {"proof": str}, "refused": {"reason": str}}
+_FROM_LISTENER = {"challenge": {"nonce": str}, "welcome": {"proof": str}, "refused": {"reason": str}}
 
 
 class Refused(Exception):
@@ -53,7 +53,7 @@ def _receive(connection: socket.socket, expected: str) -> Message:
         if not byte:
             raise ConnectionResetError("it closed the connection")
         decoder.feed(byte)
-    message = decode(frame[2], _FROM_DOOR)
+    message = decode(frame[2], _FROM_LISTENER)
     if message["type"] == "refused":
         raise Refused(message["reason"])
     if message["type"] != expected:

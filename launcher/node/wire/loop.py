@@ -26,7 +26,7 @@ class Loop:
     """Callbacks on descriptors and timers, all run by the thread that calls `turn`.
 
     `now` leaves out time in which this process did not run, so a suspended or starved process does not wake to
-    find that all its peers have timed out.
+    find that all its links have timed out.
     """
 
     def __init__(self) -> None:

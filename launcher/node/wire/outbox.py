@@ -13,7 +13,7 @@ from .channel import Channel
 from .loop import Loop
 
 
-class Post:
+class Outbox:
     def __init__(self, loop: Loop, channel: Channel) -> None:
         self.loop = loop
         self._channel = channel

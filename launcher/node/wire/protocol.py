@@ -30,8 +30,8 @@ _FACTS = {
     "open_files": int, "locked_memory": (int, None), "infiniband": bool,
 }  # fmt: skip
 _EVIDENCE = {
-    "exception": str, "exit_site": str, "crash": str, "record": str, "stderr": str, "stdout": str, "lines_after": int,
-    "shimmed": bool, "torch": str, "shm": ({"size": int, "free": int, "when": str}, None),
+    "exception": str, "exit_traceback": str, "crash": str, "record": str, "stderr": str, "stdout": str,
+    "lines_after": int, "shimmed": bool, "torch": str, "shm": ({"size": int, "free": int, "when": str}, None),
     "files": [{"path": str, "state": str, "mapped": int, "size": int}],
     "oom": ({"counter": str, "limit": int}, None), "peak": int,
 }  # fmt: skip
@@ -54,7 +54,7 @@ FROM_AGENT: dict[str, Any] = {
     "hello": {"agent_id": str}, "unable": _TROUBLE, "fault": {"traceback": str},
     "ready": {"facts": (_FACTS, None), "trouble": [_TROUBLE]},
     "listening": {"port": int, "addresses": [str], "nonce": str, "error": str},
-    "probed": {"reached": [{"address": str, "own": str, "peer": str}], "error": str},
+    "probed": {"reached": [{"address": str, "own": str, "remote": str}], "error": str},
     "note": {"text": str, "warning": bool},
     "prepared": {"token": str, "skipped": bool, "trouble": (_TROUBLE, None)},
     "raised": {"rank": int, "evidence": _EVIDENCE},
