@@ -25,7 +25,7 @@ from .roster import Node, Roster
 from .stages import checking
 from .stages.attempt import Attempt
 from .stages.preparing import Preparation
-from .stages.stopping import FENCE, Clearing
+from .stages.stopping import FENCE, Stopping
 
 _HARDWARE = ("gpu-hardware", "gpu-driver")
 
@@ -38,7 +38,7 @@ class Machine:
         self.stage = "connect"
         self.stage_began = 0.0
         self.result: Result | None = None
-        self.clearing = Clearing(self.exchange, job)
+        self.stopping = Stopping(self.exchange, job)
         self._preparation = Preparation(self.exchange, job, run_id)
         self._attempt: Attempt | None = None
         self._history: list[Verdict] = []
@@ -113,7 +113,7 @@ class Machine:
 
     def kill(self) -> None:
         """Give up on the grace period."""
-        self.clearing.hurry = True
+        self.stopping.hurry = True
         self.request_stop(StopRequest(signal.SIGINT))
 
     def abort(self, traceback: str, host: str | None = None) -> None:
@@ -124,9 +124,9 @@ class Machine:
 
     def _wind_up(self, verdict: Verdict) -> Step[Result]:
         if self.stage == "prepare":
-            yield from self.clearing.clear(self._preparation.tally)
+            yield from self.stopping.end_all(self._preparation.outcomes)
         elif self._attempt and self._attempt.running:
-            yield from self.clearing.clear(self._attempt.tally)
+            yield from self.stopping.end_all(self._attempt.outcomes)
         return self._conclude(verdict)
 
     def relay(self, number: int) -> None:
@@ -149,12 +149,12 @@ class Machine:
         except Failed as failure:
             verdict = failure.verdict
             if self.stage == "prepare":
-                yield from self.clearing.clear(self._preparation.tally)
-                if self._preparation.tally.failures:
-                    verdict = self._preparation.tally.verdict("prepare")  # now with its exit status
+                yield from self.stopping.end_all(self._preparation.outcomes)
+                if self._preparation.outcomes.failures:
+                    verdict = self._preparation.outcomes.verdict("prepare")  # now with its exit status
         except Stopped:
             if self.stage == "prepare":
-                yield from self.clearing.clear(self._preparation.tally, as_asked=True)
+                yield from self.stopping.end_all(self._preparation.outcomes, as_asked=True)
             verdict = self._interrupted()
         return self._conclude(verdict)
 
@@ -165,7 +165,7 @@ class Machine:
         return Result(self._run_id, exit_code, len(self._history) + 1, verdict, self._history, ranks)
 
     def _with_remarks(self, verdict: Verdict) -> Verdict:
-        remarks, self.clearing.remarks = self.clearing.remarks, []
+        remarks, self.stopping.remarks = self.stopping.remarks, []
         return dataclasses.replace(verdict, evidence=[*verdict.evidence, *remarks])
 
     def _assemble(self) -> Step[tuple[str, int]]:
@@ -214,7 +214,7 @@ class Machine:
         exchange, job, nodes = self.exchange, self._job, self.roster.active
         self._enter("train", nodes)
         attempt = self._attempt = Attempt(exchange, job)
-        world = len(attempt.tally.fates)
+        world = len(attempt.outcomes.each)
         self._ports = [*self._ports[-100:], port]
         exchange.say(f"starting {plural(world, 'rank')} on {fold(node.label for node in nodes)} (run {self._run_id})")
         for place, node in enumerate(nodes):
@@ -229,7 +229,7 @@ class Machine:
         except Stopped:
             verdict = yield from self._stop_as_asked(attempt)
         else:
-            yield from self.clearing.clear(attempt.tally)
+            yield from self.stopping.end_all(attempt.outcomes)
             verdict = attempt.verdict()
         if verdict and exchange.stop and self._plan.scheduled and attempt.told_from_outside(verdict):
             verdict = self._interrupted()
@@ -240,31 +240,31 @@ class Machine:
         return verdict
 
     def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
-        stop, job, clearing = self.exchange.stop, self._job, self.clearing
+        stop, job, stopping = self.exchange.stop, self._job, self.stopping
         assert stop
         if stop.warning:
             seconds = min(
-                job.requeue_before - min(job.requeue_before / 4, 20), clearing.grace() if stop.origin else math.inf
+                job.requeue_before - min(job.requeue_before / 4, 20), stopping.grace() if stop.origin else math.inf
             )
             self.exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
             self.relay(job.requeue_signal)
             yield from attempt.await_checkpoints(seconds)
             last_moment = min(job.requeue_before / 8, 2) if self.exchange.stop is stop else math.inf
-            yield from clearing.clear(attempt.tally, at_most=last_moment)
+            yield from stopping.end_all(attempt.outcomes, at_most=last_moment)
             return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
-        if stop.signal != signal.SIGPIPE and not clearing.hurry:
+        if stop.signal != signal.SIGPIPE and not stopping.hurry:
             again = ". Ctrl-C again kills them." if stop.signal == signal.SIGINT else ""
-            self.exchange.say(f"stopping; ranks have {show_duration(clearing.grace())} to exit{again}")
-        came_first = list(attempt.tally.own_errors)
-        yield from clearing.clear(attempt.tally, as_asked=True)
-        failed_by_itself = any(fate.cause and fate.returncode for fate in came_first)
+            self.exchange.say(f"stopping; ranks have {show_duration(stopping.grace())} to exit{again}")
+        came_first = list(attempt.outcomes.own_errors)
+        yield from stopping.end_all(attempt.outcomes, as_asked=True)
+        failed_by_itself = any(outcome.cause and outcome.returncode for outcome in came_first)
         return attempt.verdict() if failed_by_itself else self._interrupted()
 
     def _may_restart(self) -> Step[bool]:
         if len(self._history) >= self._job.max_restarts or self.exchange.stop:
             return False
         with contextlib.suppress(Stopped):
-            yield from self.clearing.outwait_survivors()
+            yield from self.stopping.outwait_survivors()
         return not self.exchange.stop and self.roster.can_do_without(self.roster.troubled())
 
     def _restart(self, verdict: Verdict) -> Step[None]:
@@ -281,7 +281,7 @@ class Machine:
             for node in roster.active:
                 node.prepared = False
         self.stage = "check"
-        yield from self.clearing.outwait_lost_hosts()
+        yield from self.stopping.outwait_lost_hosts()
 
     def _interrupted(self) -> Verdict:
         stop = self.exchange.stop

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 
-from ..diagnosis.outcome import Fate
+from ..diagnosis.outcome import Outcome
 from ..node.wire.protocol import Message
 from ..results import Verdict
 from ..text.ranges import fold, fold_numbers
@@ -15,64 +15,64 @@ from .exchange import Exchange
 WORTH_A_WORD = 3.0  # a wait that is longer than this is explained
 
 
-class Tally:
+class Outcomes:
     """An exception is evidence, but only an exit status is a failure: the script may yet save and exit with 0.
 
     The diagnosis is imported at the first exception, so that a healthy job never waits for it.
     """
 
-    def __init__(self, fates: list[Fate]) -> None:
-        self.fates = fates
+    def __init__(self, each: list[Outcome]) -> None:
+        self.each = each
         self.exited = 0
-        self.silent = len(fates)  # those that have neither raised nor exited
+        self.silent = len(each)  # those that have neither raised nor exited
         self.failures = 0
         # When we heard of each, in order.
-        self.errors: dict[Fate, float] = {}
-        self.own_errors: dict[Fate, float] = {}
-        self.timeouts: dict[Fate, float] = {}
-        self.finishing: dict[Fate, float] = {}  # those that have raised, and not yet exited
+        self.errors: dict[Outcome, float] = {}
+        self.own_errors: dict[Outcome, float] = {}
+        self.timeouts: dict[Outcome, float] = {}
+        self.finishing: dict[Outcome, float] = {}  # those that have raised, and not yet exited
         self._explained = False
         self._order = 0
         self._shared: dict[str, str] = {}
 
-    def record(self, fate: Fate, message: Message, now: float) -> None:
-        if fate.returncode is not None:
+    def record(self, outcome: Outcome, message: Message, now: float) -> None:
+        if outcome.returncode is not None:
             return
-        if not fate.order:
+        if not outcome.order:
             self._order += 1
             self.silent -= 1
-            fate.order = self._order
+            outcome.order = self._order
         if message["type"] == "raised":
-            fate.raised = True
-            self.finishing[fate] = now
+            outcome.raised = True
+            self.finishing[outcome] = now
         else:
             self.exited += 1
-            fate.returncode, fate.stopped = message["returncode"], message["stopped"]
-            fate.cut_short = message["cut_short"]
-            self.finishing.pop(fate, None)
-        if message["evidence"] and not fate.cause:
-            self._diagnose(fate, message["evidence"], now)
-        if fate.returncode == 0:
-            fate.cause = None
+            outcome.returncode, outcome.stopped = message["returncode"], message["stopped"]
+            outcome.cut_short = message["cut_short"]
+            self.finishing.pop(outcome, None)
+        if message["evidence"] and not outcome.cause:
+            self._diagnose(outcome, message["evidence"], now)
+        if outcome.returncode == 0:
+            outcome.cause = None
             for heard in (self.errors, self.own_errors, self.timeouts):
-                heard.pop(fate, None)
-        elif fate.returncode and fate.cause:
+                heard.pop(outcome, None)
+        elif outcome.returncode and outcome.cause:
             self.failures += 1
 
-    def _diagnose(self, fate: Fate, evidence: Message, now: float) -> None:
+    def _diagnose(self, outcome: Outcome, evidence: Message, now: float) -> None:
         from ..diagnosis import cause, rules
 
-        found = cause.diagnose(fate.returncode, evidence, fate.host)
-        if fate.rank < 0 or len(self.fates) == 1:  # it has no peer to be a victim of
+        found = cause.diagnose(outcome.returncode, evidence, outcome.host)
+        if outcome.rank < 0 or len(self.each) == 1:  # it has no peer to be a victim of
             found = found._replace(blame=rules.OWN)
         if found.traceback:  # ten thousand ranks mostly have the same one
             found = found._replace(traceback=self._shared.setdefault(found.traceback, found.traceback))
-        fate.cause = found
-        self.errors[fate] = now
+        outcome.cause = found
+        self.errors[outcome] = now
         if found.blame == rules.OWN:
-            self.own_errors[fate] = now
+            self.own_errors[outcome] = now
         elif found.blame == rules.TIMED_OUT:
-            self.timeouts[fate] = now
+            self.timeouts[outcome] = now
 
     def explain_wait(self, exchange: Exchange, grace: float) -> float:
         """Say once that a process which raised is still at work. Return when to call again."""
@@ -87,23 +87,23 @@ class Tally:
         return math.inf
 
     def name_running(self, hosts: Collection[str]) -> str:
-        return _name([fate for fate in self.fates if fate.returncode is None and fate.host in hosts])
+        return _name([outcome for outcome in self.each if outcome.returncode is None and outcome.host in hosts])
 
     def name_cut_short(self) -> str:
-        return _name([fate for fate in self.fates if fate.cut_short])
+        return _name([outcome for outcome in self.each if outcome.cut_short])
 
     def verdict(self, stage: str, dumps: Mapping[int, Message] | None = None, silence: float | None = None) -> Verdict:
         from ..diagnosis import blame, stacks
 
         seen = {rank: stacks.from_dump(dump) for rank, dump in (dumps or {}).items()}
         if silence is not None and not self.errors:
-            return blame.hang(self.fates, seen, silence)
-        return blame.failure(self.fates, stage, seen)
+            return blame.hang(self.each, seen, silence)
+        return blame.failure(self.each, stage, seen)
 
 
-def _name(fates: Collection[Fate]) -> str:
-    if not fates:
+def _name(outcomes: Collection[Outcome]) -> str:
+    if not outcomes:
         return ""
-    ranks = [fate.rank for fate in fates if fate.rank >= 0]
+    ranks = [outcome.rank for outcome in outcomes if outcome.rank >= 0]
     who = f"rank{'s' if ranks[1:] else ''} {fold_numbers(ranks)}" if ranks else "preprocessing"
-    return f"{who} on {fold(dict.fromkeys(fate.host for fate in fates))}"
+    return f"{who} on {fold(dict.fromkeys(outcome.host for outcome in outcomes))}"

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .cause import Cause
 
 
-class Fate:
+class Outcome:
     """`order` is when the controller heard of its end: hosts' clocks are never compared."""
 
     __slots__ = ("cause", "cut_short", "host", "order", "raised", "rank", "returncode", "stopped")

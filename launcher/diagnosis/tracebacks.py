@@ -74,7 +74,7 @@ class Chain(NamedTuple):
     def is_noise(self) -> bool:
         first = self.links[0]
         tidying = bool(first.frames) and first.frames[0].function == "_run_finalizers"
-        return self.ignored or tidying or (self.span[0] == self.span[1] and first.message.isdigit())  # that is a tally
+        return self.ignored or tidying or (self.span[0] == self.span[1] and first.message.isdigit())  # that is a count
 
     def root(self) -> Raised:
         for link, outer in zip(self.links, self.links[1:], strict=False):

@@ -43,12 +43,12 @@ class Ending:
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self._due = self._judged = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
-        machine.clearing.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
+        machine.stopping.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
         loop.background(lambda: scontrol("show", "config", timeout=20)[1], self._learn)
 
     def _learn(self, config: str) -> None:
         if found := re.search(r"^KillWait\s*= (\d+)", config, re.M):
-            self._machine.clearing.scheduler_limit = max(int(found[1]) - 5, int(found[1]) / 3)
+            self._machine.stopping.scheduler_limit = max(int(found[1]) - 5, int(found[1]) / 3)
 
     def stop(self, request: StopRequest) -> None:
         """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""

@@ -38,7 +38,7 @@ def test_wherever_it_is_raised(here, file, function):
 
 
 @pytest.mark.parametrize(
-    ("file", "function"), [("control/stages/stopping.py", "clear"), ("node/processes/supervisor.py", "stop")]
+    ("file", "function"), [("control/stages/stopping.py", "end_all"), ("node/processes/supervisor.py", "stop")]
 )
 def test_where_stopping_is_what_is_broken(here, file, function):
     here.script(UNRULY + THEN_FAILS)

@@ -8,12 +8,12 @@ import signal
 
 from ...config.job import Job
 from ...diagnosis import hosts
-from ...diagnosis.outcome import Fate
+from ...diagnosis.outcome import Outcome
 from ...events import RankExited
 from ...node.wire.protocol import Message
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Step
-from ..outcomes import Tally
+from ..outcomes import Outcomes
 from ..roster import Node
 
 SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to show itself
@@ -25,7 +25,7 @@ class Attempt:
     def __init__(self, exchange: Exchange, job: Job) -> None:
         self._exchange, self._job = exchange, job
         self.nodes = list(exchange.roster.active)
-        self.tally = Tally([Fate(rank, node.label) for node in self.nodes for rank in node.ranks])
+        self.outcomes = Outcomes([Outcome(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.lost: list[Node] = []
         self.running = True
         self._quiet: set[Node] = set()  # for as long as --hang-timeout, by their own word
@@ -34,11 +34,11 @@ class Attempt:
 
     def receive(self, node: Node, message: Message) -> None:
         if message["rank"] in node.ranks:
-            fate = self.tally.fates[message["rank"]]
-            news = message["type"] == "exited" and fate.returncode is None
-            self.tally.record(fate, message, self._exchange.now)
+            outcome = self.outcomes.each[message["rank"]]
+            news = message["type"] == "exited" and outcome.returncode is None
+            self.outcomes.record(outcome, message, self._exchange.now)
             if news:
-                self._exchange.emit(RankExited(node.label, fate.rank, message["returncode"]))
+                self._exchange.emit(RankExited(node.label, outcome.rank, message["returncode"]))
 
     def heard_beat(self, node: Node, quiet: float) -> None:
         """Agents time the silence, since output that is still on its way is none."""
@@ -49,30 +49,30 @@ class Attempt:
 
     def lose(self, node: Node) -> None:
         """A host whose ranks have all exited is no loss to the attempt."""
-        if node in self.nodes and any(self.tally.fates[rank].returncode is None for rank in node.ranks):
+        if node in self.nodes and any(self.outcomes.each[rank].returncode is None for rank in node.ranks):
             self.lost.append(node)
         elif node in self.nodes:
             self._quiet.add(node)
 
     def watch(self) -> Step[None]:
         """Wait until the attempt has succeeded, or has failed and the evidence is in."""
-        exchange, tally = self._exchange, self.tally
-        while not (tally.failures or self.lost or tally.exited == len(tally.fates)):
+        exchange, outcomes = self._exchange, self.outcomes
+        while not (outcomes.failures or self.lost or outcomes.exited == len(outcomes.each)):
             if len(self._quiet) == len(self.nodes):
                 self._hung = True
                 yield from self._take_stacks()
                 return
-            yield from exchange.pause(tally.explain_wait(exchange, self._job.grace))
-        while tally.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
+            yield from exchange.pause(outcomes.explain_wait(exchange, self._job.grace))
+        while outcomes.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
             yield from exchange.pause(deadline)
-        if tally.silent and not tally.own_errors and not self.lost:
+        if outcomes.silent and not outcomes.own_errors and not self.lost:
             yield from self._take_stacks()
 
     def _settle_deadline(self) -> float:
-        tally = self.tally
+        outcomes = self.outcomes
         # Nobody has just died when a collective times out: it took minutes. The stacks tell more.
-        sooner = next(reversed(tally.own_errors.values()), next(iter(tally.timeouts.values()), math.inf))
-        return min(next(iter(tally.errors.values())) + SETTLE, sooner + GATHER)
+        sooner = next(reversed(outcomes.own_errors.values()), next(iter(outcomes.timeouts.values()), math.inf))
+        return min(next(iter(outcomes.errors.values())) + SETTLE, sooner + GATHER)
 
     def _take_stacks(self) -> Step[None]:
         timeout = self._job.node_timeout + SETTLE
@@ -80,37 +80,41 @@ class Attempt:
         replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), "stacks", timeout)
         for node, reply in replies.items():
             for dump in reply["ranks"]:
-                if dump["rank"] in node.ranks and not self.tally.fates[dump["rank"]].order:
+                if dump["rank"] in node.ranks and not self.outcomes.each[dump["rank"]].order:
                     self._dumps[dump["rank"]] = dump
 
     def await_checkpoints(self, seconds: float) -> Step[None]:
         """After Slurm's warning: let ranks save and leave. One that leaves makes victims, which mean nothing."""
-        exchange, tally = self._exchange, self.tally
+        exchange, outcomes = self._exchange, self.outcomes
         stop = exchange.stop
-        yield from exchange.until(lambda: tally.exited == len(tally.fates) or exchange.stop is not stop, seconds, False)
+        yield from exchange.until(
+            lambda: outcomes.exited == len(outcomes.each) or exchange.stop is not stop, seconds, False
+        )
 
     def failed_despite_warning(self) -> bool:
-        return any(fate.cause and fate.cause.kind not in _BENIGN_AFTER_WARNING for fate in self.tally.fates)
+        return any(outcome.cause and outcome.cause.kind not in _BENIGN_AFTER_WARNING for outcome in self.outcomes.each)
 
     @property
     def failed(self) -> bool:
-        return bool(self.tally.failures or self.lost or self._hung)
+        return bool(self.outcomes.failures or self.lost or self._hung)
 
     def verdict(self) -> Verdict | None:
-        fates = self.tally.fates
+        everyone = self.outcomes.each
         if not self.failed:
             return None
         gone = {rank for node in self.lost for rank in node.ranks}
         # A machine that goes down signals its ranks first, and that is no cause of its own.
         real = (
-            fate
-            for fate in fates
-            if fate.cause and fate.cause.blame == "own" and not (fate.rank in gone and fate.cause.kind == "killed")
+            outcome
+            for outcome in everyone
+            if outcome.cause
+            and outcome.cause.blame == "own"
+            and not (outcome.rank in gone and outcome.cause.kind == "killed")
         )
         if self.lost and not any(real) and not (self._hung and self._dumps.keys() >= gone):
             found = [(node.label, node.problem) for node in self.lost if node.problem]
             return dataclasses.replace(hosts.verdict(found, "train", gone), aftermath="All other ranks were stopped.")
-        return self.tally.verdict("train", self._dumps, self._job.hang_timeout if self._hung else None)
+        return self.outcomes.verdict("train", self._dumps, self._job.hang_timeout if self._hung else None)
 
     def told_from_outside(self, verdict: Verdict) -> bool:
         """Tell whether the ranks died of a signal that was meant for the whole job."""
@@ -125,11 +129,13 @@ class Attempt:
     def results(self, verdict: Verdict | None) -> list[RankResult]:
         culprits = set(verdict.ranks if verdict else ())
 
-        def role(fate: Fate) -> str:
-            if fate.rank in culprits:
+        def role(outcome: Outcome) -> str:
+            if outcome.rank in culprits:
                 return "culprit"
-            if fate.cause and (not verdict or verdict.kind != "interrupted"):
-                return "victim" if fate.cause.blame != "own" or not culprits else "culprit"
-            return "ok" if fate.finished else "stopped"
+            if outcome.cause and (not verdict or verdict.kind != "interrupted"):
+                return "victim" if outcome.cause.blame != "own" or not culprits else "culprit"
+            return "ok" if outcome.finished else "stopped"
 
-        return [RankResult(fate.rank, fate.host, fate.returncode, role(fate)) for fate in self.tally.fates]
+        return [
+            RankResult(outcome.rank, outcome.host, outcome.returncode, role(outcome)) for outcome in self.outcomes.each
+        ]

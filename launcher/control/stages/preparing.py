@@ -8,13 +8,13 @@ from collections import Counter
 from ...config.job import Job
 from ...diagnosis import hosts
 from ...diagnosis.hosts import Problem
-from ...diagnosis.outcome import Fate
+from ...diagnosis.outcome import Outcome
 from ...node.wire.protocol import PREPARE, Message
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration
 from ..exchange import Exchange, Failed, Step
-from ..outcomes import Tally
+from ..outcomes import Outcomes
 from ..roster import Node
 from .checking import PATIENCE
 
@@ -22,8 +22,8 @@ from .checking import PATIENCE
 class Preparation:
     def __init__(self, exchange: Exchange, job: Job, run_id: str) -> None:
         self._exchange, self._job, self._run_id = exchange, job, run_id
-        self.tally = Tally([])
-        self._fates: dict[Node, Fate] = {}
+        self.outcomes = Outcomes([])
+        self._by_node: dict[Node, Outcome] = {}
         self._tokens: dict[str, None] = {}  # of the markers that this job has accepted
         self._refused: list[tuple[Node, Message]] = []
         self._round = 0
@@ -32,8 +32,8 @@ class Preparation:
         if message["type"] == "prepared":
             if message["trouble"]:
                 self._refused.append((node, message["trouble"]))
-        elif node in self._fates:
-            self.tally.record(self._fates[node], message, self._exchange.now)
+        elif node in self._by_node:
+            self.outcomes.record(self._by_node[node], message, self._exchange.now)
 
     def run(self) -> Step[None]:
         """Prepare the hosts that are not yet, unless one is lost on the way."""
@@ -43,8 +43,8 @@ class Preparation:
             return
         leaders = list(dict.fromkeys(leader_of.values()))
         question = {"type": "prepare", "run_id": self._run_id, "accept": list(self._tokens)}
-        self._fates = {node: Fate(PREPARE, node.label) for node in leaders}
-        self.tally = Tally(list(self._fates.values()))
+        self._by_node = {node: Outcome(PREPARE, node.label) for node in leaders}
+        self.outcomes = Outcomes(list(self._by_node.values()))
         done = yield from self._await(dict.fromkeys(leaders, question), began)
         self._tokens.update(dict.fromkeys(reply["token"] for reply in done.values()))
         followers: dict[Node, Message | None] = {
@@ -97,11 +97,11 @@ class Preparation:
         deadline = began + (self._job.prepare_timeout or math.inf)
         losses = exchange.losses
         while exchange.pending:
-            yield from exchange.pause(min(deadline, self.tally.explain_wait(exchange, self._job.grace)))
-            if self.tally.failures:
+            yield from exchange.pause(min(deadline, self.outcomes.explain_wait(exchange, self._job.grace)))
+            if self.outcomes.failures:
                 # Other machines may be failing in the same way.
-                yield from exchange.until(lambda: len(self.tally.errors) >= len(exchange.pending), 1.0)
-                raise Failed(self.tally.verdict("prepare"))
+                yield from exchange.until(lambda: len(self.outcomes.errors) >= len(exchange.pending), 1.0)
+                raise Failed(self.outcomes.verdict("prepare"))
             if self._refused:
                 found = [
                     (node.label, Problem("prepare-refused", why["cause"], why["fix"])) for node, why in self._refused

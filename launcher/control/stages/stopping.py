@@ -11,14 +11,14 @@ from ...diagnosis.hosts import Problem
 from ...text.ranges import fold
 from ...text.words import show_duration
 from ..exchange import Exchange, Failed, Step
-from ..outcomes import WORTH_A_WORD, Tally
+from ..outcomes import WORTH_A_WORD, Outcomes
 from ..roster import Node
 
 FENCE = 6.0  # this long after its --node-timeout, a host that lost touch has ended its ranks
 _FOR_SURVIVORS = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
 
 
-class Clearing:
+class Stopping:
     def __init__(self, exchange: Exchange, job: Job) -> None:
         self._exchange, self._job = exchange, job
         self.hurry = False
@@ -31,7 +31,7 @@ class Clearing:
         by_scheduler = stop and stop.signal == signal.SIGTERM
         return 0 if self.hurry else min(self._job.grace, self.scheduler_limit if by_scheduler else math.inf)
 
-    def clear(self, tally: Tally, as_asked: bool = False, at_most: float = math.inf) -> Step[None]:
+    def end_all(self, outcomes: Outcomes, as_asked: bool = False, at_most: float = math.inf) -> Step[None]:
         """Wait until all are gone. With `as_asked`, the ranks get the signal that the user's request stands for."""
         exchange, stop, job = self._exchange, self._exchange.stop, self._job
         asked_with = stop.signal if stop and as_asked else 0
@@ -53,14 +53,14 @@ class Clearing:
                 limit = min(limit, exchange.now + 3)
             if exchange.now >= speak_at:
                 speak_at = math.inf
-                if who := tally.name_running({node.label for node in exchange.pending}):
+                if who := outcomes.name_running({node.label for node in exchange.pending}):
                     exchange.say(f"waiting up to {show_duration(grace)} (--grace) for {who} to save and exit")
             yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
         for node in list(exchange.pending):
             exchange.give_up(
                 node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now
             )
-        if (who := tally.name_cut_short()) and grace and not self.hurry:
+        if (who := outcomes.name_cut_short()) and grace and not self.hurry:
             unfinished = "what it was saving may be incomplete. Raise --grace"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
         if silent := [node.label for node in asked if node not in replies]:

@@ -24,7 +24,7 @@ _CHATTER = re.compile(
 )
 _WARNING = re.compile(r"\[?[WIV] ?\d{3,8} \d\d:")
 _LAUNCHERS = re.compile(r"ChildFailedError|SignalException")
-_QUIET_LINES, _EPISODE_LINES, _HELD_LINES, _KEPT = 40, 600, 25000, 4096
+_QUIET_LINES, _EXCERPT_LINES, _HELD_LINES, _KEPT = 40, 600, 25000, 4096
 
 
 class Incident(NamedTuple):
@@ -33,7 +33,7 @@ class Incident(NamedTuple):
     cause: Cause
 
 
-class _Episode:
+class _Excerpt:
     """One process's lines from the first sign of trouble."""
 
     def __init__(self, order: int) -> None:
@@ -44,14 +44,14 @@ class _Episode:
 class Scanner:
     def __init__(self) -> None:
         self.incidents: dict[tuple[object, ...], Incident] = {}
-        self.survived: deque[tuple[Source, _Episode]] = deque(maxlen=8)  # errors with more work after them
+        self.survived: deque[tuple[Source, _Excerpt]] = deque(maxlen=8)  # errors with more work after them
         self.exits: list[Exit] = []
         self.own: list[str] = []  # this launcher's last verdict, if the log has one
         self.succeeded = False
         self.timed_out: set[int] = set()
         self._hosts: set[str] = set()
         self._candidate: list[str] = []
-        self._episodes: dict[Source, _Episode] = {}
+        self._excerpts: dict[Source, _Excerpt] = {}
         self._hints: deque[str] = deque(maxlen=8)
         self._recent: deque[str] = deque(maxlen=6)
         self._count = self._own_until = self._watch_until = self._held = 0
@@ -70,12 +70,12 @@ class Scanner:
                 self._line(*split_prefix(line, self._hosts), triggered)
 
     def finish(self) -> None:
-        for source in list(self._episodes):
+        for source in list(self._excerpts):
             self._close(source)
 
     def last_survived(self) -> list[Incident]:
         """Other ranks' lines can make a fatal error look survived."""
-        found = (self._incident(source, episode, outlived=True) for source, episode in reversed(self.survived))
+        found = (self._incident(source, excerpt, outlived=True) for source, excerpt in reversed(self.survived))
         return [each for each in found if each and each.cause.traceback and not each.cause.is_victim][:1]
 
     def _line(self, source: Source, line: str, triggered: bool) -> None:
@@ -97,26 +97,26 @@ class Scanner:
             return
         if triggered and HINT.search(line):
             self._hints.append(line)
-        episode = self._episodes.get(source)
-        if episode and len(episode.lines) > _EPISODE_LINES * (1 if "Traceback" in line else 2):
+        excerpt = self._excerpts.get(source)
+        if excerpt and len(excerpt.lines) > _EXCERPT_LINES * (1 if "Traceback" in line else 2):
             self._close(source)
-            episode = None
-        if episode is None:
+            excerpt = None
+        if excerpt is None:
             if not triggered:
                 return
-            episode = self._episodes[source] = _Episode(self._count)
-        episode.lines.append(line)
+            excerpt = self._excerpts[source] = _Excerpt(self._count)
+        excerpt.lines.append(line)
         self._held += 1
         if triggered or line.lstrip().startswith("File "):
-            episode.last_sign = len(episode.lines)
-        if len(episode.lines) - episode.last_sign > _QUIET_LINES:
+            excerpt.last_sign = len(excerpt.lines)
+        if len(excerpt.lines) - excerpt.last_sign > _QUIET_LINES:
             self._close(source)
         elif self._held > _HELD_LINES:
-            self._close(next(iter(self._episodes)))
+            self._close(next(iter(self._excerpts)))
 
     def _forget(self) -> None:
         """What came before belongs to an earlier attempt."""
-        self.own, self.exits, self.incidents, self._episodes, self._held = [], [], {}, {}, 0
+        self.own, self.exits, self.incidents, self._excerpts, self._held = [], [], {}, {}, 0
         self.survived.clear()
         self.timed_out.clear()
 
@@ -137,20 +137,20 @@ class Scanner:
                 self._own_until = 0
 
     def _close(self, source: Source) -> None:
-        episode = self._episodes.pop(source)
-        self._held -= len(episode.lines)
-        if incident := self._incident(source, episode, outlived=False):
+        excerpt = self._excerpts.pop(source)
+        self._held -= len(excerpt.lines)
+        if incident := self._incident(source, excerpt, outlived=False):
             if len(self.incidents) < _KEPT:
                 self.incidents.setdefault((incident.source, incident.cause.signature), incident)
-        elif any("Traceback" in line for line in episode.lines):
-            self.survived.append((source, episode))
+        elif any("Traceback" in line for line in excerpt.lines):
+            self.survived.append((source, excerpt))
 
-    def _incident(self, source: Source, episode: _Episode, outlived: bool) -> Incident | None:
-        lines = list(_without_launchers(episode.lines))
+    def _incident(self, source: Source, excerpt: _Excerpt, outlived: bool) -> Incident | None:
+        lines = list(_without_launchers(excerpt.lines))
         cause = from_output(lines, list(self._hints), {}, source.host or "the host", outlived=outlived)
         if cause and source.rank is None and (named := re.search(r"Rank (\d{1,7})\]", "".join(cause.evidence))):
             source = source._replace(rank=int(named[1]))
-        return cause and Incident(episode.order, source, cause)
+        return cause and Incident(excerpt.order, source, cause)
 
 
 def _without_launchers(lines: list[str]) -> Iterator[str]:
