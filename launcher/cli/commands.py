@@ -27,8 +27,8 @@ def run(words: list[str]) -> int:
     except flags.UnknownFlag as error:
         from .dialects import owner_of
 
-        if peer := owner_of(error.word):
-            raise LaunchError(f"{error.word} is {peer}'s option. Put launch in front: launch {peer} ...") from None
+        if owner := owner_of(error.word):
+            raise LaunchError(f"{error.word} is {owner}'s option. Put launch in front: launch {owner} ...") from None
         raise
     script = _script(line)
     if _wants_python_file(line) and not os.path.exists(script) and "." not in script:

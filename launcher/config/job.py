@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
     allocation: bool = True  # whether a Slurm allocation supplies the hosts
     rdzv_id: str = ""
     role: str = "default"
-    meet: bool = False  # every node runs the command, and none is told its number
+    unnumbered: bool = False  # every node runs the command, and none is told its number
     is_host: bool | None = None
     local_addr: str | None = None
     last_call: float = 30.0

@@ -18,7 +18,7 @@ DEFAULT_PORT = 29500
 MOST_RANKS = 1 << 19
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where nodes that were each started by someone else find the first one."""
 
     address: str
@@ -33,16 +33,16 @@ class Plan(NamedTuple):
     hosts: list[Host]
     size: int
     minimum: int
-    reach: str  # "direct", "srun" or "meet"
+    reach: str  # "direct", "srun" or "rendezvous"
     master_addr: str | None = None
     pinned: bool = False  # the first host cannot be replaced
-    meeting: Meeting | None = None
+    rendezvous: Rendezvous | None = None
     scheduled: bool = False  # Slurm signals every process itself
 
 
 def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
     listed = hostfile.load(job.hosts) if job.hosts is not None else None
-    plan = _meeting(job, listed, environ)
+    plan = _rendezvous(job, listed, environ)
     if plan is None:
         nodes = allocation.nodes(environ) if listed is None and job.dialect.allocation else None
         hosts = _chosen(job, listed or [Host(name, name) for name in nodes or ()] or [selection.this_machine()])
@@ -61,7 +61,7 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
     if job.requeue and "SLURM_JOB_ID" not in environ:
         raise LaunchError("--requeue works only inside a Slurm job. Submit this one with `launch sbatch`.")
     counts = [planned_ranks(job, host) for host in plan.hosts[: plan.size]]
-    if None not in counts and plan.reach != "meet":
+    if None not in counts and plan.reach != "rendezvous":
         check_ranks(job, sum(count or 0 for count in counts))
     else:
         _check_size(sum(count or 1 for count in counts))
@@ -99,11 +99,11 @@ def _chosen(job: Job, hosts: list[Host]) -> list[Host]:
     return [host._replace(devices=host.devices[:wanted], port=host.port or job.dialect.ssh_port) for host in hosts]
 
 
-def _meeting(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) -> Plan | None:
+def _rendezvous(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) -> Plan | None:
     """Plan a job whose command is started on every node, or return None."""
     nnodes, node_rank, address, port = job.nnodes, job.node_rank, job.master_addr, job.master_port
     token = environ.get("LAUNCH_TOKEN", "")
-    if node_rank is None and not job.dialect.meet:
+    if node_rank is None and not job.dialect.unnumbered:
         if listed or not job.dialect.allocation:
             return None
         if step := allocation.step(environ):
@@ -135,8 +135,8 @@ def _meeting(job: Job, listed: list[Host] | None, environ: Mapping[str, str]) ->
     hosts = listed[:size] if listed else [own._replace(label=f"node-rank-{index}") for index in range(size)]
     if not listed:
         hosts[node_rank or 0] = own
-    meeting = Meeting(address, port or DEFAULT_PORT, node_rank, token)
-    return Plan(hosts, size, minimum, "meet", job.dialect.local_addr, True, meeting, scheduled)
+    rendezvous = Rendezvous(address, port or DEFAULT_PORT, node_rank, token)
+    return Plan(hosts, size, minimum, "rendezvous", job.dialect.local_addr, True, rendezvous, scheduled)
 
 
 def _pod(environ: Mapping[str, str]) -> dict[str, str] | None:

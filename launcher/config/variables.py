@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import LaunchError
 from ..text.files import read_lines
 
-CARRIER = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
+VALUE_PREFIX = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
 _FORWARDED = (
     r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|VIRTUAL_ENV|LOGLEVEL|LAUNCH_NODE_DIR"
     r"|(HTTPS?|NO|ALL)_PROXY|(https?|no|all)_proxy"
@@ -42,7 +42,7 @@ def from_options(entries: tuple[str, ...], environ: Mapping[str, str]) -> list[S
             settings.append(Setting(name, value))
         elif re.search(r"[*?\[]", name):
             settings += [Setting(found, environ[found]) for found in environ if fnmatch.fnmatchcase(found, name)]
-        elif (known := environ.get(CARRIER + name, environ.get(name))) is not None:
+        elif (known := environ.get(VALUE_PREFIX + name, environ.get(name))) is not None:
             settings.append(Setting(name, known))
         else:
             raise LaunchError(f"--env {name}: that variable is not set here. Export it, or write --env {name}=VALUE.")

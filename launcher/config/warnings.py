@@ -13,7 +13,7 @@ from .job import Job
 from .plan import Plan
 
 
-def cautions(job: Job, plan: Plan) -> Iterator[Notice]:
+def warnings_for(job: Job, plan: Plan) -> Iterator[Notice]:
     yield from map(Notice, job.dialect.notes)
     for word in job.prepare if isinstance(job.prepare, tuple) else ():
         if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word):
@@ -21,9 +21,9 @@ def cautions(job: Job, plan: Plan) -> Iterator[Notice]:
     unused = allocation.nodes(os.environ) if plan.reach == "direct" and job.hosts is None else None
     if unused and unused != [os.environ.get("SLURMD_NODENAME")]:
         yield Notice(
-            "like its peer, this runs here and not on the allocation's nodes. Plain `launch` uses those.", True
+            "like the original, this runs here, not on the allocation's nodes. Plain `launch` uses those.", True
         )
-    if plan.meeting and plan.meeting.node_rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
+    if plan.rendezvous and plan.rendezvous.node_rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
         yield Notice("this is node rank 0, but not Slurm's first node. Pass --node-rank $SLURM_NODEID on each.", True)
     if job.log_dir and os.path.isdir(job.log_dir):
         space = os.statvfs(job.log_dir)

@@ -175,14 +175,14 @@ class Machine:
             if fresh := [node for node in roster.active if not node.called]:
                 self._enter("connect", fresh)
                 yield from checking.connect(exchange, fresh)
-                if self._plan.meeting and self._plan.meeting.node_rank is None:
+                if self._plan.rendezvous and self._plan.rendezvous.node_rank is None:
                     roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
             self._enter("check", roster.active)
             yield from checking.check(exchange, job)
             master = None
             if not roster.troubled():
                 self._check_rank_options(roster.assign_ranks())
-                port = 0 if self._plan.meeting else job.master_port or 0
+                port = 0 if self._plan.rendezvous else job.master_port or 0
                 master = yield from checking.find_master(exchange, self._plan, port, self._ports)
             if master and job.prepare and job.target is not None and not all(node.prepared for node in roster.active):
                 self._enter("prepare", roster.active)

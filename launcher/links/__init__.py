@@ -13,10 +13,10 @@ def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
         from .srun import Srun
 
         return Srun(job, plan, loop)
-    if plan.reach == "meet":
-        from .rendezvous import Reception
+    if plan.reach == "rendezvous":
+        from .rendezvous import RendezvousServer
 
-        return Reception(job, plan, loop)
+        return RendezvousServer(job, plan, loop)
     from .direct import Direct
 
     local = job.hosts is None or job.node_rank is not None

@@ -59,7 +59,7 @@ class Connector(abc.ABC):
         """Let every agent go, and wait until it has."""
 
 
-class Carrier:
+class LinkProcess:
     """A child process that carries a link: the agent itself, ssh or srun. `fd` is its stdin and stdout."""
 
     def __init__(

@@ -16,7 +16,7 @@ from ..diagnosis.hosts import Problem
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from . import bundle, ssh
-from .connector import LOST_FIX, PARTING, Arrival, Carrier, Connector
+from .connector import LOST_FIX, PARTING, Arrival, Connector, LinkProcess
 
 _HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
 _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
@@ -84,12 +84,12 @@ class Direct(Connector):
     def _connect(self, index: int, tries: int, settings: dict[str, str]) -> _Link:
         host, local = self._hosts[index], self._is_local(self._hosts[index])
         if local:
-            transport: Transport = Carrier(self._loop, bundle.LOCAL_COMMAND, {**os.environ, **settings})
+            transport: Transport = LinkProcess(self._loop, bundle.LOCAL_COMMAND, {**os.environ, **settings})
         elif self._fabric:
             transport = self._fabric.start(host)
         else:
             argv = ssh.command(host, self._options, self._timeout, self._job.node_timeout)
-            transport = Carrier(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}, self._ssh)
+            transport = LinkProcess(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}, self._ssh)
         link = _Link(self._loop, index, transport, local, tries)
         if self._bundle and not local:
             link.channel.write(*self._bundle.preamble(settings))
@@ -127,7 +127,7 @@ class Direct(Connector):
             self.on_failure(link.index, Problem("host-unreachable", "the login timed out", fix))
 
     def _closing(self, link: _Link, error: str, deadline: float) -> None:
-        """Wait for the carrier's last words, which say why."""
+        """Wait for the transport's last words, which say why."""
         if link.over:
             return
         if not link.transport.ended and self._loop.now < deadline:

@@ -17,7 +17,7 @@ _PATIENCE = 20.0
 Admit = Callable[[Channel], object]
 
 
-class Door:
+class Listener:
     """`judge` gets a proven claim, and returns why it is refused, or what to call with its channel."""
 
     def __init__(self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Message], str | Admit]) -> None:

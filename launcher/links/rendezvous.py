@@ -23,7 +23,7 @@ from ..node.wire.protocol import Message, ProtocolError, is_word
 from ..text.words import show_duration
 from .connector import LOST_FIX, PARTING, Arrival, Connector
 from .direct import Direct
-from .listener import Admit, Door
+from .listener import Admit, Listener
 
 JOIN_TIMEOUT = 900.0
 
@@ -33,12 +33,12 @@ class NotFirst(Exception):
 
 
 def may_lead(job: Job, plan: Plan) -> bool:
-    assert plan.meeting
-    if plan.meeting.node_rank is not None:
-        return plan.meeting.node_rank == 0
+    assert plan.rendezvous
+    if plan.rendezvous.node_rank is not None:
+        return plan.rendezvous.node_rank == 0
     if job.dialect.is_host is not None:
         return job.dialect.is_host
-    address, own = plan.meeting.address, network.interfaces()
+    address, own = plan.rendezvous.address, network.interfaces()
     return is_this_machine(address) or any(
         each in own or network.is_loopback(each) for each in network.resolve(address)
     )
@@ -54,24 +54,24 @@ def _identity(job: Job, plan: Plan) -> Message:
     }
 
 
-class Reception(Connector):
+class RendezvousServer(Connector):
     def __init__(self, job: Job, plan: Plan, loop: Loop) -> None:
         super().__init__(loop, plan.size)
-        assert plan.meeting
-        self._job, self._plan, self._meeting = job, plan, plan.meeting
+        assert plan.rendezvous
+        self._job, self._plan, self._rendezvous = job, plan, plan.rendezvous
         try:
-            server = network.bind(self._meeting.port)
+            server = network.bind(self._rendezvous.port)
         except OSError as error:
-            if error.errno == errno.EADDRINUSE and self._meeting.node_rank is None:
+            if error.errno == errno.EADDRINUSE and self._rendezvous.node_rank is None:
                 raise NotFirst from None
             reason = os.strerror(error.errno or 0).lower()
             raise LaunchError(
-                f"cannot listen on port {self._meeting.port}: {reason}. Give another --master-port."
+                f"cannot listen on port {self._rendezvous.port}: {reason}. Give another --master-port."
             ) from None
         self._own = Direct(job, plan.hosts[:1], loop, local=True)
         self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
-        self._door = Door(loop, server, self._meeting.token, self._judge)
+        self._listener = Listener(loop, server, self._rendezvous.token, self._judge)
         self._absent: dict[int, None] = {}
         self._channels: dict[int, Channel] = {}
         self._labels = {plan.hosts[0].label}
@@ -89,7 +89,7 @@ class Reception(Connector):
         if ours != theirs:
             differing = [key for key in ours if not isinstance(theirs, dict) or theirs.get(key) != ours[key]]
             return f"they belong to different jobs: {', '.join(differing)} is not the same"
-        index = claim.get("node_rank") if self._meeting.node_rank is not None else next(iter(self._absent), None)
+        index = claim.get("node_rank") if self._rendezvous.node_rank is not None else next(iter(self._absent), None)
         if not isinstance(index, int) or index not in self._absent:
             return "the job has all its nodes" if index is None else f"the job already has a node of rank {index!r:.20}"
         return functools.partial(self._admit, index, claim["name"])
@@ -110,8 +110,9 @@ class Reception(Connector):
             self._loop.later(self._job.dialect.last_call, lambda: self._give_up(self._job.dialect.last_call))
 
     def _give_up(self, seconds: float) -> None:
-        refused = "".join(f"; a node was turned away because {reason}" for reason in self._door.refusals)
-        cause = f"it never arrived at {self._meeting.address}:{self._meeting.port} in {show_duration(seconds)}{refused}"
+        refused = "".join(f"; a node was turned away because {reason}" for reason in self._listener.refusals)
+        address, port, _, _ = self._rendezvous
+        cause = f"it never arrived at {address}:{port} in {show_duration(seconds)}{refused}"
         absent, self._absent = self._absent, {}
         for index in absent:
             fix = "Start the command on it, with a node rank of its own, and check that it can reach that port."
@@ -128,30 +129,30 @@ class Reception(Connector):
             self._own.sweep(0, agent_id, swept)
 
     def close(self) -> None:
-        self._door.close()
+        self._listener.close()
         self._own.close()
         self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING)
         for channel in self._channels.values():
             channel.close()
 
 
-class Caller:
+class RendezvousClient:
     """Dials the first node until it answers: it may start last, and its name may not exist yet."""
 
     def __init__(
         self, job: Job, plan: Plan, loop: Loop, joined: Callable[[Channel], object],
         failed: Callable[[str, Problem], object],
     ) -> None:  # fmt: skip
-        assert plan.meeting
-        self._meeting, self._timeout = plan.meeting, job.connect_timeout or JOIN_TIMEOUT
+        assert plan.rendezvous
+        self._rendezvous, self._timeout = plan.rendezvous, job.connect_timeout or JOIN_TIMEOUT
         self._cancelled = threading.Event()
-        own = plan.hosts[self._meeting.node_rank or 0].label
+        own = plan.hosts[self._rendezvous.node_rank or 0].label
         name = own if is_word(own) else this_machine().label
-        claim = {"name": name, "node_rank": self._meeting.node_rank, "job": _identity(job, plan)}
+        claim = {"name": name, "node_rank": self._rendezvous.node_rank, "job": _identity(job, plan)}
 
         def done(outcome: socket.socket | Problem) -> None:
             if isinstance(outcome, Problem):
-                failed(self._meeting.address, outcome)
+                failed(self._rendezvous.address, outcome)
             else:
                 joined(Channel(loop, *[outcome.detach()] * 2))
 
@@ -161,7 +162,7 @@ class Caller:
         self._cancelled.set()
 
     def _dial(self, claim: Message) -> socket.socket | Problem:
-        address, port, _, token = self._meeting
+        address, port, _, token = self._rendezvous
         began, reason = time.monotonic(), ""
         while (elapsed := time.monotonic() - began) < self._timeout:
             try:

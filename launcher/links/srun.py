@@ -23,8 +23,8 @@ from ..node.wire.loop import Loop
 from ..node.wire.protocol import Message
 from ..text.ranges import expand
 from . import bundle
-from .connector import PARTING, Arrival, Carrier, Connector
-from .listener import Admit, Door
+from .connector import PARTING, Arrival, Connector, LinkProcess
+from .listener import Admit, Listener
 
 _TIMEOUT = 300.0  # a prolog may run first
 _OPTIONS = (
@@ -46,19 +46,19 @@ class Srun(Connector):
         self._wanted: set[int] = set()
         self._gone: dict[int, Problem] = {}
         token = os.urandom(32).hex()
-        self._door = Door(loop, network.bind(0), token, self._judge)
+        self._listener = Listener(loop, network.bind(0), token, self._judge)
         env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
         # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
-        dial = json.dumps({"host": socket.gethostname(), "port": self._door.port, "token": token})
+        dial = json.dumps({"host": socket.gethostname(), "port": self._listener.port, "token": token})
         preamble = bundle.Bundle(job).preamble({"LAUNCH_DIAL": dial})
-        self._steps: dict[Carrier, Channel] = {}
+        self._steps: dict[LinkProcess, Channel] = {}
         for names, gpus in allocation.steps_for(list(self._indexes), os.environ):
             size = (f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}")
             try:
-                srun = Carrier(loop, ["srun", *size, *gpus, *_OPTIONS, "sh", "-c", bundle.REMOTE_SCRIPT], env)
+                srun = LinkProcess(loop, ["srun", *size, *gpus, *_OPTIONS, "sh", "-c", bundle.REMOTE_SCRIPT], env)
             except OSError as error:
-                self._door.close()
+                self._listener.close()
                 raise LaunchError(f"cannot run srun in this Slurm job: {error.strerror}. Use --hosts.") from None
             self._steps[srun] = Channel(loop, srun.fd, srun.fd, await_marker=True)
             self._steps[srun].write(*preamble)
@@ -117,7 +117,7 @@ class Srun(Connector):
             channel.close()
 
     def close(self) -> None:
-        self._door.close()
+        self._listener.close()
         for index, channel in self._channels.items():
             if index in self._wanted:
                 channel.send({"type": "bye"})

@@ -29,7 +29,7 @@ def _address(folder_fd: int, name: str) -> str:
     )
 
 
-class Switchboard:
+class ControlSocket:
     """A job that cannot have a socket still runs. A thread keeps the socket in place, since /tmp may be cleaned."""
 
     def __init__(self, frontend: Frontend, stop: Callable[[StopRequest], object]) -> None:

@@ -22,7 +22,7 @@ from ..results import Result, to_report
 from ..text.ranges import fold
 from ..text.words import show_duration
 from .briefing import beat_period
-from .frontend import Frontend, Wire
+from .frontend import AgentLink, Frontend
 
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
@@ -50,7 +50,7 @@ class Controller(Frontend):
 
     def announce(self, result: Result) -> None:
         """Give the nodes that were started on their own the job's result."""
-        self._tell_peers({"type": "finish", "report": to_report(result)})
+        self._tell_followers({"type": "finish", "report": to_report(result)})
 
     def close(self) -> None:
         super().close()
@@ -79,46 +79,46 @@ class Controller(Frontend):
         if isinstance(action, Connect):
             self.connector.open(action.node)
         elif isinstance(action, Send):
-            if wire := self.wires.get(action.node):
+            if link := self.links.get(action.node):
                 if action.message["type"] in ("start", "prepare"):
-                    self._renew(wire)
-                self._send(wire, action.message)
+                    self._renew(link)
+                self._send(link, action.message)
         elif isinstance(action, Sweep):
-            if wire := self.wires.get(action.node):
-                self.connector.sweep(action.node, wire.agent_id, functools.partial(self.machine.swept, action.node))
+            if link := self.links.get(action.node):
+                self.connector.sweep(action.node, link.agent_id, functools.partial(self.machine.swept, action.node))
         elif isinstance(action, Dismiss):
-            self.wires.pop(action.node, None)
+            self.links.pop(action.node, None)
             self.connector.drop(action.node)
         else:
             event = action.event
             self.console.emit(event)
             if isinstance(event, Notice):
-                self._tell_peers({"type": "notice", "text": event.text, "warning": event.warning})
+                self._tell_followers({"type": "notice", "text": event.text, "warning": event.warning})
             elif isinstance(event, AttemptFailed):
-                self._tell_peers({"type": "failed", "attempt": event.attempt, "verdict": vars(event.verdict)})
+                self._tell_followers({"type": "failed", "attempt": event.attempt, "verdict": vars(event.verdict)})
 
-    def _tell_peers(self, message: Message) -> None:
-        for wire in self.wires.values() if self.plan.meeting else ():
-            if not wire.trusted:
-                wire.channel.send(message)
+    def _tell_followers(self, message: Message) -> None:
+        for link in self.links.values() if self.plan.rendezvous else ():
+            if not link.trusted:
+                link.channel.send(message)
 
     def _arrived(self, arrival: Arrival) -> None:
         host = self.plan.hosts[arrival.node]
-        wire = self.wires[arrival.node] = Wire(arrival.channel, arrival.label or host.label, not arrival.briefed)
-        arrival.channel.on_frame = functools.partial(self._on_frame, arrival.node, wire)
+        link = self.links[arrival.node] = AgentLink(arrival.channel, arrival.label or host.label, not arrival.briefed)
+        arrival.channel.on_frame = functools.partial(self._on_frame, arrival.node, link)
         if not arrival.briefed:
             self._briefing.send(arrival.channel, host, arrival.missing)
-        self.machine.linked(arrival.node, wire.label)
+        self.machine.linked(arrival.node, link.label)
 
     def _failed(self, index: int, problem: Problem) -> None:
-        wire = self.wires.get(index)
-        heard = None if not wire else math.inf if wire.lease.open_ended else wire.channel.heard
+        link = self.links.get(index)
+        heard = None if not link else math.inf if link.lease.open_ended else link.channel.heard
         self._in_turn(lambda: self.machine.lose(index, problem, self.loop.now, heard), bad_news=True)
 
-    def _on_frame(self, index: int, wire: Wire, kind: int, rank: int, body: bytes) -> None:
+    def _on_frame(self, index: int, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
         if kind != MESSAGE:
             self.machine.roster.nodes[index].busy_at = self.loop.now
-        if message := self._take(wire, kind, rank, body):
+        if message := self._take(link, kind, rank, body):
             if message["type"] == "leaving":
                 self._failed(index, Problem("host-lost", message["reason"], _LEFT_FIX))
             elif message["type"] != "signalled":
@@ -127,23 +127,23 @@ class Controller(Frontend):
             elif message["number"] == signal.SIGKILL:  # a second Ctrl-C on that node
                 self.kill()
             else:
-                self.on_signalled(StopRequest(message["number"] % 128, wire.label))
+                self.on_signalled(StopRequest(message["number"] % 128, link.label))
 
     def _beat(self) -> None:
         limit = self.job.node_timeout
-        for index, wire in list(self.wires.items()):
-            if not wire.paused and self.loop.now - wire.channel.heard > limit:
+        for index, link in list(self.links.items()):
+            if not link.paused and self.loop.now - link.channel.heard > limit:
                 fix = (
                     "Check that host and its network. It ends its own ranks. If it was only slow, raise --node-timeout."
                 )
                 self._failed(index, Problem("host-lost", f"it was silent for {show_duration(limit)}", fix))
-            elif self._suspending is None and not wire.channel.backed_up:
-                self._renew(wire)
+            elif self._suspending is None and not link.channel.backed_up:
+                self._renew(link)
 
-    def _renew(self, wire: Wire) -> None:
+    def _renew(self, link: AgentLink) -> None:
         """Let the agent go on for as long as we will wait for it, and for the two beats that this one may trail by."""
-        left = wire.channel.heard + self.job.node_timeout + 2 * beat_period(self.job) - self.loop.now
-        wire.channel.send({"type": "beat", "until": wire.lease.until(time.monotonic() + left)})
+        left = link.channel.heard + self.job.node_timeout + 2 * beat_period(self.job) - self.loop.now
+        link.channel.send({"type": "beat", "until": link.lease.until(time.monotonic() + left)})
 
     def _show_progress(self) -> None:
         machine = self.machine
@@ -160,6 +160,6 @@ class Controller(Frontend):
         last = self._reported[1] if self._reported[0] == stage and self._reported[1] <= elapsed else 0
         if elapsed >= (last + min(max(last, 30), 300) if last else 10):
             self._reported = stage, elapsed
-            self._tell_peers({"type": "notice", "text": "still " + line(), "warning": False})
+            self._tell_followers({"type": "notice", "text": "still " + line(), "warning": False})
             if not self.console.live:
                 self.console.emit(Notice("still " + line()))

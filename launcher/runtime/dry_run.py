@@ -11,7 +11,7 @@ from ..config import variables
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
 from ..config.plan import make_plan, planned_ranks
-from ..config.warnings import cautions
+from ..config.warnings import warnings_for
 from ..console.layout import table
 from ..errors import LaunchError
 from ..results import RankResult, Result
@@ -43,7 +43,7 @@ def dry_run(job: Job) -> Result:
         "setup": job.setup,
         "prepare": job.prepare and (shlex.join(job.prepare) if isinstance(job.prepare, tuple) else "a function"),
         "spares": fold(host.label for host in plan.hosts[plan.size :]),
-        "reached by": {"srun": "srun", "meet": "starting this on each node"}.get(plan.reach, "ssh" * by_ssh),
+        "reached by": {"srun": "srun", "rendezvous": "starting this on each node"}.get(plan.reach, "ssh" * by_ssh),
         "sets": " ".join(sorted({setting.name for setting in job.settings})),
     }
     if by_ssh:
@@ -55,7 +55,7 @@ def dry_run(job: Job) -> Result:
         if value:
             wrapped = textwrap.wrap(value, 100) if label in ("forwards", "leaves out", "sets") else [value]
             lines += (f"{label * (n == 0):<11} {line}" for n, line in enumerate(wrapped))
-    sys.stderr.writelines(f"launch: {notice.text}\n" for notice in cautions(job, plan))
+    sys.stderr.writelines(f"launch: {notice.text}\n" for notice in warnings_for(job, plan))
     print("\n".join(lines).encode(errors="backslashreplace").decode(), flush=True)
     result = Result(store.new_run_id(), ranks=ranks, report=report)
     try:

@@ -19,7 +19,7 @@ from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
-from ..links.rendezvous import Caller
+from ..links.rendezvous import RendezvousClient
 from ..node.wire import protocol
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
@@ -27,7 +27,7 @@ from ..node.wire.protocol import Message
 from ..results import Result, Verdict, from_report, to_verdict
 from ..text.words import show_duration, signal_name
 from .briefing import beat_period
-from .frontend import Frontend, Wire
+from .frontend import AgentLink, Frontend
 
 _FROM_CONTROLLER = {
     **{name: schema for name, schema in protocol.TO_AGENT.items() if name != "credit"},
@@ -37,13 +37,13 @@ _FROM_CONTROLLER = {
 }
 
 
-class Peer(Frontend):
+class Follower(Frontend):
     def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
         super().__init__(job, plan, run_id, loop, console)
-        assert plan.meeting
-        self._address = plan.meeting.address
-        self._host = plan.hosts[plan.meeting.node_rank or 0]
-        self._caller = Caller(job, plan, loop, self._joined, self._give_up)
+        assert plan.rendezvous
+        self._address = plan.rendezvous.address
+        self._host = plan.hosts[plan.rendezvous.node_rank or 0]
+        self._client = RendezvousClient(job, plan, loop, self._joined, self._give_up)
         self._own = Direct(job, [self._host], loop, local=True)
         self._own.on_arrival, self._own.on_failure = self._agent_started, self._agent_failed
         self._upstream: Channel | None = None
@@ -64,7 +64,7 @@ class Peer(Frontend):
 
     def close(self) -> None:
         super().close()
-        self._caller.cancel()
+        self._client.cancel()
         self._own.close()
         if self._upstream:
             self._upstream.close()
@@ -118,23 +118,23 @@ class Peer(Frontend):
         self._give_up(self._address, Problem("host-lost", cause, fix))
 
     def _agent_started(self, arrival: Arrival) -> None:
-        wire = self.wires[0] = Wire(arrival.channel, self._host.label)
-        arrival.channel.on_frame = lambda *frame: self._from_agent(wire, *frame)
+        link = self.links[0] = AgentLink(arrival.channel, self._host.label)
+        arrival.channel.on_frame = lambda *frame: self._from_agent(link, *frame)
         self._briefing.send(arrival.channel, self._host, arrival.missing)
 
     def _agent_failed(self, _: int, problem: Problem) -> None:
-        if wire := self.wires.get(0):
-            self._own.sweep(0, wire.agent_id, lambda: None)
+        if link := self.links.get(0):
+            self._own.sweep(0, link.agent_id, lambda: None)
         if self._upstream:
             self._upstream.send({"type": "leaving", "reason": problem.cause})
         self._give_up(self._host.label, problem)
 
-    def _from_agent(self, wire: Wire, kind: int, rank: int, body: bytes) -> None:
-        message = self._take(wire, kind, rank, body)
+    def _from_agent(self, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
+        message = self._take(link, kind, rank, body)
         if not message or not self._upstream or (self._suspending is not None and message["type"] in ("beat", "pause")):
             return
         if message["type"] == "exited" and message["rank"] >= 0:
-            self.console.emit(RankExited(wire.label, message["rank"], message["returncode"]))
+            self.console.emit(RankExited(link.label, message["rank"], message["returncode"]))
         self._upstream.send(message)
 
     def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
@@ -150,13 +150,13 @@ class Peer(Frontend):
                 self._result = from_report(message["report"])
                 if not protocol.is_word(self._result.run_id):
                     self._result = dataclasses.replace(self._result, run_id=self.run_id)
-            elif wire := self.wires.get(0):
+            elif link := self.links.get(0):
                 if name == "start" and not protocol.is_word(message["run_id"]):
                     raise TypeError("the run id is no word")
                 self._upstream_paused = name == "pause" or (self._upstream_paused and name != "beat")
                 self._stage = {"prepare": "prepare", "start": "train"}.get(name, self._stage)
                 if name != "bye" and not (name == "beat" and self._suspending is not None):
-                    self._send(wire, message)
+                    self._send(link, message)
         except (LaunchError, TypeError):
             raise protocol.ProtocolError(f"a malformed {name!r} message") from None
 

@@ -38,7 +38,7 @@ def _import_diagnosis() -> Exception | None:
     return None
 
 
-class Wire:
+class AgentLink:
     """A channel to one agent."""
 
     def __init__(self, channel: Channel, label: str, trusted: bool = True) -> None:
@@ -56,13 +56,13 @@ class Frontend(abc.ABC):
 
     def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
         self.job, self.plan, self.run_id, self.loop, self.console = job, plan, run_id, loop, console
-        self.wires: dict[int, Wire] = {}
+        self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan)
-        self._looks: dict[int, Callable[[Wire, Message], object]] = {}
-        self._in_debt: set[Wire] = set()
+        self._looks: dict[int, Callable[[AgentLink, Message], object]] = {}
+        self._in_debt: set[AgentLink] = set()
         self._repay_at = window(plan) // 4
-        self._suspending: set[Wire] | None = None
+        self._suspending: set[AgentLink] | None = None
         self._ending = False  # ranks may be saving, and must not be held up in a print
         self._held: deque[Callable[[], object]] = deque()
         self._diagnosis_loading = self._diagnosis_loaded = False
@@ -95,7 +95,7 @@ class Frontend(abc.ABC):
 
     def stacks(self, reply: Callable[[list[Message]], object]) -> None:
         """Collect the stacks of the ranks on every host that answers."""
-        waiting = {wire for wire in self.wires.values() if not wire.channel.closed}
+        waiting = {link for link in self.links.values() if not link.channel.closed}
         found: list[Message] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # 0 is the state machine's, and other nodes ask too
 
@@ -103,24 +103,24 @@ class Frontend(abc.ABC):
             if self._looks.pop(number, None):
                 reply(sorted(found, key=lambda dump: dump["rank"]))
 
-        def collect(wire: Wire, message: Message) -> None:
-            found.extend({**dump, "host": wire.label} for dump in message["ranks"])
-            waiting.discard(wire)
+        def collect(link: AgentLink, message: Message) -> None:
+            found.extend({**dump, "host": link.label} for dump in message["ranks"])
+            waiting.discard(link)
             if not waiting:
                 finish()
 
         self._looks[number] = collect
-        for wire in waiting:
-            wire.channel.send({"type": "dump", "number": number, "ending": False})
+        for link in waiting:
+            link.channel.send({"type": "dump", "number": number, "ending": False})
         self.loop.later(10 if waiting else 0, finish)
 
     def suspend(self) -> None:
         """Ctrl-Z: have the agents lift their deadline, then stop."""
         if self._suspending is None:
-            waiting = self._suspending = set(self.wires.values())
-            for wire in waiting:
-                wire.lease.asked_to_pause()
-                wire.channel.send({"type": "pause"})
+            waiting = self._suspending = set(self.links.values())
+            for link in waiting:
+                link.lease.asked_to_pause()
+                link.channel.send({"type": "pause"})
             deadline = self.loop.now + 2
 
             def when_confirmed() -> None:
@@ -154,59 +154,59 @@ class Frontend(abc.ABC):
             self._held.append(action)
             self._load_diagnosis()
 
-    def _send(self, wire: Wire, message: Message) -> None:
+    def _send(self, link: AgentLink, message: Message) -> None:
         if message["type"] in ("start", "prepare", "stop"):
             self._ending = message["type"] == "stop"
         if message["type"] == "start":
-            wire.first_rank = message["first_rank"]
+            link.first_rank = message["first_rank"]
             self.returned.clear()
             self.console.begin_attempt(message["run_id"], message["attempt"], message["world"])
-        wire.channel.send(message)
+        link.channel.send(message)
 
-    def _take(self, wire: Wire, kind: int, rank: int, body: bytes) -> Message | None:
+    def _take(self, link: AgentLink, kind: int, rank: int, body: bytes) -> Message | None:
         """Handle what concerns only this process, and return any other message."""
         if kind != protocol.MESSAGE:
-            if not wire.trusted or kind not in (protocol.STDOUT, protocol.STDERR, protocol.VALUE):
+            if not link.trusted or kind not in (protocol.STDOUT, protocol.STDERR, protocol.VALUE):
                 raise protocol.ProtocolError("a frame that is not for the controller")
-            wire.owed += len(body)
-            if wire.owed >= self._repay_at:
-                self._in_debt.add(wire)
+            link.owed += len(body)
+            if link.owed >= self._repay_at:
+                self._in_debt.add(link)
             if kind == protocol.VALUE:
                 self.returned.setdefault(rank, bytearray()).extend(body)
             else:
-                self.console.output(wire.label, rank, rank - wire.first_rank, kind, body)
+                self.console.output(link.label, rank, rank - link.first_rank, kind, body)
             return None
         message = protocol.decode(body, protocol.FROM_AGENT)
         name = message["type"]
         if name == "beat":
-            wire.lease.heard_beat(message["clock"], message["paused"], time.monotonic())
+            link.lease.heard_beat(message["clock"], message["paused"], time.monotonic())
         elif name == "pause":
-            wire.lease.heard_pause()
+            link.lease.heard_pause()
         elif name == "hello":
-            wire.agent_id = message["agent_id"]
+            link.agent_id = message["agent_id"]
         elif name == "raised":
             self._ending = True
         if name == "pause" and self._suspending is not None:
-            self._suspending.discard(wire)
+            self._suspending.discard(link)
         elif name in ("pause", "beat"):
-            wire.paused = name == "pause"
+            link.paused = name == "pause"
         elif name == "exited":
-            self.console.end_of(wire.label, message["rank"])
+            self.console.end_of(link.label, message["rank"])
         elif name == "fed":
-            if wire.trusted and self.job.debug_rank is not None:
-                self.loop.background(self._read_stdin, lambda data: self._feed(wire, data))
+            if link.trusted and self.job.debug_rank is not None:
+                self.loop.background(self._read_stdin, lambda data: self._feed(link, data))
             return None
         elif name == "stacks" and (collect := self._looks.get(message["number"])):
-            collect(wire, message)
+            collect(link, message)
             return None
         return message
 
     def _repay(self) -> None:
         """Let the agents send more, unless the reader of our output is behind."""
         while self._in_debt and not self.console.is_behind(_AT_THE_END if self._ending else HIGH_WATER):
-            wire = self._in_debt.pop()
-            wire.channel.send({"type": "credit", "bytes": wire.owed})
-            wire.owed = 0
+            link = self._in_debt.pop()
+            link.channel.send({"type": "credit", "bytes": link.owed})
+            link.owed = 0
 
     def _read_stdin(self) -> bytes:
         try:
@@ -217,6 +217,6 @@ class Frontend(abc.ABC):
             pass
         return b""
 
-    def _feed(self, wire: Wire, data: bytes) -> None:
+    def _feed(self, link: AgentLink, data: bytes) -> None:
         self.console.typed()
-        wire.channel.send_frame(protocol.STDIN, 0, data)
+        link.channel.send_frame(protocol.STDIN, 0, data)

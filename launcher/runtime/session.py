@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..config.job import Job
 from ..config.plan import Plan, make_plan
-from ..config.warnings import cautions
+from ..config.warnings import warnings_for
 from ..diagnosis import own_errors
 from ..errors import LaunchError
 from ..events import Event, Finished, Notice
@@ -37,7 +37,7 @@ class Session:
         self._report = check_report_path(job)
         if job.log_dir:
             _ensure_folder(job.log_dir, "--log-dir")
-        self._cautions = list(cautions(job, self.plan))  # they look at disks, so before any heartbeat is owed
+        self._warnings = list(warnings_for(job, self.plan))  # they look at disks, so before any heartbeat is owed
         self.loop = Loop()
         self._impatient = False
         with contextlib.ExitStack() as undo:
@@ -54,13 +54,13 @@ class Session:
             if self.controller:
                 self.frontend: Frontend = self.controller
             else:
-                from .follower import Peer
+                from .follower import Follower
 
-                self.frontend = Peer(*parts)
+                self.frontend = Follower(*parts)
             undo.pop_all()
-        if self.controller and self.plan.meeting and not self.plan.meeting.token:
-            risk = f"anybody who reaches port {self.plan.meeting.port} can join or stop this job"
-            self._cautions.append(Notice(f"{risk}. Set LAUNCH_TOKEN to the same secret on every node.", True))
+        if self.controller and self.plan.rendezvous and not self.plan.rendezvous.token:
+            risk = f"anybody who reaches port {self.plan.rendezvous.port} can join or stop this job"
+            self._warnings.append(Notice(f"{risk}. Set LAUNCH_TOKEN to the same secret on every node.", True))
         self._unwritten: set[str] = set()  # reports
         self._slurm = None
         if self.plan.scheduled and self.controller:
@@ -83,13 +83,13 @@ class Session:
         self.frontend.kill()
 
     def run(self) -> Result:
-        from .control_socket import Switchboard
+        from .control_socket import ControlSocket
 
         console, frontend = self._console, self.frontend
-        switchboard = Switchboard(frontend, self.stop)
+        control_socket = ControlSocket(frontend, self.stop)
         try:
             try:
-                for notice in self._cautions:
+                for notice in self._warnings:
                     console.emit(notice)
                 result = self._record(self._conclude(frontend.run()))
             finally:
@@ -104,7 +104,7 @@ class Session:
                 self._drain()
             return result
         finally:
-            switchboard.close()
+            control_socket.close()
             console.close()
             self.loop.close()
 
@@ -193,7 +193,7 @@ def check_report_path(job: Job) -> str | None:
 
 def _connector(job: Job, plan: Plan, loop: Loop) -> Connector | None:
     """Return None on a node that joins another's job."""
-    if not plan.meeting:
+    if not plan.rendezvous:
         return connector_for(job, plan, loop)
     from ..links.rendezvous import NotFirst, may_lead
 

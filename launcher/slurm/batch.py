@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..config import parsers as v
 from ..config.job import OPTIONS, SLURM, Job, Option, flag, parse_option
-from ..config.variables import CARRIER
+from ..config.variables import VALUE_PREFIX
 from ..errors import LaunchError
 from ..node.checks.environment import RANK_VARIABLES
 from ..text.words import signal_name
@@ -130,11 +130,11 @@ def compose(job: Job, options: Mapping[str, Any], given: Mapping[str, Any]) -> B
         for each in value if isinstance(value, list) else [value]:
             if name == "env" and "=" in each:
                 each, _, secret = each.partition("=")
-                env[CARRIER + each] = secret
+                env[VALUE_PREFIX + each] = secret
             lines.append(flag(name) + (" " + shlex.quote(str(each)) if OPTIONS[name].metavar else ""))
     lines.append(shlex.join(["--"] * job.title.startswith("-") + [job.title, *job.args]))
-    note = [f"# Values for --env travel in sbatch's environment, as {CARRIER}NAME."] * any(
-        n.startswith(CARRIER) for n in env
+    note = [f"# Values for --env travel in sbatch's environment, as {VALUE_PREFIX}NAME."] * any(
+        n.startswith(VALUE_PREFIX) for n in env
     )
     script = ["#!/bin/bash", *_directives(job, given), "", *note, "# exec, so that Slurm's signals reach the launcher."]
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env)

@@ -12,7 +12,7 @@ from samples import IDLE, SHOW_ENV
 from launcher.cli.dialects import deepspeed, torchrun
 
 DUMP = "json.dump([sys.argv, dict(os.environ)], open(f'rank{RANK}.json', 'w'))"
-# Paths and ports that each run picks for itself, and what only the shell, ssh or the peer's own process adds.
+# Paths and ports that each run picks for itself, and what only the shell, ssh or the original's own process adds.
 INCIDENTAL = (
     r"_|SHLVL|OLDPWD|PWD|SSH_.*|LC_CTYPE|TORCHELASTIC_(ERROR_FILE|SIGNALS_TO_HANDLE)|PYTORCH_NVML_BASED_CUDA_CHECK"
 )
@@ -85,7 +85,7 @@ def test_beside_deepspeed(hosts, line):
 
 
 @pytest.mark.torch
-def test_we_know_every_flag_of_the_installed_peers(hosts):
+def test_we_know_every_flag_of_the_installed_originals(hosts):
     found = hosts(1).python("""
         import argparse
         from deepspeed.launcher import runner

@@ -248,15 +248,15 @@ def test_a_report_of_format_1_opens_and_others_are_refused(here):
 
 @pytest.mark.torch
 @pytest.mark.slow
-def test_real_logs_of_the_peers(hosts):
+def test_real_logs_of_torchrun_and_deepspeed(hosts):
     lab = hosts(2)
     lab.write("hostfile", "node1 slots=1\nnode2 slots=1")
     lab.script("import torch.distributed as d; d.init_process_group('gloo')\nif RANK: open('nosuch')\nd.barrier()")
     for argv in (("torchrun", "--nproc-per-node", 2), ("deepspeed", "--hostfile", "hostfile")):
-        peer = lab.spawn(BIN / argv[0], *argv[1:], "train.py")
-        assert peer.wait() != 0
-        found = judge.explain([peer.out + peer.err])
-        assert (found.kind, found.rank) == ("missing-file", 1), peer
+        other = lab.spawn(BIN / argv[0], *argv[1:], "train.py")
+        assert other.wait() != 0
+        found = judge.explain([other.out + other.err])
+        assert (found.kind, found.rank) == ("missing-file", 1), other
 
 
 @pytest.mark.slow

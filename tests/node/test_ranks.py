@@ -15,7 +15,7 @@ def test_arguments_arrive_unchanged(here):
     assert here.launch(here.script("print(json.dumps(sys.argv[1:]))"), *AWKWARD).said() == {0: AWKWARD}
 
 
-def test_variables_of_both_peers(here):
+def test_variables_of_torchrun_and_deepspeed(here):
     stale = {"RANK": "7", "TORCHELASTIC_USE_AGENT_STORE": "True", "ODD.NAME": "kept", "LAUNCH_TOKEN": "x"}
     envs = here.launch("--nproc_per_node=2", here.script(SHOW_ENV), env=stale).said()
     expected = {

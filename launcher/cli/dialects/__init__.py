@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def owner_of(word: str) -> str | None:
-    """Name the peer that has this flag."""
+    """Name the launcher that has this flag."""
     from . import deepspeed, torchrun
 
     for name, table in (("torchrun", torchrun.FLAGS), ("deepspeed", deepspeed.FLAGS)):

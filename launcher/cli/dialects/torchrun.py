@@ -138,7 +138,7 @@ def _rendezvous(
         options.update(
             {"nnodes": nodes} if backend == "c10d" else {"nnodes": nodes[1], "node_rank": given.get("node_rank", 0)}
         )
-        dialect = dialect._replace(meet=backend == "c10d", local_addr=given.get("local_addr"))
+        dialect = dialect._replace(unnumbered=backend == "c10d", local_addr=given.get("local_addr"))
     for pair in filter(None, given.get("rdzv_conf", "").split(",")):
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals:

@@ -57,8 +57,8 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
         return given or "127.0.0.1", port
     apart = len({node.facts["machine"] for node in (master, *others) if node.facts}) > 1
     addresses = [given] if given else offer["addresses"] if apart else ["127.0.0.1"]
-    if plan.meeting and not given:  # behind a Kubernetes service, only the meeting's own port may answer there
-        addresses = [plan.meeting.address, *addresses]
+    if plan.rendezvous and not given:  # behind a Kubernetes service, only the rendezvous's own port may answer there
+        addresses = [plan.rendezvous.address, *addresses]
     question = {"type": "probe", "addresses": addresses, "port": port, "nonce": offer["nonce"]}
     replies = yield from exchange.ask(dict.fromkeys(others, question), "probed", PATIENCE)
     if exchange.roster.troubled():
