@@ -7,7 +7,7 @@ from typing import Any
 
 from ..console.layout import table
 from ..control.roster import Node
-from ..diagnosis.hosts import check
+from ..diagnosis.hosts import HostWarning, check
 from ..results import Result
 from ..text.ranges import fold
 from ..text.words import show_size
@@ -22,7 +22,7 @@ def collect(nodes: Iterable[Node], result: Result, min_shm: int | None) -> dict[
         facts = {name: value for name, value in (node.facts or {}).items() if name not in ("script", "command")}
         hosts[node.label] = {"host": node.label, "ok": not node.problem, **facts, "findings": []}
     for host, problem in found:
-        level = "warning" if problem.kind == "warning" else "error"
+        level = "warning" if isinstance(problem, HostWarning) else "error"
         hosts[host]["findings"].append({"level": level, "cause": problem.cause, "fix": problem.fix})
     return {"version": 1, "ok": result.ok, "hosts": list(hosts.values())}
 

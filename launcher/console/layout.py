@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from ..diagnosis import kinds
 from ..results import Verdict
 
 _TRACEBACK_ROWS, _ROWS = 6, 6
@@ -28,7 +29,7 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
         return [f"  {paint('1', f'{label * (n == 0):<9}')} {printable(str(line))}" for n, line in enumerate(lines)]
 
     head = paint("1;31", f"launch: {lead}{printable(verdict.summary)}")
-    many = 14 if verdict.kind.startswith(("host-", "check-")) and not verdict.traceback else _ROWS
+    many = 14 if kinds.named(verdict.kind).is_about_hosts and not verdict.traceback else _ROWS
     body = rows("at", [verdict.at] if verdict.at else []) + rows("evidence", verdict.evidence, many)
     body += rows("traceback", _innermost(verdict)) + rows("fix", verdict.advice, many)
     foot = ["  " + printable(verdict.aftermath)] if verdict.aftermath else []

@@ -5,14 +5,18 @@ Stages are generators that yield whenever they need more news. Time is whatever 
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import signal
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple, TypeVar
 
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import Event, Notice
 from ..node.wire.protocol import Message
 from ..results import Verdict
+from ..text.words import signal_name
 from .roster import Node, Roster
 
 T = TypeVar("T")
@@ -51,6 +55,13 @@ class StopRequest(NamedTuple):
     signal: int
     origin: str = ""
     warning: bool = False  # Slurm's notice that time is running out
+
+    def verdict(self, stage: str) -> Verdict:
+        number = self.signal or signal.SIGTERM
+        how = {0: "on request", signal.SIGPIPE: "because its output was closed", signal.SIGINT: "by Ctrl-C (SIGINT)"}
+        summary = f"{kinds.INTERRUPTED.wording} {how.get(self.signal, 'by ' + signal_name(number))}"
+        verdict = kinds.INTERRUPTED.verdict(summary + (f" on {self.origin}" if self.origin else ""), stage)
+        return dataclasses.replace(verdict, signal=signal_name(number), exit_code=128 + number)
 
 
 class Stopped(Exception):
@@ -139,5 +150,5 @@ class Exchange:
         for node in list(self.pending):
             fix = "Look for a hung file system or GPU driver on it."
             cause = f"it is connected, but did not answer within {timeout:.0f} s"
-            self.give_up(node.index, Problem("check-failed", cause, fix), self.now)
+            self.give_up(node.index, Problem(kinds.CHECK_FAILED, cause, fix), self.now)
         return replies

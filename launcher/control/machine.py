@@ -12,12 +12,12 @@ import signal
 
 from ..config.job import Job
 from ..config.plan import Plan, check_ranks
-from ..diagnosis import hosts, own_errors
+from ..diagnosis import hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, StageStarted
 from ..node.wire.protocol import PREPARE, Message
-from ..results import Result, Verdict
+from ..results import RankResult, Result, Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name
 from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest, Sweep
@@ -26,8 +26,6 @@ from .stages import checking
 from .stages.attempt import Attempt
 from .stages.preparing import Preparation
 from .stages.stopping import FENCE, Stopping
-
-_HARDWARE = ("gpu-hardware", "gpu-driver")
 
 
 class Machine:
@@ -57,7 +55,7 @@ class Machine:
                 self.result = end.value
             except Exception as error:
                 if self._own_error:  # even stopping is broken: the agents stop their ranks when their links close
-                    self.result = Result(self._run_id, 125, len(self._history) + 1, self._own_error, self._history)
+                    self.result = self._result(self._own_error, [])
                 self.abort(own_errors.describe(error))
         actions, exchange.actions = exchange.actions, []
         return actions
@@ -78,7 +76,7 @@ class Machine:
             node.facts = message["facts"]
             if message["trouble"] or not node.facts or not 0 < node.facts["ranks"] <= 4096:
                 why = message["trouble"][0] if message["trouble"] else {"cause": "its answer makes no sense", "fix": ""}
-                node.problem = Problem("check-failed", why["cause"], why["fix"])
+                node.problem = Problem(kinds.CHECK_FAILED, why["cause"], why["fix"])
         elif kind == "prepared" or (kind in ("raised", "exited") and message["rank"] == PREPARE):
             self._preparation.receive(node, message)
         elif kind in ("raised", "exited") and attempt and attempt.running:
@@ -87,7 +85,7 @@ class Machine:
             self._notes.add(message["text"])
             self.exchange.say(f"{node.label}: {message['text']}", message["warning"])
         elif kind == "unable":
-            self.lose(index, Problem("check-failed", message["cause"], message["fix"]), now)
+            self.lose(index, Problem(kinds.CHECK_FAILED, message["cause"], message["fix"]), now)
         elif kind == "fault":
             self.abort(message["traceback"], node.label)
         self.exchange.answer(node, message)
@@ -143,7 +141,7 @@ class Machine:
             while True:
                 address, port = yield from self._assemble()
                 verdict = (yield from self._train(address, port)) if self._job.target is not None else None
-                if not verdict or not (yield from self._may_restart()):
+                if not verdict or not (yield from self._may_restart(verdict)):
                     break
                 yield from self._restart(self._with_remarks(verdict))
         except Failed as failure:
@@ -160,7 +158,9 @@ class Machine:
 
     def _conclude(self, verdict: Verdict | None) -> Result:
         verdict = verdict and self._with_remarks(verdict)
-        ranks = self._attempt.results(verdict) if self._attempt else []
+        return self._result(verdict, self._attempt.results(verdict) if self._attempt else [])
+
+    def _result(self, verdict: Verdict | None, ranks: list[RankResult]) -> Result:
         exit_code = (verdict.exit_code or 1) if verdict else 0
         return Result(self._run_id, exit_code, len(self._history) + 1, verdict, self._history, ranks)
 
@@ -201,7 +201,7 @@ class Machine:
             check_ranks(self._job, world)
         except LaunchError as error:
             if not self._history:
-                raise Failed(Verdict("bad-option", str(error), "check", measured=True, exit_code=2)) from None
+                raise Failed(kinds.BAD_OPTION.verdict(str(error), "check")) from None
 
     def _replace(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -260,8 +260,12 @@ class Machine:
         failed_by_itself = any(outcome.cause and outcome.returncode for outcome in came_first)
         return attempt.verdict() if failed_by_itself else self._interrupted()
 
-    def _may_restart(self) -> Step[bool]:
-        if len(self._history) >= self._job.max_restarts or self.exchange.stop:
+    def _may_restart(self, verdict: Verdict) -> Step[bool]:
+        if (
+            len(self._history) >= self._job.max_restarts
+            or self.exchange.stop
+            or not kinds.named(verdict.kind).restart_helps
+        ):
             return False
         with contextlib.suppress(Stopped):
             yield from self.stopping.outwait_survivors()
@@ -272,10 +276,11 @@ class Machine:
         exchange.emit(AttemptFailed(len(self._history), verdict))
         self._history.append(verdict)
         exchange.say(f"restarting ({len(self._history)} of {self._job.max_restarts})")
-        faulty = [node for node in roster.active if verdict.kind in _HARDWARE and node.label in verdict.hosts]
+        blamed = verdict.hosts if kinds.named(verdict.kind).blames_host else []
+        faulty = [node for node in roster.active if node.label in blamed]
         if faulty and roster.can_do_without(list({*faulty, *roster.troubled()})):
             for node in faulty:
-                node.problem = node.problem or Problem("check-failed", "it showed a GPU fault")
+                node.problem = node.problem or Problem(kinds.CHECK_FAILED, "it showed a GPU fault")
         self._replace(roster.troubled())
         if not self._job.prepare_dir:  # then its output is in /tmp, which may have been cleaned
             for node in roster.active:
@@ -284,12 +289,5 @@ class Machine:
         yield from self.stopping.outwait_lost_hosts()
 
     def _interrupted(self) -> Verdict:
-        stop = self.exchange.stop
-        assert stop
-        number = stop.signal or signal.SIGTERM
-        how = {0: "on request", signal.SIGPIPE: "because its output was closed", signal.SIGINT: "by Ctrl-C (SIGINT)"}
-        summary = f"the job was stopped {how.get(stop.signal, 'by ' + signal_name(number))}"
-        return Verdict(
-            "interrupted", summary + (f" on {stop.origin}" if stop.origin else ""), self.stage,
-            signal=signal_name(number), measured=True, exit_code=128 + number,
-        )  # fmt: skip
+        assert self.exchange.stop
+        return self.exchange.stop.verdict(self.stage)

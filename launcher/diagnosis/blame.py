@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..results import Verdict
 from ..text.ranges import fold
 from ..text.words import show_duration, signal_name
-from . import rules, stacks
+from . import kinds, rules, stacks
 from .cause import Cause, signal_of
+from .kinds import Kind
 from .outcome import Outcome
 from .stacks import Stack, name_ranks
 from .tracebacks import place
@@ -32,7 +33,12 @@ def name_culprits(culprits: Sequence[Outcome], everyone: Sequence[Outcome]) -> s
 
 def sentence(who: str, cause: Cause, many: bool = False) -> str:
     what = "were" + cause.what[3:] if many and cause.what.startswith("was ") else cause.what
-    guess = not cause.measured and cause.kind not in ("python-exception", "exit-code", "sigbus", "peer-lost")
+    guess = not cause.measured and cause.kind not in (
+        kinds.PYTHON_EXCEPTION,
+        kinds.EXIT_CODE,
+        kinds.SIGBUS,
+        kinds.PEER_LOST,
+    )
     return f"{who} {what}".strip() + (f": {'likely, ' if guess else ''}{cause.why}" if cause.why else "")
 
 
@@ -65,7 +71,7 @@ def _pattern(culprits: Sequence[Outcome], everyone: Sequence[Outcome], cause: Ca
         return []
     if len(hit) == len(hosts):
         return ["every host failed alike, so look at the code or the data, not at one machine"]
-    if hit == set(hosts[1:]) and cause.kind in ("missing-file", "sigbus", "sigbus-mapped-file"):
+    if hit == set(hosts[1:]) and cause.kind in (kinds.MISSING_FILE, kinds.SIGBUS, kinds.SIGBUS_MAPPED_FILE):
         return [f"only {hosts[0]} was spared, as when the first machine alone prepares or rewrites the data"]
     return [
         f"every rank on {fold(host for host in hosts if host in hit)} failed alike: compare hosts with launch check"
@@ -89,16 +95,16 @@ def _from_victims(
     seen = {rank: stack for rank, stack in seen.items() if rank not in waiting}
     absent, sure = stacks.odd_ones(seen, others_wait=True)
     if early and not (timed_out and sure):
-        cause = of_kind("rank-exited-early", "exited with status 0", heard, not absent)
+        cause = of_kind(kinds.RANK_EXITED_EARLY, "exited with status 0", heard, not absent)
         return _verdict(cause, early, everyone, stage)
     if absent and (timed_out or len(stacks.group(seen)) == 1 or sure):
         stack = seen[absent[0]]
         if timed_out:
             cause = of_kind(
-                "collective-timeout", "never arrived", [*stacks.summarise(seen), *heard], sure and not early
+                kinds.COLLECTIVE_TIMEOUT, "never arrived", [*stacks.summarise(seen), *heard], sure and not early
             )
         else:
-            cause = of_kind("peer-lost", "may have dropped out", [*stacks.summarise(seen), *heard], False)
+            cause = of_kind(kinds.PEER_LOST, "may have dropped out", [*stacks.summarise(seen), *heard], False)
             cause = cause._replace(why="the others lost a peer, and the cause is not established")
         return _verdict(_located(cause, stack), [everyone[rank] for rank in absent], everyone, stage)
     who = name_culprits(
@@ -122,21 +128,25 @@ def hang(everyone: Sequence[Outcome], seen: Mapping[int, Stack], silence: float)
         culprits, sure = early, True
     elif not culprits and len(seen) == 1:
         culprits, sure = [everyone[rank] for rank in seen], True
-    cause = of_kind("hang", "", lines, sure or not culprits)
+    cause = of_kind(kinds.HANG, "", lines, sure or not culprits)
     shown = seen.get(culprits[0].rank) if culprits else next(iter(seen.values()), None)
     summary = f"no rank printed anything for {show_duration(silence)}"
     if len(lines) <= 2:
         summary, cause = f"{summary}: {'; '.join(lines)}", cause._replace(evidence=())
     elif culprits:
         summary += f": {name_culprits(culprits, everyone)} {'likely ' * (not sure)}held up the others"
-    return _verdict(_located(cause, shown) if shown else cause, culprits, everyone, "train", summary, exit_code=124)
-
-
-def of_kind(kind: str, what: str, evidence: Iterable[str], measured: bool) -> Cause:
-    rule = rules.named(kind)
-    return Cause(
-        kind, what, rule.cause, measured=measured, evidence=tuple(evidence), advice=tuple(rule.fix.split("\n"))
+    return _verdict(
+        _located(cause, shown) if shown else cause,
+        culprits,
+        everyone,
+        "train",
+        summary,
+        exit_code=kinds.HANG.exit_status,
     )
+
+
+def of_kind(kind: Kind, what: str, evidence: Iterable[str], measured: bool) -> Cause:
+    return Cause(kind, what, kind.wording, measured=measured, evidence=tuple(evidence), advice=tuple(kind.advice))
 
 
 def _located(cause: Cause, stack: Stack) -> Cause:
@@ -150,7 +160,7 @@ def _verdict(
     everyone: Sequence[Outcome],
     stage: str,
     summary: str = "",
-    exit_code: int = 0,
+    exit_code: int | None = None,
 ) -> Verdict:
     lowest = culprits[0] if culprits else None
     named = set(culprits)
@@ -163,7 +173,7 @@ def _verdict(
     number = signal_of(lowest.own_status) if lowest else None
     many = len(culprits) > 1 and culprits[0].rank >= 0
     return Verdict(
-        kind=cause.kind,
+        kind=cause.kind.name,
         summary=summary or sentence(name_culprits(culprits, everyone), cause, many),
         stage=stage,
         host=lowest.host if lowest else None,

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..text.words import show_size, signal_name
-from . import rules, stacks, tracebacks
+from . import kinds, rules, stacks, tracebacks
+from .kinds import Kind
 from .rules import Rule
 from .tracebacks import Chain
 
@@ -17,10 +18,14 @@ Evidence = Mapping[str, Any]
 
 _BLAME_ORDER = (rules.OWN, rules.DOUBTFUL, rules.TIMED_OUT, rules.PEER_GONE)
 _FULL = 1 << 20  # free bytes below which a file system counts as full
-_BY_SIGNAL: dict[int, str] = {
-    signal.SIGBUS: "sigbus", signal.SIGKILL: "host-oom", signal.SIGILL: "illegal-instruction",
-    signal.SIGSEGV: "native-crash", signal.SIGABRT: "native-crash", signal.SIGFPE: "native-crash",
-}  # fmt: skip
+_BY_SIGNAL: dict[int, Kind] = {
+    signal.SIGBUS: kinds.SIGBUS,
+    signal.SIGKILL: kinds.HOST_OOM,
+    signal.SIGILL: kinds.ILLEGAL_INSTRUCTION,
+    signal.SIGSEGV: kinds.NATIVE_CRASH,
+    signal.SIGABRT: kinds.NATIVE_CRASH,
+    signal.SIGFPE: kinds.NATIVE_CRASH,
+}
 _SIGNAL_WORDS = {
     "bus error": 7, "killed": 9, "segmentation fault": 11, "illegal instruction": 4, "aborted": 6,
     "floating point exception": 8, "floating-point exception": 8, "terminated": 15,
@@ -49,7 +54,7 @@ _LOGGING_FRAME = re.compile(
 class Cause(NamedTuple):
     """`what` happened to the process and `why`, as the two halves of a sentence."""
 
-    kind: str
+    kind: Kind
     what: str
     why: str = ""
     blame: str = rules.OWN
@@ -96,10 +101,12 @@ def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         if chain := _exact(text):
             return from_chain(chain, text, hints, evidence, host)
     if returncode is None:
-        return Cause("python-exception", "raised an exception", measured=True, traceback=evidence["exception"])
+        return Cause(
+            kinds.PYTHON_EXCEPTION, kinds.PYTHON_EXCEPTION.wording, measured=True, traceback=evidence["exception"]
+        )
     if number:
         return from_signal(number, returncode, stderr, evidence, host)
-    what, leaving = f"exited with status {returncode}", _exact(evidence["exit_traceback"])
+    what, leaving = f"{kinds.EXIT_CODE.wording} {returncode}", _exact(evidence["exit_traceback"])
     if leaving and len(leaving.links) > 1:  # it caught an exception, and left from the handler
         caught = leaving._replace(links=leaving.links[:-1])
         if caught.root().short_name not in ("ArgumentError", "SystemExit"):
@@ -108,7 +115,7 @@ def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         return cause._replace(measured=cause.measured and not evidence["shimmed"])
     last = [line.strip() for line in (stdout if evidence["lines_after"] else stderr) if line.strip()][-3:]
     own_frame = leaving and tracebacks.place(leaving.links[-1].frames)
-    cause = Cause("exit-code", what, measured=True, at=str(own_frame) if own_frame else None)
+    cause = Cause(kinds.EXIT_CODE, what, measured=True, at=str(own_frame) if own_frame else None)
     return cause._replace(evidence=tuple(f"it last printed: {shorten(line)}" for line in last[-1:]))
 
 
@@ -126,15 +133,15 @@ def _recorded(text: str) -> str:
         return ""
 
 
-def _ruled(cause: Cause, rule: Rule, *evidence: str) -> Cause:
+def _as_kind(cause: Cause, kind: Kind, *evidence: str, measured: bool = True) -> Cause:
     return cause._replace(
-        kind=rule.kind,
-        why=rule.cause,
-        blame=rule.blame,
-        measured=rule.certain,
-        evidence=(*cause.evidence, *evidence),
-        advice=tuple(filter(None, rules.named(rule.kind).fix.split("\n"))),
+        kind=kind, why=kind.wording, measured=measured, evidence=(*cause.evidence, *evidence), advice=tuple(kind.advice)
     )
+
+
+def _ruled(cause: Cause, rule: Rule, *evidence: str) -> Cause:
+    cause = _as_kind(cause, rule.kind, *evidence, measured=rule.certain)
+    return cause._replace(why=rule.wording or cause.why, blame=rule.blame)
 
 
 def from_chain(
@@ -146,7 +153,7 @@ def from_chain(
     own_frame = tracebacks.place(frames)
     root.name = "ImportError" if root.name == "runpy._Error" else root.name  # from python -m
     said = shorten(f"{root.short_name}: {root.message}" if root.message else root.short_name)
-    cause = Cause("python-exception", f"raised {root.short_name}", shorten(root.message), measured=True)
+    cause = Cause(kinds.PYTHON_EXCEPTION, f"raised {root.short_name}", shorten(root.message), measured=True)
     cause = cause._replace(at=own_frame and str(own_frame), traceback=text.strip("\n"))
     if "once_per_machine: " not in root.message and (died := _CHILD_DIED.search("\n".join(root.lines[:3]))):
         number = signal_named(died[1] or died[2] or died[3])
@@ -157,14 +164,14 @@ def from_chain(
     for link in outward:
         file = link.frames[-1].file if link.frames else ""
         found = found or rules.match(f"{file}\n{link.name}: " + "\n".join(link.lines[:12]))
-    if found and found[0].kind == "native-crash":
+    if found and found[0].kind == kinds.NATIVE_CRASH:
         found = None  # a message that merely quotes a failed check
     vague = "exited unexpectedly" in root.message or re.search(r"CU(BLAS|DNN)_STATUS|CUDA error", root.message)
-    if found and found[0].kind == "nccl-error":
+    if found and found[0].kind == kinds.NCCL_ERROR:
         found = rules.match("\n".join([*hints[-8:], *further])) or found
     elif vague and (hinted := rules.match("\n".join(hints[-8:]))):
         # After a failed assertion, cuBLAS reports any error at all.
-        found = hinted if not found or hinted[0].kind == "device-side-assert" else found
+        found = hinted if not found or hinted[0].kind == kinds.DEVICE_SIDE_ASSERT else found
     if found:
         rule, line = found
         extra = [] if root.message[:60] in line else [shorten(line)]
@@ -179,7 +186,7 @@ def from_chain(
 
 
 def from_signal(number: int, returncode: int, lines: list[str], evidence: Evidence, host: str) -> Cause:
-    cause = Cause("killed", f"was killed by {signal_name(number)} (exit status {returncode})", signal=number)
+    cause = Cause(kinds.KILLED, f"was killed by {signal_name(number)} (exit status {returncode})", signal=number)
     dump = evidence.get("crash") or "\n".join(lines).partition("Fatal Python error")[2]
     stack = stacks.parse(dump, thread="Current thread")
     stack = stack._replace(frames=tuple(frame for frame in stack.frames if not frame.is_shims))
@@ -197,54 +204,53 @@ def _explain_signal(cause: Cause, number: int, lines: list[str], evidence: Evide
     kind = _BY_SIGNAL.get(number)
     if kind is None:
         unhandled = f"It has no handler for {signal_name(number)}: install one with signal.signal()."
-        cause = _ruled(cause, rules.named("killed"))
+        cause = _as_kind(cause, kinds.KILLED)
         return cause._replace(advice=(unhandled,)) if number in (signal.SIGUSR1, signal.SIGUSR2) else cause
     if number == signal.SIGABRT:
         own = [line for line in lines if not tracebacks.frame_of(line) and "Fatal Python" not in line][-120:]
         if found := _fatal_line(own[_last_progress(own) :]):
             return _ruled(cause, found[0], *found[1])
-    return _ruled(cause, rules.named(kind))
+    return _as_kind(cause, kind)
 
 
 def _explain_sigbus(cause: Cause, lines: list[str], evidence: Evidence, host: str) -> Cause:
     files = {found["state"]: found for found in reversed(evidence.get("files", ()))}
-    changed, shm = rules.named("sigbus-mapped-file"), evidence.get("shm")
+    changed, shm = kinds.SIGBUS_MAPPED_FILE, evidence.get("shm")
     if found := files.get("shrank"):
         sizes = f"{show_size(found['size'])}, with {show_size(found['mapped'])} of it mapped"
-        return _ruled(cause, changed, f"{found['path']} on {host} had shrunk to {sizes}")
+        return _as_kind(cause, changed, f"{found['path']} on {host} had shrunk to {sizes}")
     if found := files.get("stale"):
-        return _ruled(cause, changed, f"{found['path']} was replaced on the file server while {host} had it mapped")
+        return _as_kind(cause, changed, f"{found['path']} was replaced on the file server while {host} had it mapped")
     if shm and shm["free"] < _FULL and shm["when"] != "unmapped":
-        return _with_figures(_ruled(cause, rules.named("shm-full")), evidence, host)
-    if found := files.get("disk-full"):
-        return _ruled(cause, rules.named("disk-full"), f"the disk under the mapped file {found['path']} had no space")
+        return _with_figures(_as_kind(cause, kinds.SHM_FULL), evidence, host)
+    if found := files.get(kinds.DISK_FULL):
+        return _as_kind(cause, kinds.DISK_FULL, f"the disk under the mapped file {found['path']} had no space")
     if found := files.get("rewritten") or files.get("replaced"):
-        likely = changed._replace(certain=False)
-        return _ruled(cause, likely, f"{found['path']} was {found['state']} while {host} had it mapped")
+        return _as_kind(
+            cause, changed, f"{found['path']} was {found['state']} while {host} had it mapped", measured=False
+        )
     # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
     guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in lines)
     if guessed and not (shm and shm["when"] in ("crash", "unmapped")):
-        return _with_figures(_ruled(cause, rules.named("shm-full")._replace(certain=False)), evidence, host)
-    return _with_figures(_ruled(cause, rules.named("sigbus")), evidence, host)
+        return _with_figures(_as_kind(cause, kinds.SHM_FULL, measured=False), evidence, host)
+    return _with_figures(_as_kind(cause, kinds.SIGBUS, measured=False), evidence, host)
 
 
 def _explain_sigkill(cause: Cause, evidence: Evidence, host: str) -> Cause:
     oom = evidence.get("oom")
     peak = [f"its peak memory was {show_size(evidence['peak'])}"] if evidence.get("peak") and cause.signal else []
     if oom is None:
-        return _ruled(
-            cause, rules.named("host-oom")._replace(certain=False), "SIGKILL is how the OOM killer acts", *peak
-        )
+        return _as_kind(cause, kinds.HOST_OOM, "SIGKILL is how the OOM killer acts", *peak, measured=False)
     if not oom["counter"]:
-        return _ruled(cause, rules.named("killed"), f"the OOM killer did not act on {host}", *peak)
+        return _as_kind(cause, kinds.KILLED, f"the OOM killer did not act on {host}", *peak)
     limit = f", whose limit is {show_size(oom['limit'])}" if oom["limit"] and oom["counter"] == "cgroup" else ""
     where = f"the job's cgroup{limit}" if oom["counter"] == "cgroup" else "the kernel's count"
-    return _ruled(cause, rules.named("host-oom"), f"the OOM killer acted on {host}, by {where}", *peak)
+    return _as_kind(cause, kinds.HOST_OOM, f"the OOM killer acted on {host}, by {where}", *peak)
 
 
 def _with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
     shm = evidence.get("shm")
-    if not shm or cause.kind not in ("shm-full", "sigbus"):
+    if not shm or cause.kind not in (kinds.SHM_FULL, kinds.SIGBUS):
         return cause
     when = {"exit": "just afterwards", "before": "shortly before"}.get(shm["when"], "at the moment of the crash")
     figures = f"/dev/shm on {host} had {show_size(shm['free'])} of {show_size(shm['size'])} free {when}"
@@ -273,7 +279,7 @@ def from_output(
             return causes[-1]
     found = _fatal_line([line for number, line in enumerate(lines) if number >= start and number not in noise])
     if found and not (causes and found[0].blame == rules.DOUBTFUL):
-        causes.append(_ruled(Cause("", "failed"), found[0], *found[1]))
+        causes.append(_ruled(Cause(kinds.EXIT_CODE, "failed"), found[0], *found[1]))
     return min(causes, key=lambda cause: _BLAME_ORDER.index(cause.blame), default=None)
 
 
@@ -309,4 +315,4 @@ def _fatal_line(lines: list[str]) -> tuple[Rule, list[str]] | None:
     frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
     useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
     detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]
-    return rule, [shorten(lines[number].strip()), *detail, *useful * (rule.kind == "native-crash")]
+    return rule, [shorten(lines[number].strip()), *detail, *useful * (rule.kind == kinds.NATIVE_CRASH)]

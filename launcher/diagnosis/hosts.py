@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..results import Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_size
+from . import kinds
+from .kinds import Kind
 
 Facts = Mapping[str, Any]
 
@@ -17,14 +20,28 @@ _SHM_FIX = "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or
 
 
 class Problem(NamedTuple):
-    """One host's trouble. With `kind` "warning" the host is still used."""
+    """Why a host cannot be used."""
 
-    kind: str
+    kind: Kind
     cause: str
-    fix: str = ""
+    own_fix: str = ""
+
+    @property
+    def fix(self) -> str:
+        return self.own_fix or self.kind.fix
 
 
-def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Problem]]:
+class HostWarning(NamedTuple):
+    """What is amiss on a host that is still used."""
+
+    cause: str
+    fix: str
+
+
+Finding = TypeVar("Finding", Problem, HostWarning)
+
+
+def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Problem | HostWarning]]:
     """Refuse only what cannot work, and warn about the rest."""
     found = [(host, problem) for host, each in facts.items() for problem in _check_one(each, min_shm)]
     traits = {
@@ -44,72 +61,70 @@ def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Pr
         for host, value in by_host.items():
             if value and value != usual:
                 odd = f"{trait} differs from" if " " in trait else f"{trait} is {value}, against {usual} on"
-                found.append((host, Problem("warning", f"{odd} {rest}", "Make the hosts alike, unless that is meant.")))
+                found.append((host, HostWarning(f"{odd} {rest}", "Make the hosts alike, unless that is meant.")))
     machines: dict[str, str] = {}
     for host, each in facts.items():
         if (twin := machines.setdefault(each["machine"], host)) != host and each["gpus"]:
-            found.append(
-                (host, Problem("warning", f"it is the same machine as {twin}, with the same GPUs", "List it once."))
-            )
+            found.append((host, HostWarning(f"it is the same machine as {twin}, with the same GPUs", "List it once.")))
     return found
 
 
-def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem]:
+def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem | HostWarning]:
     shm, disk = facts["shm"], facts["disk"]
-    severity = "check-failed" if min_shm else "warning"
+    shm_finding = functools.partial(Problem, kinds.CHECK_FAILED) if min_shm else HostWarning
     if not shm or not shm["writable"]:
-        yield Problem(severity, f"/dev/shm is {'not writable' if shm else 'missing'}", "Mount a writable tmpfs there.")
+        yield shm_finding(f"/dev/shm is {'not writable' if shm else 'missing'}", "Mount a writable tmpfs there.")
     elif shm["free"] < (_SMALL_SHM if min_shm is None else min_shm):
         need = (
             f"less than --min-shm {show_size(min_shm)}" if min_shm else "so DataLoader workers or NCCL may get SIGBUS"
         )
         free = show_size(shm["free"] >> 20 << 20)  # rounded, so that like hosts fold into one line
-        yield Problem(severity, f"/dev/shm has {free} of {show_size(shm['size'])} free, {need}", _SHM_FIX)
+        yield shm_finding(f"/dev/shm has {free} of {show_size(shm['size'])} free, {need}", _SHM_FIX)
     if facts["ranks"] > facts["gpus"] > 0:
         cause = f"{facts['ranks']} ranks but only {plural(facts['gpus'], 'GPU')}"
-        yield Problem("warning", cause, "NCCL needs a GPU for each rank: lower --nproc-per-node or the slots.")
+        yield HostWarning(cause, "NCCL needs a GPU for each rank: lower --nproc-per-node or the slots.")
     if busy := facts["busy_gpus"]:
         cause = "GPUs are already in use: " + ", ".join(busy[:3]) + (f" and {len(busy) - 3} more" if busy[3:] else "")
-        yield Problem("warning", cause, "Stop those processes, or pick other GPUs with --include.")
+        yield HostWarning(cause, "Stop those processes, or pick other GPUs with --include.")
     if disk and (low := low_disk(disk["path"], disk["free"])):
         yield low
     if facts["open_files"] < 4096:
         cause = f"the limit on open files is {facts['open_files']}, which DataLoader workers can exhaust"
-        yield Problem(
-            "warning", cause, "Raise the hard limit (`ulimit -Hn`), in limits.conf or docker's --ulimit nofile."
-        )
+        yield HostWarning(cause, "Raise the hard limit (`ulimit -Hn`), in limits.conf or docker's --ulimit nofile.")
     if facts["infiniband"] and facts["locked_memory"] is not None and facts["locked_memory"] < 1 << 30:
         cause = f"the limit on locked memory is {show_size(facts['locked_memory'])}, too low for InfiniBand"
-        yield Problem(
-            "warning", cause, "Make `ulimit -l` unlimited, in limits.conf or with docker's --ulimit memlock=-1."
-        )
+        yield HostWarning(cause, "Make `ulimit -l` unlimited, in limits.conf or with docker's --ulimit memlock=-1.")
 
 
-def low_disk(path: str, free: int) -> Problem | None:
+def low_disk(path: str, free: int) -> HostWarning | None:
     if free >= 1 << 30:
         return None
-    return Problem("warning", f"the disk under {path} has only {show_size(free >> 20 << 20)} free", "Free some space.")
+    return HostWarning(f"the disk under {path} has only {show_size(free >> 20 << 20)} free", "Free some space.")
 
 
-def folded(found: Iterable[tuple[str, Problem]]) -> list[tuple[str, Problem]]:
+def folded(found: Iterable[tuple[str, Finding]]) -> list[tuple[str, Finding]]:
     """Join equal problems, as `node[1-31]`."""
-    groups: dict[Problem, list[str]] = {}
+    groups: dict[Finding, list[str]] = {}
     for host, problem in found:
         groups.setdefault(problem, []).append(host)
     return [(fold(hosts), problem) for problem, hosts in groups.items()]
 
 
 def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] = ()) -> Verdict:
-    kinds = {problem.kind for _, problem in found}
-    kind = next((each for each in ("host-unreachable", "host-lost") if each in kinds), found[0][1].kind)
+    seen = {problem.kind for _, problem in found}
+    kind = next((each for each in (kinds.HOST_UNREACHABLE, kinds.HOST_LOST) if each in seen), found[0][1].kind)
     hosts = list(dict.fromkeys(host for host, _ in found))
     groups, ranks = folded(found), sorted(ranks)
-    verb = {"host-unreachable": "could not be reached", "host-lost": f"{'were' if hosts[1:] else 'was'} lost"}
-    summary = f"{fold(hosts)} {verb.get(kind, 'cannot run the job') if len(kinds) == 1 else 'cannot be used'}"
+    what = kind.wording if kind.is_about_hosts else kinds.CHECK_FAILED.wording
+    if len(seen) > 1:
+        what = "cannot be used"
+    elif len(hosts) > 1:
+        what = what.replace("was ", "were ")
+    summary = f"{fold(hosts)} {what}"
     return Verdict(
-        kind=kind,
+        kind=kind.name,
         summary=summary if groups[1:] else f"{summary}: {groups[0][1].cause}",
-        stage="connect" if kind == "host-unreachable" else stage,
+        stage="connect" if kind == kinds.HOST_UNREACHABLE else stage,
         host=hosts[0],
         rank=ranks[0] if ranks else None,
         hosts=hosts,
@@ -120,5 +135,5 @@ def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] =
             f"{fold(host for host, problem in found if problem.fix == fix)}: {fix}" if groups[1:] else fix
             for fix in dict.fromkeys(problem.fix for _, problem in found if problem.fix)
         ],
-        exit_code=125,
+        exit_code=kind.exit_status,
     )

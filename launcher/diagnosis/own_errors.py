@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ..results import Verdict
+from . import kinds
 
 
 def describe(error: Exception) -> str:
@@ -14,8 +17,6 @@ def describe(error: Exception) -> str:
 def verdict(traceback: str, stage: str | None, host: str | None = None) -> Verdict:
     lines = traceback.strip().splitlines() or [""]
     error = next((line for line in reversed(lines) if not line.startswith(" ")), "")[:200]
-    return Verdict(
-        "launcher-error", f"launch itself failed{f' on {host}' if host else ''}, not your job: {error}", stage, host,
-        hosts=[host] if host else [], measured=True, traceback=traceback.strip(), exit_code=125,
-        advice=["Start the job again, and send launch's maintainers the report, which has the traceback."],
-    )  # fmt: skip
+    summary = f"{kinds.LAUNCHER_ERROR.wording}{f' on {host}' if host else ''}, not your job: {error}"
+    verdict = kinds.LAUNCHER_ERROR.verdict(summary, stage)
+    return dataclasses.replace(verdict, host=host, hosts=[host] if host else [], traceback=traceback.strip())

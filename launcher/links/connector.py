@@ -17,7 +17,6 @@ from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 
 PARTING = 6.0  # how long an agent may take to clean up and close its link
-LOST_FIX = "Check that host and its network. To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
 
 
 class Arrival(NamedTuple):

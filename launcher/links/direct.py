@@ -12,11 +12,12 @@ from typing import Protocol
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from . import bundle, ssh
-from .connector import LOST_FIX, PARTING, Arrival, Connector, LinkProcess
+from .connector import PARTING, Arrival, Connector, LinkProcess
 
 _HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
 _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
@@ -108,7 +109,7 @@ class Direct(Connector):
             fix = (
                 "Raise `ulimit -n`." if error.errno == 24 else "Install the OpenSSH client, or use --transport fabric."
             )
-            self.on_failure(index, Problem("host-unreachable", f"cannot start its link: {error}", fix))
+            self.on_failure(index, Problem(kinds.HOST_UNREACHABLE, f"cannot start its link: {error}", fix))
             return
         self._shaking.add(link)
         link.channel.on_marker = lambda: self._arrived(link)
@@ -124,7 +125,7 @@ class Direct(Connector):
         if link.channel.awaiting_marker and not link.over:
             self.drop(link.index)
             fix = "Try `ssh HOST true`: a login script or the home folder may hang. Or raise --connect-timeout."
-            self.on_failure(link.index, Problem("host-unreachable", "the login timed out", fix))
+            self.on_failure(link.index, Problem(kinds.HOST_UNREACHABLE, "the login timed out", fix))
 
     def _closing(self, link: _Link, error: str, deadline: float) -> None:
         """Wait for the transport's last words, which say why."""
@@ -136,9 +137,7 @@ class Direct(Connector):
         said = link.transport.said
         self.drop(link.index)
         if not link.channel.awaiting_marker:
-            self.on_failure(
-                link.index, Problem("host-lost", error or ssh.last_words(said) or "its link closed", LOST_FIX)
-            )
+            self.on_failure(link.index, Problem(kinds.HOST_LOST, error or ssh.last_words(said) or "its link closed"))
         elif ssh.was_dropped(said) and link.tries < _TRIES:
             pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from ..config.hosts.selection import is_this_machine, this_machine
 from ..config.job import Job
 from ..config.plan import Plan
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..node.system import network
@@ -21,7 +22,7 @@ from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..node.wire.protocol import Message, ProtocolError, is_word
 from ..text.words import show_duration
-from .connector import LOST_FIX, PARTING, Arrival, Connector
+from .connector import PARTING, Arrival, Connector
 from .direct import Direct
 from .listener import Admit, Listener
 
@@ -99,9 +100,7 @@ class RendezvousServer(Connector):
         label = name if name not in self._labels else f"{name}.{index}"
         self._labels.add(label)
         self._channels[index] = channel
-        channel.on_close = lambda error: self.on_failure(
-            index, Problem("host-lost", error or "its link closed", LOST_FIX)
-        )
+        channel.on_close = lambda error: self.on_failure(index, Problem(kinds.HOST_LOST, error or "its link closed"))
         self.on_arrival(Arrival(index, channel, label=label, briefed=True))
         self._consider_last_call()
 
@@ -116,7 +115,7 @@ class RendezvousServer(Connector):
         absent, self._absent = self._absent, {}
         for index in absent:
             fix = "Start the command on it, with a node rank of its own, and check that it can reach that port."
-            self.on_failure(index, Problem("host-unreachable", cause, fix))
+            self.on_failure(index, Problem(kinds.HOST_UNREACHABLE, cause, fix))
 
     def drop(self, index: int) -> None:
         if index == 0:
@@ -170,11 +169,11 @@ class RendezvousClient:
             except handshake.Refused as refusal:
                 fix = "Give every node the same command and LAUNCH_TOKEN, its own node rank, and each job its own port."
                 return Problem(
-                    "host-unreachable", f"the controller on port {port} and this node disagree: {refusal}", fix
+                    kinds.HOST_UNREACHABLE, f"the controller on port {port} and this node disagree: {refusal}", fix
                 )
             except (OSError, ProtocolError, UnicodeError) as error:
                 reason = str(getattr(error, "strerror", None) or error).lower()
             if self._cancelled.wait(min(0.05 + elapsed / 10, 2)):
                 break
         cause = f"nothing of this job answered on port {port} in {show_duration(self._timeout)} ({reason})"
-        return Problem("host-unreachable", cause, "Start node 0, and check --master-addr and the firewall.")
+        return Problem(kinds.HOST_UNREACHABLE, cause, "Start node 0, and check --master-addr and the firewall.")

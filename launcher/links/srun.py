@@ -15,6 +15,7 @@ import socket
 from ..config import allocation
 from ..config.job import Job
 from ..config.plan import Plan
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..node.system import network
@@ -86,7 +87,7 @@ class Srun(Connector):
     def _admit(self, index: int, channel: Channel) -> None:
         self._channels[index] = channel
         fix = "Look at the job's log, and at the node with `scontrol show node`."
-        channel.on_close = lambda error: self._fail(index, Problem("host-lost", error or "its agent ended", fix))
+        channel.on_close = lambda error: self._fail(index, Problem(kinds.HOST_LOST, error or "its agent ended", fix))
         if index in self._wanted:
             self.open(index)
 
@@ -110,7 +111,7 @@ class Srun(Connector):
         for name, index in self._indexes.items():
             if (over or name in failed) and index not in self._channels and index not in self._gone:
                 fix = "Check that `srun hostname` works here, and that the nodes can connect to this host."
-                self._fail(index, Problem("host-unreachable", f"its agent did not start: {useful[-1][:200]}", fix))
+                self._fail(index, Problem(kinds.HOST_UNREACHABLE, f"its agent did not start: {useful[-1][:200]}", fix))
 
     def drop(self, index: int) -> None:
         if channel := self._channels.get(index):

@@ -7,6 +7,7 @@ import re
 import shlex
 
 from ..config.hosts.hostfile import Host
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from .bundle import NO_PYTHON, REMOTE_SCRIPT
@@ -98,7 +99,7 @@ def explain(said: str, printed: str, python: str) -> Problem:
     ]
     for pattern, cause, fix in _COMPLAINTS:
         if re.search(pattern, said.lower()):
-            return Problem("host-unreachable", cause.format(last=last, python=python), fix)
+            return Problem(kinds.HOST_UNREACHABLE, cause.format(last=last, python=python), fix)
     return Problem(
-        "host-unreachable", f"its agent did not start: {last_words(said) or last}", "Try `ssh HOST python3 -V`."
+        kinds.HOST_UNREACHABLE, f"its agent did not start: {last_words(said) or last}", "Try `ssh HOST python3 -V`."
     )

@@ -13,6 +13,7 @@ from ..config.plan import Plan
 from ..console.console import Console
 from ..control.exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
 from ..control.machine import Machine
+from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
 from ..links.connector import Arrival, Connector
@@ -120,7 +121,7 @@ class Controller(Frontend):
             self.machine.roster.nodes[index].busy_at = self.loop.now
         if message := self._take(link, kind, rank, body):
             if message["type"] == "leaving":
-                self._failed(index, Problem("host-lost", message["reason"], _LEFT_FIX))
+                self._failed(index, Problem(kinds.HOST_LOST, message["reason"], _LEFT_FIX))
             elif message["type"] != "signalled":
                 bad_news = bool(message.get("evidence")) or message["type"] in ("stacks", "unable")
                 self._in_turn(lambda: self.machine.receive(index, message, self.loop.now), bad_news)
@@ -136,7 +137,7 @@ class Controller(Frontend):
                 fix = (
                     "Check that host and its network. It ends its own ranks. If it was only slow, raise --node-timeout."
                 )
-                self._failed(index, Problem("host-lost", f"it was silent for {show_duration(limit)}", fix))
+                self._failed(index, Problem(kinds.HOST_LOST, f"it was silent for {show_duration(limit)}", fix))
             elif self._suspending is None and not link.channel.backed_up:
                 self._renew(link)
 

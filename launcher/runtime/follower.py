@@ -13,7 +13,7 @@ from ..config.plan import Plan
 from ..console.console import Console
 from ..control.exchange import StopRequest
 from ..control.stages.stopping import FENCE
-from ..diagnosis import hosts, own_errors
+from ..diagnosis import hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
@@ -74,8 +74,7 @@ class Follower(Frontend):
         if self._upstream:
             self._upstream.send({"type": "signalled", "number": int(number)})
         else:
-            name = signal_name(number)
-            self._end(Verdict("interrupted", f"the job was stopped by {name}", signal=name, exit_code=128 + number))
+            self._end(request.verdict(self._stage))
 
     def kill(self) -> None:
         self.stop(StopRequest(signal.SIGKILL))
@@ -115,7 +114,7 @@ class Follower(Frontend):
 
     def _lost_controller(self, cause: str) -> None:
         fix = "That node leads the job, so look at its log. The ranks here were stopped."
-        self._give_up(self._address, Problem("host-lost", cause, fix))
+        self._give_up(self._address, Problem(kinds.HOST_LOST, cause, fix))
 
     def _agent_started(self, arrival: Arrival) -> None:
         link = self.links[0] = AgentLink(arrival.channel, self._host.label)

@@ -13,23 +13,13 @@ from ..config.allocation import scontrol
 from ..config.job import Job
 from ..control.exchange import StopRequest
 from ..control.machine import Machine
+from ..diagnosis import kinds
+from ..diagnosis.slurm_endings import SlurmEnding, find_ending
 from ..links.connector import Connector
 from ..node.wire.loop import Loop
-from ..results import Result, Verdict
+from ..results import Result
 
-_MAYBE_SLURM = ("interrupted", "killed", "host-lost", "exit-code", "peer-lost")
-# kind, what srun or scontrol then shows, summary, fix
-_ENDINGS = (
-    ("host-oom", r"Exceeded \w+ memory limit|oom.kill|JobState=OUT_OF_MEMORY",
-     "the job exceeded its Slurm memory limit", "Ask for more with --mem, or use fewer DataLoader workers."),
-    ("time-limit", r"DUE TO TIME LIMIT|JobState=TIMEOUT|Reason=TimeLimit", "the job reached its Slurm time limit",
-     "Ask for more with --time, or checkpoint on SIGUSR1 and use --requeue."),
-    ("preempted", r"DUE TO PREEMPTION|JobState=PREEMPTED|PreemptTime=\d", "Slurm pre-empted the job",
-     "Checkpoint on SIGUSR1 and use --requeue."),
-    ("requeued", r"DUE TO JOB REQUEUE", "Slurm requeued the job", ""),
-    ("cancelled", r"CANCELLED AT|JobState=(CANCELLED|COMPLETING)",
-     "the job was cancelled, by scancel or by its batch script ending", ""),
-)  # fmt: skip
+_MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)
 
 
 class Ending:
@@ -57,18 +47,17 @@ class Ending:
         elif not (self._job.requeue and request.signal == signal.SIGTERM):
             self._stop(request)
         elif not self._judged:  # every agent reports the same signal
-            kind = self._reason(self._show())[0]
-            self._judged = bool(kind)
-            warning = kind == "preempted" or (not kind and self._job.requeue_signal == signal.SIGTERM)
-            self._stop(StopRequest(request.signal, "Slurm" if kind else "", warning))
+            ending = self._reason(self._show())
+            self._judged = bool(ending)
+            warning = ending.kind == kinds.PREEMPTED if ending else self._job.requeue_signal == signal.SIGTERM
+            self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning))
 
     def _show(self) -> str:
         return scontrol("show", "job", self._id)[1]
 
-    def _reason(self, shown: str) -> tuple[str, str, str]:
+    def _reason(self, shown: str) -> SlurmEnding | None:
         states = re.findall(r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", shown, re.M)
-        said = "\n".join([self._connector.scheduler_said, *self._log_notices(), *states])
-        return next(((kind, text, fix) for kind, sign, text, fix in _ENDINGS if re.search(sign, said)), ("", "", ""))
+        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), "\n".join(states))
 
     def _log_notices(self) -> list[str]:
         """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
@@ -83,38 +72,41 @@ class Ending:
 
     def conclude(self, result: Result) -> Result:
         verdict, stop = result.verdict, self._machine.exchange.stop
-        if verdict and verdict.kind == "host-oom":
+        if not verdict:
+            return result
+        kind = kinds.named(verdict.kind)
+        if kind == kinds.HOST_OOM:
             fix = "Under Slurm the limit is the job's --mem: ask for more, or use --mem=0 for the whole node."
             return dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
-        if not verdict or verdict.kind not in _MAYBE_SLURM:
+        if kind not in _MAYBE_SLURM:
             return result
         shown = self._show()
-        kind, summary, fix = self._reason(shown)
-        if stop and stop.warning and verdict.kind == "interrupted" and kind in ("", "preempted"):
-            forbidden = " Requeue=0 " in shown
-            self._due = self._requeues < self._job.max_requeues and not forbidden
-            why = summary or "the job is near its Slurm time limit"
-            if self._due:
-                kind, summary, fix = (
-                    "requeued",
-                    f"{why}, and is requeued ({self._requeues + 1} of {self._job.max_requeues})",
-                    "",
-                )
-            elif forbidden:
-                kind, summary, fix = kind or "time-limit", why, "Slurm may not requeue it: add #SBATCH --requeue."
-            else:
-                kind, fix = kind or "time-limit", "Submit it again, or raise --max-requeues."
-                summary = f"{why}, and has used its {self._job.max_requeues} requeues"
-        if not kind:
+        ending = self._reason(shown)
+        if stop and stop.warning and kind == kinds.INTERRUPTED and (not ending or ending.kind == kinds.PREEMPTED):
+            ending = self._after_warning(preempted=bool(ending), forbidden=" Requeue=0 " in shown)
+        if not ending or ending.kind == kind:  # our own verdict names the lost host
             return result
-        code = 137 if kind == "host-oom" else 143
-        final = Verdict(kind, summary, verdict.stage, measured=True, advice=[fix] if fix else [], exit_code=code)
+        final = ending.verdict(verdict.stage)
         ranks = [rank if rank.role == "ok" else dataclasses.replace(rank, role="stopped") for rank in result.ranks]
-        return dataclasses.replace(result, verdict=final, exit_code=code, ranks=ranks)
+        return dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
+
+    def _after_warning(self, preempted: bool, forbidden: bool) -> SlurmEnding:
+        kind, most = kinds.PREEMPTED if preempted else kinds.TIME_LIMIT, self._job.max_requeues
+        why = kind.wording if preempted else "the job is near its Slurm time limit"
+        if forbidden:
+            return SlurmEnding(kind, wording=why, fix="Slurm may not requeue it: add #SBATCH --requeue.")
+        if self._requeues >= most:
+            fix = "Submit it again, or raise --max-requeues."
+            return SlurmEnding(kind, wording=f"{why}, and has used its {most} requeues", fix=fix)
+        self._due = True
+        return SlurmEnding(kinds.REQUEUED, wording=f"{why}, and is requeued ({self._requeues + 1} of {most})")
 
     def requeue_if_due(self, warn: Callable[[str], object]) -> None:
         """Last of all, since Slurm then kills this job."""
-        if self._due and self._reason(self._show())[0] != "cancelled":
+        if not self._due:
+            return
+        ending = self._reason(self._show())
+        if not ending or ending.kind != kinds.CANCELLED:
             done, said = scontrol("requeue", self._id, timeout=30)
             if not done:
                 warn(f"Slurm did not requeue the job: {said.strip()}")

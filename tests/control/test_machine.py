@@ -15,6 +15,7 @@ from launcher.control.exchange import Connect, Dismiss, Send, StopRequest, Sweep
 from launcher.control.lease import Lease
 from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
+from launcher.diagnosis.kinds import HOST_LOST
 from launcher.node.wire import protocol
 from launcher.node.wire.protocol import ORPHAN_GRACE
 from launcher.runtime.briefing import beat_period
@@ -116,7 +117,7 @@ class World:
             node = chance.choice(list(self.queues))
             heard = chance.choice([self.now, self.now, self.now - self.job.node_timeout, math.inf])
             self.cut_off(node, heard)
-            self.machine.lose(node, Problem("host-lost", "gone"), self.now, heard)
+            self.machine.lose(node, Problem(HOST_LOST, "gone"), self.now, heard)
         elif roll < trouble / 7.8:
             self.machine.abort("KeyError: 1")
         elif roll < trouble / 6:

@@ -7,7 +7,7 @@ import math
 import signal
 
 from ...config.job import Job
-from ...diagnosis import hosts
+from ...diagnosis import hosts, kinds
 from ...diagnosis.outcome import Outcome
 from ...events import RankExited
 from ...node.wire.protocol import Message
@@ -18,7 +18,8 @@ from ..roster import Node
 
 SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to show itself
 GATHER = 1.0  # after a real failure, for the ranks that are about to fail in the same way
-_BENIGN_AFTER_WARNING = ("exit-code", "killed", "peer-lost", "collective-timeout")
+_BENIGN_AFTER_WARNING = (kinds.EXIT_CODE, kinds.KILLED, kinds.PEER_LOST, kinds.COLLECTIVE_TIMEOUT)
+_AFTER_A_SIGNAL_TO_ALL = (kinds.EXIT_CODE, kinds.PEER_LOST, kinds.RANK_EXITED_EARLY, kinds.HOST_LOST)
 
 
 class Attempt:
@@ -109,7 +110,7 @@ class Attempt:
             for outcome in everyone
             if outcome.cause
             and outcome.cause.blame == "own"
-            and not (outcome.rank in gone and outcome.cause.kind == "killed")
+            and not (outcome.rank in gone and outcome.cause.kind == kinds.KILLED)
         )
         if self.lost and not any(real) and not (self._hung and self._dumps.keys() >= gone):
             found = [(node.label, node.problem) for node in self.lost if node.problem]
@@ -119,12 +120,7 @@ class Attempt:
     def told_from_outside(self, verdict: Verdict) -> bool:
         """Tell whether the ranks died of a signal that was meant for the whole job."""
         told = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -self._job.requeue_signal)
-        return verdict.returncode in told or verdict.kind in (
-            "exit-code",
-            "peer-lost",
-            "rank-exited-early",
-            "host-lost",
-        )
+        return verdict.returncode in told or kinds.named(verdict.kind) in _AFTER_A_SIGNAL_TO_ALL
 
     def results(self, verdict: Verdict | None) -> list[RankResult]:
         culprits = set(verdict.ranks if verdict else ())
@@ -132,7 +128,7 @@ class Attempt:
         def role(outcome: Outcome) -> str:
             if outcome.rank in culprits:
                 return "culprit"
-            if outcome.cause and (not verdict or verdict.kind != "interrupted"):
+            if outcome.cause and (not verdict or verdict.kind != kinds.INTERRUPTED.name):
                 return "victim" if outcome.cause.blame != "own" or not culprits else "culprit"
             return "ok" if outcome.finished else "stopped"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...config.job import Job
 from ...config.plan import Plan
-from ...diagnosis import hosts
-from ...diagnosis.hosts import Problem
+from ...diagnosis import hosts, kinds
+from ...diagnosis.hosts import HostWarning, Problem
 from ...text.ranges import fold
 from ..exchange import Connect, Exchange, Step
 from ..roster import Node
@@ -30,9 +30,11 @@ def check(exchange: Exchange, job: Job) -> Step[None]:
     by_label = {node.label: node for node in fresh}
     warnings = []
     for label, problem in found:
-        if label in by_label and problem.kind == "warning":
+        if label not in by_label:
+            continue
+        if isinstance(problem, HostWarning):
             warnings.append((label, problem))
-        elif label in by_label:
+        else:
             by_label[label].problem = by_label[label].problem or problem
     for names, problem in hosts.folded(warnings):
         exchange.say(f"{names}: {problem.cause}. {problem.fix}", warning=True)
@@ -48,7 +50,7 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
         return None
     port = offer["port"]
     if offer["error"]:
-        kind = "port-in-use" if "in use" in offer["error"] else "check-failed"
+        kind = kinds.PORT_IN_USE if "in use" in offer["error"] else kinds.CHECK_FAILED
         fix = "Leave out --master-port, so that a free one is picked, or stop what holds it."
         master.problem = Problem(kind, f"cannot listen on port {port}: {offer['error']}", fix)
         return None
@@ -73,11 +75,11 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
     if len(cut_off) == len(others) > 1:
         why = replies[others[0]]["error"]
         master.problem = Problem(
-            "check-failed", f"{fold(n.label for n in others)} cannot connect to {tried}: {why}", fix
+            kinds.CHECK_FAILED, f"{fold(n.label for n in others)} cannot connect to {tried}: {why}", fix
         )
     else:
         for node in cut_off:
-            node.problem = Problem("check-failed", f"it cannot connect to {tried}: {replies[node]['error']}", fix)
+            node.problem = Problem(kinds.CHECK_FAILED, f"it cannot connect to {tried}: {replies[node]['error']}", fix)
     if cut_off:
         return None
     for node in others:

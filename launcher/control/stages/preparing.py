@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 
 from ...config.job import Job
-from ...diagnosis import hosts
+from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...diagnosis.outcome import Outcome
 from ...node.wire.protocol import PREPARE, Message
@@ -104,7 +105,8 @@ class Preparation:
                 raise Failed(self.outcomes.verdict("prepare"))
             if self._refused:
                 found = [
-                    (node.label, Problem("prepare-refused", why["cause"], why["fix"])) for node, why in self._refused
+                    (node.label, Problem(kinds.PREPARE_REFUSED, why["cause"], why["fix"]))
+                    for node, why in self._refused
                 ]
                 raise Failed(hosts.verdict(found, "prepare"))
             if exchange.losses > losses and not roster.can_do_without(roster.troubled()):
@@ -116,7 +118,5 @@ class Preparation:
 
     def _timed_out(self, late: list[str]) -> Verdict:
         limit = show_duration(self._job.prepare_timeout or 0)
-        return Verdict(
-            "prepare-timeout", f"preprocessing on {fold(late)} did not finish within {limit}", "prepare", late[0],
-            hosts=late, measured=True, advice=["Raise --prepare-timeout, or leave it out."], exit_code=124,
-        )  # fmt: skip
+        summary = f"preprocessing on {fold(late)} {kinds.PREPARE_TIMEOUT.wording} within {limit}"
+        return dataclasses.replace(kinds.PREPARE_TIMEOUT.verdict(summary, "prepare"), host=late[0], hosts=late)

@@ -6,7 +6,7 @@ import math
 import signal
 
 from ...config.job import Job
-from ...diagnosis import hosts
+from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...text.ranges import fold
 from ...text.words import show_duration
@@ -58,7 +58,7 @@ class Stopping:
             yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
         for node in list(exchange.pending):
             exchange.give_up(
-                node.index, Problem("host-lost", "it did not confirm that its ranks had ended"), exchange.now
+                node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
         if (who := outcomes.name_cut_short()) and grace and not self.hurry:
             unfinished = "what it was saving may be incomplete. Raise --grace"
@@ -95,7 +95,7 @@ class Stopping:
             names = fold(node.label for node in unsure)
             if exchange.now >= end:
                 cause = "it was lost while the launcher was suspended, so its ranks may still run, and nothing restarts"
-                problem = Problem("host-lost", cause, "End them there, or shut it down. Then start the job again.")
+                problem = Problem(kinds.HOST_LOST, cause, "End them there, or shut it down. Then start the job again.")
                 raise Failed(hosts.verdict([(node.label, problem) for node in unsure], "check"))
             if not explained and exchange.now >= began + WORTH_A_WORD:
                 explained = True
@@ -106,7 +106,7 @@ class Stopping:
     def _note_survivors(self, node: Node, pids: list[int]) -> None:
         if pids:
             cause = f"pid {', '.join(map(str, pids[:8]))} cannot be killed, and may still hold a GPU"
-            self._blocked[node] = Problem("check-failed", cause, "Look for a hung driver or mount there.")
+            self._blocked[node] = Problem(kinds.CHECK_FAILED, cause, "Look for a hung driver or mount there.")
             node.problem = node.problem or self._blocked[node]
             self._remark(f"on {node.label}, {cause}")
 

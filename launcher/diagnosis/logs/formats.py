@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ..cause import signal_named
+from ..slurm_endings import SlurmEnding, find_ending
 from ..tracebacks import ANSI, clean
 
 _STAMP = r"\d\d:\d\d:\d\d(?:\.\d{1,9})? |\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-][\d:]{4,5})? "
@@ -62,11 +63,6 @@ _EXITS = tuple(
         r"Received (?P<signal>\d\d?|SIG[A-Z]{3,4}) death signal|Received Signals\.(?P<name>SIG[A-Z]{3,4})",
     )
 )
-_SLURM = (
-    ("DUE TO TIME LIMIT", "time-limit"), ("DUE TO PREEMPTION", "preempted"), ("DUE TO NODE FAILURE", "host-lost"),
-    ("oom-kill event", "host-oom"), ("oom_kill event", "host-oom"), (": Out Of Memory", "host-oom"),
-    ("Exceeded job memory limit", "host-oom"), ("OOMKilled", "host-oom"), (" CANCELLED AT ", "cancelled"),
-)  # fmt: skip
 
 
 class Source(NamedTuple):
@@ -78,12 +74,12 @@ class Source(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """A launcher's or a scheduler's word that something ended. `kind` is set where a scheduler says why."""
+    """A launcher's or a scheduler's word that something ended. `ending` is set where a scheduler says why."""
 
     line: str
     source: Source
     returncode: int | None = None
-    kind: str = ""
+    ending: SlurmEnding | None = None
     root: bool = False  # torchrun called it the root cause
     early: bool = False  # it left with status 0
     order: int = 0
@@ -119,10 +115,9 @@ def split_prefix(line: str, hosts: Container[str] = ()) -> tuple[Source, str]:
 
 
 def exit_record(line: str, host: str | None, before: Sequence[str]) -> Exit | None:
-    for wording, kind in _SLURM:
-        if wording in line:
-            node = re.search(r"error: (\S{1,253}): tasks? (\d{1,7})", line)
-            return Exit(line.strip(), Source(node[1], None, int(node[2])) if node else Source(host), kind=kind)
+    if ending := find_ending(line):
+        node = re.search(r"error: (\S{1,253}): tasks? (\d{1,7})", line)
+        return Exit(line.strip(), Source(node[1], None, int(node[2])) if node else Source(host), ending=ending)
     for pattern in _EXITS:
         if match := pattern.search(line):
             found = match.groupdict()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import signal
 from collections.abc import Iterable
@@ -9,8 +10,10 @@ from collections.abc import Iterable
 from ...results import Verdict
 from ...text import ranges
 from ...text.words import signal_name
-from .. import blame, rules
+from .. import blame, kinds, rules
 from ..cause import Cause, from_signal, shorten, signal_of
+from ..kinds import Kind
+from ..slurm_endings import SlurmEnding
 from ..stacks import name_ranks
 from .formats import Exit, Source
 from .scanner import Incident, Scanner
@@ -32,8 +35,11 @@ def explain(blocks: Iterable[str]) -> Verdict | None:
     if not any(re.search("exitcode|return code", each.line) for each in exits):  # no launcher ran inside the tasks
         incidents = [each._replace(source=_task_as_rank(each.source)) for each in incidents]
         exits = [each._replace(source=_task_as_rank(each.source)) for each in exits]
-    if ending := next((each for each in exits if each.kind and each.kind != "cancelled"), None):
-        return _scheduled(next((each for each in exits if each.kind == ending.kind and each.source.host), ending))
+    for record in exits:
+        # Any failure may be followed by a cancellation or a requeue, so those explain none.
+        if record.ending and record.ending.kind not in (kinds.CANCELLED, kinds.REQUEUED):
+            with_host = (each for each in exits if each.ending == record.ending and each.source.host)
+            return _scheduled(record.ending, next(with_host, record))
     real = [each for each in exits if each.returncode not in _TOLD_TO_STOP]
     if not incidents and real and not signal_of(real[0].returncode):
         incidents = scanner.last_survived()
@@ -64,7 +70,7 @@ def _from_errors(incidents: list[Incident], exits: list[Exit]) -> Verdict | None
         detail = next((each.cause.evidence for each in own if each.cause.kind == fatal.kind), ())
         return _verdict(fatal._replace(evidence=(*fatal.evidence, *detail)), [], _fullest(crash, exits))
     # An abort with no reason given is also how a victim ends.
-    if cause and not (cause.blame != rules.OWN and cause.kind == "native-crash" and len(own) < len(incidents)):
+    if cause and not (cause.blame != rules.OWN and cause.kind == kinds.NATIVE_CRASH and len(own) < len(incidents)):
         alike = [each.source for each in own if each.cause.signature == cause.signature]
         host, rank, _ = alike[0]
         same = [each for each in exits if host in (None, each.source.host) or each.source.host is None]
@@ -81,7 +87,7 @@ def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int
     for record in exits:
         if record.early and (record.order < first.order or "improperly" in record.line):
             lines = (shorten(record.line), *cause.evidence)
-            return _verdict(blame.of_kind("rank-exited-early", "exited", lines, measured=False), [], record)
+            return _verdict(blame.of_kind(kinds.RANK_EXITED_EARLY, "exited", lines, measured=False), [], record)
         unexplained = record.root and record.source.rank not in complained and None not in complained
         if unexplained and record.returncode not in _TOLD_TO_STOP and cause.blame == rules.PEER_GONE:
             return _verdict(_by_status(record), [], record)
@@ -93,13 +99,13 @@ def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int
     summary = f"{name_ranks(set(ranks)) if ranks else 'a rank'} {what}, and the log does not show the culprit"
     silent = set(range(max(timed_out))) - timed_out if timed_out and max(timed_out) < 2 * len(timed_out) - 1 else ()
     return Verdict(
-        cause.kind, summary, "train", at=cause.at, advice=list(cause.advice), traceback=cause.traceback,
+        cause.kind.name, summary, "train", at=cause.at, advice=list(cause.advice), traceback=cause.traceback,
         evidence=[*cause.evidence, *[f"{name_ranks(silent)} did not time out: look there first"] * bool(silent)],
     )  # fmt: skip
 
 
 def _by_status(record: Exit) -> Cause:
-    cause = Cause("exit-code", f"exited with status {record.returncode}, and the log does not say why")
+    cause = Cause(kinds.EXIT_CODE, f"{kinds.EXIT_CODE.wording} {record.returncode}, and the log does not say why")
     if record.returncode and (number := signal_of(record.returncode)):
         cause = from_signal(number, record.returncode, [], {}, record.source.host or "the host")
     return cause._replace(evidence=(shorten(record.line),))
@@ -108,30 +114,30 @@ def _by_status(record: Exit) -> Cause:
 def _from_endings(real: list[Exit], exits: list[Exit], interrupted: bool) -> Verdict | None:
     if real:
         return _verdict(_by_status(real[0]), [], _fullest(real[0], real))
-    if ending := next((each for each in exits if each.kind), None):
-        return _scheduled(ending)
+    if endings := [(each.ending, each) for each in exits if each.ending]:
+        return _scheduled(*min(endings, key=lambda pair: pair[0].kind == kinds.REQUEUED))  # it ran on after that
     lines = [shorten(each.line) for each in exits if each.returncode][:1]
-    return Verdict("interrupted", "the job was told to stop", "train", evidence=lines) if lines or interrupted else None
+    return (
+        Verdict(kinds.INTERRUPTED.name, "the job was told to stop", "train", evidence=lines)
+        if lines or interrupted
+        else None
+    )
 
 
 def _agrees(cause: Cause, crash: Exit) -> bool:
     """Tell whether an error in the log says more about a fatal signal, rather than being an old story."""
-    kinds: dict[int | None, tuple[str, ...]] = {signal.SIGBUS: ("shm-full", "sigbus"), signal.SIGKILL: ("host-oom",)}
-    return cause.kind in kinds.get(signal_of(crash.returncode), ())
+    fitting: dict[int | None, tuple[Kind, ...]] = {
+        signal.SIGBUS: (kinds.SHM_FULL, kinds.SIGBUS),
+        signal.SIGKILL: (kinds.HOST_OOM,),
+    }
+    return cause.kind in fitting.get(signal_of(crash.returncode), ())
 
 
-def _scheduled(record: Exit) -> Verdict:
-    summary, fix = {
-        "time-limit": ("the job reached Slurm's time limit", "Ask for more --time, or checkpoint and use --requeue."),
-        "preempted": ("Slurm pre-empted the job", "Checkpoint, and use --requeue."),
-        "cancelled": ("the job was cancelled", ""),
-        "host-lost": ("a node of the job failed", "Submit the job again without it."),
-        "host-oom": ("the job ran out of memory", rules.named("host-oom").fix),
-    }[record.kind]
-    hosts = [record.source.host] if record.source.host and record.kind == "host-oom" else []
-    return Verdict(
-        record.kind, summary, "train", host=hosts[0] if hosts else None, hosts=hosts, evidence=[shorten(record.line)],
-        advice=[fix] if fix else [],
+def _scheduled(ending: SlurmEnding, record: Exit) -> Verdict:
+    host = record.source.host if ending.kind == kinds.HOST_OOM else None
+    return dataclasses.replace(
+        ending.verdict("train"), host=host, hosts=[host] if host else [], evidence=[shorten(record.line)],
+        measured=False, exit_code=None,
     )  # fmt: skip
 
 
@@ -147,7 +153,7 @@ def _verdict(cause: Cause, sources: list[Source], record: Exit | None) -> Verdic
     returncode = record and record.returncode
     number = signal_of(returncode)
     return Verdict(
-        kind=cause.kind,
+        kind=cause.kind.name,
         summary=blame.sentence(who, cause._replace(measured=cause.measured and cause.signal is None), len(ranks) > 1),
         stage="train",
         host=hosts[0] if hosts else None,
@@ -177,20 +183,20 @@ def _restated(lines: list[str]) -> Verdict:
     who = re.match(r"(?:ranks? ([\d,-]+?),? on |all (\d+) ranks|preprocessing on )?(\S+)", summary)
     status = re.search(r"(?:exit|with) status (-?\d{1,3})", summary)
     guess = rules.match(summary)
-    kind = rows["kind"][0] if "kind" in rows else guess[0].kind if guess else "exit-code"
+    kind = kinds.named(rows["kind"][0]) if "kind" in rows else guess[0].kind if guess else kinds.EXIT_CODE
     try:
         ranks = sorted(
             ranges.expand_numbers(who[1]) if who and who[1] else range(int(who[2][:6])) if who and who[2] else ()
         )
-        named = who and not who[2] and who[3] != "every" and (" on " in who[0] or kind.startswith(("host-", "check-")))
+        named = who and not who[2] and who[3] != "every" and (" on " in who[0] or kind.is_about_hosts)
         hosts = ranges.expand(who[3]) if who and named else []
     except ValueError:
         ranks, hosts = [], []
     returncode = int(status[1]) if status else None
     number = signal_of(returncode)
-    stages = {"host-unreachable": "connect", "check-failed": "check"}
+    stages = {kinds.HOST_UNREACHABLE: "connect", kinds.CHECK_FAILED: "check"}
     return Verdict(
-        kind, summary, "prepare" if summary.startswith("preprocessing") else stages.get(kind, "train"),
+        kind.name, summary, "prepare" if summary.startswith("preprocessing") else stages.get(kind, "train"),
         hosts[0] if hosts else None, ranks[0] if ranks else None, returncode, signal_name(number) if number else None,
         hosts, ranks, at=rows.get("at", [None])[0], evidence=rows.get("evidence", []), advice=rows.get("fix", []),
         traceback="\n".join(rows.get("traceback", [])) or None,

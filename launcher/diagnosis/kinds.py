@@ -1,0 +1,215 @@
+"""Every kind of verdict, one row for each. A kind's name is public: reports store it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..results import Verdict
+
+
+class Kind(NamedTuple):
+    name: str
+    wording: str  # what the verdict's summary is built around
+    fix: str
+    exit_status: int | None  # the job's, unless a rank's own status or a signal to launch stands for it
+    blames_host: bool  # so that a spare takes the host's place at a restart
+    restart_helps: bool  # so that --max-restarts applies
+
+    @property
+    def advice(self) -> list[str]:
+        return self.fix.splitlines()
+
+    @property
+    def is_about_hosts(self) -> bool:
+        """Tell whether its verdict lists hosts that cannot be used, rather than a rank's failure."""
+        return self.blames_host and self.exit_status is not None
+
+    def verdict(self, summary: str, stage: str | None) -> Verdict:
+        """Return the verdict for what launch itself has seen."""
+        return Verdict(self.name, summary, stage, measured=True, advice=self.advice, exit_code=self.exit_status)
+
+
+ALL: dict[str, Kind] = {}
+
+
+def named(name: str) -> Kind:
+    """A log or a report may come from a later release, with kinds of its own."""
+    return ALL.get(name) or EXIT_CODE._replace(name=name)
+
+
+def _kind(
+    name: str,
+    wording: str,
+    fix: str = "",
+    *,
+    exit_status: int | None = None,
+    blames_host: bool = False,
+    restart_helps: bool = True,  # any error of a rank's may be a matter of chance
+) -> Kind:
+    ALL[name] = Kind(name, wording, fix, exit_status, blames_host, restart_helps)
+    return ALL[name]
+
+
+# fmt: off
+# Memory and disks
+SHM_FULL = _kind(
+    "shm-full", "/dev/shm is full",
+    "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or use fewer DataLoader workers.\n"
+    "--min-shm 8G catches this before the job starts.")
+SIGBUS_MAPPED_FILE = _kind(
+    "sigbus-mapped-file", "a file changed while it was mapped",
+    "Write the file once, before any rank maps it: move that step into --prepare, with --prepare-dir.")
+SIGBUS = _kind(
+    "sigbus", "a bus error, whose cause is not established",
+    "One of three: /dev/shm is full (df -h /dev/shm); a mapped file was rewritten, as when several machines\n"
+    "build one cache (use --prepare with --prepare-dir); or the disk under a mapped file is full.")
+HOST_OOM = _kind(
+    "host-oom", "the machine is out of memory",
+    "Use fewer DataLoader workers, offload or cache less, or give the job more memory.",
+    exit_status=137)
+DISK_FULL = _kind(
+    "disk-full", "a disk or quota is full",
+    "Free space or quota where the job writes its checkpoints and caches (df -h, quota).")
+OPEN_FILES_LIMIT = _kind(
+    "open-files-limit", "the limit on open files was reached",
+    "Raise `ulimit -n`, or call torch.multiprocessing.set_sharing_strategy('file_system').")
+SHARED_CACHE_RACE = _kind(
+    "shared-cache-race", "several processes wrote to one cache at once",
+    "Put TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TORCH_EXTENSIONS_DIR on a local disk.\n"
+    "Build data caches with --prepare and --prepare-dir.")
+
+# GPUs
+CUDA_OOM = _kind(
+    "cuda-oom", "the GPU is out of memory",
+    "Lower the batch size or sequence length, or use activation checkpointing or sharding (FSDP, ZeRO).")
+DEVICE_SIDE_ASSERT = _kind(
+    "device-side-assert", "a check failed inside a GPU kernel, usually an index out of range",
+    "Check token ids and labels against the embedding's and the classifier's size.\n"
+    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line.")
+GPU_ILLEGAL_ACCESS = _kind(
+    "gpu-illegal-access", "a GPU kernel used memory that is not its own",
+    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line. If it follows one host, suspect that GPU.")
+GPU_HARDWARE = _kind(
+    "gpu-hardware", "a GPU has a hardware fault",
+    "Leave the host out with --exclude, and have it checked (dmesg | grep Xid).\n"
+    "With spare hosts and --max-restarts, launch replaces it.",
+    blames_host=True)
+GPU_DRIVER = _kind(
+    "gpu-driver", "the GPU driver is missing, not ready or too old",
+    "Run nvidia-smi on the host. Match the driver to torch's CUDA, and on NVSwitch start nvidia-fabricmanager.",
+    blames_host=True)
+TOO_MANY_RANKS = _kind(
+    "too-many-ranks", "there are more ranks on the host than GPUs",
+    "Lower --nproc-per-node or the host's slots, check CUDA_VISIBLE_DEVICES, and pick the GPU by LOCAL_RANK.")
+DUPLICATE_GPU = _kind(
+    "duplicate-gpu", "two ranks use the same GPU",
+    "Call torch.cuda.set_device(LOCAL_RANK) before the first collective, and start one rank per GPU.")
+
+# Between ranks
+COLLECTIVE_TIMEOUT = _kind(
+    "collective-timeout", "a collective timed out",
+    "Move long work that only some ranks do into --prepare, or raise init_process_group's timeout.")
+COLLECTIVE_MISMATCH = _kind(
+    "collective-mismatch", "the ranks disagree on a collective",
+    "Every rank must make the same calls with the same shapes. TORCH_DISTRIBUTED_DEBUG=DETAIL names the first.")
+RANK_EXITED_EARLY = _kind(
+    "rank-exited-early", "it finished while the others still needed it",
+    "Give every rank the same number of batches (drop_last=True, or DDP's join), and let none return early.")
+PEER_LOST = _kind(
+    "peer-lost", "it lost its connection to another rank",
+    "Look at the last lines of the ranks that did not complain; --log-dir keeps each rank's apart.")
+HANG = _kind(
+    "hang", "the job stopped making progress",
+    "Look at what the odd rank out is doing. If that is only slow, raise --hang-timeout.",
+    exit_status=124)
+NETWORK_INTERFACE = _kind(
+    "network-interface", "the ranks cannot reach each other on the network that they picked",
+    "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all hosts share, and check firewalls.")
+INFINIBAND = _kind(
+    "infiniband", "the InfiniBand or RoCE network failed",
+    "Check ibstat, NCCL_IB_HCA and NCCL_IB_GID_INDEX. NCCL_IB_DISABLE=1 shows whether the fabric is at fault.")
+MEMLOCK_LIMIT = _kind(
+    "memlock-limit", "the limit on locked memory is too low for InfiniBand",
+    "Make `ulimit -l` unlimited: in limits.conf, in slurmd's unit, or with docker --ulimit memlock=-1.")
+NCCL_ERROR = _kind(
+    "nccl-error", "NCCL failed without saying why",
+    "Run again with --env NCCL_DEBUG=WARN.")
+PORT_IN_USE = _kind(
+    "port-in-use", "the port is taken",
+    "Leave out --master-port and any port in the script, so that a free one is picked, or stop what holds it.",
+    exit_status=125)
+
+# The script and its libraries
+DDP_UNUSED_PARAMETERS = _kind(
+    "ddp-unused-parameters", "some parameters got no gradient, so DDP could not finish the step",
+    "Freeze or remove them, or pass find_unused_parameters=True to DDP.")
+DDP_CHECKPOINTING = _kind(
+    "ddp-checkpointing", "DDP saw a gradient twice, usually from reentrant activation checkpointing",
+    "Checkpoint with use_reentrant=False, or pass static_graph=True to DDP.")
+TORCH_COMPILE = _kind(
+    "torch-compile", "torch.compile failed",
+    "TORCHDYNAMO_DISABLE=1 shows whether the model runs without it.\n"
+    "Under DDP, try torch._dynamo.config.optimize_ddp = False.")
+VERSION_MISMATCH = _kind(
+    "version-mismatch", "a library was built for other versions than those installed",
+    "Reinstall or rebuild it for this torch, CUDA and GPU, the same on every host (launch check).")
+MISSING_MODULE = _kind(
+    "missing-module", "a module is not installed for this interpreter",
+    "Install it on every host, or name the right interpreter with --python.")
+MISSING_FILE = _kind(
+    "missing-file", "a file is missing",
+    "Check the path on that host. If only rank 0 creates it, create it with --prepare instead.")
+LOCAL_RANK_ARGUMENT = _kind(
+    "local-rank-argument", "the script and the launcher disagree on the --local_rank argument",
+    "Read the LOCAL_RANK variable instead. launch passes --local_rank=N only with --local-rank-arg,\n"
+    "and `launch deepspeed` unless --no_local_rank.")
+BREAKPOINT = _kind(
+    "breakpoint", "its debugger was quit, or had no terminal",
+    "Only the rank named by --debug-rank has a terminal.")
+NATIVE_CRASH = _kind(
+    "native-crash", "native code crashed",
+    "Suspect the library in the innermost frame: match its version to torch's, or try without it.")
+ILLEGAL_INSTRUCTION = _kind(
+    "illegal-instruction", "a binary uses an instruction that this CPU lacks",
+    "Install or rebuild it for the oldest CPU in the job.")
+KILLED = _kind(
+    "killed", "something outside the job killed it",
+    "Look for a scheduler, a watchdog or a person on that host.")
+PYTHON_EXCEPTION = _kind("python-exception", "raised an exception")
+EXIT_CODE = _kind("exit-code", "exited with status")
+
+# Whole hosts
+HOST_UNREACHABLE = _kind("host-unreachable", "could not be reached", exit_status=125, blames_host=True)
+CHECK_FAILED = _kind("check-failed", "cannot run the job", exit_status=125, blames_host=True)
+HOST_LOST = _kind(
+    "host-lost", "was lost",
+    "Check that host and its network. To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX.",
+    exit_status=125, blames_host=True)
+
+# launch itself
+BAD_OPTION = _kind("bad-option", "", exit_status=2, restart_helps=False)
+PREPARE_REFUSED = _kind("prepare-refused", "cannot run the job", exit_status=125, restart_helps=False)
+PREPARE_TIMEOUT = _kind(
+    "prepare-timeout", "did not finish",
+    "Raise --prepare-timeout, or leave it out.",
+    exit_status=124, restart_helps=False)
+INTERRUPTED = _kind("interrupted", "the job was stopped", restart_helps=False)
+LAUNCHER_ERROR = _kind(
+    "launcher-error", "launch itself failed",
+    "Start the job again, and send launch's maintainers the report, which has the traceback.",
+    exit_status=125, restart_helps=False)
+
+# Slurm
+TIME_LIMIT = _kind(
+    "time-limit", "the job reached its Slurm time limit",
+    "Ask for more with --time, or checkpoint on SIGUSR1 and use --requeue.",
+    exit_status=143, restart_helps=False)
+PREEMPTED = _kind(
+    "preempted", "Slurm pre-empted the job",
+    "Checkpoint on SIGUSR1 and use --requeue.",
+    exit_status=143, restart_helps=False)
+REQUEUED = _kind("requeued", "Slurm requeued the job", exit_status=143, restart_helps=False)
+CANCELLED = _kind(
+    "cancelled", "the job was cancelled, by scancel or by its batch script ending",
+    exit_status=143, restart_helps=False)
+# fmt: on

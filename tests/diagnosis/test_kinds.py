@@ -1,0 +1,43 @@
+"""The table of kinds."""
+
+import ast
+import re
+
+import pytest
+from harness import ROOT
+
+from launcher.diagnosis import kinds, rules
+from launcher.diagnosis.logs.judge import explain
+
+
+def test_the_manual_has_every_kind_and_no_other():
+    table = (ROOT / "docs/verdicts.md").read_text().partition("## Kinds")[2].partition("\n## ")[0]
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", table, re.M))
+    assert sorted(re.findall(r"`([a-z-]+)`", first_column)) == sorted(kinds.ALL)
+
+
+def test_every_known_error_has_a_wording_and_a_fix():
+    assert [rule.kind.name for rule in rules.RULES if not (rule.kind.wording and rule.kind.fix)] == []
+
+
+def test_a_name_is_spelled_out_only_in_its_row():
+    names = {name for name in kinds.ALL if "-" in name}  # the others are plain words too
+    files = {
+        path.name
+        for path in (ROOT / "launcher").rglob("*.py")
+        for found in ast.walk(ast.parse(path.read_text()))
+        if isinstance(found, ast.Constant) and found.value in names
+    }
+    assert files == {"kinds.py", "forensics.py"}  # there, "disk-full" is the state of a mapped file
+
+
+def test_a_kind_of_a_later_release_is_kept():
+    assert explain(["launch: the moon is full\n  kind      full-moon\n"]).kind == "full-moon"
+
+
+@pytest.mark.parametrize(
+    ("later", "kind"), [("", "requeued"), ("torch.OutOfMemoryError: CUDA out of memory", "cuda-oom")]
+)
+def test_a_requeue_explains_no_later_failure(later, kind):
+    notice = "slurmstepd: error: *** JOB 7 ON node1 CANCELLED AT 2026-01-02T03:04:05 DUE TO JOB REQUEUE ***"
+    assert explain([f"{notice}\n{later}\n"]).kind == kind
