@@ -16,7 +16,7 @@ from .config.job import OPTIONS, Job, build
 from .control.exchange import StopRequest
 from .errors import JobFailed, LaunchError
 from .events import Event
-from .node.wire.protocol import PREPARE, Message
+from .node.wire.frames import PREPARE, Message
 from .options import Options, Path
 from .results import Result
 from .runtime.session import Session

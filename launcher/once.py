@@ -17,7 +17,7 @@ from .node.prepare.folder import Folder, read_json
 from .node.system.digests import digest
 from .node.system.private_dir import NodeError, node_dir, write_whole
 from .node.system.procs import boot_id, stat_fields
-from .node.wire.protocol import Message
+from .node.wire.frames import Message
 
 _called: dict[str, list[Callable[[], object]]] = {}
 _reported: set[str] = set()  # failed tries that this process has been told of, and may now repeat

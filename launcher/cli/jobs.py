@@ -9,7 +9,7 @@ from ..console.layout import printable, table
 from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
 from ..node.system.private_dir import NodeError
-from ..node.wire.protocol import Message
+from ..node.wire.frames import Message
 from ..runtime import control_socket
 from ..text.words import show_duration
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 
 from ..config.job import Job
 from ..events import AttemptFailed, Event, Finished, Notice, Output
+from ..node.wire.frames import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
 from .dedup import Dedup
 from .layout import printable, verdict_text
 from .lines import Lines

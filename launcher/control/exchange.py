@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import Event, Notice
-from ..node.wire.protocol import Message
+from ..node.wire.frames import Message
 from ..results import Verdict
 from ..text.words import signal_name
 from .roster import Node, Roster

@@ -16,7 +16,7 @@ from ..diagnosis import hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, StageStarted
-from ..node.wire.protocol import PREPARE, Message
+from ..node.wire.frames import PREPARE, Message
 from ..results import RankResult, Result, Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from ..diagnosis.outcome import Outcome
-from ..node.wire.protocol import Message
+from ..node.wire.frames import Message
 from ..results import Verdict
 from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration

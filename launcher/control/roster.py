@@ -6,7 +6,7 @@ from collections import deque
 
 from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
-from ..node.wire.protocol import Message
+from ..node.wire.frames import Message
 
 
 class Node:

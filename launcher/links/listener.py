@@ -8,10 +8,10 @@ import os
 import socket
 from collections.abc import Callable
 
-from ..node.wire import handshake, protocol
+from ..node.wire import frames, handshake
 from ..node.wire.channel import Channel
+from ..node.wire.frames import Message, ProtocolError
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import Message, ProtocolError
 
 _PATIENCE = 20.0
 Admit = Callable[[Channel], object]
@@ -66,10 +66,10 @@ class Listener:
             channel.close()
 
     def _hear(self, channel: Channel, nonces: list[str], body: bytes) -> None:
-        message = protocol.decode(body, handshake.FROM_CALLER)
+        message = frames.decode(body, handshake.FROM_CALLER)
         if message["type"] != ("join" if nonces else "knock"):
             raise ProtocolError("a message out of turn")
-        if not nonces and message["version"] != protocol.VERSION:
+        if not nonces and message["version"] != frames.VERSION:
             self._turn_away(channel, "the nodes have different versions of launch")
         elif not nonces:
             self._knocked.add(channel)
@@ -82,7 +82,7 @@ class Listener:
         else:
             del self._strangers[channel]
             self._knocked.discard(channel)
-            channel.decoder.limit = protocol.MAX_FRAME
+            channel.decoder.limit = frames.MAX_FRAME
             channel.send({"type": "welcome", "proof": handshake.proof(self._token, "welcome", *nonces)})
             ruling(channel)
 
@@ -90,6 +90,6 @@ class Listener:
 def _parse(text: str) -> Message:
     with contextlib.suppress(ValueError, RecursionError):
         claim = json.loads(text)
-        if isinstance(claim, dict) and isinstance(claim.get("name"), str) and protocol.is_word(claim["name"]):
+        if isinstance(claim, dict) and isinstance(claim.get("name"), str) and frames.is_word(claim["name"]):
             return claim
     raise ProtocolError("a malformed claim")

@@ -19,8 +19,8 @@ from ..errors import LaunchError
 from ..node.system import network
 from ..node.wire import handshake
 from ..node.wire.channel import Channel
+from ..node.wire.frames import Message, ProtocolError, is_word
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import Message, ProtocolError, is_word
 from ..text.words import show_duration
 from .connector import PARTING, Arrival, Connector
 from .direct import Direct

@@ -20,8 +20,8 @@ from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..node.system import network
 from ..node.wire.channel import Channel
+from ..node.wire.frames import Message
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import Message
 from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Connector, LinkProcess

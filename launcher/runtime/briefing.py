@@ -10,7 +10,7 @@ from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..config.plan import Plan
 from ..node.wire.channel import Channel
-from ..node.wire.protocol import PAYLOAD, PREPARE, Message
+from ..node.wire.frames import PAYLOAD, PREPARE, Message
 
 _PIECE = 1 << 20
 

@@ -14,9 +14,9 @@ from collections.abc import Callable
 
 from ..control.exchange import StopRequest
 from ..node.system.private_dir import NodeError, node_dir
-from ..node.wire import protocol
+from ..node.wire import frames
 from ..node.wire.channel import Channel
-from ..node.wire.protocol import Message
+from ..node.wire.frames import Message
 from .frontend import Frontend
 
 _REQUESTS: dict[str, object] = {"status": {}, "stacks": {}, "stop": {}}
@@ -85,7 +85,7 @@ class ControlSocket:
             channel = Channel(self._frontend.loop, *[server.accept()[0].detach()] * 2)
             self._callers.add(channel)
             channel.on_close = lambda _: self._callers.discard(channel)
-            channel.on_frame = lambda _kind, _rank, body: self._serve(channel, protocol.decode(body, _REQUESTS)["type"])
+            channel.on_frame = lambda _kind, _rank, body: self._serve(channel, frames.decode(body, _REQUESTS)["type"])
 
     def _serve(self, channel: Channel, request: str) -> None:
         frontend, job = self._frontend, self._frontend.job
@@ -109,7 +109,7 @@ def ask(run_id: str, request: str, timeout: float | None) -> object:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(_address(folder, run_id + ".sock"))
-            connection.sendall(protocol.encode({"type": request}))
+            connection.sendall(frames.encode({"type": request}))
             with connection.makefile("rb") as answers:
                 return json.loads(answers.readline() or "null")
     finally:

@@ -17,8 +17,8 @@ from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Notice
 from ..links.connector import Arrival, Connector
+from ..node.wire.frames import MESSAGE, Message
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import MESSAGE, Message
 from ..results import Result, to_report
 from ..text.ranges import fold
 from ..text.words import show_duration

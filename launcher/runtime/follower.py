@@ -20,17 +20,17 @@ from ..events import AttemptFailed, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import RendezvousClient
-from ..node.wire import protocol
+from ..node.wire import frames
 from ..node.wire.channel import Channel
+from ..node.wire.frames import Message
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import Message
 from ..results import Result, Verdict, from_report, to_verdict
 from ..text.words import show_duration, signal_name
 from .briefing import beat_period
 from .frontend import AgentLink, Frontend
 
 _FROM_CONTROLLER = {
-    **{name: schema for name, schema in protocol.TO_AGENT.items() if name != "credit"},
+    **{name: schema for name, schema in frames.TO_AGENT.items() if name != "credit"},
     "notice": {"text": str, "warning": bool},
     "failed": {"attempt": int, "verdict": dict},
     "finish": {"report": dict},
@@ -137,7 +137,7 @@ class Follower(Frontend):
         self._upstream.send(message)
 
     def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
-        message = protocol.decode(body, _FROM_CONTROLLER)
+        message = frames.decode(body, _FROM_CONTROLLER)
         name = message["type"]
         try:
             if name == "notice":
@@ -147,17 +147,17 @@ class Follower(Frontend):
                 self._in_turn(lambda: self.console.emit(failed), bad_news=True)
             elif name == "finish":
                 self._result = from_report(message["report"])
-                if not protocol.is_word(self._result.run_id):
+                if not frames.is_word(self._result.run_id):
                     self._result = dataclasses.replace(self._result, run_id=self.run_id)
             elif link := self.links.get(0):
-                if name == "start" and not protocol.is_word(message["run_id"]):
+                if name == "start" and not frames.is_word(message["run_id"]):
                     raise TypeError("the run id is no word")
                 self._upstream_paused = name == "pause" or (self._upstream_paused and name != "beat")
                 self._stage = {"prepare": "prepare", "start": "train"}.get(name, self._stage)
                 if name != "bye" and not (name == "beat" and self._suspending is not None):
                     self._send(link, message)
         except (LaunchError, TypeError):
-            raise protocol.ProtocolError(f"a malformed {name!r} message") from None
+            raise frames.ProtocolError(f"a malformed {name!r} message") from None
 
     def _beat(self) -> None:
         limit = self.job.node_timeout

@@ -19,10 +19,10 @@ from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import own_errors
-from ..node.wire import protocol
+from ..node.wire import frames
 from ..node.wire.channel import Channel
+from ..node.wire.frames import Message
 from ..node.wire.loop import Loop
-from ..node.wire.protocol import Message
 from ..results import Result
 from .briefing import Briefing, window
 
@@ -165,18 +165,18 @@ class Frontend(abc.ABC):
 
     def _take(self, link: AgentLink, kind: int, rank: int, body: bytes) -> Message | None:
         """Handle what concerns only this process, and return any other message."""
-        if kind != protocol.MESSAGE:
-            if not link.trusted or kind not in (protocol.STDOUT, protocol.STDERR, protocol.VALUE):
-                raise protocol.ProtocolError("a frame that is not for the controller")
+        if kind != frames.MESSAGE:
+            if not link.trusted or kind not in (frames.STDOUT, frames.STDERR, frames.VALUE):
+                raise frames.ProtocolError("a frame that is not for the controller")
             link.owed += len(body)
             if link.owed >= self._repay_at:
                 self._in_debt.add(link)
-            if kind == protocol.VALUE:
+            if kind == frames.VALUE:
                 self.returned.setdefault(rank, bytearray()).extend(body)
             else:
                 self.console.output(link.label, rank, rank - link.first_rank, kind, body)
             return None
-        message = protocol.decode(body, protocol.FROM_AGENT)
+        message = frames.decode(body, frames.FROM_AGENT)
         name = message["type"]
         if name == "beat":
             link.lease.heard_beat(message["clock"], message["paused"], time.monotonic())
@@ -219,4 +219,4 @@ class Frontend(abc.ABC):
 
     def _feed(self, link: AgentLink, data: bytes) -> None:
         self.console.typed()
-        link.channel.send_frame(protocol.STDIN, 0, data)
+        link.channel.send_frame(frames.STDIN, 0, data)

@@ -16,8 +16,8 @@ from launcher.control.lease import Lease
 from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
 from launcher.diagnosis.kinds import HOST_LOST
-from launcher.node.wire import protocol
-from launcher.node.wire.protocol import ORPHAN_GRACE
+from launcher.node.wire import frames
+from launcher.node.wire.frames import ORPHAN_GRACE
 from launcher.runtime.briefing import beat_period
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
@@ -60,7 +60,7 @@ class World:
             self.orphaned_until[node] = heard + self.job.node_timeout + 2 * beat_period(self.job) + ORPHAN_GRACE + 1
 
     def obey(self, node, message):
-        protocol.decode(protocol.encode(message)[9:], protocol.TO_AGENT)
+        frames.decode(frames.encode(message)[9:], frames.TO_AGENT)
         if answer := routine_answer(message):
             self.queues[node].append(answer)
         elif message["type"] == "prepare" and node in self.prepared:

@@ -118,7 +118,7 @@ def test_strays_other_jobs_and_wrong_tokens_are_turned_away(hosts):
 
 IMPOSTOR = """
     import socket
-    from launcher.node import handshake, protocol
+    from launcher.node.wire import handshake, frames as protocol
     caller = socket.create_server(("", 29500)).accept()[0]
     theirs = json.loads(caller.recv(999)[9:])["nonce"]
     caller.sendall(protocol.encode({"type": "challenge", "nonce": "n"}))

@@ -10,7 +10,7 @@ from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.outcome import Outcome
 from ...events import RankExited
-from ...node.wire.protocol import Message
+from ...node.wire.frames import Message
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Step
 from ..outcomes import Outcomes

@@ -10,7 +10,7 @@ from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...diagnosis.outcome import Outcome
-from ...node.wire.protocol import PREPARE, Message
+from ...node.wire.frames import PREPARE, Message
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration

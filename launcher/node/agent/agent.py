@@ -17,11 +17,11 @@ from ..processes.stacks import StackRequest
 from ..processes.supervisor import Supervisor
 from ..system import forensics, network, procs, strays
 from ..system.private_dir import NodeError
-from ..wire import protocol
+from ..wire import frames
 from ..wire.channel import Channel
+from ..wire.frames import Message, ProtocolError
 from ..wire.loop import Loop
 from ..wire.outbox import Outbox
-from ..wire.protocol import Message, ProtocolError
 from . import ranks
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def serve(link: tuple[int, int], agent_id: str) -> None:
         channel = Channel(loop, *[_dial_back(json.loads(os.environ["LAUNCH_DIAL"]))] * 2)
     else:
         channel = Channel(loop, *link)
-        channel.write(protocol.MARKER)
+        channel.write(frames.MARKER)
     agent = Agent(loop, channel, agent_id)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     loop.run_until(lambda: agent.finished)
@@ -112,7 +112,7 @@ class Agent:
 
             self._faulty = True
             limit = self._spec.get("grace", 0) + procs.KILL_PATIENCE
-            self._loop.later(protocol.ORPHAN_GRACE if self._leaving else limit, self._finish)
+            self._loop.later(frames.ORPHAN_GRACE if self._leaving else limit, self._finish)
             self._outbox.send("fault", traceback="".join(traceback.format_exception(None, error, error.__traceback__)))
 
     def _finish(self) -> None:
@@ -145,16 +145,16 @@ class Agent:
         if self._preparer:
             self._preparer.cancel()
         if self._survey:
-            self._supervisor.stop(finish, protocol.ORPHAN_GRACE)
+            self._supervisor.stop(finish, frames.ORPHAN_GRACE)
         else:
             finish(None)
 
     def _on_frame(self, kind: int, rank: int, body: bytes) -> None:
         if self._leaving:
             return
-        if kind == protocol.STDIN:
+        if kind == frames.STDIN:
             self._feed(body)
-        elif kind == protocol.PAYLOAD and self._payload_due:
+        elif kind == frames.PAYLOAD and self._payload_due:
             if rank not in self._payloads:
                 self._payloads[rank] = memory_file()
             with open(self._payloads[rank], "ab", closefd=False) as file:
@@ -162,12 +162,12 @@ class Agent:
             self._payload_due -= len(body)
             self._survey_when_briefed()
         elif not self._spec:
-            self._begin(protocol.decode(body, {"spec": {}}))
+            self._begin(frames.decode(body, {"spec": {}}))
         else:
-            message = protocol.decode(body, protocol.TO_AGENT)
+            message = frames.decode(body, frames.TO_AGENT)
             name = message["type"]
-            fields = {key: message[key] for key in protocol.TO_AGENT[name]}
-            if not all(protocol.is_word(fields[key]) for key in _WORDS if key in fields):
+            fields = {key: message[key] for key in frames.TO_AGENT[name]}
+            if not all(frames.is_word(fields[key]) for key in _WORDS if key in fields):
                 raise ProtocolError(f"a malformed {name!r} message")
             if not (self._survey or name in _ALWAYS) or (
                 name in ("mark", "look", "prepare", "verify") and not self._preparer
@@ -196,7 +196,7 @@ class Agent:
         while self._outbox.room <= 0:
             time.sleep(0.05)
         sent = threading.Event()
-        self._loop.post(lambda: self._outbox.output(protocol.STDERR, protocol.SETUP, text))
+        self._loop.post(lambda: self._outbox.output(frames.STDERR, frames.SETUP, text))
         self._loop.post(sent.set)
         sent.wait()
 
@@ -210,7 +210,7 @@ class Agent:
             if self._spec["prepare"] and self._spec["prepare"]["words"]:
                 from ..prepare.preparer import Preparer
 
-                self._preparer = Preparer(self._supervisor, survey, self._payloads.get(protocol.PREPARE))
+                self._preparer = Preparer(self._supervisor, survey, self._payloads.get(frames.PREPARE))
         except NodeError as error:
             return error
         except OSError as error:

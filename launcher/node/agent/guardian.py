@@ -25,7 +25,7 @@ def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("launch-agent: this Python is too old")
     if lost := os.environ.get(strays.SWEEP):
-        from ..wire.protocol import MARKER
+        from ..wire.frames import MARKER
 
         if strays.sweep_after(lost):
             os.write(1, MARKER)

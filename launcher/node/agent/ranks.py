@@ -7,7 +7,7 @@ import re
 from ..checks.survey import Survey
 from ..processes.command import Command, python_command
 from ..system import network
-from ..wire.protocol import Message
+from ..wire.frames import Message
 
 
 def node_environment(survey: Survey) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Callable
 from ..system import strays
 from ..system.private_dir import NodeError, anonymous_file
 from ..system.programs import which
-from ..wire.protocol import Message
+from ..wire.frames import Message
 
 RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"

@@ -13,7 +13,7 @@ from ..system.digests import digest, file_digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.procs import boot_id
 from ..system.upkeep import Upkeep
-from ..wire.protocol import Message
+from ..wire.frames import Message
 from . import environment
 from .gpus import Gpus
 

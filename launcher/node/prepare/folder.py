@@ -18,7 +18,7 @@ from typing import Callable
 
 from ..system.private_dir import NodeError, write_whole
 from ..system.procs import boot_id
-from ..wire.protocol import Message
+from ..wire.frames import Message
 
 MARKER_VERSION = 1
 LEASE = 15.0  # a claim that no lock vouches for is dead after this long untouched

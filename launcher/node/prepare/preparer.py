@@ -16,7 +16,7 @@ from ..system import forensics
 from ..system.digests import digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.programs import which
-from ..wire.protocol import PREPARE, Message
+from ..wire.frames import PREPARE, Message
 from .fingerprint import fingerprint
 from .folder import Folder, describe, refresh
 

@@ -13,8 +13,8 @@ from typing import Callable
 
 from ..rank import responder
 from ..system import forensics, procs
+from ..wire.frames import STDERR, STDOUT, VALUE, Message
 from ..wire.outbox import Outbox
-from ..wire.protocol import STDERR, STDOUT, VALUE, Message
 from .command import Command
 
 _F_SETPIPE_SZ = 1031

@@ -8,7 +8,7 @@ import os
 import socket
 from typing import Callable
 
-from ..wire.protocol import PRELOAD, Message
+from ..wire.frames import PRELOAD, Message
 from .child import Child
 from .command import Command, memory_file, python_command
 from .supervisor import Supervisor

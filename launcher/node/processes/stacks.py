@@ -16,8 +16,8 @@ from ..rank import responder
 from ..system import procs
 from ..system.private_dir import NodeError
 from ..system.programs import capture, which
+from ..wire.frames import Message
 from ..wire.loop import Loop
-from ..wire.protocol import Message
 from .child import Child
 
 _PATIENCE = 2.0  # for each of the three

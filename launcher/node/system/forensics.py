@@ -9,7 +9,7 @@ import stat
 import time
 from collections import deque
 
-from ..wire.protocol import Message
+from ..wire.frames import Message
 from .procs import descendants, read_text
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -12,8 +12,8 @@ import threading
 import time
 from typing import Collection
 
+from ..wire.frames import Message
 from ..wire.loop import Loop
-from ..wire.protocol import Message
 from .procs import libc
 
 PROBE_TIMEOUT = 5.0

@@ -6,8 +6,8 @@ import os
 from collections import deque
 from typing import Callable
 
+from .frames import MARKER, Decoder, Message, ProtocolError, encode, header
 from .loop import Loop
-from .protocol import MARKER, Decoder, Message, ProtocolError, encode, header
 
 
 class Channel:

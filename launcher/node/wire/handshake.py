@@ -7,7 +7,7 @@ import json
 import os
 import socket
 
-from .protocol import VERSION, Decoder, Message, ProtocolError, decode, encode
+from .frames import VERSION, Decoder, Message, ProtocolError, decode, encode
 
 LIMIT = 4096  # the largest frame that a stranger may send
 FROM_CALLER = {"knock": {"version": int, "nonce": str}, "join": {"proof": str, "claim": str}}
