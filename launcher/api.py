@@ -16,7 +16,8 @@ from .config.job import OPTIONS, Job, build
 from .control.exchange import StopRequest
 from .errors import JobFailed, LaunchError
 from .events import Event
-from .node.wire.frames import PREPARE, Message
+from .node.wire.evidence import RankStack
+from .node.wire.frames import PREPARE
 from .options import Options, Path
 from .results import Result
 from .runtime.session import Session
@@ -73,12 +74,12 @@ class RunningJob:
 
     def stacks(self) -> dict[int, str]:
         """Return each running rank's Python stack, innermost call first, or why it shows none."""
-        answers: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        answers: queue.SimpleQueue[list[RankStack]] = queue.SimpleQueue()
         self._post(lambda session: session.frontend.stacks(answers.put))
         while not self.done:
             try:
                 dumps = answers.get(timeout=0.1)
-                return {dump["rank"]: dump["text"] or dump["note"] for dump in dumps if dump["rank"] >= 0}
+                return {dump.rank: dump.text or dump.note for dump in dumps if dump.rank >= 0}
             except queue.Empty:
                 continue
         return {}

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable
 
 import filelock
 
 from .errors import LaunchError
-from .node.prepare.folder import Folder, read_json
+from .node.prepare import markers
+from .node.prepare.folder import Folder
+from .node.prepare.markers import Marker, Try
 from .node.system.digests import digest
-from .node.system.private_dir import NodeError, node_dir, write_whole
-from .node.system.procs import boot_id, stat_fields
-from .node.wire.frames import Message
+from .node.system.private_dir import NodeError, node_dir
+from .node.system.procs import boot_id, since_boot, stat_fields
 
 _called: dict[str, list[Callable[[], object]]] = {}
 _reported: set[str] = set()  # failed tries that this process has been told of, and may now repeat
@@ -40,25 +39,26 @@ def once_per_machine(
         try:
             state = os.path.join(os.path.abspath(dir), ".launch") if dir else node_dir("once")
             folder = Folder(os.path.join(state, f"once-{identity}"), _who(), _say)
-            before = folder.marker(), read_json(folder.path + "/try.json")
+            try_file = os.path.join(folder.path, "try.json")
+            before = folder.marker(), markers.read(Try, try_file)
             if before[0] and (dir or key is not None):
                 return
             # One process for each machine goes on to the folder, which may be on a slow or lockless file system.
             queued = _queue(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
             folder.lock()
             held.callback(folder.unlock)
-            marker, last = folder.marker(), read_json(folder.path + "/try.json")
+            marker, last = folder.marker(), markers.read(Try, try_file)
             if marker and (dir or key is not None or marker != before[0] or _in_my_lifetime(marker)):
                 return
-            if last and not marker and last["id"] not in _reported:
-                witnessed = last != before[1] or ((queued or folder.waited) and "error" not in last)
+            if last and not marker and last.id not in _reported:
+                witnessed = last != before[1] or ((queued or folder.waited) and not last.error)
                 if witnessed or _in_my_lifetime(last):
-                    _reported.add(last["id"])
+                    _reported.add(last.id)
                     raise LaunchError(_describe(name, last))
             folder.unmark()
-            this = {"id": os.urandom(8).hex(), "who": _who(), **_now()}
-            _reported.add(str(this["id"]))
-            write_whole(folder.path + "/try.json", json.dumps(this).encode())
+            this = Try(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
+            _reported.add(this.id)
+            markers.write(try_file, this)
         except (OSError, NodeError) as error:
             raise LaunchError(
                 f"once_per_machine cannot keep its marker: {error}. Give dir= a writable folder."
@@ -67,12 +67,12 @@ def once_per_machine(
             fn()
         except BaseException as error:
             with contextlib.suppress(OSError):
-                failed = {**this, **_now(), "error": f"{type(error).__name__}: {error}"[:500]}
-                write_whole(folder.path + "/try.json", json.dumps(failed).encode())
+                this.at, this.error = since_boot(), f"{type(error).__name__}: {error}"[:500]
+                markers.write(try_file, this)
             raise
         try:
-            folder.mark(identity, **_now())
-            os.unlink(folder.path + "/try.json")
+            folder.mark(identity, signed=True)
+            os.unlink(try_file)
         except (OSError, NodeError) as error:
             raise LaunchError(f"once_per_machine cannot record that {name} has finished: {error}") from None
 
@@ -101,26 +101,17 @@ def _who() -> str:
 
 
 def _say(text: str, warning: bool) -> None:
-    print(f"once_per_machine: {'warning: ' * warning}{text}", file=sys.stderr)
+    print(f"once_per_machine: {'warning: ' if warning else ''}{text}", file=sys.stderr)
 
 
-def _now() -> Message:
-    return {
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "boot": boot_id(),
-        "at": time.clock_gettime(time.CLOCK_BOOTTIME),
-    }
-
-
-def _in_my_lifetime(record: Message) -> bool:
+def _in_my_lifetime(record: Marker | Try) -> bool:
     """A rank that comes late must share its siblings' outcome, while a later run starts afresh."""
     started = (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
-    return record.get("boot") == boot_id() and record.get("at", 0) > started
+    return record.boot == boot_id() and (record.at or 0) > started
 
 
-def _describe(name: str, last: Message) -> str:
-    where = f"{last['who']} (pid {last['pid']} on {last['host']})"
-    if "error" in last:
-        return f"once_per_machine: {name} failed in {where} with {last['error']}"
+def _describe(name: str, last: Try) -> str:
+    where = f"{last.who} (pid {last.pid} on {last.host})"
+    if last.error:
+        return f"once_per_machine: {name} failed in {where} with {last.error}"
     return f"once_per_machine: {name} died in {where}, killed by a signal such as SIGBUS or by the OOM killer"

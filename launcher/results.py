@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypedDict
 
 from .errors import LaunchError
+from .node.wire.records import load
 
 REPORT_VERSION = 1
 
@@ -60,14 +62,25 @@ class Result:
         return self.verdict is None
 
 
-def to_report(result: Result) -> dict[str, Any]:
+class _Report(TypedDict):
+    version: int
+    run_id: str
+    ok: bool
+    exit_code: int
+    attempts: int
+    verdict: dict[str, object] | None  # the fields of a Verdict
+    history: list[dict[str, object]]
+    ranks: list[dict[str, object]]  # those of a RankResult
+
+
+def to_report(result: Result) -> _Report:
     return {
         "version": REPORT_VERSION,
         "run_id": result.run_id,
         "ok": result.ok,
         "exit_code": result.exit_code,
         "attempts": result.attempts,
-        "verdict": result.verdict and asdict(result.verdict),
+        "verdict": asdict(result.verdict) if result.verdict else None,
         "history": [asdict(verdict) for verdict in result.history],
         "ranks": [vars(rank) for rank in result.ranks],
     }
@@ -91,10 +104,6 @@ def from_report(report: Any) -> Result:
         raise LaunchError(f"the report is damaged ({type(error).__name__}: {error}). Use the job's log.") from None
 
 
-def to_verdict(stored: dict[str, Any]) -> Verdict:
-    kinds = {"str": str, "int": int, "bool": bool, "list": list}
-    values = {each.name: stored[each.name] for each in fields(Verdict) if stored.get(each.name) is not None}
-    for each in fields(Verdict):
-        if each.name in values and not isinstance(values[each.name], kinds[str(each.type).split()[0].split("[")[0]]):
-            raise TypeError(f"{each.name} has the wrong type")
-    return Verdict(**values)
+def to_verdict(stored: Mapping[str, object]) -> Verdict:
+    """Raises TypeError for a field of the wrong type."""
+    return load(Verdict, {name: value for name, value in stored.items() if value is not None})

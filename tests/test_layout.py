@@ -75,6 +75,7 @@ def test_a_node_needs_only_the_standard_library():
                 used.update(alias.name for alias in found.names)
             elif isinstance(found, ast.ImportFrom) and not found.level:
                 used.add(found.module)
+    used.remove("typing_extensions")  # for mypy alone: test_oldest_python.py imports every module without it
     assert {name.partition(".")[0] for name in used} <= sys.stdlib_module_names
 
 

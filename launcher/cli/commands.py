@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -70,8 +69,12 @@ def check(words: list[str]) -> int:
     session = Session(job)
     result = _attend(session)
     nodes = session.controller.machine.roster.nodes if session.controller else []
-    found = findings.collect(nodes, result, job.min_shm)
-    print(json.dumps(found, indent=1) + "\n" if line.options[1] else findings.as_table(found), end="", flush=True)
+    found = findings.collect(nodes, job.min_shm)
+    print(
+        findings.as_json(nodes, found, result.ok) if line.options[1] else findings.as_table(nodes, found),
+        end="",
+        flush=True,
+    )
     if result.verdict:
         from ..console.layout import verdict_text
 

@@ -2,39 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import json
+from collections.abc import Sequence
 
 from ..console.layout import table
 from ..control.roster import Node
-from ..diagnosis.hosts import HostWarning, check
-from ..results import Result
+from ..diagnosis.hosts import HostWarning, Problem, check
+from ..node.wire.facts import Facts
 from ..text.ranges import fold
 from ..text.words import show_size
 
+Findings = dict[str, list[Problem | HostWarning]]  # by host
 
-def collect(nodes: Iterable[Node], result: Result, min_shm: int | None) -> dict[str, Any]:
-    nodes = list(nodes)
-    found = check({node.label: node.facts for node in nodes if node.facts}, min_shm)
-    found += [(node.label, node.problem) for node in nodes if node.problem and (node.label, node.problem) not in found]
-    hosts: dict[str, dict[str, Any]] = {}
+
+def collect(nodes: Sequence[Node], min_shm: int | None) -> Findings:
+    findings: Findings = {node.label: [] for node in nodes}
+    for host, finding in check({node.label: node.facts for node in nodes if node.facts}, min_shm):
+        findings[host].append(finding)
     for node in nodes:
-        facts = {name: value for name, value in (node.facts or {}).items() if name not in ("script", "command")}
-        hosts[node.label] = {"host": node.label, "ok": not node.problem, **facts, "findings": []}
-    for host, problem in found:
-        level = "warning" if isinstance(problem, HostWarning) else "error"
-        hosts[host]["findings"].append({"level": level, "cause": problem.cause, "fix": problem.fix})
-    return {"version": 1, "ok": result.ok, "hosts": list(hosts.values())}
+        if node.problem and node.problem not in findings[node.label]:
+            findings[node.label].append(node.problem)
+    return findings
 
 
-def as_table(found: dict[str, Any]) -> str:
+def as_json(nodes: Sequence[Node], findings: Findings, ok: bool) -> str:
+    hosts = []
+    for node in nodes:
+        facts = vars(node.facts) if node.facts else {}
+        shown = {name: value for name, value in facts.items() if name not in ("script", "command")}
+        listed = [
+            {"level": "error" if isinstance(each, Problem) else "warning", "cause": each.cause, "fix": each.fix}
+            for each in findings[node.label]
+        ]
+        hosts.append({"host": node.label, "ok": not node.problem, **shown, "findings": listed})
+    return json.dumps({"version": 1, "ok": ok, "hosts": hosts}, indent=1, default=vars) + "\n"
+
+
+def as_table(nodes: Sequence[Node], findings: Findings) -> str:
     groups: dict[tuple[object, ...], list[str]] = {}
-    for host in found["hosts"]:
-        state = "FAILED" if not host["ok"] else "warning" if host["findings"] else "ok"
-        cells: list[object] = ["-"] * 6
-        if "ranks" in host:
-            shm = f"{show_size(host['shm']['free'])} of {show_size(host['shm']['size'])}" if host["shm"] else "-"
-            cells = [host["ranks"], host["gpus"], shm, *(version or "-" for version in host["versions"].values())]
-        groups.setdefault((state, *cells), []).append(host["host"])
+    for node in nodes:
+        state = "FAILED" if node.problem else "warning" if findings[node.label] else "ok"
+        cells = _cells(node.facts) if node.facts else ("-",) * 6
+        groups.setdefault((state, *cells), []).append(node.label)
     heading = ("hosts", "state", "ranks", "GPUs", "/dev/shm free", "python", "torch", "deepspeed")
     return table([heading, *((fold(names), *cells) for cells, names in groups.items())])
+
+
+def _cells(facts: Facts) -> tuple[object, ...]:
+    shm = f"{show_size(facts.shm.free)} of {show_size(facts.shm.size)}" if facts.shm else "-"
+    versions = facts.versions
+    return facts.ranks, facts.gpus, shm, versions.python or "-", versions.torch or "-", versions.deepspeed or "-"

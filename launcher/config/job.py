@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import LaunchError
+from ..node.wire.spec import Mode, Setting
 from ..text.words import suggest
 from . import parsers as v
 from . import variables
-from .variables import Setting
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ class Job:
     # fmt: on
 
     @property
-    def mode(self) -> str:
+    def mode(self) -> Mode:
         if callable(self.target):
             return "function"
         return "program" if self.no_python else "module" if self.module else "script"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ..errors import LaunchError
+from ..node.wire.spec import Setting
 from ..text.files import read_lines
 
 VALUE_PREFIX = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
@@ -19,12 +19,6 @@ _FORWARDED = (
     r"|OMP|MKL|OPENBLAS|KMP|FI|OFI|RCCL|HIP|HSA|ROCM|MIOPEN|XLA|JAX|TF|ONEFLOW|TQDM|FLASH_ATTENTION)_.*"
 )
 _OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TORCHELASTIC_.*"
-
-
-class Setting(NamedTuple):
-    name: str
-    value: str
-    expand: bool = False  # fill in $NAME from the node's environment, as deepspeed's files expect
 
 
 def forwarded(environ: Mapping[str, str]) -> dict[str, str]:

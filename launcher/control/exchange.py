@@ -9,12 +9,12 @@ import dataclasses
 import math
 import signal
 from collections.abc import Callable, Generator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import Event, Notice
-from ..node.wire.frames import Message
+from ..node.wire import from_agent, to_agent
 from ..results import Verdict
 from ..text.words import signal_name
 from .roster import Node, Roster
@@ -29,7 +29,7 @@ class Connect(NamedTuple):
 
 class Send(NamedTuple):
     node: int
-    message: Message
+    message: to_agent.Order
 
 
 class Dismiss(NamedTuple):
@@ -47,6 +47,14 @@ class Emit(NamedTuple):
 
 
 Action = Connect | Send | Dismiss | Sweep | Emit
+
+
+class Linked:
+    """The answer to `Connect`."""
+
+
+Questions = Mapping[Node, to_agent.Order | None]  # None: the answer comes unasked
+Reply = TypeVar("Reply", bound=from_agent.Answer | Linked)
 
 
 class StopRequest(NamedTuple):
@@ -83,12 +91,12 @@ class Exchange:
         self.stop: StopRequest | None = None
         self.pending: dict[Node, None] = {}  # whose answer is awaited
         self.losses = 0
-        self._expected = ""
-        self._replies: dict[Node, Message] = {}
+        self._expected: type = Linked
+        self._replies: dict[Node, Any] = {}
 
-    def send(self, node: Node, kind: str, **fields: object) -> None:
+    def send(self, node: Node, message: to_agent.Order) -> None:
         if node.linked:
-            self.actions.append(Send(node.index, {"type": kind, **fields}))
+            self.actions.append(Send(node.index, message))
 
     def emit(self, event: Event) -> None:
         self.actions.append(Emit(event))
@@ -96,8 +104,8 @@ class Exchange:
     def say(self, text: str, warning: bool = False) -> None:
         self.emit(Notice(text, warning))
 
-    def answer(self, node: Node, message: Message) -> None:
-        if message["type"] == self._expected and node in self.pending:
+    def answer(self, node: Node, message: from_agent.Answer | Linked) -> None:
+        if isinstance(message, self._expected) and node in self.pending:
             del self.pending[node]
             self._replies[node] = message
 
@@ -125,7 +133,7 @@ class Exchange:
         while not done() and self.now < deadline:
             yield from self.pause(deadline, stoppable)
 
-    def expect(self, questions: Mapping[Node, Message | None], reply: str) -> dict[Node, Message]:
+    def expect(self, questions: Questions, reply: type[Reply]) -> dict[Node, Reply]:
         """Send questions. The result fills as `pending` empties; a node that is lost never answers."""
         self._expected, self._replies = reply, {}
         self.pending = {node: None for node in questions if node.linked}
@@ -141,8 +149,8 @@ class Exchange:
         return max(began, *(node.busy_at for node in self.pending)) + timeout
 
     def ask(
-        self, questions: Mapping[Node, Message | None], reply: str, timeout: float = math.inf, stoppable: bool = True
-    ) -> Step[dict[Node, Message]]:
+        self, questions: Questions, reply: type[Reply], timeout: float = math.inf, stoppable: bool = True
+    ) -> Step[dict[Node, Reply]]:
         replies = self.expect(questions, reply)
         began = self.now
         while self.pending and self.now < (deadline := self.patience_ends(began, timeout)):

@@ -16,11 +16,13 @@ from ..diagnosis import hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..events import AttemptFailed, StageStarted
-from ..node.wire.frames import PREPARE, Message
+from ..node.wire import from_agent, to_agent
+from ..node.wire.frames import PREPARE
+from ..node.wire.records import Word, unreachable
 from ..results import RankResult, Result, Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name
-from .exchange import Action, Exchange, Failed, Step, Stopped, StopRequest, Sweep
+from .exchange import Action, Exchange, Failed, Linked, Step, Stopped, StopRequest, Sweep
 from .roster import Node, Roster
 from .stages import checking
 from .stages.attempt import Attempt
@@ -63,32 +65,50 @@ class Machine:
     def linked(self, index: int, label: str | None = None) -> None:
         node = self.roster.nodes[index]
         node.label = label or node.label
-        self.exchange.answer(node, {"type": "linked"})
+        self.exchange.answer(node, Linked())
 
-    def receive(self, index: int, message: Message, now: float) -> None:
-        node, kind, attempt = self.roster.nodes[index], message["type"], self._attempt
-        self.exchange.now = now
-        if not node.linked or (kind == "stacks" and message["number"]):  # a late answer to `launch stacks`
+    def receive(self, index: int, message: from_agent.Message, now: float) -> None:
+        node, exchange = self.roster.nodes[index], self.exchange
+        attempt = self._attempt if self._attempt and self._attempt.running else None
+        exchange.now = now
+        if not node.linked:
             return
-        if kind == "beat" and attempt and attempt.running:
-            attempt.heard_beat(node, message["quiet"])
-        elif kind == "ready" and not node.facts:
-            node.facts = message["facts"]
-            if message["trouble"] or not node.facts or not 0 < node.facts["ranks"] <= 4096:
-                why = message["trouble"][0] if message["trouble"] else {"cause": "its answer makes no sense", "fix": ""}
-                node.problem = Problem(kinds.CHECK_FAILED, why["cause"], why["fix"])
-        elif kind == "prepared" or (kind in ("raised", "exited") and message["rank"] == PREPARE):
-            self._preparation.receive(node, message)
-        elif kind in ("raised", "exited") and attempt and attempt.running:
-            attempt.receive(node, message)
-        elif kind == "note" and message["text"] not in self._notes:  # many hosts may say the same
-            self._notes.add(message["text"])
-            self.exchange.say(f"{node.label}: {message['text']}", message["warning"])
-        elif kind == "unable":
-            self.lose(index, Problem(kinds.CHECK_FAILED, message["cause"], message["fix"]), now)
-        elif kind == "fault":
-            self.abort(message["traceback"], node.label)
-        self.exchange.answer(node, message)
+        match message:
+            case from_agent.Beat():
+                if attempt:
+                    attempt.heard_beat(node, message.quiet)
+            case from_agent.Ready():
+                checking.receive_facts(node, message)
+                exchange.answer(node, message)
+            case from_agent.Prepared():
+                self._preparation.receive(node, message)
+                exchange.answer(node, message)
+            case from_agent.Raised() | from_agent.Exited():
+                if message.rank == PREPARE:
+                    self._preparation.receive(node, message)
+                elif attempt:
+                    attempt.receive(node, message)
+            case from_agent.Stacks():
+                if not message.number:  # else it is a late answer to `launch stacks`
+                    exchange.answer(node, message)
+            case from_agent.Listening() | from_agent.Probed() | from_agent.Idle():
+                exchange.answer(node, message)
+            case from_agent.NonceLeft() | from_agent.NonceFound():
+                exchange.answer(node, message)
+            case from_agent.Note():
+                if message.text not in self._notes:  # many hosts may say the same
+                    self._notes.add(message.text)
+                    exchange.say(f"{node.label}: {message.text}", message.warning)
+            case from_agent.Unable():
+                self.lose(index, Problem(kinds.CHECK_FAILED, message.trouble.cause, message.trouble.fix), now)
+            case from_agent.Fault():
+                self.abort(message.traceback, node.label)
+            case from_agent.Hello() | from_agent.Paused() | from_agent.WantsInput():
+                pass  # these concern the link alone
+            case from_agent.Signalled() | from_agent.Leaving():
+                pass  # the controller turns these into `request_stop` and `lose`
+            case _:
+                unreachable(message)
 
     def lose(self, index: int, problem: Problem, now: float, heard: float | None = None) -> None:
         """`heard` is when the host's own time-out began at the latest: infinite if it has none."""
@@ -129,7 +149,7 @@ class Machine:
 
     def relay(self, number: int) -> None:
         for node in self.roster.active:
-            self.exchange.send(node, "signal", number=number)
+            self.exchange.send(node, to_agent.Signal(number))
 
     def _enter(self, stage: str, nodes: list[Node]) -> None:
         self.stage, self.stage_began = stage, self.exchange.now
@@ -218,11 +238,12 @@ class Machine:
         self._ports = [*self._ports[-100:], port]
         exchange.say(f"starting {plural(world, 'rank')} on {fold(node.label for node in nodes)} (run {self._run_id})")
         for place, node in enumerate(nodes):
-            exchange.send(
-                node, "start", run_id=self._run_id, attempt=len(self._history), max_restarts=job.max_restarts,
-                first_rank=node.ranks.start, world=world, node_rank=place, nodes=len(nodes), master_addr=address,
-                master_port=port, own_addr=node.own_addr,
+            start = to_agent.Start(
+                run_id=Word(self._run_id), attempt=len(self._history), max_restarts=job.max_restarts,
+                first_rank=node.ranks.start, world=world, node_rank=place, nodes=len(nodes), master_addr=Word(address),
+                master_port=port, own_addr=Word(node.own_addr),
             )  # fmt: skip
+            exchange.send(node, start)
         verdict: Verdict | None
         try:
             yield from attempt.watch()

@@ -6,7 +6,8 @@ import math
 from collections.abc import Collection, Mapping
 
 from ..diagnosis.outcome import Outcome
-from ..node.wire.frames import Message
+from ..node.wire.evidence import Evidence, RankStack
+from ..node.wire.from_agent import Exited, Raised
 from ..results import Verdict
 from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
@@ -35,23 +36,23 @@ class Outcomes:
         self._order = 0
         self._shared: dict[str, str] = {}
 
-    def record(self, outcome: Outcome, message: Message, now: float) -> None:
+    def record(self, outcome: Outcome, message: Raised | Exited, now: float) -> None:
         if outcome.returncode is not None:
             return
         if not outcome.order:
             self._order += 1
             self.silent -= 1
             outcome.order = self._order
-        if message["type"] == "raised":
+        if isinstance(message, Raised):
             outcome.raised = True
             self.finishing[outcome] = now
         else:
             self.exited += 1
-            outcome.returncode, outcome.stopped = message["returncode"], message["stopped"]
-            outcome.cut_short = message["cut_short"]
+            outcome.returncode, outcome.stopped = message.returncode, message.stopped
+            outcome.cut_short = message.cut_short
             self.finishing.pop(outcome, None)
-        if message["evidence"] and not outcome.cause:
-            self._diagnose(outcome, message["evidence"], now)
+        if message.evidence and not outcome.cause:
+            self._diagnose(outcome, message.evidence, now)
         if outcome.returncode == 0:
             outcome.cause = None
             for heard in (self.errors, self.own_errors, self.timeouts):
@@ -59,7 +60,7 @@ class Outcomes:
         elif outcome.returncode and outcome.cause:
             self.failures += 1
 
-    def _diagnose(self, outcome: Outcome, evidence: Message, now: float) -> None:
+    def _diagnose(self, outcome: Outcome, evidence: Evidence, now: float) -> None:
         from ..diagnosis import cause, rules
 
         found = cause.diagnose(outcome.returncode, evidence, outcome.host)
@@ -92,7 +93,9 @@ class Outcomes:
     def name_cut_short(self) -> str:
         return _name([outcome for outcome in self.each if outcome.cut_short])
 
-    def verdict(self, stage: str, dumps: Mapping[int, Message] | None = None, silence: float | None = None) -> Verdict:
+    def verdict(
+        self, stage: str, dumps: Mapping[int, RankStack] | None = None, silence: float | None = None
+    ) -> Verdict:
         from ..diagnosis import blame, stacks
 
         seen = {rank: stacks.from_dump(dump) for rank, dump in (dumps or {}).items()}

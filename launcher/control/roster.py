@@ -6,7 +6,7 @@ from collections import deque
 
 from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
-from ..node.wire.frames import Message
+from ..node.wire.facts import Facts
 
 
 class Node:
@@ -14,7 +14,7 @@ class Node:
         self.index, self.label = index, label
         self.called = False  # a link has been asked for
         self.linked = False
-        self.facts: Message | None = None
+        self.facts: Facts | None = None
         self.checked = False
         self.prepared = False
         self.problem: Problem | None = None
@@ -52,6 +52,6 @@ class Roster:
     def assign_ranks(self) -> int:
         world = 0
         for node in self.active:
-            node.ranks = range(world, world + (node.facts["ranks"] if node.facts else 0))
+            node.ranks = range(world, world + (node.facts.ranks if node.facts else 0))
             world = node.ranks.stop
         return world

@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 import re
 import signal
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from ..node.wire.evidence import Evidence
 from ..text.words import show_size, signal_name
 from . import kinds, rules, stacks, tracebacks
 from .kinds import Kind
 from .rules import Rule
 from .tracebacks import Chain
-
-Evidence = Mapping[str, Any]
 
 _BLAME_ORDER = (rules.OWN, rules.DOUBTFUL, rules.TIMED_OUT, rules.PEER_GONE)
 _FULL = 1 << 20  # free bytes below which a file system counts as full
@@ -95,25 +94,25 @@ def signal_named(word: str) -> int | None:
 def diagnose(returncode: int | None, evidence: Evidence, host: str) -> Cause:
     """`returncode` is None for a process that has raised and not yet exited."""
     number = signal_of(returncode)
-    stderr, stdout = (list(map(tracebacks.clean, evidence[name].split("\n"))) for name in ("stderr", "stdout"))
+    stderr, stdout = (list(map(tracebacks.clean, text.split("\n"))) for text in (evidence.stderr, evidence.stdout))
     hints = [line for line in stdout[-40:] + stderr[-200:] if HINT.search(line)]
-    for text in (evidence["exception"], "" if number else _recorded(evidence["record"])):
+    for text in (evidence.exception, "" if number else _recorded(evidence.record)):
         if chain := _exact(text):
             return from_chain(chain, text, hints, evidence, host)
     if returncode is None:
         return Cause(
-            kinds.PYTHON_EXCEPTION, kinds.PYTHON_EXCEPTION.wording, measured=True, traceback=evidence["exception"]
+            kinds.PYTHON_EXCEPTION, kinds.PYTHON_EXCEPTION.wording, measured=True, traceback=evidence.exception
         )
     if number:
         return from_signal(number, returncode, stderr, evidence, host)
-    what, leaving = f"{kinds.EXIT_CODE.wording} {returncode}", _exact(evidence["exit_traceback"])
+    what, leaving = f"{kinds.EXIT_CODE.wording} {returncode}", _exact(evidence.exit_traceback)
     if leaving and len(leaving.links) > 1:  # it caught an exception, and left from the handler
         caught = leaving._replace(links=leaving.links[:-1])
         if caught.root().short_name not in ("ArgumentError", "SystemExit"):
-            return from_chain(caught, evidence["exit_traceback"], hints, evidence, host)
-    if evidence["lines_after"] < 3 and (cause := from_output(stderr, hints, evidence, host, at_once=bool(leaving))):
-        return cause._replace(measured=cause.measured and not evidence["shimmed"])
-    last = [line.strip() for line in (stdout if evidence["lines_after"] else stderr) if line.strip()][-3:]
+            return from_chain(caught, evidence.exit_traceback, hints, evidence, host)
+    if evidence.lines_after < 3 and (cause := from_output(stderr, hints, evidence, host, at_once=bool(leaving))):
+        return cause._replace(measured=cause.measured and not evidence.shimmed)
+    last = [line.strip() for line in (stdout if evidence.lines_after else stderr) if line.strip()][-3:]
     own_frame = leaving and tracebacks.place(leaving.links[-1].frames)
     cause = Cause(kinds.EXIT_CODE, what, measured=True, at=str(own_frame) if own_frame else None)
     return cause._replace(evidence=tuple(f"it last printed: {shorten(line)}" for line in last[-1:]))
@@ -180,14 +179,14 @@ def from_chain(
     if inner and "torch/distributed/" in inner.file and root.short_name.startswith(("Runtime", "Dist", "Connection")):
         return cause._replace(blame=rules.DOUBTFUL)
     if re.search(r"unexpected keyword argument|module '[\w.]+' has no attribute", root.message):
-        torch = f" (torch is {evidence['torch']})" if evidence.get("torch") else ""
+        torch = f" (torch is {evidence.torch})" if evidence.torch else ""
         return cause._replace(advice=(f"The code may be written for another version of that library{torch}.",))
     return cause
 
 
 def from_signal(number: int, returncode: int, lines: list[str], evidence: Evidence, host: str) -> Cause:
     cause = Cause(kinds.KILLED, f"was killed by {signal_name(number)} (exit status {returncode})", signal=number)
-    dump = evidence.get("crash") or "\n".join(lines).partition("Fatal Python error")[2]
+    dump = evidence.crash or "\n".join(lines).partition("Fatal Python error")[2]
     stack = stacks.parse(dump, thread="Current thread")
     stack = stack._replace(frames=tuple(frame for frame in stack.frames if not frame.is_shims))
     # With any other signal, a dump is that of a child that crashed earlier.
@@ -214,46 +213,44 @@ def _explain_signal(cause: Cause, number: int, lines: list[str], evidence: Evide
 
 
 def _explain_sigbus(cause: Cause, lines: list[str], evidence: Evidence, host: str) -> Cause:
-    files = {found["state"]: found for found in reversed(evidence.get("files", ()))}
-    changed, shm = kinds.SIGBUS_MAPPED_FILE, evidence.get("shm")
+    files = {found.state: found for found in reversed(evidence.files)}
+    changed, shm = kinds.SIGBUS_MAPPED_FILE, evidence.shm
     if found := files.get("shrank"):
-        sizes = f"{show_size(found['size'])}, with {show_size(found['mapped'])} of it mapped"
-        return _as_kind(cause, changed, f"{found['path']} on {host} had shrunk to {sizes}")
+        sizes = f"{show_size(found.size)}, with {show_size(found.mapped)} of it mapped"
+        return _as_kind(cause, changed, f"{found.path} on {host} had shrunk to {sizes}")
     if found := files.get("stale"):
-        return _as_kind(cause, changed, f"{found['path']} was replaced on the file server while {host} had it mapped")
-    if shm and shm["free"] < _FULL and shm["when"] != "unmapped":
+        return _as_kind(cause, changed, f"{found.path} was replaced on the file server while {host} had it mapped")
+    if shm and shm.free < _FULL and shm.when != "unmapped":
         return _with_figures(_as_kind(cause, kinds.SHM_FULL), evidence, host)
-    if found := files.get(kinds.DISK_FULL):
-        return _as_kind(cause, kinds.DISK_FULL, f"the disk under the mapped file {found['path']} had no space")
+    if found := files.get("no-space"):
+        return _as_kind(cause, kinds.DISK_FULL, f"the disk under the mapped file {found.path} had no space")
     if found := files.get("rewritten") or files.get("replaced"):
-        return _as_kind(
-            cause, changed, f"{found['path']} was {found['state']} while {host} had it mapped", measured=False
-        )
+        return _as_kind(cause, changed, f"{found.path} was {found.state} while {host} had it mapped", measured=False)
     # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
     guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in lines)
-    if guessed and not (shm and shm["when"] in ("crash", "unmapped")):
+    if guessed and not (shm and shm.when in ("crash", "unmapped")):
         return _with_figures(_as_kind(cause, kinds.SHM_FULL, measured=False), evidence, host)
     return _with_figures(_as_kind(cause, kinds.SIGBUS, measured=False), evidence, host)
 
 
 def _explain_sigkill(cause: Cause, evidence: Evidence, host: str) -> Cause:
-    oom = evidence.get("oom")
-    peak = [f"its peak memory was {show_size(evidence['peak'])}"] if evidence.get("peak") and cause.signal else []
+    oom = evidence.oom
+    peak = [f"its peak memory was {show_size(evidence.peak)}"] if evidence.peak and cause.signal else []
     if oom is None:
         return _as_kind(cause, kinds.HOST_OOM, "SIGKILL is how the OOM killer acts", *peak, measured=False)
-    if not oom["counter"]:
+    if not oom.counter:
         return _as_kind(cause, kinds.KILLED, f"the OOM killer did not act on {host}", *peak)
-    limit = f", whose limit is {show_size(oom['limit'])}" if oom["limit"] and oom["counter"] == "cgroup" else ""
-    where = f"the job's cgroup{limit}" if oom["counter"] == "cgroup" else "the kernel's count"
+    limit = f", whose limit is {show_size(oom.limit)}" if oom.limit and oom.counter == "cgroup" else ""
+    where = f"the job's cgroup{limit}" if oom.counter == "cgroup" else "the kernel's count"
     return _as_kind(cause, kinds.HOST_OOM, f"the OOM killer acted on {host}, by {where}", *peak)
 
 
 def _with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
-    shm = evidence.get("shm")
+    shm = evidence.shm
     if not shm or cause.kind not in (kinds.SHM_FULL, kinds.SIGBUS):
         return cause
-    when = {"exit": "just afterwards", "before": "shortly before"}.get(shm["when"], "at the moment of the crash")
-    figures = f"/dev/shm on {host} had {show_size(shm['free'])} of {show_size(shm['size'])} free {when}"
+    when = {"exit": "just afterwards", "before": "shortly before"}.get(shm.when, "at the moment of the crash")
+    figures = f"/dev/shm on {host} had {show_size(shm.free)} of {show_size(shm.size)} free {when}"
     return cause._replace(evidence=(*cause.evidence, figures))
 
 

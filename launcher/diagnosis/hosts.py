@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from ..node.wire.facts import Facts
 from ..results import Verdict
 from ..text.ranges import fold
 from ..text.words import plural, show_size
 from . import kinds
 from .kinds import Kind
-
-Facts = Mapping[str, Any]
 
 _SMALL_SHM = 1 << 30
 _SHM_FIX = "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or remove old files from it."
@@ -44,15 +43,13 @@ Finding = TypeVar("Finding", Problem, HostWarning)
 def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Problem | HostWarning]]:
     """Refuse only what cannot work, and warn about the rest."""
     found = [(host, problem) for host, each in facts.items() for problem in _check_one(each, min_shm)]
+    versions = {host: each.versions for host, each in facts.items() if each.versions.python}  # where they were read
     traits = {
-        "the script's content": {host: each["script"] for host, each in facts.items()},
-        **{
-            name: {
-                host: each["versions"][name] or "missing" for host, each in facts.items() if each["versions"]["python"]
-            }
-            for name in ("python", "torch", "deepspeed")
-        },
-        "the script's argument list": {host: each["command"] for host, each in facts.items()},
+        "the script's content": {host: each.script for host, each in facts.items()},
+        "python": {host: each.python for host, each in versions.items()},
+        "torch": {host: each.torch or "missing" for host, each in versions.items()},
+        "deepspeed": {host: each.deepspeed or "missing" for host, each in versions.items()},
+        "the script's argument list": {host: each.command for host, each in facts.items()},
     }
     for trait, by_host in traits.items():
         counts = Counter(filter(None, by_host.values()))
@@ -64,35 +61,35 @@ def check(facts: Mapping[str, Facts], min_shm: int | None) -> list[tuple[str, Pr
                 found.append((host, HostWarning(f"{odd} {rest}", "Make the hosts alike, unless that is meant.")))
     machines: dict[str, str] = {}
     for host, each in facts.items():
-        if (twin := machines.setdefault(each["machine"], host)) != host and each["gpus"]:
+        if (twin := machines.setdefault(each.machine, host)) != host and each.gpus:
             found.append((host, HostWarning(f"it is the same machine as {twin}, with the same GPUs", "List it once.")))
     return found
 
 
 def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem | HostWarning]:
-    shm, disk = facts["shm"], facts["disk"]
+    shm, disk = facts.shm, facts.disk
     shm_finding = functools.partial(Problem, kinds.CHECK_FAILED) if min_shm else HostWarning
-    if not shm or not shm["writable"]:
+    if not shm or not shm.writable:
         yield shm_finding(f"/dev/shm is {'not writable' if shm else 'missing'}", "Mount a writable tmpfs there.")
-    elif shm["free"] < (_SMALL_SHM if min_shm is None else min_shm):
+    elif shm.free < (_SMALL_SHM if min_shm is None else min_shm):
         need = (
             f"less than --min-shm {show_size(min_shm)}" if min_shm else "so DataLoader workers or NCCL may get SIGBUS"
         )
-        free = show_size(shm["free"] >> 20 << 20)  # rounded, so that like hosts fold into one line
-        yield shm_finding(f"/dev/shm has {free} of {show_size(shm['size'])} free, {need}", _SHM_FIX)
-    if facts["ranks"] > facts["gpus"] > 0:
-        cause = f"{facts['ranks']} ranks but only {plural(facts['gpus'], 'GPU')}"
+        free = show_size(shm.free >> 20 << 20)  # rounded, so that like hosts fold into one line
+        yield shm_finding(f"/dev/shm has {free} of {show_size(shm.size)} free, {need}", _SHM_FIX)
+    if facts.ranks > facts.gpus > 0:
+        cause = f"{facts.ranks} ranks but only {plural(facts.gpus, 'GPU')}"
         yield HostWarning(cause, "NCCL needs a GPU for each rank: lower --nproc-per-node or the slots.")
-    if busy := facts["busy_gpus"]:
+    if busy := facts.busy_gpus:
         cause = "GPUs are already in use: " + ", ".join(busy[:3]) + (f" and {len(busy) - 3} more" if busy[3:] else "")
         yield HostWarning(cause, "Stop those processes, or pick other GPUs with --include.")
-    if disk and (low := low_disk(disk["path"], disk["free"])):
+    if disk and (low := low_disk(disk.path, disk.free)):
         yield low
-    if facts["open_files"] < 4096:
-        cause = f"the limit on open files is {facts['open_files']}, which DataLoader workers can exhaust"
+    if facts.open_files < 4096:
+        cause = f"the limit on open files is {facts.open_files}, which DataLoader workers can exhaust"
         yield HostWarning(cause, "Raise the hard limit (`ulimit -Hn`), in limits.conf or docker's --ulimit nofile.")
-    if facts["infiniband"] and facts["locked_memory"] is not None and facts["locked_memory"] < 1 << 30:
-        cause = f"the limit on locked memory is {show_size(facts['locked_memory'])}, too low for InfiniBand"
+    if facts.infiniband and facts.locked_memory is not None and facts.locked_memory < 1 << 30:
+        cause = f"the limit on locked memory is {show_size(facts.locked_memory)}, too low for InfiniBand"
         yield HostWarning(cause, "Make `ulimit -l` unlimited, in limits.conf or with docker's --ulimit memlock=-1.")
 
 

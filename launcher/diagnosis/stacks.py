@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..node.wire.evidence import RankStack
 from ..text.ranges import fold_numbers
 from .tracebacks import Frame, frame_of, place
 
@@ -57,8 +58,8 @@ def parse(text: str, state: str = "", thread: str = "") -> Stack:
     return Stack(tuple(frame for frame in frames if frame), state)
 
 
-def from_dump(dump: Mapping[str, Any]) -> Stack:
-    return parse(dump["text"], dump["state"])._replace(note=dump["note"])
+def from_dump(dump: RankStack) -> Stack:
+    return parse(dump.text, dump.state)._replace(note=dump.note)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

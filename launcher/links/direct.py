@@ -14,6 +14,7 @@ from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
+from ..node.wire import to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from . import bundle, ssh
@@ -43,7 +44,7 @@ class Transport(Protocol):
 class _Link:
     def __init__(self, loop: Loop, index: int, transport: Transport, local: bool, tries: int) -> None:
         self.index, self.transport, self.local, self.tries = index, transport, local, tries
-        self.channel = Channel(loop, transport.fd, transport.fd, await_marker=True)
+        self.channel = Channel(loop, transport.fd, await_marker=True)
         self.over = False  # its end has been reported, or is of no interest
 
 
@@ -161,7 +162,7 @@ class Direct(Connector):
             if link.channel.awaiting_marker:
                 self.drop(link.index)
             link.over = True
-            link.channel.send({"type": "bye"})
+            link.channel.send(to_agent.Bye())
         links += self._sweeps
         leaving = list(links)
 

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 from collections.abc import Callable
 
-from ..node.wire import frames, handshake
+from ..node.wire import frames, handshake, messages
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message, ProtocolError
+from ..node.wire.handshake import Introduction, Join, Knock
 from ..node.wire.loop import Loop
+from ..node.wire.records import loads
 
 _PATIENCE = 20.0
 Admit = Callable[[Channel], object]
 
 
 class Listener:
-    """`judge` gets a proven claim, and returns why it is refused, or what to call with its channel."""
+    """`judge` gets a proven introduction, and returns why it is refused, or what to call with its channel."""
 
-    def __init__(self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Message], str | Admit]) -> None:
+    def __init__(
+        self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Introduction], str | Admit]
+    ) -> None:
         self._loop, self._server, self._token, self._judge = loop, server, token, judge
         self.port: int = server.getsockname()[1]
         self.refusals: dict[str, None] = {}
@@ -44,7 +46,7 @@ class Listener:
             return
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        channel = Channel(self._loop, *[connection.detach()] * 2)
+        channel = Channel(self._loop, connection.detach())
         channel.decoder.limit = handshake.LIMIT
         nonces: list[str] = []
         channel.on_frame = lambda _kind, _rank, body: self._hear(channel, nonces, body)
@@ -60,36 +62,39 @@ class Listener:
             del self._strangers[channel]
             self._knocked.discard(channel)
             if reason:
-                channel.send({"type": "refused", "reason": reason})
+                channel.send(handshake.Refused(reason))
                 if len(self.refusals) < 4:
                     self.refusals[reason] = None
             channel.close()
 
     def _hear(self, channel: Channel, nonces: list[str], body: bytes) -> None:
-        message = frames.decode(body, handshake.FROM_CALLER)
-        if message["type"] != ("join" if nonces else "knock"):
-            raise ProtocolError("a message out of turn")
-        if not nonces and message["version"] != frames.VERSION:
+        """`nonces` is empty until the caller has knocked, and then holds its nonce and ours."""
+        message: Knock | Join = messages.decode(body, Knock | Join)
+        if isinstance(message, Join) != bool(nonces):
+            raise messages.out_of_turn(message)
+        if isinstance(message, Join):
+            self._consider(channel, nonces, message)
+        elif message.version != frames.VERSION:
             self._turn_away(channel, "the nodes have different versions of launch")
-        elif not nonces:
-            self._knocked.add(channel)
-            nonces += message["nonce"], os.urandom(16).hex()
-            channel.send({"type": "challenge", "nonce": nonces[1]})
-        elif not handshake.proves(message["proof"], self._token, "join", *nonces, message["claim"]):
-            self._turn_away(channel, "the nodes have different values of LAUNCH_TOKEN")
-        elif isinstance(ruling := self._judge(_parse(message["claim"])), str):
-            self._turn_away(channel, ruling)
         else:
-            del self._strangers[channel]
-            self._knocked.discard(channel)
-            channel.decoder.limit = frames.MAX_FRAME
-            channel.send({"type": "welcome", "proof": handshake.proof(self._token, "welcome", *nonces)})
-            ruling(channel)
+            self._knocked.add(channel)
+            nonces += message.nonce, os.urandom(16).hex()
+            channel.send(handshake.Challenge(nonces[1]))
 
-
-def _parse(text: str) -> Message:
-    with contextlib.suppress(ValueError, RecursionError):
-        claim = json.loads(text)
-        if isinstance(claim, dict) and isinstance(claim.get("name"), str) and frames.is_word(claim["name"]):
-            return claim
-    raise ProtocolError("a malformed claim")
+    def _consider(self, channel: Channel, nonces: list[str], join: Join) -> None:
+        if not handshake.proves(join.proof, self._token, "join", *nonces, join.introduction):
+            self._turn_away(channel, "the nodes have different values of LAUNCH_TOKEN")
+            return
+        try:
+            introduction = loads(Introduction, join.introduction)
+        except ValueError:
+            raise frames.ProtocolError("a malformed introduction") from None
+        ruling = self._judge(introduction)
+        if isinstance(ruling, str):
+            self._turn_away(channel, ruling)
+            return
+        del self._strangers[channel]
+        self._knocked.discard(channel)
+        channel.decoder.limit = frames.MAX_FRAME
+        channel.send(handshake.Welcome(handshake.proof(self._token, "welcome", *nonces)))
+        ruling(channel)

@@ -19,8 +19,10 @@ from ..errors import LaunchError
 from ..node.system import network
 from ..node.wire import handshake
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message, ProtocolError, is_word
+from ..node.wire.frames import ProtocolError
+from ..node.wire.handshake import Introduction
 from ..node.wire.loop import Loop
+from ..node.wire.records import Word, is_word
 from ..text.words import show_duration
 from .connector import PARTING, Arrival, Connector
 from .direct import Direct
@@ -45,13 +47,13 @@ def may_lead(job: Job, plan: Plan) -> bool:
     )
 
 
-def _identity(job: Job, plan: Plan) -> Message:
+def _identity(job: Job, plan: Plan) -> dict[str, str]:
     """What the nodes of one job agree on. Their arguments may differ."""
     named = job.dialect.rdzv_id not in ("", "none")
     return {
         "--rdzv-id" if named else "script": job.dialect.rdzv_id if named else os.path.basename(job.title)[:200],
-        "--nnodes": plan.size,
-        "--prepare": [bool(job.prepare), bool(job.prepare_dir)],
+        "--nnodes": str(plan.size),
+        "--prepare": f"{bool(job.prepare)} {bool(job.prepare_dir)}",
     }
 
 
@@ -85,15 +87,15 @@ class RendezvousServer(Connector):
         else:
             self._absent[index] = None
 
-    def _judge(self, claim: Message) -> str | Admit:
-        ours, theirs = _identity(self._job, self._plan), claim.get("job")
+    def _judge(self, introduction: Introduction) -> str | Admit:
+        ours, theirs = _identity(self._job, self._plan), introduction.job or {}
         if ours != theirs:
-            differing = [key for key in ours if not isinstance(theirs, dict) or theirs.get(key) != ours[key]]
+            differing = [key for key in ours if theirs.get(key) != ours[key]]
             return f"they belong to different jobs: {', '.join(differing)} is not the same"
-        index = claim.get("node_rank") if self._rendezvous.node_rank is not None else next(iter(self._absent), None)
-        if not isinstance(index, int) or index not in self._absent:
+        index = introduction.node_rank if self._rendezvous.node_rank is not None else next(iter(self._absent), None)
+        if index is None or index not in self._absent:
             return "the job has all its nodes" if index is None else f"the job already has a node of rank {index!r:.20}"
-        return functools.partial(self._admit, index, claim["name"])
+        return functools.partial(self._admit, index, introduction.name)
 
     def _admit(self, index: int, name: str, channel: Channel) -> None:
         del self._absent[index]
@@ -147,26 +149,26 @@ class RendezvousClient:
         self._cancelled = threading.Event()
         own = plan.hosts[self._rendezvous.node_rank or 0].label
         name = own if is_word(own) else this_machine().label
-        claim = {"name": name, "node_rank": self._rendezvous.node_rank, "job": _identity(job, plan)}
+        introduction = Introduction(Word(name), self._rendezvous.node_rank, _identity(job, plan))
 
         def done(outcome: socket.socket | Problem) -> None:
             if isinstance(outcome, Problem):
                 failed(self._rendezvous.address, outcome)
             else:
-                joined(Channel(loop, *[outcome.detach()] * 2))
+                joined(Channel(loop, outcome.detach()))
 
-        loop.background(lambda: self._dial(claim), done)
+        loop.background(lambda: self._dial(introduction), done)
 
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def _dial(self, claim: Message) -> socket.socket | Problem:
+    def _dial(self, introduction: Introduction) -> socket.socket | Problem:
         address, port, _, token = self._rendezvous
         began, reason = time.monotonic(), ""
         while (elapsed := time.monotonic() - began) < self._timeout:
             try:
-                return handshake.dial(address, port, token, claim)
-            except handshake.Refused as refusal:
+                return handshake.dial(address, port, token, introduction)
+            except handshake.WrongJob as refusal:
                 fix = "Give every node the same command and LAUNCH_TOKEN, its own node rank, and each job its own port."
                 return Problem(
                     kinds.HOST_UNREACHABLE, f"the controller on port {port} and this node disagree: {refusal}", fix

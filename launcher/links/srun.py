@@ -6,7 +6,6 @@ srun copies its stdin to every task, so the code and the secret are on no comman
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 import signal
@@ -19,9 +18,11 @@ from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..errors import LaunchError
 from ..node.system import network
+from ..node.wire import to_agent
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message
+from ..node.wire.handshake import Address, Introduction
 from ..node.wire.loop import Loop
+from ..node.wire.records import dumps
 from ..text.ranges import expand
 from . import bundle
 from .connector import PARTING, Arrival, Connector, LinkProcess
@@ -51,7 +52,7 @@ class Srun(Connector):
         env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
         # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
-        dial = json.dumps({"host": socket.gethostname(), "port": self._listener.port, "token": token})
+        dial = dumps(Address(socket.gethostname(), self._listener.port, token))
         preamble = bundle.Bundle(job).preamble({"LAUNCH_DIAL": dial})
         self._steps: dict[LinkProcess, Channel] = {}
         for names, gpus in allocation.steps_for(list(self._indexes), os.environ):
@@ -61,7 +62,7 @@ class Srun(Connector):
             except OSError as error:
                 self._listener.close()
                 raise LaunchError(f"cannot run srun in this Slurm job: {error.strerror}. Use --hosts.") from None
-            self._steps[srun] = Channel(loop, srun.fd, srun.fd, await_marker=True)
+            self._steps[srun] = Channel(loop, srun.fd, await_marker=True)
             self._steps[srun].write(*preamble)
         self._deadline = loop.now + (job.connect_timeout or _TIMEOUT)
         loop.every(0.25, self._look_for_failures)
@@ -78,8 +79,8 @@ class Srun(Connector):
             self._channels[index].heard = self._loop.now
             self.on_arrival(Arrival(index, self._channels[index], self._missing))
 
-    def _judge(self, claim: Message) -> str | Admit:
-        index = self._indexes.get(claim["name"])
+    def _judge(self, introduction: Introduction) -> str | Admit:
+        index = self._indexes.get(introduction.name)
         if index is None or index in self._channels or index in self._gone:
             return "that node is not expected"
         return functools.partial(self._admit, index)
@@ -121,7 +122,7 @@ class Srun(Connector):
         self._listener.close()
         for index, channel in self._channels.items():
             if index in self._wanted:
-                channel.send({"type": "bye"})
+                channel.send(to_agent.Bye())
             else:
                 channel.close()
         self._loop.every(0.01, lambda: None)  # a process's exit does not wake the loop

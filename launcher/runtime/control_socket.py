@@ -14,12 +14,38 @@ from collections.abc import Callable
 
 from ..control.exchange import StopRequest
 from ..node.system.private_dir import NodeError, node_dir
-from ..node.wire import frames
+from ..node.wire import messages
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message
+from ..node.wire.evidence import RankStack
+from ..node.wire.records import Record, dumps, load, unreachable
 from .frontend import Frontend
 
-_REQUESTS: dict[str, object] = {"status": {}, "stacks": {}, "stop": {}}
+
+# A job may be older than the command that asks, so these keep their names. Each answer is a line of JSON.
+class Status(Record):
+    pass
+
+
+class Stacks(Record):
+    pass
+
+
+class Stop(Record):
+    pass
+
+
+Request = Status | Stacks | Stop
+
+
+class JobStatus(Record):
+    """A launcher that is suspended cannot answer, and only that is known of it."""
+
+    stage: str
+    pid: int | None = None
+    age: float | None = None
+    command: str = ""
+    hosts: str = ""
+    ranks: int = 0
 
 
 def _address(folder_fd: int, name: str) -> str:
@@ -82,50 +108,66 @@ class ControlSocket:
 
     def _accept(self, server: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            channel = Channel(self._frontend.loop, *[server.accept()[0].detach()] * 2)
+            channel = Channel(self._frontend.loop, server.accept()[0].detach())
             self._callers.add(channel)
             channel.on_close = lambda _: self._callers.discard(channel)
-            channel.on_frame = lambda _kind, _rank, body: self._serve(channel, frames.decode(body, _REQUESTS)["type"])
+            channel.on_frame = lambda _kind, _rank, body: self._serve(channel, messages.decode(body, Request))
 
-    def _serve(self, channel: Channel, request: str) -> None:
-        frontend, job = self._frontend, self._frontend.job
+    def _serve(self, channel: Channel, request: Request) -> None:
+        def reply(answer: JobStatus | list[RankStack]) -> None:
+            channel.write(dumps(answer).encode() + b"\n")
 
-        def reply(answer: object) -> None:
-            channel.write(json.dumps(answer).encode() + b"\n")
+        match request:
+            case Status():
+                reply(self._status())
+            case Stacks():
+                self._frontend.stacks(reply)
+            case Stop():
+                self._stop(StopRequest(0))  # the caller waits for the socket to close
+            case _:
+                unreachable(request)
 
-        if request == "stacks":
-            frontend.stacks(reply)
-        elif request == "stop":
-            self._stop(StopRequest(0))  # the caller waits for the socket to close
-        else:
-            command = shlex.join([job.title, *job.args]) if isinstance(job.target, str) else job.title
-            reply({"pid": os.getpid(), "age": time.time() - self._began, "command": command, **frontend.status()})
+    def _status(self) -> JobStatus:
+        job, (stage, hosts, ranks) = self._frontend.job, self._frontend.status()
+        command = shlex.join([job.title, *job.args]) if isinstance(job.target, str) else job.title
+        return JobStatus(stage, os.getpid(), time.time() - self._began, command, hosts, ranks)
 
 
-def ask(run_id: str, request: str, timeout: float | None) -> object:
-    """Return the job's answer, or None if it ends first. Raises OSError if it cannot be asked."""
+def stacks(run_id: str, timeout: float) -> list[RankStack]:
+    """Raises OSError if the job cannot be asked, as `stop` does."""
+    answer = _ask(run_id, Stacks(), timeout)
+    return [load(RankStack, each) for each in answer] if isinstance(answer, list) else []
+
+
+def stop(run_id: str) -> None:
+    """Return once the job has ended."""
+    _ask(run_id, Stop(), None)
+
+
+def _ask(run_id: str, request: Request, timeout: float | None) -> object:
+    """Return the job's answer, or None if it ends first."""
     folder = os.open(node_dir("runs"), os.O_RDONLY)
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(_address(folder, run_id + ".sock"))
-            connection.sendall(frames.encode({"type": request}))
+            connection.sendall(messages.encode(request))
             with connection.makefile("rb") as answers:
                 return json.loads(answers.readline() or "null")
     finally:
         os.close(folder)
 
 
-def running() -> dict[str, Message]:
+def running() -> dict[str, JobStatus]:
     """Return the status of each of this user's jobs that were started on this machine."""
     found = {}
     for name in sorted(os.listdir(node_dir("runs"))):
         run_id, extension = os.path.splitext(name)
         try:
-            if extension == ".sock" and isinstance(status := ask(run_id, "status", 2), dict):
-                found[run_id] = status
+            if extension == ".sock" and (status := _ask(run_id, Status(), 2)):
+                found[run_id] = load(JobStatus, status)
         except (TimeoutError, BlockingIOError):
-            found[run_id] = {"stage": "suspended"}
+            found[run_id] = JobStatus("suspended")
         except ConnectionRefusedError:  # its launcher was killed
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(node_dir("runs"), name))

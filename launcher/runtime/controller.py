@@ -11,22 +11,31 @@ from collections.abc import Callable
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
-from ..control.exchange import Action, Connect, Dismiss, Send, StopRequest, Sweep
+from ..control.exchange import Action, Connect, Dismiss, Emit, Send, StopRequest, Sweep
 from ..control.machine import Machine
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
-from ..events import AttemptFailed, Notice
+from ..events import AttemptFailed, Event, Notice
 from ..links.connector import Arrival, Connector
-from ..node.wire.frames import MESSAGE, Message
+from ..node.wire import from_agent, to_agent
+from ..node.wire.frames import MESSAGE
 from ..node.wire.loop import Loop
-from ..results import Result, to_report
+from ..node.wire.records import unreachable
+from ..results import Result
 from ..text.ranges import fold
 from ..text.words import show_duration
+from . import to_follower
 from .briefing import beat_period
-from .frontend import AgentLink, Frontend
+from .frontend import AgentLink, Frontend, Status
 
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
+
+
+def _needs_diagnosis(message: from_agent.Message) -> bool:
+    if isinstance(message, from_agent.Exited):
+        return message.evidence is not None
+    return isinstance(message, from_agent.Raised | from_agent.Stacks | from_agent.Unable)
 
 
 class Controller(Frontend):
@@ -51,7 +60,7 @@ class Controller(Frontend):
 
     def announce(self, result: Result) -> None:
         """Give the nodes that were started on their own the job's result."""
-        self._tell_followers({"type": "finish", "report": to_report(result)})
+        self._tell_followers(to_follower.Finish(result))
 
     def close(self) -> None:
         super().close()
@@ -71,34 +80,39 @@ class Controller(Frontend):
     def relay(self, number: int) -> None:
         self.machine.relay(number)
 
-    def status(self) -> Message:
+    def status(self) -> Status:
         active = self.machine.roster.active
         hosts = fold(node.label for node in active)
-        return {"stage": self.machine.stage, "hosts": hosts, "ranks": sum(len(node.ranks) for node in active)}
+        return Status(self.machine.stage, hosts, sum(len(node.ranks) for node in active))
 
     def _perform(self, action: Action) -> None:
-        if isinstance(action, Connect):
-            self.connector.open(action.node)
-        elif isinstance(action, Send):
-            if link := self.links.get(action.node):
-                if action.message["type"] in ("start", "prepare"):
-                    self._renew(link)
-                self._send(link, action.message)
-        elif isinstance(action, Sweep):
-            if link := self.links.get(action.node):
-                self.connector.sweep(action.node, link.agent_id, functools.partial(self.machine.swept, action.node))
-        elif isinstance(action, Dismiss):
-            self.links.pop(action.node, None)
-            self.connector.drop(action.node)
-        else:
-            event = action.event
-            self.console.emit(event)
-            if isinstance(event, Notice):
-                self._tell_followers({"type": "notice", "text": event.text, "warning": event.warning})
-            elif isinstance(event, AttemptFailed):
-                self._tell_followers({"type": "failed", "attempt": event.attempt, "verdict": vars(event.verdict)})
+        match action:
+            case Connect():
+                self.connector.open(action.node)
+            case Send():
+                if link := self.links.get(action.node):
+                    if isinstance(action.message, to_agent.Start | to_agent.Prepare):
+                        self._renew(link)
+                    self._send(link, action.message)
+            case Sweep():
+                if link := self.links.get(action.node):
+                    self.connector.sweep(action.node, link.agent_id, functools.partial(self.machine.swept, action.node))
+            case Dismiss():
+                self.links.pop(action.node, None)
+                self.connector.drop(action.node)
+            case Emit():
+                self._emit(action.event)
+            case _:
+                unreachable(action)
 
-    def _tell_followers(self, message: Message) -> None:
+    def _emit(self, event: Event) -> None:
+        self.console.emit(event)
+        if isinstance(event, Notice):
+            self._tell_followers(to_follower.Say(event.text, event.warning))
+        elif isinstance(event, AttemptFailed):
+            self._tell_followers(to_follower.Failed(event.attempt, event.verdict))
+
+    def _tell_followers(self, message: to_follower.News) -> None:
         for link in self.links.values() if self.plan.rendezvous else ():
             if not link.trusted:
                 link.channel.send(message)
@@ -119,16 +133,17 @@ class Controller(Frontend):
     def _on_frame(self, index: int, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
         if kind != MESSAGE:
             self.machine.roster.nodes[index].busy_at = self.loop.now
-        if message := self._take(link, kind, rank, body):
-            if message["type"] == "leaving":
-                self._failed(index, Problem(kinds.HOST_LOST, message["reason"], _LEFT_FIX))
-            elif message["type"] != "signalled":
-                bad_news = bool(message.get("evidence")) or message["type"] in ("stacks", "unable")
-                self._in_turn(lambda: self.machine.receive(index, message, self.loop.now), bad_news)
-            elif message["number"] == signal.SIGKILL:  # a second Ctrl-C on that node
+        match message := self._take(link, kind, rank, body):
+            case None:
+                pass
+            case from_agent.Leaving():
+                self._failed(index, Problem(kinds.HOST_LOST, message.reason, _LEFT_FIX))
+            case from_agent.Signalled(number=signal.SIGKILL):  # a second Ctrl-C on that node
                 self.kill()
-            else:
-                self.on_signalled(StopRequest(message["number"] % 128, link.label))
+            case from_agent.Signalled():
+                self.on_signalled(StopRequest(message.number % 128, link.label))
+            case _:
+                self._in_turn(lambda: self.machine.receive(index, message, self.loop.now), _needs_diagnosis(message))
 
     def _beat(self) -> None:
         limit = self.job.node_timeout
@@ -144,7 +159,7 @@ class Controller(Frontend):
     def _renew(self, link: AgentLink) -> None:
         """Let the agent go on for as long as we will wait for it, and for the two beats that this one may trail by."""
         left = link.channel.heard + self.job.node_timeout + 2 * beat_period(self.job) - self.loop.now
-        link.channel.send({"type": "beat", "until": link.lease.until(time.monotonic() + left)})
+        link.channel.send(to_agent.Beat(link.lease.until(time.monotonic() + left)))
 
     def _show_progress(self) -> None:
         machine = self.machine
@@ -161,6 +176,6 @@ class Controller(Frontend):
         last = self._reported[1] if self._reported[0] == stage and self._reported[1] <= elapsed else 0
         if elapsed >= (last + min(max(last, 30), 300) if last else 10):
             self._reported = stage, elapsed
-            self._tell_followers({"type": "notice", "text": "still " + line(), "warning": False})
+            self._tell_followers(to_follower.Say("still " + line()))
             if not self.console.live:
                 self.console.emit(Notice("still " + line()))

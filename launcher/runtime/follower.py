@@ -15,26 +15,19 @@ from ..control.exchange import StopRequest
 from ..control.stages.stopping import FENCE
 from ..diagnosis import hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
-from ..errors import LaunchError
 from ..events import AttemptFailed, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import RendezvousClient
-from ..node.wire import frames
+from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message
 from ..node.wire.loop import Loop
-from ..results import Result, Verdict, from_report, to_verdict
+from ..node.wire.records import is_word
+from ..results import Result, Verdict
 from ..text.words import show_duration, signal_name
+from . import to_follower
 from .briefing import beat_period
-from .frontend import AgentLink, Frontend
-
-_FROM_CONTROLLER = {
-    **{name: schema for name, schema in frames.TO_AGENT.items() if name != "credit"},
-    "notice": {"text": str, "warning": bool},
-    "failed": {"attempt": int, "verdict": dict},
-    "finish": {"report": dict},
-}
+from .frontend import AgentLink, Frontend, Status
 
 
 class Follower(Frontend):
@@ -70,9 +63,8 @@ class Follower(Frontend):
             self._upstream.close()
 
     def stop(self, request: StopRequest) -> None:
-        number = request.signal or signal.SIGTERM
         if self._upstream:
-            self._upstream.send({"type": "signalled", "number": int(number)})
+            self._upstream.send(from_agent.Signalled(request.signal or signal.SIGTERM))
         else:
             self._end(request.verdict(self._stage))
 
@@ -83,7 +75,7 @@ class Follower(Frontend):
         """The first node stops all ranks, and sends the verdict, if we can still hear it."""
         verdict = own_errors.verdict(traceback, self._stage, self._host.label)
         if self._upstream and not self._aborted:
-            self._upstream.send({"type": "fault", "traceback": traceback})
+            self._upstream.send(from_agent.Fault(traceback))
         self._aborted = True
         self.loop.later(self.job.grace + FENCE if self._upstream else 0, lambda: self._end(verdict))
 
@@ -91,12 +83,12 @@ class Follower(Frontend):
         """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
-    def status(self) -> Message:
-        return {"stage": self._stage, "hosts": self._host.label, "ranks": 0}
+    def status(self) -> Status:
+        return Status(self._stage, self._host.label, ranks=0)
 
     def suspend(self) -> None:
         if self._upstream:
-            self._upstream.send({"type": "pause"})
+            self._upstream.send(from_agent.Paused())
         super().suspend()
 
     def _end(self, verdict: Verdict) -> None:
@@ -125,39 +117,47 @@ class Follower(Frontend):
         if link := self.links.get(0):
             self._own.sweep(0, link.agent_id, lambda: None)
         if self._upstream:
-            self._upstream.send({"type": "leaving", "reason": problem.cause})
+            self._upstream.send(from_agent.Leaving(problem.cause))
         self._give_up(self._host.label, problem)
 
     def _from_agent(self, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
         message = self._take(link, kind, rank, body)
-        if not message or not self._upstream or (self._suspending is not None and message["type"] in ("beat", "pause")):
+        if not message or not self._upstream:
             return
-        if message["type"] == "exited" and message["rank"] >= 0:
-            self.console.emit(RankExited(link.label, message["rank"], message["returncode"]))
+        if self._suspending is not None and isinstance(message, from_agent.Beat | from_agent.Paused):
+            return
+        if isinstance(message, from_agent.Exited) and message.rank >= 0:
+            self.console.emit(RankExited(link.label, message.rank, message.returncode))
         self._upstream.send(message)
 
     def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
-        message = frames.decode(body, _FROM_CONTROLLER)
-        name = message["type"]
-        try:
-            if name == "notice":
-                self._in_turn(lambda: self.console.emit(Notice(message["text"], message["warning"])), bad_news=False)
-            elif name == "failed":
-                failed = AttemptFailed(message["attempt"], to_verdict(message["verdict"]))
-                self._in_turn(lambda: self.console.emit(failed), bad_news=True)
-            elif name == "finish":
-                self._result = from_report(message["report"])
-                if not frames.is_word(self._result.run_id):
-                    self._result = dataclasses.replace(self._result, run_id=self.run_id)
-            elif link := self.links.get(0):
-                if name == "start" and not frames.is_word(message["run_id"]):
-                    raise TypeError("the run id is no word")
-                self._upstream_paused = name == "pause" or (self._upstream_paused and name != "beat")
-                self._stage = {"prepare": "prepare", "start": "train"}.get(name, self._stage)
-                if name != "bye" and not (name == "beat" and self._suspending is not None):
-                    self._send(link, message)
-        except (LaunchError, TypeError):
-            raise frames.ProtocolError(f"a malformed {name!r} message") from None
+        match message := to_follower.decode(body):
+            case to_follower.Say(text=text, warning=warning):
+                self._in_turn(lambda: self.console.emit(Notice(text, warning)), bad_news=False)
+            case to_follower.Failed(attempt=attempt, verdict=verdict):
+                self._in_turn(lambda: self.console.emit(AttemptFailed(attempt, verdict)), bad_news=True)
+            case to_follower.Finish(result=result):
+                run_id = result.run_id if is_word(result.run_id) else self.run_id  # it becomes a folder's name
+                self._result = dataclasses.replace(result, run_id=run_id)
+            case _:
+                if link := self.links.get(0):
+                    self._pass_on(link, message)
+
+    def _pass_on(self, link: AgentLink, order: to_agent.Order) -> None:
+        match order:
+            case to_agent.Bye():
+                return
+            case to_agent.Pause():
+                self._upstream_paused = True
+            case to_agent.Beat():
+                self._upstream_paused = False
+                if self._suspending is not None:
+                    return
+            case to_agent.Prepare():
+                self._stage = "prepare"
+            case to_agent.Start():
+                self._stage = "train"
+        self._send(link, order)
 
     def _beat(self) -> None:
         limit = self.job.node_timeout

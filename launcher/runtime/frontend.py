@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..config.job import Job
 from ..config.plan import Plan
@@ -19,9 +20,9 @@ from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import own_errors
-from ..node.wire import frames
+from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
-from ..node.wire.frames import Message
+from ..node.wire.evidence import RankStack
 from ..node.wire.loop import Loop
 from ..results import Result
 from .briefing import Briefing, window
@@ -36,6 +37,12 @@ def _import_diagnosis() -> Exception | None:
     except Exception as error:
         return error
     return None
+
+
+class Status(NamedTuple):
+    stage: str
+    hosts: str
+    ranks: int
 
 
 class AgentLink:
@@ -59,7 +66,7 @@ class Frontend(abc.ABC):
         self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan)
-        self._looks: dict[int, Callable[[AgentLink, Message], object]] = {}
+        self._stack_requests: dict[int, Callable[[AgentLink, from_agent.Stacks], object]] = {}
         self._in_debt: set[AgentLink] = set()
         self._repay_at = window(plan) // 4
         self._suspending: set[AgentLink] | None = None
@@ -88,30 +95,30 @@ class Frontend(abc.ABC):
     def relay(self, number: int) -> None: ...
 
     @abc.abstractmethod
-    def status(self) -> Message: ...
+    def status(self) -> Status: ...
 
     def close(self) -> None:
         self._done.set()
 
-    def stacks(self, reply: Callable[[list[Message]], object]) -> None:
+    def stacks(self, reply: Callable[[list[RankStack]], object]) -> None:
         """Collect the stacks of the ranks on every host that answers."""
         waiting = {link for link in self.links.values() if not link.channel.closed}
-        found: list[Message] = []
+        found: list[RankStack] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # 0 is the state machine's, and other nodes ask too
 
         def finish() -> None:
-            if self._looks.pop(number, None):
-                reply(sorted(found, key=lambda dump: dump["rank"]))
+            if self._stack_requests.pop(number, None):
+                reply(sorted(found, key=lambda stack: stack.rank))
 
-        def collect(link: AgentLink, message: Message) -> None:
-            found.extend({**dump, "host": link.label} for dump in message["ranks"])
+        def collect(link: AgentLink, message: from_agent.Stacks) -> None:
+            found.extend(message.ranks)
             waiting.discard(link)
             if not waiting:
                 finish()
 
-        self._looks[number] = collect
+        self._stack_requests[number] = collect
         for link in waiting:
-            link.channel.send({"type": "dump", "number": number, "ending": False})
+            link.channel.send(to_agent.TakeStacks(number, ending=False))
         self.loop.later(10 if waiting else 0, finish)
 
     def suspend(self) -> None:
@@ -120,7 +127,7 @@ class Frontend(abc.ABC):
             waiting = self._suspending = set(self.links.values())
             for link in waiting:
                 link.lease.asked_to_pause()
-                link.channel.send({"type": "pause"})
+                link.channel.send(to_agent.Pause())
             deadline = self.loop.now + 2
 
             def when_confirmed() -> None:
@@ -154,16 +161,16 @@ class Frontend(abc.ABC):
             self._held.append(action)
             self._load_diagnosis()
 
-    def _send(self, link: AgentLink, message: Message) -> None:
-        if message["type"] in ("start", "prepare", "stop"):
-            self._ending = message["type"] == "stop"
-        if message["type"] == "start":
-            link.first_rank = message["first_rank"]
+    def _send(self, link: AgentLink, message: to_agent.Order) -> None:
+        if isinstance(message, to_agent.Start | to_agent.Prepare | to_agent.Stop):
+            self._ending = isinstance(message, to_agent.Stop)
+        if isinstance(message, to_agent.Start):
+            link.first_rank = message.first_rank
             self.returned.clear()
-            self.console.begin_attempt(message["run_id"], message["attempt"], message["world"])
+            self.console.begin_attempt(message.run_id, message.attempt, message.world)
         link.channel.send(message)
 
-    def _take(self, link: AgentLink, kind: int, rank: int, body: bytes) -> Message | None:
+    def _take(self, link: AgentLink, kind: int, rank: int, body: bytes) -> from_agent.Message | None:
         """Handle what concerns only this process, and return any other message."""
         if kind != frames.MESSAGE:
             if not link.trusted or kind not in (frames.STDOUT, frames.STDERR, frames.VALUE):
@@ -176,36 +183,37 @@ class Frontend(abc.ABC):
             else:
                 self.console.output(link.label, rank, rank - link.first_rank, kind, body)
             return None
-        message = frames.decode(body, frames.FROM_AGENT)
-        name = message["type"]
-        if name == "beat":
-            link.lease.heard_beat(message["clock"], message["paused"], time.monotonic())
-        elif name == "pause":
-            link.lease.heard_pause()
-        elif name == "hello":
-            link.agent_id = message["agent_id"]
-        elif name == "raised":
-            self._ending = True
-        if name == "pause" and self._suspending is not None:
-            self._suspending.discard(link)
-        elif name in ("pause", "beat"):
-            link.paused = name == "pause"
-        elif name == "exited":
-            self.console.end_of(link.label, message["rank"])
-        elif name == "fed":
-            if link.trusted and self.job.debug_rank is not None:
-                self.loop.background(self._read_stdin, lambda data: self._feed(link, data))
-            return None
-        elif name == "stacks" and (collect := self._looks.get(message["number"])):
-            collect(link, message)
-            return None
+        message = from_agent.decode(body)
+        match message:
+            case from_agent.Hello():
+                link.agent_id = message.agent_id
+            case from_agent.Beat():
+                link.lease.heard_beat(message.clock, message.paused, time.monotonic())
+                link.paused = False
+            case from_agent.Paused():
+                link.lease.heard_pause()
+                if self._suspending is None:  # it is that node's own launcher that stops
+                    link.paused = True
+                else:
+                    self._suspending.discard(link)
+            case from_agent.Raised():
+                self._ending = True
+            case from_agent.Exited():
+                self.console.end_of(link.label, message.rank)
+            case from_agent.WantsInput():
+                if link.trusted and self.job.debug_rank is not None:
+                    self.loop.background(self._read_stdin, lambda data: self._feed(link, data))
+                return None
+            case from_agent.Stacks() if message.number in self._stack_requests:
+                self._stack_requests[message.number](link, message)
+                return None
         return message
 
     def _repay(self) -> None:
         """Let the agents send more, unless the reader of our output is behind."""
         while self._in_debt and not self.console.is_behind(_AT_THE_END if self._ending else HIGH_WATER):
             link = self._in_debt.pop()
-            link.channel.send({"type": "credit", "bytes": link.owed})
+            link.channel.send(to_agent.Credit(link.owed))
             link.owed = 0
 
     def _read_stdin(self) -> bytes:

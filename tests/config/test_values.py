@@ -21,7 +21,7 @@ def test_sizes_and_durations():
 def test_env_files(tmp_path):
     text = '\ufeff# c\r\n\r\nexport A = 1 # note\r\nB=\'x # y\'\r\nC="q\\"$D"\r\nD=a=b#c\r\nE=\r\n'
     (tmp_path / "env").write_text(text, encoding="utf-16-le")
-    found = {name: value for name, value, _ in variables.from_file(str(tmp_path / "env"))}
+    found = {each.name: each.value for each in variables.from_file(str(tmp_path / "env"))}
     assert found == {"A": "1", "B": "x # y", "C": 'q"$D', "D": "a=b#c", "E": ""}
     for bad in ("hush", "A='hush"):
         (tmp_path / "env").write_text(f"OK=1\n{bad}")

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from simulation import evidence, exited, facts, routine_answer
+from simulation import exited, raised, ready, routine_answer
 
 from launcher.config.job import build
 from launcher.config.plan import make_plan
@@ -16,7 +16,7 @@ from launcher.control.lease import Lease
 from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
 from launcher.diagnosis.kinds import HOST_LOST
-from launcher.node.wire import frames
+from launcher.node.wire import from_agent, messages, to_agent
 from launcher.node.wire.frames import ORPHAN_GRACE
 from launcher.runtime.briefing import beat_period
 
@@ -38,14 +38,13 @@ class World:
 
     def step(self):
         actions = self.machine.step(self.now)
-        if any(isinstance(action, Send) and action.message["type"] == "start" for action in actions):
+        if any(isinstance(action, Send) and isinstance(action.message, to_agent.Start) for action in actions):
             assert not any(self.running.values()), "the last stage is still alive"
             assert all(end <= self.now for end in self.orphaned_until.values()), "a lost host still has ranks"
             assert not self.machine.exchange.stop
         for action in actions:
             if isinstance(action, Connect):
-                ready = {"type": "ready", "facts": facts(f"n{action.node}", 2), "trouble": []}
-                self.queues[action.node], self.running[action.node] = deque([None, ready]), set()
+                self.queues[action.node], self.running[action.node] = deque([None, ready(f"n{action.node}", 2)]), set()
             elif isinstance(action, Sweep):
                 self.sweeps.append(action.node)
             elif isinstance(action, Dismiss):
@@ -60,23 +59,23 @@ class World:
             self.orphaned_until[node] = heard + self.job.node_timeout + 2 * beat_period(self.job) + ORPHAN_GRACE + 1
 
     def obey(self, node, message):
-        frames.decode(frames.encode(message)[9:], frames.TO_AGENT)
+        assert to_agent.decode(messages.encode(message)[9:]) == message
         if answer := routine_answer(message):
             self.queues[node].append(answer)
-        elif message["type"] == "prepare" and node in self.prepared:
-            self.queues[node].append(routine_answer({"type": "verify"}))
-        elif message["type"] == "prepare":
+        elif isinstance(message, to_agent.Prepare) and node in self.prepared:
+            self.queues[node].append(from_agent.Prepared("t", skipped=True))
+        elif isinstance(message, to_agent.Prepare):
             self.running[node] = {-1}
-        elif message["type"] == "start":
+        elif isinstance(message, to_agent.Start):
             active = {each.index for each in self.machine.roster.active}
             assert not self.job.prepare or active <= self.prepared, "a rank started before the barrier"
-            self.running[node], self.raised = {message["first_rank"], message["first_rank"] + 1}, set()
-            self.started.append(message["attempt"])
+            self.running[node], self.raised = {message.first_rank, message.first_rank + 1}, set()
+            self.started.append(message.attempt)
             self.started_at = self.now
-        elif message["type"] == "stop":
+        elif isinstance(message, to_agent.Stop):
             self.stopped_at = self.stopped_at or self.now
             ends = [exited(r, 1, raised=True) if r in self.raised else exited(r, -15, True) for r in self.running[node]]
-            self.queues[node] += [*ends, {"type": "idle", "survivors": []}]
+            self.queues[node] += [*ends, from_agent.Idle([])]
             self.running[node] = set()
 
     def deliver(self, node):
@@ -84,19 +83,19 @@ class World:
         if message is None:
             self.machine.linked(node)
         else:
-            self.prepared |= {node} if message["type"] == "prepared" else set()
+            self.prepared |= {node} if isinstance(message, from_agent.Prepared) else set()
             self.machine.receive(node, message, self.now)
 
     def fail(self, rank, error):
         self.raised.add(rank)
         node = next(node for node, ranks in self.running.items() if rank in ranks)
-        self.queues[node].append({"type": "raised", "rank": rank, "evidence": evidence(error)})
+        self.queues[node].append(raised(rank, error))
 
     def end(self, node, rank, returncode):
         self.running[node].remove(rank)
         self.queues[node].append(exited(rank, returncode, raised=rank in self.raised))
         if rank == -1 and not returncode:
-            self.queues[node].append({"type": "prepared", "token": "t", "skipped": False, "trouble": None})
+            self.queues[node].append(from_agent.Prepared("t", skipped=False))
 
     def settle(self, until=0.0):
         while True:
@@ -140,7 +139,7 @@ class World:
         else:
             self.now += chance.expovariate(2)
             for node, queue in self.queues.items():
-                queue.append({"type": "beat", "quiet": self.now - self.started_at if self.running[node] else 0})
+                queue.append(from_agent.Beat(0, False, quiet=self.now - self.started_at if self.running[node] else 0))
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))

@@ -10,6 +10,7 @@ from harness import BIN, ROOT
 
 from launcher.diagnosis import cause, rules
 from launcher.diagnosis.logs import judge
+from launcher.node.wire.evidence import Evidence
 
 CASES = json.loads((ROOT / "tests/diagnosis/failures.json").read_text())["cases"]
 # Their logs show no cause: only measuring, or the other ranks' stacks, can.
@@ -108,8 +109,7 @@ def test_every_known_failure_in_every_shape_of_log(shape):
 )
 def test_a_live_rank_with_that_output(case):
     def diagnose(returncode, text):
-        empty = dict.fromkeys(("exception", "exit_traceback", "record", "crash", "stdout"), "")
-        return cause.diagnose(returncode, {**empty, "stderr": text, "lines_after": 0, "shimmed": False}, "node1")
+        return cause.diagnose(returncode, Evidence(stderr=text), "node1")
 
     if case["culprit_stderr"] and case["exit"] != -15:
         found = diagnose(case["exit"], case["culprit_stderr"])

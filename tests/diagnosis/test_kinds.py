@@ -28,7 +28,7 @@ def test_a_name_is_spelled_out_only_in_its_row():
         for found in ast.walk(ast.parse(path.read_text()))
         if isinstance(found, ast.Constant) and found.value in names
     }
-    assert files == {"kinds.py", "forensics.py"}  # there, "disk-full" is the state of a mapped file
+    assert files == {"kinds.py"}
 
 
 def test_a_kind_of_a_later_release_is_kept():

@@ -118,13 +118,14 @@ def test_strays_other_jobs_and_wrong_tokens_are_turned_away(hosts):
 
 IMPOSTOR = """
     import socket
-    from launcher.node.wire import handshake, frames as protocol
+    from launcher.node.wire import handshake, messages
     caller = socket.create_server(("", 29500)).accept()[0]
     theirs = json.loads(caller.recv(999)[9:])["nonce"]
-    caller.sendall(protocol.encode({"type": "challenge", "nonce": "n"}))
+    caller.sendall(messages.encode(handshake.Challenge("n")))
     caller.recv(999)
-    caller.sendall(protocol.encode({"type": "welcome", "proof": handshake.proof("", "welcome", theirs, "n")}))
-    caller.sendall(protocol.encode({"type": "spec", "setup": "touch owned", "target": "owned.py"}))
+    caller.sendall(messages.encode(handshake.Welcome(handshake.proof("", "welcome", theirs, "n"))))
+    class Spec(handshake.Record): setup: str; target: str
+    caller.sendall(messages.encode(Spec("touch owned", "owned.py")))
     time.sleep(999)
 """
 

@@ -44,8 +44,8 @@ def test_threads_that_come_and_go(here, monkeypatch, preload):
     monkeypatch.setenv("LAUNCH_NODE_DIR", here.env["LAUNCH_NODE_DIR"])
     [run] = control_socket.running()
     for _ in range(100):
-        [dump] = control_socket.ask(run, "stacks", 60)
-        assert dump["text"].endswith("in <module>"), dump
+        [dump] = control_socket.stacks(run, 60)
+        assert dump.text.endswith("in <module>"), dump
     (here / "go").touch()
     assert job.ends().report["ok"]
 

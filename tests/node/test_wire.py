@@ -1,12 +1,17 @@
 """Frames and messages."""
 
+import json
+import typing
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.node.wire import frames
+from launcher.node.wire import frames, from_agent, handshake, messages, records, to_agent
+from launcher.node.wire.spec import Spec
+from launcher.results import Result, Verdict
+from launcher.runtime import to_follower
 
 FRAMES = st.lists(st.tuples(st.integers(1, 6), st.integers(-3, 99999), st.binary(max_size=40)), max_size=8)
 
@@ -16,13 +21,13 @@ def drain(decoder):
 
 
 @given(FRAMES, st.lists(st.integers(0, 400)))
-def test_frames_survive_any_split(frames, cuts):
-    data = b"".join(frames.header(kind, rank, len(body)) + body for kind, rank, body in frames)
+def test_frames_survive_any_split(sent, cuts):
+    data = b"".join(frames.header(kind, rank, len(body)) + body for kind, rank, body in sent)
     decoder, found, edges = frames.Decoder(), [], [0, *sorted(cuts), 999]
     for start, end in pairwise(edges):
         decoder.feed(data[start:end])
         found += drain(decoder)
-    assert found == frames
+    assert found == sent
 
 
 @pytest.mark.parametrize(
@@ -31,4 +36,55 @@ def test_frames_survive_any_split(frames, cuts):
 )
 def test_a_malformed_message_is_a_protocol_error(body):
     with pytest.raises(frames.ProtocolError):
-        frames.decode(body, frames.TO_AGENT)
+        to_agent.decode(body)
+
+
+st.register_type_strategy(records.Word, st.from_regex(r"[a-z0-9:][a-z0-9.:-]{0,9}", fullmatch=True))
+st.register_type_strategy(Result, st.builds(Result, verdict=st.none() | st.builds(Verdict)))
+
+
+def any_record(kind):
+    hints = typing.get_type_hints(kind)
+    return st.fixed_dictionaries({name: any_value(hint) for name, hint in hints.items()}).map(
+        lambda found: kind(**found)
+    )
+
+
+def any_value(hint):
+    parts = typing.get_args(hint)
+    if typing.get_origin(hint) is typing.Union:
+        return st.one_of(*map(any_value, parts))
+    if len(parts) == 1:
+        return st.lists(any_value(parts[0]), max_size=2)
+    if isinstance(hint, type) and issubclass(hint, records.Record):
+        return any_record(hint)
+    return st.floats(allow_nan=False) if hint is float else st.from_type(hint)
+
+
+@pytest.mark.parametrize("union", [to_agent.Message, from_agent.Message, to_follower.Message, Spec], ids=range(4))
+@given(data=st.data())
+def test_every_message_arrives_as_it_was_sent(union, data):
+    message = data.draw(st.one_of(*map(any_record, typing.get_args(union) or [union])))
+    assert messages.decode(messages.encode(message)[9:], union) == message
+
+
+@pytest.mark.parametrize(
+    ("union", "message"),
+    [
+        (to_agent.Message, {"type": "stop", "grace": 1}),
+        (to_agent.Message, {"type": "verify", "token": "../x"}),
+        (to_agent.Message, {"type": "listen", "port": 1, "avoid": ["2"]}),
+        (to_follower.Message, {"type": "credit", "count": 1}),
+        (to_follower.Message, {"type": "failed", "attempt": 0, "verdict": {"kind": "x", "summary": "", "ranks": [""]}}),
+        (from_agent.Message, {"type": "raised", "rank": 0, "evidence": {"shm": {"size": 1, "free": 1, "when": "x"}}}),
+    ],
+    ids=["missing", "no-word", "in-a-list", "not-its-own", "in-a-dataclass", "no-choice"],
+)
+def test_what_does_not_fit_its_declaration_is_refused(union, message):
+    with pytest.raises(frames.ProtocolError):
+        messages.decode(json.dumps(message).encode(), union)
+
+
+def test_a_released_node_is_understood_well_enough_to_be_refused():
+    assert messages.decode(b'{"type":"knock","version":1,"nonce":"n"}', handshake.Knock).version != frames.VERSION
+    assert messages.encode(handshake.Refused("why"))[9:] == b'{"type":"refused","reason":"why"}'

@@ -162,7 +162,7 @@ def test_the_agents_port_admits_nobody_else(slurm):
         pid for pid in lab.processes() if re.search("[0-9a-f]{64}", proc(pid, "cmdline") + proc(pid, "environ"))
     ]
     port = re.search(r':(\d+) .*\(\("launch"[^)]*\)\)', lab.sh("head", "ss -ltnp"))[1]
-    knock = f"from launcher.node.wire.handshake import dial; dial('head', {port}, '', {{'name': 'node2'}})"
+    knock = f"from launcher.node.wire.handshake import *; dial('head', {port}, '', Introduction('node2'))"
     assert "Refused" in lab.spawn(sys.executable, "-c", knock, host="node2").ends(1).err
     (lab / "go").touch()
     job.ends()

@@ -1,50 +1,41 @@
 """What a pretend agent says, for the tests of the state machine and for scripts/scale."""
 
-
-def facts(name, ranks):
-    return {
-        "hostname": name, "machine": name, "ranks": ranks, "gpus": 0, "busy_gpus": [], "script": "s", "command": "c",
-        "versions": {"python": "3", "torch": "2", "deepspeed": ""}, "disk": None, "open_files": 65536,
-        "shm": {"size": 1 << 34, "free": 1 << 34, "writable": True}, "locked_memory": None, "infiniband": False,
-    }  # fmt: skip
+from launcher.node.wire import from_agent, to_agent
+from launcher.node.wire.evidence import Evidence
+from launcher.node.wire.facts import Facts, Shm, Versions
 
 
-def evidence(error=""):
-    text = (
-        f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n' if error else ""
-    )
-    return {
-        "exception": text, "exit_traceback": "", "crash": "", "record": "", "stderr": text, "stdout": "",
-        "lines_after": 0, "shimmed": True, "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
-    }  # fmt: skip
+def ready(name, ranks):
+    facts = Facts(
+        hostname=name, machine=name, ranks=ranks, gpus=0, busy_gpus=[], script="s", command="c",
+        versions=Versions("3", "2"), shm=Shm(1 << 34, 1 << 34, True), disk=None, open_files=65536, locked_memory=None,
+        infiniband=False,
+    )  # fmt: skip
+    return from_agent.Ready(facts, [])
+
+
+def raised(rank, error):
+    text = f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n'
+    return from_agent.Raised(rank, Evidence(exception=text, stderr=text, shimmed=True))
 
 
 def exited(rank, returncode, stopped=False, raised=False):
     explained = returncode and not stopped and not raised
-    return {
-        "type": "exited",
-        "rank": rank,
-        "returncode": returncode,
-        "stopped": stopped,
-        "cut_short": False,
-        "evidence": evidence() if explained else None,
-    }
+    return from_agent.Exited(rank, returncode, stopped, False, Evidence(shimmed=True) if explained else None)
 
 
 def routine_answer(question):
     """Return a healthy agent's answer to a question that has only one."""
-    routes = [{"address": address, "own": "10.0.0.2", "remote": address} for address in question.get("addresses", ())]
-    return {
-        "listen": {
-            "type": "listening",
-            "port": 20000 + len(question.get("avoid", ())),
-            "addresses": ["10.0.0.1"],
-            "nonce": "n",
-            "error": "",
-        },
-        "probe": {"type": "probed", "reached": routes, "error": ""},
-        "mark": {"type": "marked"},
-        "look": {"type": "looked", "first": 0},
-        "verify": {"type": "prepared", "token": "t", "skipped": True, "trouble": None},
-        "dump": {"type": "stacks", "number": 0, "ranks": []},
-    }.get(question["type"])
+    match question:
+        case to_agent.Listen():
+            return from_agent.Listening(20000 + len(question.avoid), ["10.0.0.1"], "n")
+        case to_agent.Probe():
+            return from_agent.Probed([from_agent.Route(each, "10.0.0.2", each) for each in question.addresses], "")
+        case to_agent.LeaveNonce():
+            return from_agent.NonceLeft()
+        case to_agent.FindNonce():
+            return from_agent.NonceFound(0)
+        case to_agent.Verify():
+            return from_agent.Prepared("t", skipped=True)
+        case to_agent.TakeStacks():
+            return from_agent.Stacks(0, [])

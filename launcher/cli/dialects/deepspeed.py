@@ -12,6 +12,7 @@ from ...config import parsers as v
 from ...config import variables
 from ...config.job import Dialect, Option, parse_option
 from ...errors import LaunchError
+from ...node.wire.spec import Setting
 
 DEFAULT_HOSTFILE = "/job/hostfile"
 
@@ -105,7 +106,7 @@ def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, 
     return options, dialect
 
 
-def _environment_files(environ: Mapping[str, str]) -> Iterator[variables.Setting]:
+def _environment_files(environ: Mapping[str, str]) -> Iterator[Setting]:
     """Read the one in the home folder, then the one in the working folder, which wins."""
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
     paths = dict.fromkeys(os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), "."))

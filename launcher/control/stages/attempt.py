@@ -10,7 +10,8 @@ from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.outcome import Outcome
 from ...events import RankExited
-from ...node.wire.frames import Message
+from ...node.wire import from_agent, to_agent
+from ...node.wire.evidence import RankStack
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Step
 from ..outcomes import Outcomes
@@ -30,16 +31,16 @@ class Attempt:
         self.lost: list[Node] = []
         self.running = True
         self._quiet: set[Node] = set()  # for as long as --hang-timeout, by their own word
-        self._dumps: dict[int, Message] = {}
+        self._dumps: dict[int, RankStack] = {}
         self._hung = False
 
-    def receive(self, node: Node, message: Message) -> None:
-        if message["rank"] in node.ranks:
-            outcome = self.outcomes.each[message["rank"]]
-            news = message["type"] == "exited" and outcome.returncode is None
+    def receive(self, node: Node, message: from_agent.Raised | from_agent.Exited) -> None:
+        if message.rank in node.ranks:
+            outcome = self.outcomes.each[message.rank]
+            was_running = outcome.returncode is None
             self.outcomes.record(outcome, message, self._exchange.now)
-            if news:
-                self._exchange.emit(RankExited(node.label, outcome.rank, message["returncode"]))
+            if was_running and isinstance(message, from_agent.Exited):
+                self._exchange.emit(RankExited(node.label, outcome.rank, message.returncode))
 
     def heard_beat(self, node: Node, quiet: float) -> None:
         """Agents time the silence, since output that is still on its way is none."""
@@ -77,12 +78,12 @@ class Attempt:
 
     def _take_stacks(self) -> Step[None]:
         timeout = self._job.node_timeout + SETTLE
-        question = {"type": "dump", "number": 0, "ending": True}
-        replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), "stacks", timeout)
+        question = to_agent.TakeStacks(0, ending=True)
+        replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), from_agent.Stacks, timeout)
         for node, reply in replies.items():
-            for dump in reply["ranks"]:
-                if dump["rank"] in node.ranks and not self.outcomes.each[dump["rank"]].order:
-                    self._dumps[dump["rank"]] = dump
+            for dump in reply.ranks:
+                if dump.rank in node.ranks and not self.outcomes.each[dump.rank].order:
+                    self._dumps[dump.rank] = dump
 
     def await_checkpoints(self, seconds: float) -> Step[None]:
         """After Slurm's warning: let ranks save and leave. One that leaves makes victims, which mean nothing."""

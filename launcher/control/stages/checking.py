@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from ...config.hosts.hostfile import MAX_SLOTS
 from ...config.job import Job
 from ...config.plan import Plan
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import HostWarning, Problem
+from ...node.wire import from_agent, to_agent
+from ...node.wire.records import Word
 from ...text.ranges import fold
-from ..exchange import Connect, Exchange, Step
+from ..exchange import Connect, Exchange, Linked, Step
 from ..roster import Node
 
 PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
@@ -17,7 +20,17 @@ def connect(exchange: Exchange, nodes: list[Node]) -> Step[None]:
     for node in nodes:
         node.called = node.linked = True
         exchange.actions.append(Connect(node.index))
-    yield from exchange.ask(dict.fromkeys(nodes), "linked")
+    yield from exchange.ask(dict.fromkeys(nodes), Linked)
+
+
+def receive_facts(node: Node, ready: from_agent.Ready) -> None:
+    if node.facts:
+        return
+    node.facts = ready.facts
+    if ready.trouble:
+        node.problem = Problem(kinds.CHECK_FAILED, ready.trouble[0].cause, ready.trouble[0].fix)
+    elif not node.facts or not 0 < node.facts.ranks <= MAX_SLOTS:
+        node.problem = Problem(kinds.CHECK_FAILED, "its answer makes no sense")
 
 
 def check(exchange: Exchange, job: Job) -> Step[None]:
@@ -25,7 +38,7 @@ def check(exchange: Exchange, job: Job) -> Step[None]:
     active = exchange.roster.active
     fresh = [node for node in active if not node.checked]
     waiting = [node for node in fresh if not node.facts and not node.problem]
-    yield from exchange.ask(dict.fromkeys(waiting), "ready")  # the agent times its own checks
+    yield from exchange.ask(dict.fromkeys(waiting), from_agent.Ready)  # the agent times its own checks
     found = hosts.check({node.label: node.facts for node in active if node.facts}, job.min_shm)
     by_label = {node.label: node for node in fresh}
     warnings = []
@@ -45,27 +58,27 @@ def check(exchange: Exchange, job: Job) -> Step[None]:
 def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> Step[tuple[str, int] | None]:
     """Return an address and port of the first host that every other host has just connected to."""
     (master, *others), given = exchange.roster.active, plan.master_addr
-    replies = yield from exchange.ask({master: {"type": "listen", "port": port, "avoid": used}}, "listening", PATIENCE)
-    if not (offer := replies.get(master)):
+    offers = yield from exchange.ask({master: to_agent.Listen(port, avoid=used)}, from_agent.Listening, PATIENCE)
+    if not (offer := offers.get(master)):
         return None
-    port = offer["port"]
-    if offer["error"]:
-        kind = kinds.PORT_IN_USE if "in use" in offer["error"] else kinds.CHECK_FAILED
+    port = offer.port
+    if offer.error:
+        kind = kinds.PORT_IN_USE if "in use" in offer.error else kinds.CHECK_FAILED
         fix = "Leave out --master-port, so that a free one is picked, or stop what holds it."
-        master.problem = Problem(kind, f"cannot listen on port {port}: {offer['error']}", fix)
+        master.problem = Problem(kind, f"cannot listen on port {port}: {offer.error}", fix)
         return None
     master.own_addr = ""
     if not others:
         return given or "127.0.0.1", port
-    apart = len({node.facts["machine"] for node in (master, *others) if node.facts}) > 1
-    addresses = [given] if given else offer["addresses"] if apart else ["127.0.0.1"]
+    apart = len({node.facts.machine for node in (master, *others) if node.facts}) > 1
+    addresses = [given] if given else offer.addresses if apart else ["127.0.0.1"]
     if plan.rendezvous and not given:  # behind a Kubernetes service, only the rendezvous's own port may answer there
         addresses = [plan.rendezvous.address, *addresses]
-    question = {"type": "probe", "addresses": addresses, "port": port, "nonce": offer["nonce"]}
-    replies = yield from exchange.ask(dict.fromkeys(others, question), "probed", PATIENCE)
+    question = to_agent.Probe(addresses, port, Word(offer.nonce))
+    replies = yield from exchange.ask(dict.fromkeys(others, question), from_agent.Probed, PATIENCE)
     if exchange.roster.troubled():
         return None
-    reached = {node: {each["address"]: each for each in reply["reached"]} for node, reply in replies.items()}
+    reached = {node: {each.address: each for each in reply.reached} for node, reply in replies.items()}
     best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
     cut_off = [node for node in others if best not in reached[node]]
     fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
@@ -73,17 +86,17 @@ def find_master(exchange: Exchange, plan: Plan, port: int, used: list[int]) -> S
         fix = "On each host that address is the host itself. Leave out --master-addr."
     tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
     if len(cut_off) == len(others) > 1:
-        why = replies[others[0]]["error"]
+        why = replies[others[0]].error
         master.problem = Problem(
             kinds.CHECK_FAILED, f"{fold(n.label for n in others)} cannot connect to {tried}: {why}", fix
         )
     else:
         for node in cut_off:
-            node.problem = Problem(kinds.CHECK_FAILED, f"it cannot connect to {tried}: {replies[node]['error']}", fix)
+            node.problem = Problem(kinds.CHECK_FAILED, f"it cannot connect to {tried}: {replies[node].error}", fix)
     if cut_off:
         return None
     for node in others:
-        node.own_addr = reached[node][best]["own"] if apart else ""
-        if apart and not reached[node][best]["remote"].startswith("127."):
-            master.own_addr = reached[node][best]["remote"]
+        node.own_addr = reached[node][best].own if apart else ""
+        if apart and not reached[node][best].remote.startswith("127."):
+            master.own_addr = reached[node][best].remote
     return best, port

@@ -10,11 +10,13 @@ from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...diagnosis.outcome import Outcome
-from ...node.wire.frames import PREPARE, Message
+from ...node.wire import from_agent, to_agent
+from ...node.wire.frames import PREPARE
+from ...node.wire.records import Word
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration
-from ..exchange import Exchange, Failed, Step
+from ..exchange import Exchange, Failed, Questions, Step
 from ..outcomes import Outcomes
 from ..roster import Node
 from .checking import PATIENCE
@@ -26,60 +28,60 @@ class Preparation:
         self.outcomes = Outcomes([])
         self._by_node: dict[Node, Outcome] = {}
         self._tokens: dict[str, None] = {}  # of the markers that this job has accepted
-        self._refused: list[tuple[Node, Message]] = []
+        self._refused: list[tuple[Node, from_agent.Trouble]] = []
         self._round = 0
 
-    def receive(self, node: Node, message: Message) -> None:
-        if message["type"] == "prepared":
-            if message["trouble"]:
-                self._refused.append((node, message["trouble"]))
+    def receive(self, node: Node, message: from_agent.Prepared | from_agent.Raised | from_agent.Exited) -> None:
+        if isinstance(message, from_agent.Prepared):
+            if message.trouble:
+                self._refused.append((node, message.trouble))
         elif node in self._by_node:
             self.outcomes.record(self._by_node[node], message, self._exchange.now)
 
     def run(self) -> Step[None]:
         """Prepare the hosts that are not yet, unless one is lost on the way."""
         exchange, began = self._exchange, self._exchange.now
-        leader_of = yield from self._find_leaders()
+        worker_of = yield from self._find_workers()
         if exchange.roster.troubled():
             return
-        leaders = list(dict.fromkeys(leader_of.values()))
-        question = {"type": "prepare", "run_id": self._run_id, "accept": list(self._tokens)}
-        self._by_node = {node: Outcome(PREPARE, node.label) for node in leaders}
+        workers = list(dict.fromkeys(worker_of.values()))
+        question = to_agent.Prepare(Word(self._run_id), accept=list(self._tokens))
+        self._by_node = {node: Outcome(PREPARE, node.label) for node in workers}
         self.outcomes = Outcomes(list(self._by_node.values()))
-        done = yield from self._await(dict.fromkeys(leaders, question), began)
-        self._tokens.update(dict.fromkeys(reply["token"] for reply in done.values()))
-        followers: dict[Node, Message | None] = {
-            node: {"type": "verify", "token": done[leader]["token"]}
-            for node, leader in leader_of.items()
-            if leader in done and node is not leader and not node.prepared
+        done = yield from self._await(dict.fromkeys(workers, question), began)
+        self._tokens.update(dict.fromkeys(reply.token for reply in done.values()))
+        waiters = {
+            node: to_agent.Verify(Word(done[worker].token))
+            for node, worker in worker_of.items()
+            if worker in done and node is not worker and not node.prepared
         }
         if not exchange.roster.can_do_without(exchange.roster.troubled()):
             return
-        seen = yield from self._await(followers, began)
+        seen = yield from self._await(waiters, began)
         for node in (*done, *seen):
             node.prepared = True
-        if worked := [node.label for node in leaders if node in done and not done[node]["skipped"]]:
+        if worked := [node.label for node in workers if node in done and not done[node].skipped]:
             exchange.say(f"preprocessing finished on {fold(worked)} in {show_duration(exchange.now - began)}")
         elif done and self._round == 1:
             exchange.say("preprocessing is up to date, and was skipped")
 
-    def _find_leaders(self) -> Step[dict[Node, Node]]:
+    def _find_workers(self) -> Step[dict[Node, Node]]:
         """Find out by experiment who shares the folder: each leaves a file there, then looks for the others'."""
         exchange, active = self._exchange, self._exchange.roster.active
         self._round += 1
         first_on: dict[str, Node] = {}
-        by_machine = {node: first_on.setdefault(node.facts["machine"], node) for node in active if node.facts}
+        by_machine = {node: first_on.setdefault(node.facts.machine, node) for node in active if node.facts}
         if len(first_on) == 1:
             return by_machine
-        nonce, machines = f"{self._run_id}.{self._round}", list(first_on.values())
-        marks = {node: {"type": "mark", "nonce": nonce, "index": index} for index, node in enumerate(machines)}
-        yield from exchange.ask(marks, "marked", PATIENCE)
+        nonce, machines = Word(f"{self._run_id}.{self._round}"), list(first_on.values())
+        marks = {node: to_agent.LeaveNonce(nonce, index) for index, node in enumerate(machines)}
+        yield from exchange.ask(marks, from_agent.NonceLeft, PATIENCE)
         seen = yield from exchange.ask(
-            {node: {"type": "look", "nonce": nonce} for node in machines}, "looked", PATIENCE
+            dict.fromkeys(machines, to_agent.FindNonce(nonce)), from_agent.NonceFound, PATIENCE
         )
         sharing: dict[Node, Node] = {}
         for index, node in enumerate(machines):
-            first = seen[node]["first"] if node in seen else -1
+            first = seen[node].first if node in seen else -1
             sharing[node] = sharing[machines[first]] if 0 <= first < index else node
         if self._job.prepare_dir:
             return {node: sharing[machine] for node, machine in by_machine.items()}
@@ -92,9 +94,9 @@ class Preparation:
             )
         return by_machine
 
-    def _await(self, questions: dict[Node, Message | None], began: float) -> Step[dict[Node, Message]]:
+    def _await(self, questions: Questions, began: float) -> Step[dict[Node, from_agent.Prepared]]:
         exchange, roster = self._exchange, self._exchange.roster
-        replies = exchange.expect(questions, "prepared")
+        replies = exchange.expect(questions, from_agent.Prepared)
         deadline = began + (self._job.prepare_timeout or math.inf)
         losses = exchange.losses
         while exchange.pending:
@@ -105,8 +107,7 @@ class Preparation:
                 raise Failed(self.outcomes.verdict("prepare"))
             if self._refused:
                 found = [
-                    (node.label, Problem(kinds.PREPARE_REFUSED, why["cause"], why["fix"]))
-                    for node, why in self._refused
+                    (node.label, Problem(kinds.PREPARE_REFUSED, why.cause, why.fix)) for node, why in self._refused
                 ]
                 raise Failed(hosts.verdict(found, "prepare"))
             if exchange.losses > losses and not roster.can_do_without(roster.troubled()):

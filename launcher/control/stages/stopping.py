@@ -8,6 +8,7 @@ import signal
 from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
+from ...node.wire import from_agent, to_agent
 from ...text.ranges import fold
 from ...text.words import show_duration
 from ..exchange import Exchange, Failed, Step
@@ -38,8 +39,8 @@ class Stopping:
         verbatim = asked_with in job.dialect.stop_signals
         number = asked_with if verbatim or asked_with == signal.SIGINT else signal.SIGTERM
         grace, began = min(self.grace(), at_most), exchange.now
-        order = {"type": "stop", "grace": grace, "signal": int(number), "term_if_handled": not verbatim}
-        replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), "idle")
+        order = to_agent.Stop(grace, number, term_if_handled=not verbatim)
+        replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)
         asked = list(exchange.pending)
         kill_at, limit = began + grace, math.inf
         speak_at = math.inf if as_asked or grace <= WORTH_A_WORD else began + WORTH_A_WORD
@@ -48,7 +49,7 @@ class Stopping:
             if exchange.now + self.grace() < kill_at:  # a second Ctrl-C, or the scheduler's own TERM
                 kill_at = exchange.now + self.grace()
                 for node in exchange.pending:
-                    exchange.send(node, "stop", grace=self.grace(), signal=int(number), term_if_handled=False)
+                    exchange.send(node, to_agent.Stop(self.grace(), number))
             if self.hurry:
                 limit = min(limit, exchange.now + 3)
             if exchange.now >= speak_at:
@@ -67,7 +68,7 @@ class Stopping:
             within = show_duration(job.node_timeout + FENCE)
             self._remark(f"{fold(silent)} did not confirm the stop; if alive, it ends its ranks within {within}")
         for node, reply in replies.items():
-            self._note_survivors(node, reply["survivors"])
+            self._note_survivors(node, reply.survivors)
 
     def outwait_survivors(self) -> Step[None]:
         """Where the job cannot restart without their hosts, give such processes time to go."""
@@ -78,10 +79,10 @@ class Stopping:
             return
         deadline = exchange.now + _FOR_SURVIVORS
         exchange.say(f"waiting up to {show_duration(_FOR_SURVIVORS)} for that to end, in order to restart")
-        order = {"type": "stop", "grace": 0, "signal": int(signal.SIGKILL), "term_if_handled": False}
+        order = to_agent.Stop(0, signal.SIGKILL)
         while blocked and exchange.now < deadline:
-            replies = yield from exchange.ask(dict.fromkeys(blocked, order), "idle", _FOR_SURVIVORS)
-            blocked = [node for node, reply in replies.items() if reply["survivors"]]
+            replies = yield from exchange.ask(dict.fromkeys(blocked, order), from_agent.Idle, _FOR_SURVIVORS)
+            blocked = [node for node, reply in replies.items() if reply.survivors]
             for node in replies.keys() - blocked:
                 node.problem = None
 

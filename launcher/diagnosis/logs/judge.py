@@ -7,6 +7,7 @@ import re
 import signal
 from collections.abc import Iterable
 
+from ...node.wire.evidence import Evidence
 from ...results import Verdict
 from ...text import ranges
 from ...text.words import signal_name
@@ -107,7 +108,7 @@ def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int
 def _by_status(record: Exit) -> Cause:
     cause = Cause(kinds.EXIT_CODE, f"{kinds.EXIT_CODE.wording} {record.returncode}, and the log does not say why")
     if record.returncode and (number := signal_of(record.returncode)):
-        cause = from_signal(number, record.returncode, [], {}, record.source.host or "the host")
+        cause = from_signal(number, record.returncode, [], Evidence(), record.source.host or "the host")
     return cause._replace(evidence=(shorten(record.line),))
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...node.wire.evidence import Evidence
 from ..cause import HINT, Cause, from_output
 from .formats import Exit, Source, exit_record, lines_of, pdsh_hosts, split_prefix
 
@@ -147,7 +148,7 @@ class Scanner:
 
     def _incident(self, source: Source, excerpt: _Excerpt, outlived: bool) -> Incident | None:
         lines = list(_without_launchers(excerpt.lines))
-        cause = from_output(lines, list(self._hints), {}, source.host or "the host", outlived=outlived)
+        cause = from_output(lines, list(self._hints), Evidence(), source.host or "the host", outlived=outlived)
         if cause and source.rank is None and (named := re.search(r"Rank (\d{1,7})\]", "".join(cause.evidence))):
             source = source._replace(rank=int(named[1]))
         return cause and Incident(excerpt.order, source, cause)

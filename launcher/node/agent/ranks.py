@@ -7,57 +7,57 @@ import re
 from ..checks.survey import Survey
 from ..processes.command import Command, python_command
 from ..system import network
-from ..wire.frames import Message
+from ..wire.to_agent import Start
 
 
 def node_environment(survey: Survey) -> dict[str, str]:
     """Return what all ranks of the node have in common. Libraries read these when they are imported."""
     env = dict(survey.env)
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if survey.spec["mode"] == "program":
+    if survey.spec.mode == "program":
         env.setdefault("PYTHONUNBUFFERED", "1")
-    if survey.spec["bind"] == "cores":
+    if survey.spec.bind == "cores":
         env["OMP_NUM_THREADS"] = str(len(survey.cpus[0]))
-    elif survey.ranks > 1 and survey.spec["limit_threads"]:
+    elif survey.ranks > 1 and survey.spec.limit_threads:
         env.setdefault("OMP_NUM_THREADS", "1")
     return env
 
 
-def command(survey: Survey, layout: Message, local: int, error_file: str) -> Command:
-    spec, rank = survey.spec, layout["first_rank"] + local
+def command(survey: Survey, layout: Start, local: int, error_file: str) -> Command:
+    spec, rank = survey.spec, layout.first_rank + local
     env = node_environment(survey)
     variables = (
         (("RANK", "ROLE_RANK"), rank),
-        (("WORLD_SIZE", "ROLE_WORLD_SIZE"), layout["world"]),
+        (("WORLD_SIZE", "ROLE_WORLD_SIZE"), layout.world),
         (("LOCAL_RANK",), local),
         (("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), survey.ranks),
-        (("GROUP_RANK", "NODE_RANK", "CROSS_RANK"), layout["node_rank"]),
-        (("GROUP_WORLD_SIZE", "CROSS_SIZE"), layout["nodes"]),
-        (("ROLE_NAME",), spec["role"]),
-        (("MASTER_ADDR",), layout["master_addr"]),
-        (("MASTER_PORT",), layout["master_port"]),
-        (("LAUNCH_RUN_ID",), layout["run_id"]),
-        (("TORCHELASTIC_RUN_ID",), spec["rdzv_id"] or layout["run_id"]),
-        (("TORCHELASTIC_RESTART_COUNT",), layout["attempt"]),
-        (("TORCHELASTIC_MAX_RESTARTS",), layout["max_restarts"]),
+        (("GROUP_RANK", "NODE_RANK", "CROSS_RANK"), layout.node_rank),
+        (("GROUP_WORLD_SIZE", "CROSS_SIZE"), layout.nodes),
+        (("ROLE_NAME",), spec.role),
+        (("MASTER_ADDR",), layout.master_addr),
+        (("MASTER_PORT",), layout.master_port),
+        (("LAUNCH_RUN_ID",), layout.run_id),
+        (("TORCHELASTIC_RUN_ID",), spec.rdzv_id or layout.run_id),
+        (("TORCHELASTIC_RESTART_COUNT",), layout.attempt),
+        (("TORCHELASTIC_MAX_RESTARTS",), layout.max_restarts),
         (("TORCHELASTIC_USE_AGENT_STORE",), False),  # rank 0 hosts the store, so each attempt has a new one
         (("TORCHELASTIC_ERROR_FILE",), error_file),
     )
     env.update({name: str(value) for names, value in variables for name in names})
     # Gloo advertises the first address of the host's name, and falls back on loopback.
-    if layout["own_addr"] and all(map(network.is_loopback, survey.own_addresses[:1])):
-        interface = network.interfaces().get(layout["own_addr"])
+    if layout.own_addr and all(map(network.is_loopback, survey.own_addresses[:1])):
+        interface = network.interfaces().get(layout.own_addr)
         if interface:
             env.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if spec["virtual_local_rank"]:
+    if spec.virtual_local_rank:
         env.update(
             LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=survey.devices[local] if local < len(survey.devices) else str(local)
         )
-    args = spec["args"]
-    if spec["fill_local_rank"]:
+    args = spec.args
+    if spec.fill_local_rank:
         args = [re.sub(r"(?<!\$)\$(?:local_rank\b|\{local_rank\})", str(local), arg) for arg in args]
-    if spec["local_rank_arg"]:
+    if spec.local_rank_arg:
         args = [f"--local_rank={local}", *args]
-    program = spec["mode"] == "program"
-    argv = [spec["target"]] if program else python_command(survey.python, "shim", spec["mode"], spec["target"])
+    program = spec.mode == "program"
+    argv = [spec.target] if program else python_command(survey.python, "shim", spec.mode, spec.target)
     return Command(argv, env, args, survey.cpus[local] if survey.cpus else ())

@@ -11,7 +11,7 @@ from typing import Callable
 from ..system import strays
 from ..system.private_dir import NodeError, anonymous_file
 from ..system.programs import which
-from ..wire.frames import Message
+from ..wire.spec import Spec
 
 RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"
@@ -37,22 +37,26 @@ def raise_limits() -> None:
                 resource.setrlimit(which_limit, (hard if hard < wanted else wanted, hard))
 
 
-def build(spec: Message, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
+def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
     """Return the environment, and the name of the ranks' interpreter."""
-    python = spec["python"]
+    python = spec.python
     # Not os.environ, to which Python adds LC_CTYPE.
     with open("/proc/self/environ", "rb") as file:
         env = _parse(file.read().split(b"\0"))
-    env.update(spec["forward"])
-    env.update({"PWD": spec["cwd"], strays.VARIABLE: agent_id})
-    if spec["setup"]:
-        before, env = env, _run_setup(spec["setup"], env, env if spec["inherits"] else spec["forward"], show)
+    env.update(spec.forward)
+    env.update({"PWD": spec.cwd, strays.VARIABLE: agent_id})
+    if spec.setup:
+        before, env = env, _run_setup(spec.setup, env, env if spec.inherits else spec.forward, show)
         activated = any(env.get(name, "") not in ("", before.get(name)) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
-        python = "python" if activated and not spec["python_given"] else python
-    for name, value, expand in spec["env"]:
-        env[name] = re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda m: env.get(m[1] or m[2], ""), value) if expand else value
+        python = "python" if activated and not spec.python_given else python
+    for setting in spec.env:
+        env[setting.name] = _expanded(setting.value, env) if setting.expand else setting.value
     env[strays.VARIABLE] = agent_id
     return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}, python
+
+
+def _expanded(value: str, env: dict[str, str]) -> str:
+    return re.sub(r"\$(?:(\w+)|\{(\w+)\})", lambda found: env.get(found[1] or found[2], ""), value)
 
 
 def _follow(argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]) -> int:

@@ -13,7 +13,8 @@ from ..system.digests import digest, file_digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.procs import boot_id
 from ..system.upkeep import Upkeep
-from ..wire.frames import Message
+from ..wire.facts import Disk, Facts, Shm, Versions
+from ..wire.spec import Spec
 from . import environment
 from .gpus import Gpus
 
@@ -34,35 +35,35 @@ for folder in filter(os.path.isdir, reversed(sys.path)):
 class Survey:
     """Building one may block, and raises NodeError for what rules out every other check."""
 
-    def __init__(self, spec: Message, agent_id: str, show: Callable[[bytes], object]) -> None:
+    def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> None:
         self.spec = spec
         self.upkeep = Upkeep(agent_id)
         self.trouble: list[NodeError] = []
         try:
-            os.chdir(spec["cwd"])
+            os.chdir(spec.cwd)
         except OSError as error:
             cause = "no such folder" if isinstance(error, FileNotFoundError) else f"{error.strerror}".lower()
-            raise NodeError(f"{cause}: {spec['cwd']}", "Copy or mount it there, or name another with --cwd.") from None
+            raise NodeError(f"{cause}: {spec.cwd}", "Copy or mount it there, or name another with --cwd.") from None
         environment.raise_limits()
         self.env, python = environment.build(spec, agent_id, show)
-        if spec["setup"]:  # it may have taken long
+        if spec.setup:  # it may have taken long
             self.upkeep.restore()
-        if spec["cwd_on_path"]:
-            self.env["PYTHONPATH"] = ":".join(filter(None, (spec["cwd"], self.env.get("PYTHONPATH"))))
+        if spec.cwd_on_path:
+            self.env["PYTHONPATH"] = ":".join(filter(None, (spec.cwd, self.env.get("PYTHONPATH"))))
         self.python = programs.which(python, self.env)
-        if not self.python and spec["mode"] != "program":
+        if not self.python and spec.mode != "program":
             raise NodeError(f"no such Python: {python}", "Install it there, or name another with --python.")
         self._gpus = Gpus(self.env)
         self.devices: list[str] = []
         self.ranks = self._place_ranks()
         self._check_open_files()
-        self.cpus = self._bind() if spec["bind"] else []
-        self.own_addresses = network.resolve(socket.gethostname()) if spec["distributed"] else []
+        self.cpus = self._bind(spec.bind) if spec.bind else []
+        self.own_addresses = network.resolve(socket.gethostname()) if spec.distributed else []
         self.facts = self._gather()
 
     def _place_ranks(self) -> int:
         spec, visible = self.spec, self._gpus.visible
-        wanted = spec["slots"]
+        wanted = spec.slots
         if self._gpus.error and (wanted == "gpu" or (wanted in (None, "auto") and os.path.exists("/dev/nvidiactl"))):
             raise self._gpus.error  # rather than quietly train on one rank
         if wanted == "gpu" and not visible:
@@ -70,11 +71,11 @@ class Survey:
         if not isinstance(wanted, int):
             cpus = len(os.sched_getaffinity(0))
             wanted = cpus if wanted == "cpu" else len(visible) or (cpus if wanted == "auto" else 1)
-        slots = spec["devices"] or [slot for slot in range(wanted) if slot not in spec["without"]]
+        slots = spec.devices or [slot for slot in range(wanted) if slot not in spec.without]
         if not slots:
             raise NodeError("--exclude leaves it no slot", "Exclude the whole host instead.")
         self.devices = visible[: len(slots)]
-        if spec["devices"] or spec["without"] or spec["pin_devices"]:
+        if spec.devices or spec.without or spec.pin_devices:
             if visible and max(slots) >= len(visible):
                 cause = f"slot {max(slots)} was asked for, but only {len(visible)} GPUs are visible"
                 raise NodeError(cause, "Slots count from 0, within CUDA_VISIBLE_DEVICES where that is set.")
@@ -85,42 +86,42 @@ class Survey:
 
     def _check_open_files(self) -> None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        needed = _FILES_PER_RANK[self.spec["mode"]] * self.ranks + _FILES_BESIDE
+        needed = _FILES_PER_RANK[self.spec.mode] * self.ranks + _FILES_BESIDE
         if 0 <= limit < needed:
             cause = f"{self.ranks} ranks need {needed} open files, and the limit (`ulimit -n`) is {limit}"
             raise NodeError(
                 cause, "Raise that limit, in limits.conf or docker's --ulimit nofile, or start fewer ranks."
             )
 
-    def _bind(self) -> list[list[int]]:
+    def _bind(self, mode: str) -> list[list[int]]:
         from . import binding
 
         nodes = self._gpus.numa_nodes(self.devices)
-        return binding.plan(self.spec["bind"], self.ranks, nodes, self.spec["bind_cores"], os.sched_getaffinity(0))
+        return binding.plan(mode, self.ranks, nodes, self.spec.bind_cores, os.sched_getaffinity(0))
 
-    def _gather(self) -> Message:
+    def _gather(self) -> Facts:
         space = forensics.shm_space()
         locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         private = os.stat(node_dir())
-        return {
-            "hostname": socket.gethostname(),
+        return Facts(
+            hostname=socket.gethostname(),
             # Containers share a boot id, and may share a name, but not /tmp as well.
-            "machine": digest(boot_id(), socket.gethostname(), private.st_dev, private.st_ino),
-            "ranks": self.ranks,
-            "gpus": len(self._gpus.visible),
-            "busy_gpus": self._gpus.holders(self.devices),
-            "script": self._script(),
-            "command": digest(self.spec["args"]),
-            "versions": self._versions(),
-            "shm": space and {"size": space[0], "free": space[1], "writable": os.access("/dev/shm", os.W_OK)},
-            "disk": self._disk(),
-            "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-            "locked_memory": None if locked < 0 else locked,
-            "infiniband": os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband")),
-        }
+            machine=digest(boot_id(), socket.gethostname(), private.st_dev, private.st_ino),
+            ranks=self.ranks,
+            gpus=len(self._gpus.visible),
+            busy_gpus=self._gpus.holders(self.devices),
+            script=self._script(),
+            command=digest(self.spec.args),
+            versions=self._versions(),
+            shm=Shm(space[0], space[1], writable=os.access("/dev/shm", os.W_OK)) if space else None,
+            disk=self._disk(),
+            open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            locked_memory=None if locked < 0 else locked,
+            infiniband=os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband")),
+        )
 
     def _script(self) -> str:
-        mode, target = self.spec["mode"], self.spec["target"]
+        mode, target = self.spec.mode, self.spec.target
         if mode == "program" and not programs.which(target, self.env):
             fix = "Check the name and its execute permission. One in the working folder needs ./ in front."
             self.trouble.append(NodeError(f"no such program: {target}", fix))
@@ -130,32 +131,32 @@ class Survey:
             except OSError as error:
                 cause = "no such script" if isinstance(error, FileNotFoundError) else "cannot read the script"
                 fix = "Check the name, and that the file is on every host: launch copies no files."
-                self.trouble.append(NodeError(f"{cause}: {os.path.join(self.spec['cwd'], target)}", fix))
+                self.trouble.append(NodeError(f"{cause}: {os.path.join(self.spec.cwd, target)}", fix))
         return ""
 
-    def _versions(self) -> dict[str, str]:
-        versions = {"python": "", "torch": "", "deepspeed": ""}
-        if not self.python or not (self.spec["read_versions"] or self.python != sys.executable):
-            return versions
+    def _versions(self) -> Versions:
+        if not self.python or not (self.spec.read_versions or self.python != sys.executable):
+            return Versions()
         status, text = programs.capture([self.python, "-c", _VERSIONS], self.env, timeout=60)
         rows = (line.split() for line in text.splitlines())
-        versions.update({row[1]: row[2] for row in rows if len(row) == 3 and row[0] == "version"})
-        found = versions["python"].split(".")[:2]
-        if (status or len(found) < 2 or found in (["3", str(n)] for n in range(8))) and self.spec["mode"] != "program":
+        said = {row[1]: row[2] for row in rows if len(row) == 3 and row[0] == "version"}
+        versions = Versions(said.get("python", ""), said.get("torch", ""), said.get("deepspeed", ""))
+        found = versions.python.split(".")[:2]
+        if (status or len(found) < 2 or found in (["3", str(n)] for n in range(8))) and self.spec.mode != "program":
             detail = "".join(text.strip().splitlines()[-1:])[:160].replace("version python", "it is")
             raise NodeError(f"{self.python} is not a working Python 3.8+ ({detail})", "Name another with --python.")
-        wanted = self.spec["pickled_by"]
+        wanted = self.spec.pickled_by
         if wanted and ".".join(found) != wanted:
-            cause = f"it has Python {versions['python']}, and a function from Python {wanted} cannot run there"
+            cause = f"it has Python {versions.python}, and a function from Python {wanted} cannot run there"
             raise NodeError(cause, f"Pass python= the path of a Python {wanted}, or launch a script.")
         return versions
 
-    def _disk(self) -> Message | None:
-        prepare = self.spec["prepare"]
-        path = existing = os.path.abspath(prepare["dir"] or "." if prepare else ".")
+    def _disk(self) -> Disk | None:
+        prepare = self.spec.prepare
+        path = existing = os.path.abspath(prepare.folder or "." if prepare else ".")
         while not os.path.exists(existing):
             existing = os.path.dirname(existing)
         space = os.statvfs(existing)
         if not space.f_blocks or space.f_flag & os.ST_RDONLY:
             return None
-        return {"path": path, "free": space.f_bavail * space.f_frsize}
+        return Disk(path, space.f_bavail * space.f_frsize)

@@ -9,29 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
 import socket
 import threading
 import time
 from typing import Callable
 
-from ..system.private_dir import NodeError, write_whole
-from ..system.procs import boot_id
-from ..wire.frames import Message
+from ..system.private_dir import NodeError
+from ..system.procs import boot_id, since_boot
+from ..wire.records import dumps
+from . import markers
+from .markers import MARKER_VERSION, Claim, Marker
 
-MARKER_VERSION = 1
 LEASE = 15.0  # a claim that no lock vouches for is dead after this long untouched
 _LOCKS_FAIL = "file locks do not work in {}, so jobs take turns by files that expire after {:.0f} s"
-
-
-def read_json(path: str) -> Message | None:
-    try:
-        with open(path, "rb") as file:
-            found = json.load(file)
-    except (OSError, ValueError):
-        return None
-    return found if isinstance(found, dict) else None
 
 
 def refresh(folder: str) -> list[str]:
@@ -57,10 +48,6 @@ def _try_lock(fd: int, how: int) -> bool | None:
     return True
 
 
-def describe(claim: Message) -> str:
-    return f"{claim.get('owner')} (pid {claim.get('pid')} on {claim.get('host')})"
-
-
 class Folder:
     def __init__(self, path: str, owner: str, say: Callable[[str, bool], object]) -> None:
         self.path, self._owner, self._say = path, owner, say
@@ -71,22 +58,24 @@ class Folder:
         self._locks_work = True
         self._guard = threading.Lock()
 
-    def marker(self) -> Message | None:
-        marker = read_json(os.path.join(self.path, "done.json"))
-        return marker if marker and marker.get("version") == MARKER_VERSION and "token" in marker else None
+    def marker(self) -> Marker | None:
+        marker = markers.read(Marker, os.path.join(self.path, "done.json"))
+        return marker if marker and marker.version == MARKER_VERSION else None
 
     def unmark(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self.path, "done.json"))
 
-    def mark(self, fingerprint: str, **more: object) -> str:
+    def mark(self, fingerprint: str, signed: bool = False) -> str:
+        """Record that the work is finished. A `signed` marker also says by which process, and when."""
         if not os.path.exists(self._claims["work"][0]):
             cause = f"this job's claim in {self.path} vanished while it worked"
             raise NodeError(cause, "Do not remove that folder while preprocessing, and run the job again.")
-        token = os.urandom(8).hex()
-        marker = {"version": MARKER_VERSION, "fingerprint": fingerprint, "token": token, "owner": self._owner, **more}
-        write_whole(os.path.join(self.path, "done.json"), json.dumps(marker).encode())
-        return token
+        marker = Marker(MARKER_VERSION, os.urandom(8).hex(), fingerprint, self._owner)
+        if signed:
+            marker.host, marker.pid, marker.boot, marker.at = socket.gethostname(), os.getpid(), boot_id(), since_boot()
+        markers.write(os.path.join(self.path, "done.json"), marker)
+        return marker.token
 
     def lock(self) -> None:
         """Wait until no other job works here."""
@@ -102,7 +91,7 @@ class Folder:
             _try_lock(self.lock_fd, fcntl.LOCK_UN)
             self.waited = True
             if time.monotonic() > began + 0.3:  # a job that only reads the marker is not worth a word
-                holders = ", ".join(map(describe, self.claimants("work")))
+                holders = ", ".join(map(str, self.claimants("work")))
                 if holders or time.monotonic() > began + 3:
                     self._tell(f"waiting for {holders or 'another process'}, which is preprocessing in {self.path}")
             time.sleep(0.05 + os.urandom(1)[0] / 2000)
@@ -126,29 +115,29 @@ class Folder:
             self._locks_work = bool(_try_lock(fd, fcntl.LOCK_EX)) and _try_lock(again.fileno(), fcntl.LOCK_EX) is False
         if not self._locks_work:
             self._tell(_LOCKS_FAIL.format(self.path, LEASE), warning=True)
-        claim = {"owner": self._owner, "host": socket.gethostname(), "pid": os.getpid()}
-        os.write(fd, json.dumps({**claim, "locks": self._locks_work and self._lock_domain(fd)}).encode())
+        claim = Claim(self._owner, socket.gethostname(), os.getpid(), self._locks_work and self._lock_domain(fd))
+        os.write(fd, dumps(claim).encode())
         os.fsync(fd)
         os.rename(path + ".tmp", path)
         self._claims[role] = path, fd
         threading.Thread(target=self._keep_fresh, args=(role, path), daemon=True).start()
 
-    def claimants(self, role: str) -> list[Message]:
+    def claimants(self, role: str) -> list[Claim]:
         """Return the live claims of others, and clear the dead ones away."""
         own = {path for path, _ in self._claims.values()}
         names = (name for name in refresh(self.path) if name.startswith(role) and name.endswith(".claim"))
         paths = (os.path.join(self.path, name) for name in names)
-        claims = ((path, read_json(path)) for path in paths if path not in own)
+        claims = ((path, markers.read(Claim, path)) for path in paths if path not in own)
         return [claim for path, claim in claims if claim and self._alive(path, claim)]
 
-    def _alive(self, path: str, claim: Message) -> bool:
+    def _alive(self, path: str, claim: Claim) -> bool:
         first_seen = None
         with contextlib.suppress(FileNotFoundError):
             while True:
                 with open(path, "rb") as file:  # opening makes NFS fetch the attributes anew
                     free = _try_lock(file.fileno(), fcntl.LOCK_SH)
                     touched = os.fstat(file.fileno()).st_mtime
-                    conclusive = free and claim.get("locks") == self._lock_domain(file.fileno())
+                    conclusive = free and claim.locks == self._lock_domain(file.fileno())
                 if free is False:
                     return True
                 os.utime(self.lock_fd)  # the server's clock, not ours
@@ -162,7 +151,7 @@ class Folder:
                 elif time.monotonic() > first_seen[1] + LEASE:
                     break
                 elif time.monotonic() > first_seen[1] + 2:
-                    self._tell(f"waiting up to {LEASE:.0f} s to see whether {describe(claim)} is still alive")
+                    self._tell(f"waiting up to {LEASE:.0f} s to see whether {claim} is still alive")
                 time.sleep(0.1)
             with contextlib.suppress(PermissionError):
                 os.unlink(path)

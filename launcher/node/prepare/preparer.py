@@ -16,21 +16,23 @@ from ..system import forensics
 from ..system.digests import digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.programs import which
-from ..wire.frames import PREPARE, Message
+from ..wire.frames import PREPARE
+from ..wire.from_agent import NonceFound, NonceLeft, Prepared, Trouble
+from ..wire.spec import PrepareSpec
 from .fingerprint import fingerprint
-from .folder import Folder, describe, refresh
+from .folder import Folder, refresh
 
 _ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
 
 
 class Preparer:
-    def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
+    def __init__(self, supervisor: Supervisor, survey: Survey, task: PrepareSpec, payload: int | None) -> None:
         self._supervisor, self._outbox, self._survey, self._payload = supervisor, supervisor.outbox, survey, payload
-        self._task: Message = survey.spec["prepare"]
-        own = digest(survey.spec["cwd"], self._task["words"])
-        self.output = os.path.abspath(self._task["dir"]) if self._task["dir"] else node_dir("prepare", own)
+        self._task = task
+        own = digest(survey.spec.cwd, self._task.words)
+        self.output = os.path.abspath(self._task.folder) if self._task.folder else node_dir("prepare", own)
         self._state = os.path.join(self.output, ".launch")
-        self._shared = self._state if self._task["dir"] else "."
+        self._shared = self._state if self._task.folder else "."
         self._folder: Folder | None = None
         self._nonce_file = ""
         self._fingerprint = self._token = ""
@@ -39,7 +41,7 @@ class Preparer:
         survey.env["LAUNCH_PREPARE_DIR"] = self.output
 
     def _command(self) -> list[str]:
-        python, words = self._survey.python, self._task["words"]
+        python, words = self._survey.python, self._task.words
         if self._payload is not None:
             return python_command(python, "shim", "function", "")
         if re.fullmatch("python3?", words[0]):
@@ -58,17 +60,23 @@ class Preparer:
         return python_command(python, "shim", "script", *words)
 
     def leave_nonce(self, nonce: str, index: int) -> None:
+        self._outbox.loop.background(lambda: self._write_nonce(nonce, index), self._outbox.send)
+
+    def find_nonce(self, nonce: str) -> None:
+        self._outbox.loop.background(lambda: self._first_nonce(nonce), self._outbox.send)
+
+    def _write_nonce(self, nonce: str, index: int) -> NonceLeft:
         self._remove_nonce()
         with contextlib.suppress(OSError):  # a folder that cannot be written is shared with nobody
             os.makedirs(self._shared, exist_ok=True)
             path = os.path.join(self._shared, f".launch-{nonce}-{index}")
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
             self._nonce_file = path
+        return NonceLeft()
 
-    def first_nonce(self, nonce: str) -> int:
-        """Return the lowest node whose nonce file can be seen from here, or -1."""
+    def _first_nonce(self, nonce: str) -> NonceFound:
         found = (re.fullmatch(rf"\.launch-{nonce}-(\d+)", name) for name in refresh(self._shared))
-        return min((int(match[1]) for match in found if match), default=-1)
+        return NonceFound(min((int(match[1]) for match in found if match), default=-1))
 
     def prepare(self, run_id: str, accept: list[str]) -> None:
         self._cancelled = False
@@ -105,12 +113,10 @@ class Preparer:
 
         def done(result: str | NodeError) -> None:
             if isinstance(result, NodeError):
-                self._outbox.send(
-                    "prepared", token="", skipped=False, trouble={"cause": result.cause, "fix": result.fix}
-                )
+                self._outbox.send(Prepared("", skipped=False, trouble=Trouble(result.cause, result.fix)))
             elif result:
                 self._token = result
-                self._outbox.send("prepared", token=result, skipped=skipped, trouble=None)
+                self._outbox.send(Prepared(result, skipped))
             elif not self._cancelled:
                 self._run()
 
@@ -122,25 +128,25 @@ class Preparer:
                 return self._token
             self._folder.release()  # /tmp was cleaned
         task = self._task
-        self._fingerprint = fingerprint(task["words"], task["inputs"], self.output)
+        self._fingerprint = fingerprint(task.words, task.inputs, self.output)
         folder = self._folder = Folder(self._state, owner, self._outbox.note)
         before = folder.marker()
-        finished = before and before.get("fingerprint") == self._fingerprint and not task["force"]
+        finished = before and before.fingerprint == self._fingerprint and not task.force
         if before and finished and not os.access(self._state, os.W_OK):
-            return str(before["token"])
+            return before.token
         folder.lock()
         marker = folder.marker()
-        users = [claim for claim in folder.claimants("use") if claim.get("owner") != owner]
-        current = marker and marker.get("fingerprint") == self._fingerprint
+        users = [claim for claim in folder.claimants("use") if claim.owner != owner]
+        current = marker and marker.fingerprint == self._fingerprint
         # With no folder or input to go by, nothing shows that old work is still there.
-        trusted = (task["dir"] or task["inputs"] or users) and not task["force"]
-        if marker and (marker["token"] in accept or (current and (trusted or marker != before))):
+        trusted = (task.folder or task.inputs or users) and not task.force
+        if marker and (marker.token in accept or (current and (trusted or marker != before))):
             folder.claim("use")
             folder.unlock()
-            return str(marker["token"])
+            return marker.token
         if users:
             folder.unlock()
-            cause = f"the preprocessing in {self.output} has to be redone, but {describe(users[0])} is using it"
+            cause = f"the preprocessing in {self.output} has to be redone, but {users[0]} is using it"
             raise NodeError(cause, "Wait for that job or stop it, or give this one another --prepare-dir.")
         folder.unmark()
         return ""
@@ -148,7 +154,7 @@ class Preparer:
     def _run(self) -> None:
         assert self._folder
         shimmed = self.command[:4] == python_command(self._survey.python, "shim")
-        grace = self._survey.spec["grace"]
+        grace = self._survey.spec.grace
         child = Child(self._outbox, PREPARE, shimmed=shimmed, grace=grace, payload=self._payload, on_exit=self._ran)
         forensics.gauges.reset()
         self._supervisor.children.append(child)
@@ -170,7 +176,7 @@ class Preparer:
 
     def _await_marker(self, token: str) -> str:
         folder, began = Folder(self._state, "", self._outbox.note), time.monotonic()
-        while (folder.marker() or {}).get("token") != token:
+        while not (marker := folder.marker()) or marker.token != token:
             if time.monotonic() > began + _ATTRIBUTE_CACHE:
                 cause = f"the finished work in {self.output} did not show here within {_ATTRIBUTE_CACHE:.0f} s"
                 raise NodeError(cause, "Check that mount and its attribute caching (actimeo).")

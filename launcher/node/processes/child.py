@@ -13,7 +13,9 @@ from typing import Callable
 
 from ..rank import responder
 from ..system import forensics, procs
-from ..wire.frames import STDERR, STDOUT, VALUE, Message
+from ..wire import from_agent
+from ..wire.evidence import Evidence, MappedFile, ShmReading
+from ..wire.frames import PREPARE, STDERR, STDOUT, VALUE
 from ..wire.outbox import Outbox
 from .command import Command
 
@@ -34,7 +36,7 @@ class Child:
 
     def __init__(
         self, outbox: Outbox, rank: int, *, shimmed: bool, grace: float = 0, payload: int | None = None,
-        stdin: int | None = None, on_exit: Callable[[Child], object] = lambda _: None,
+        stdin: int | None = None, on_exit: Callable[[Child], object] | None = None,
     ) -> None:  # fmt: skip
         self.rank, self.shimmed = rank, shimmed
         self.pid = 0
@@ -49,10 +51,7 @@ class Child:
         self._outbox, self._loop, self._on_exit = outbox, outbox.loop, on_exit
         self._debugged = stdin is not None
         self._tails = dict.fromkeys(_TAILS, b"")
-        self._evidence: Message = {
-            "exception": "", "exit_traceback": "", "crash": "", "record": "", "lines_after": 0, "shimmed": shimmed,
-            "torch": "", "shm": None, "files": [], "oom": None, "peak": 0,
-        }  # fmt: skip
+        self._evidence = Evidence(shimmed=shimmed)
         self._report = self._crash_line = b""
         self._measured_at = -1e9
         self._readers: dict[int, Callable[[bytes], object]] = {}
@@ -95,7 +94,7 @@ class Child:
         """Tell whether the script is over, so that only its hooks, threads and exit handlers still run."""
         if self._report_fd in self._readers:
             self._read(self._report_fd)
-        return bool(self._evidence["exception"] or self._evidence["exit_traceback"]) and not self._debugged
+        return bool(self._evidence.exception or self._evidence.exit_traceback) and not self._debugged
 
     def cut_short(self) -> None:
         self._cut_short = True
@@ -115,18 +114,20 @@ class Child:
     def ended(self, returncode: int, peak: int = 0) -> None:
         """Report the exit, after all that the process wrote. A child of its own that holds a pipe delays nothing."""
         self.returncode = returncode
-        self._evidence["peak"] = peak
+        self._evidence.peak = peak
         self._close_theirs()
         self._drain()
         evidence = self._gather() if returncode != 0 and not self.stopped and not self.raised else None
 
         def report(record: str | None = None) -> None:
-            if self.rank >= -1:
-                how = {"stopped": self.stopped, "cut_short": self._cut_short and returncode == -signal.SIGKILL}
-                found = evidence and {**evidence, "record": record or ""}
-                self._outbox.send("exited", rank=self.rank, returncode=returncode, evidence=found, **how)
+            if evidence and record:
+                evidence.record = record
+            if self.rank >= PREPARE:
+                cut_short = self._cut_short and returncode == -signal.SIGKILL
+                self._outbox.send(from_agent.Exited(self.rank, returncode, self.stopped, cut_short, evidence))
             self.reported = True
-            self._on_exit(self)
+            if self._on_exit:
+                self._on_exit(self)
 
         if evidence and self.error_file and returncode > 0:  # a record explains no signal
             self._loop.background_within(1, lambda: procs.read_text(self.error_file)[: 128 << 10], report)
@@ -204,8 +205,8 @@ class Child:
         self._outbox.output(kind, self.rank, data)
         if kind in _TAILS:
             self._tails[kind] = (self._tails[kind] + data[-_TAILS[kind] :])[-_TAILS[kind] :]
-            since = self._evidence["lines_after"] + data[-4096:].count(b"\n")
-            self._evidence["lines_after"] = since if kind == STDOUT else 0
+            since = self._evidence.lines_after + data[-4096:].count(b"\n")
+            self._evidence.lines_after = since if kind == STDOUT else 0
 
     def _open_shim_pipes(self) -> None:
         self._report_fd = self._attach("report", _socket_pair(), self._on_report)
@@ -229,7 +230,7 @@ class Child:
             self.stack = answers[-1][-_LONGEST_STACK:]
 
     def _on_crash(self, data: bytes) -> None:
-        text = self._evidence["crash"]
+        text = self._evidence.crash
         if data.startswith(b"Fatal Python error"):
             text = ""
             if self._stderr_fd in self._readers:
@@ -237,13 +238,13 @@ class Child:
             if self.returncode is None and self._loop.now > self._measured_at + 0.5:
                 self._loop.watch(self._crash_fd)
                 self._measure(self._release_crash)
-        self._evidence["crash"] = (text + data.decode(errors="replace"))[: 32 << 10]
+        self._evidence.crash = (text + data.decode(errors="replace"))[: 32 << 10]
         # The dump comes a word at a time, and joins stderr in whole lines.
         lines, newline, rest = (self._crash_line + data).rpartition(b"\n")
         self._crash_line = rest[: 32 << 10]
         if newline:
             midline = self._tails[STDERR][-1:] not in (b"", b"\n")
-            self._forward(STDERR, b"\n" * midline + lines + newline)
+            self._forward(STDERR, (b"\n" if midline else b"") + lines + newline)
 
     def _release_crash(self) -> None:
         if self._crash_fd in self._readers:
@@ -252,11 +253,12 @@ class Child:
     def _measure(self, then: Callable[[], object], held: bool = True) -> None:
         """Unless the crashing process is `held`, it is gone, and the samples say more about /dev/shm."""
 
-        def finish(found: Message | None) -> None:
+        def finish(found: tuple[ShmReading | None, list[MappedFile]] | None) -> None:
             self._measured_at = self._loop.now
-            self._evidence.update(found or {})
+            if found:
+                self._evidence.shm, self._evidence.files = found
             if not held:
-                self._evidence["shm"] = None
+                self._evidence.shm = None
             then()
 
         self._loop.background_within(3, lambda: forensics.examine(self.pid), finish)  # a file server may be dead
@@ -272,26 +274,31 @@ class Child:
             self.pid = int(detail)
             self._acknowledge()
             return
-        self._evidence.update({"exception" if kind == "raise" else "exit_traceback": text, "torch": detail})
-        if re.search(_MAY_BE_SIGBUS, text) and "Bus error" not in self._evidence["crash"] and self.returncode is None:
+        self._evidence.torch = detail
+        if kind == "raise":
+            self._evidence.exception = text
+        else:
+            self._evidence.exit_traceback = text
+        if re.search(_MAY_BE_SIGBUS, text) and "Bus error" not in self._evidence.crash and self.returncode is None:
             self._measure(self._acknowledge, held=False)
         else:
             self._acknowledge()
 
     def _acknowledge(self) -> None:
         # A debugged rank may stay in a post-mortem session, so only its exit counts.
-        if self._evidence["exception"] and not (self.stopped or self._debugged) and self.returncode is None:
+        if self._evidence.exception and not (self.stopped or self._debugged) and self.returncode is None:
             self.raised = True
             self._drain()
-            self._outbox.send("raised", rank=self.rank, evidence=self._gather())
+            self._outbox.send(from_agent.Raised(self.rank, self._gather()))
             self._loop.later(max(self._grace, 1), self.cut_short)  # even with no grace, it prints its traceback
         if self._report_fd in self._readers:
             with contextlib.suppress(OSError):
                 os.write(self._report_fd, b"k")
 
-    def _gather(self) -> Message:
-        evidence = dict(self._evidence, oom=forensics.gauges.oom())
-        evidence["shm"] = evidence["shm"] or forensics.gauges.lowest_shm()
-        evidence["stdout"] = self._tails[STDOUT].decode(errors="replace")
-        evidence["stderr"] = self._tails[STDERR].decode(errors="replace")
+    def _gather(self) -> Evidence:
+        evidence = Evidence(**vars(self._evidence))  # a copy, since its children may go on writing
+        evidence.oom = forensics.gauges.oom()
+        evidence.shm = evidence.shm or forensics.gauges.lowest_shm()
+        evidence.stdout = self._tails[STDOUT].decode(errors="replace")
+        evidence.stderr = self._tails[STDERR].decode(errors="replace")
         return evidence

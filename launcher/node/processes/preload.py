@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import array
-import json
 import os
 import socket
 from typing import Callable
 
-from ..wire.frames import PRELOAD, Message
+from ..rank.fork_request import ForkRequest
+from ..wire.frames import PRELOAD
+from ..wire.records import dumps
+from ..wire.spec import Spec
 from .child import Child
 from .command import Command, memory_file, python_command
 from .supervisor import Supervisor
 
 
 class Preloader:
-    def __init__(self, supervisor: Supervisor, spec: Message, python: str, env: dict[str, str]) -> None:
+    def __init__(self, supervisor: Supervisor, spec: Spec, python: str, env: dict[str, str]) -> None:
         self._supervisor = supervisor
         self._usable: bool | None = None
         self._waiting: list[tuple[Child, Command]] = []
         self._control, theirs = socket.socketpair()
         with theirs:
-            argv = python_command(python, "zygote", str(theirs.fileno()), spec["mode"], spec["target"])
+            argv = python_command(python, "zygote", str(theirs.fileno()), spec.mode, spec.target)
             zygote = Child(
                 supervisor.outbox, PRELOAD, shimmed=False, on_exit=lambda _: self._give_up("its process died")
             )
-            zygote.spawn(Command(argv + spec["preload"], env, inherit=(theirs.fileno(),)))
+            zygote.spawn(Command(argv + spec.preload, env, inherit=(theirs.fileno(),)))
         supervisor.keep(zygote)
         supervisor.outbox.loop.watch(self._control.fileno(), self._hear)
 
@@ -62,8 +64,8 @@ class Preloader:
 
     def _request(self, command: Command) -> Callable[[dict[str, int]], bool]:
         def send(fds: dict[str, int]) -> bool:
-            request = {"args": command.args, "env": command.env, "cpus": command.cpus, "fds": list(fds)}
-            file = memory_file(json.dumps(request).encode())
+            request = ForkRequest(command.args, command.env, command.cpus, list(fds))
+            file = memory_file(dumps(request).encode())
             try:
                 rights = array.array("i", [file, *fds.values()])
                 return bool(self._control.sendmsg([b"r"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]))

@@ -16,7 +16,7 @@ from ..rank import responder
 from ..system import procs
 from ..system.private_dir import NodeError
 from ..system.programs import capture, which
-from ..wire.frames import Message
+from ..wire.evidence import RankStack
 from ..wire.loop import Loop
 from .child import Child
 
@@ -29,7 +29,7 @@ class StackRequest:
 
     def __init__(
         self, loop: Loop, children: list[Child], env: dict[str, str], ending: bool,
-        done: Callable[[list[Message]], object],
+        done: Callable[[list[RankStack]], object],
     ) -> None:  # fmt: skip
         self._loop, self._env, self._ending, self._done = loop, env, ending, done
         self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
@@ -81,10 +81,10 @@ class StackRequest:
 
         self._wait(settled, finish, pause=0.1)
 
-    def _entry(self, child: Child) -> Message:
+    def _entry(self, child: Child) -> RankStack:
         text = "\n".join(line for line in self._texts.get(child, "").splitlines() if NODE_FOLDER not in line)
         note = "" if text or child.returncode is not None else self._why_silent(child)
-        return {"rank": child.rank, "state": self._states[child], "text": text, "note": note}
+        return RankStack(child.rank, self._states[child], text, note)
 
     def _why_silent(self, child: Child) -> str:
         place = procs.read_text(f"/proc/{child.pid}/wchan").strip("0\n")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import array
 import gc
-import json
 import os
 import socket
 import sys
 import time
-from typing import Any
 
 from ..system import procs
+from ..wire.records import loads
 from . import descriptors, shim
+from .fork_request import ForkRequest
 from .seeds import Seeds
 
 
@@ -40,9 +40,9 @@ def main() -> None:
             if os.fork():
                 os._exit(0)
             control.close()
-            _become_rank(request, dict(zip(request["fds"], fds)), agent, environment)
+            _become_rank(request, dict(zip(request.fds, fds)), agent, environment)
             seeds.after_fork()
-            shim.run(mode, target, request["args"])
+            shim.run(mode, target, request.args)
             return
         for each in fds:
             os.close(each)
@@ -80,17 +80,17 @@ def _load(modules: list[str], seeds: Seeds) -> str:
     return ""
 
 
-def _receive(control: socket.socket) -> tuple[dict[str, Any], list[int]] | None:
+def _receive(control: socket.socket) -> tuple[ForkRequest, list[int]] | None:
     """Read one request: a file of JSON, then the rank's descriptors."""
     data, extras, _, _ = control.recvmsg(1, socket.CMSG_SPACE(64))
     if not data:
         return None
     first, *fds = array.array("i", extras[0][2])
     with open(first, "rb") as file:
-        return json.load(file), fds
+        return loads(ForkRequest, file.read()), fds
 
 
-def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, original: dict[str, str]) -> None:
+def _become_rank(request: ForkRequest, fds: dict[str, int], agent: int, original: dict[str, str]) -> None:
     os.setsid()
     while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
         time.sleep(0.001)
@@ -102,9 +102,9 @@ def _become_rank(request: dict[str, Any], fds: dict[str, int], agent: int, origi
     os.close(fds.pop("stdout"))
     os.close(fds.pop("stderr"))
     # Only the differences, so that what the imports set is kept, as it would be in a fresh interpreter.
-    os.environ.update({name: value for name, value in request["env"].items() if original.get(name) != value})
-    if request["cpus"]:
-        os.sched_setaffinity(0, request["cpus"])
+    os.environ.update({name: value for name, value in request.env.items() if original.get(name) != value})
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
     os.write(fds["report"], f"pid {os.getpid()}\n\0".encode())
     if not os.read(fds["report"], 1):
         os._exit(1)  # the job was stopped meanwhile

@@ -9,7 +9,7 @@ import stat
 import time
 from collections import deque
 
-from ..wire.frames import Message
+from ..wire.evidence import FileState, MappedFile, OomKills, ShmReading
 from .procs import descendants, read_text
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -27,10 +27,10 @@ def shm_space() -> tuple[int, int] | None:
     return found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
 
 
-def examine(pid: int) -> Message:
+def examine(pid: int) -> tuple[ShmReading | None, list[MappedFile]]:
     """Look at /dev/shm and at the files mapped by a process and its children, while it is held."""
     space = shm_space()
-    files: dict[str, Message] = {}
+    files: dict[str, MappedFile] = {}
     uses_shm = False
     for each in (pid, *descendants(pid)):
         for line in read_text(f"/proc/{each}/maps").splitlines():
@@ -38,19 +38,19 @@ def examine(pid: int) -> Message:
             if len(fields) == 6 and fields[5].startswith("/") and not fields[1].startswith("---"):
                 uses_shm |= fields[5].startswith("/dev/shm/")
                 if found := _inspect(each, *fields):
-                    files.setdefault(found["path"], found)
-    shm = space and {"size": space[0], "free": space[1], "when": "crash" if uses_shm else "unmapped"}
-    return {"shm": shm, "files": list(files.values())[:50]}
+                    files.setdefault(found.path, found)
+    shm = ShmReading(space[0], space[1], "crash" if uses_shm else "unmapped") if space else None
+    return shm, list(files.values())[:50]
 
 
-def _inspect(pid: int, span: str, access: str, offset: str, _device: str, _inode: str, name: str) -> Message | None:
+def _inspect(pid: int, span: str, access: str, offset: str, _device: str, _inode: str, name: str) -> MappedFile | None:
     start, end = (int(address, 16) for address in span.split("-"))
     mapped = int(offset, 16) + end - start
     deleted = name.endswith(" (deleted)")
     path = name[: -len(" (deleted)")] if deleted else name
 
-    def finding(state: str, size: int = 0) -> Message:
-        return {"path": path, "state": state, "mapped": mapped, "size": size}
+    def finding(state: FileState, size: int = 0) -> MappedFile:
+        return MappedFile(path, state, mapped, size)
 
     try:
         try:
@@ -69,7 +69,7 @@ def _inspect(pid: int, span: str, access: str, offset: str, _device: str, _inode
             return None
         if access[1] + access[3] == "ws":
             disk = os.statvfs(path)
-            return finding("disk-full", found.st_size) if disk.f_bavail * disk.f_frsize < 1 << 20 else None
+            return finding("no-space", found.st_size) if disk.f_bavail * disk.f_frsize < 1 << 20 else None
         if changed and abs(time.time() - found.st_mtime) < 2 and access[2] != "x":
             return finding("rewritten", found.st_size)
     except OSError as error:
@@ -103,27 +103,26 @@ class Gauges:
             self._kills.append(self._count_kills())
         self._samples += 1
 
-    def lowest_shm(self) -> Message | None:
+    def lowest_shm(self) -> ShmReading | None:
         now = shm_space()
         if not now:
             return None
         size, free = min((now, *self._shm), key=lambda space: space[1])
-        return {"size": size, "free": free, "when": "exit" if free == now[1] else "before"}
+        return ShmReading(size, free, "exit" if free == now[1] else "before")
 
-    def oom(self) -> Message | None:
-        """Name the counter that shows an OOM kill in the last ten seconds: "" for none. None if there is no counter."""
+    def oom(self) -> OomKills | None:
+        """Tell whether the OOM killer has acted in the last ten seconds, if there is a counter."""
         cgroup, kernel = self._count_kills()
         cgroup_before, kernel_before = self._kills[0] if self._kills else (cgroup, kernel)
         if cgroup is None and kernel is None:
             return None
-        counter = ""
-        if cgroup != cgroup_before:
-            counter = "cgroup"
-        elif kernel != kernel_before and not (self._cgroup and os.path.exists(self._cgroup[0] + "/memory.events")):
-            counter = "kernel"  # only version 2 counts a cgroup's whole subtree, and so can rule a kill out
         limits = [read_text(f"{group}/memory.{name}") for group in self._cgroup for name in ("max", "limit_in_bytes")]
-        limit = min((int(text) for text in limits if text.strip().isdigit()), default=0)
-        return {"counter": counter, "limit": limit if limit < 1 << 60 else 0}
+        limit = min((int(text) for text in limits if text.strip().isdigit() and int(text) < 1 << 60), default=0)
+        if cgroup != cgroup_before:
+            return OomKills("cgroup", limit)
+        # Only version 2 counts a cgroup's whole subtree, and so can rule a kill out.
+        ruled_out = self._cgroup and os.path.exists(self._cgroup[0] + "/memory.events")
+        return OomKills("kernel" if kernel != kernel_before and not ruled_out else "", limit)
 
     def _count_kills(self) -> tuple[int | None, int | None]:
         def count(*paths: str) -> int | None:

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Collection
 
-from ..wire.frames import Message
+from ..wire.from_agent import Probed, Route
 from ..wire.loop import Loop
 from .procs import libc
 
@@ -114,16 +114,16 @@ class MasterPort:
             self._hang_up(each)
 
 
-def probe(addresses: list[str], port: int, nonce: str) -> Message:
+def probe(addresses: list[str], port: int, nonce: str) -> Probed:
     """Try all addresses at once. The nonce exposes one that leads elsewhere, as docker0's does."""
-    results: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
+    results: queue.SimpleQueue[Route | str] = queue.SimpleQueue()
 
     def attempt(address: str) -> None:
         try:
             with socket.create_connection((address, port), PROBE_TIMEOUT) as connection:
-                ends = {"own": connection.getsockname()[0], "remote": connection.getpeername()[0]}
+                route = Route(address, own=connection.getsockname()[0], remote=connection.getpeername()[0])
                 right = connection.recv(64) == nonce.encode()
-            results.put({"address": address, **ends} if right else "another program answered")
+            results.put(route if right else "another program answered")
         except (OSError, UnicodeError, OverflowError) as error:
             results.put((getattr(error, "strerror", None) or str(error)).lower())
 
@@ -142,4 +142,4 @@ def probe(addresses: list[str], port: int, nonce: str) -> Message:
         else:
             reached.append(result)
             deadline = min(deadline, time.monotonic() + 0.5)  # do not sit out the dead ends
-    return {"reached": reached, "error": ", ".join(sorted(errors))}
+    return Probed(reached, ", ".join(sorted(errors)))

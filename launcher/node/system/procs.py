@@ -27,6 +27,10 @@ def boot_id() -> str:
     return read_text("/proc/sys/kernel/random/boot_id").strip()
 
 
+def since_boot() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 def _prctl(option: int, value: int) -> None:
     libc.prctl(option, *(ctypes.c_ulong(word) for word in (value, 0, 0, 0)))
 

@@ -6,14 +6,17 @@ import os
 from collections import deque
 from typing import Callable
 
-from .frames import MARKER, Decoder, Message, ProtocolError, encode, header
+from .frames import MARKER, Decoder, ProtocolError, header
 from .loop import Loop
+from .messages import encode
+from .records import Record
 
 
 class Channel:
     """Owns its descriptors. `on_close` gets the protocol error, or "" for a plain end."""
 
-    def __init__(self, loop: Loop, read_fd: int, write_fd: int, *, await_marker: bool = False) -> None:
+    def __init__(self, loop: Loop, read_fd: int, write_fd: int | None = None, *, await_marker: bool = False) -> None:
+        write_fd = read_fd if write_fd is None else write_fd  # a socket
         self.on_marker: Callable[[], object] = lambda: None
         self.on_frame: Callable[[int, int, bytes], object] = lambda *_: None
         self.on_close: Callable[[str], object] = lambda _: None
@@ -32,7 +35,7 @@ class Channel:
     def backed_up(self) -> bool:
         return bool(self._unsent)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Record) -> None:
         self.write(encode(message))
 
     def send_frame(self, kind: int, rank: int, body: bytes | memoryview) -> None:

@@ -1,20 +1,59 @@
 """Dialling a controller's port. Each end proves that it knows the token, and neither sends it."""
 
-from __future__ import annotations
-
 import hmac
 import json
 import os
 import socket
+from typing import Dict, Optional, Type, TypeVar, Union
 
-from .frames import VERSION, Decoder, Message, ProtocolError, decode, encode
+from .frames import VERSION, Decoder
+from .messages import decode, encode, out_of_turn
+from .records import Record, Word, dumps
 
 LIMIT = 4096  # the largest frame that a stranger may send
-FROM_CALLER = {"knock": {"version": int, "nonce": str}, "join": {"proof": str, "claim": str}}
-_FROM_LISTENER = {"challenge": {"nonce": str}, "welcome": {"proof": str}, "refused": {"reason": str}}
 
 
-class Refused(Exception):
+class Address(Record):
+    """Where an agent that srun has started finds its controller."""
+
+    host: str
+    port: int
+    token: str
+
+
+class Introduction(Record):
+    name: Word
+    node_rank: Optional[int] = None
+    job: Optional[Dict[str, str]] = None  # what the nodes of one job agree on, by option
+
+
+# Knock and Refused stay as they are, so that any two releases can tell each other that they differ.
+class Knock(Record):
+    version: int
+    nonce: str
+
+
+class Refused(Record):
+    reason: str
+
+
+class Challenge(Record):
+    nonce: str
+
+
+class Join(Record):
+    introduction: str  # as JSON, since the proof covers its exact text
+    proof: str
+
+
+class Welcome(Record):
+    proof: str
+
+
+Reply = TypeVar("Reply", Challenge, Welcome)
+
+
+class WrongJob(Exception):
     """The other end is a controller, but not this job's."""
 
 
@@ -26,36 +65,36 @@ def proves(given: str, token: str, *parts: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), proof(token, *parts).encode())
 
 
-def dial(host: str, port: int, token: str, claim: Message) -> socket.socket:
-    """Return a connection on which the controller has accepted `claim`."""
+def dial(host: str, port: int, token: str, introduction: Introduction) -> socket.socket:
+    """Return a connection on which the controller has accepted this node."""
     connection = socket.create_connection((host, port), timeout=5)
     try:
         if connection.getsockname() == connection.getpeername():
             raise ConnectionRefusedError("nothing listens there")  # TCP can connect a socket to itself
         connection.settimeout(20)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        ours, text = os.urandom(16).hex(), json.dumps(claim)
-        connection.sendall(encode({"type": "knock", "version": VERSION, "nonce": ours}))
-        theirs = _receive(connection, "challenge")["nonce"]
-        connection.sendall(encode({"type": "join", "claim": text, "proof": proof(token, "join", ours, theirs, text)}))
-        if not proves(_receive(connection, "welcome")["proof"], token, "welcome", ours, theirs):
-            raise Refused("it does not know this job's LAUNCH_TOKEN")
+        ours, text = os.urandom(16).hex(), dumps(introduction)
+        connection.sendall(encode(Knock(VERSION, ours)))
+        theirs = _receive(connection, Challenge).nonce
+        connection.sendall(encode(Join(text, proof(token, "join", ours, theirs, text))))
+        if not proves(_receive(connection, Welcome).proof, token, "welcome", ours, theirs):
+            raise WrongJob("it does not know this job's LAUNCH_TOKEN")
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def _receive(connection: socket.socket, expected: str) -> Message:
+def _receive(connection: socket.socket, expected: Type[Reply]) -> Reply:
     decoder = Decoder(LIMIT)
     while not (frame := decoder.next()):
         byte = connection.recv(1)  # no further: what follows belongs to the channel
         if not byte:
             raise ConnectionResetError("it closed the connection")
         decoder.feed(byte)
-    message = decode(frame[2], _FROM_LISTENER)
-    if message["type"] == "refused":
-        raise Refused(message["reason"])
-    if message["type"] != expected:
-        raise ProtocolError(f"{message['type']!r} out of turn")
+    message = decode(frame[2], Union[Challenge, Welcome, Refused])
+    if isinstance(message, Refused):
+        raise WrongJob(message.reason)
+    if not isinstance(message, expected):
+        raise out_of_turn(message)
     return message

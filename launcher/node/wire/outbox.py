@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from typing import Callable
 
+from . import from_agent
 from .channel import Channel
 from .loop import Loop
 
@@ -21,12 +22,12 @@ class Outbox:
         self._active_at = loop.now
         self._starved: list[Callable[[], object]] = []
 
-    def send(self, kind: str, **fields: object) -> None:
-        self._channel.send({"type": kind, **fields})
+    def send(self, message: from_agent.Message) -> None:
+        self._channel.send(message)
 
     def note(self, text: str, warning: bool = False) -> None:
         """Have a line shown to the user. Safe in any thread."""
-        self.loop.post(lambda: self.send("note", text=text, warning=warning))
+        self.loop.post(lambda: self.send(from_agent.Note(text, warning)))
 
     def output(self, kind: int, rank: int, data: bytes) -> None:
         self._credit -= len(data)
@@ -52,4 +53,4 @@ class Outbox:
         if self._starved or not expects_output:
             self._active_at = self.loop.now
         if not self._channel.backed_up:
-            self.send("beat", clock=time.monotonic(), paused=paused, quiet=self.loop.now - self._active_at)
+            self.send(from_agent.Beat(time.monotonic(), paused, quiet=self.loop.now - self._active_at))

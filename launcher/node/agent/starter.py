@@ -1,0 +1,91 @@
+"""Starting a node's ranks for each attempt, and passing stdin to the one that is debugged."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from ..checks.survey import Survey
+from ..processes.child import Child
+from ..processes.command import Command
+from ..processes.supervisor import Supervisor
+from ..system import forensics
+from ..system.private_dir import NodeError
+from ..wire import from_agent, to_agent
+from . import ranks
+
+if TYPE_CHECKING:
+    from ..processes.preload import Preloader
+
+
+class Starter:
+    def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
+        self._supervisor, self._survey, self._payload = supervisor, survey, payload
+        self._outbox = supervisor.outbox
+        self._stdin: int | None = None
+        self._preloader: Preloader | None = None
+        if survey.spec.preload and not survey.trouble:
+            from ..processes.preload import Preloader
+
+            self._preloader = Preloader(supervisor, survey.spec, survey.python, ranks.node_environment(survey))
+
+    def start(self, layout: to_agent.Start) -> None:
+        forensics.gauges.reset()
+        survey, spec, starts = self._survey, self._survey.spec, []
+        for local in range(survey.ranks):
+            rank, stdin = layout.first_rank + local, None
+            if rank == spec.debug_rank:
+                stdin, self._stdin = os.pipe()
+                self._outbox.send(from_agent.WantsInput())
+            shimmed = spec.mode != "program"
+            child = Child(self._outbox, rank, shimmed=shimmed, grace=spec.grace, payload=self._payload, stdin=stdin)
+            child.error_file = os.path.join(survey.upkeep.scratch, f"error-{layout.attempt}-{local}.json")
+            self._supervisor.children.append(child)
+            starts.append((child, ranks.command(survey, layout, local, child.error_file)))
+        self._outbox.loop.background(self._restore_code, lambda trouble: self._spawn(starts, trouble))
+
+    def feed(self, data: bytes) -> None:
+        """Pass on one piece of the launcher's stdin, and then ask for the next. An empty piece is its end."""
+        fd = self._stdin
+        if fd is None:
+            return
+        if not data:
+            self._stdin = None
+            os.close(fd)
+            return
+
+        def write() -> bool:
+            try:
+                return os.write(fd, data) == len(data)
+            except OSError:
+                return False
+
+        def ask_for_more(taken: bool) -> None:
+            if taken:
+                self._outbox.send(from_agent.WantsInput())
+
+        self._outbox.loop.background(write, ask_for_more)
+
+    def _restore_code(self) -> from_agent.Trouble | None:
+        try:
+            self._survey.upkeep.restore()
+        except OSError as error:
+            fix = "Free some space, or set LAUNCH_NODE_DIR."
+            return from_agent.Trouble(f"cannot put back its agent's code: {error}", fix)
+        except NodeError as error:
+            return from_agent.Trouble(error.cause, error.fix)
+        return None
+
+    def _spawn(self, starts: list[tuple[Child, Command]], trouble: from_agent.Trouble | None) -> None:
+        if trouble:
+            self._outbox.send(from_agent.Unable(trouble))
+            return
+        try:
+            for child, command in starts:
+                if self._preloader:
+                    self._preloader.start(child, command)
+                elif child.returncode is None:  # else it was stopped meanwhile
+                    child.spawn(command)
+        except OSError as error:
+            fix = "Check its free memory and the limit on processes (`ulimit -u`), or start fewer ranks."
+            self._outbox.send(from_agent.Unable(from_agent.Trouble(f"cannot start a rank: {error.strerror}", fix)))

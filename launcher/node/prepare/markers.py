@@ -1,0 +1,59 @@
+"""The small files in a preprocessing folder. Other releases read them, so their fields only ever grow."""
+
+from typing import Optional, Type, TypeVar, Union
+
+from ..system.private_dir import write_whole
+from ..wire.records import Record, dumps, loads
+
+MARKER_VERSION = 1
+Stored = TypeVar("Stored", bound=Record)
+
+
+class Marker(Record):
+    """`done.json`: the work is finished."""
+
+    version: int
+    token: str  # new each time that the work is done
+    fingerprint: str = ""
+    owner: str = ""
+    # once_per_machine adds who finished it, and when since that boot.
+    host: Optional[str] = None
+    pid: Optional[int] = None
+    boot: Optional[str] = None
+    at: Optional[float] = None
+
+
+class Claim(Record):
+    """`ROLE-ID.claim`: a job is at work here, or uses the result."""
+
+    owner: str
+    host: str
+    pid: int
+    locks: Union[str, bool]  # within which mount its lock can be seen, or False
+
+    def __str__(self) -> str:
+        return f"{self.owner} (pid {self.pid} on {self.host})"
+
+
+class Try(Record):
+    """`try.json`: a call of once_per_machine has begun, and has not succeeded."""
+
+    id: str
+    who: str
+    host: str
+    pid: int
+    boot: str
+    at: float
+    error: Optional[str] = None
+
+
+def read(kind: Type[Stored], path: str) -> Optional[Stored]:
+    try:
+        with open(path, "rb") as file:
+            return loads(kind, file.read())
+    except (OSError, ValueError):
+        return None
+
+
+def write(path: str, record: Record) -> None:
+    write_whole(path, dumps({name: value for name, value in vars(record).items() if value is not None}).encode())

@@ -1,0 +1,40 @@
+"""What a node's checks find."""
+
+from typing import List, Optional
+
+from .records import Record
+
+
+class Versions(Record):
+    python: str = ""
+    torch: str = ""
+    deepspeed: str = ""
+
+
+class Shm(Record):
+    size: int
+    free: int
+    writable: bool
+
+
+class Disk(Record):
+    path: str
+    free: int
+
+
+class Facts(Record):
+    """`launch check --json` prints these under the same names."""
+
+    hostname: str
+    machine: str  # equal for hosts that are one machine
+    ranks: int
+    gpus: int
+    busy_gpus: List[str]
+    script: str  # a digest of its content
+    command: str  # a digest of its arguments
+    versions: Versions
+    shm: Optional[Shm]
+    disk: Optional[Disk]
+    open_files: int
+    locked_memory: Optional[int]  # None: no limit
+    infiniband: bool

@@ -1,0 +1,130 @@
+"""All that an agent says to its controller."""
+
+from typing import List, Optional, Union, cast
+
+from . import messages
+from .evidence import Evidence, RankStack
+from .facts import Facts
+from .records import Record
+
+
+class Trouble(Record):
+    """Something on the node that the user can put right."""
+
+    cause: str
+    fix: str
+
+
+class Route(Record):
+    """An address that answered, and the two ends of that connection."""
+
+    address: str
+    own: str
+    remote: str
+
+
+class Hello(Record):
+    agent_id: str
+
+
+class Beat(Record):
+    clock: float
+    paused: bool
+    quiet: float  # for how long its ranks have printed nothing
+
+
+class Paused(Record):
+    pass
+
+
+class Ready(Record):
+    facts: Optional[Facts]
+    trouble: List[Trouble]
+
+
+class Listening(Record):
+    port: int
+    addresses: List[str]
+    nonce: str
+    error: str = ""
+
+
+class Probed(Record):
+    reached: List[Route]
+    error: str
+
+
+class NonceLeft(Record):
+    pass
+
+
+class NonceFound(Record):
+    first: int  # the lowest index that it can see, or -1
+
+
+class Prepared(Record):
+    token: str
+    skipped: bool
+    trouble: Optional[Trouble] = None
+
+
+class Raised(Record):
+    rank: int
+    evidence: Evidence
+
+
+class Exited(Record):
+    rank: int
+    returncode: int
+    stopped: bool  # it was signalled before it had failed
+    cut_short: bool  # it was killed when its grace ran out
+    evidence: Optional[Evidence]
+
+
+class Stacks(Record):
+    number: int
+    ranks: List[RankStack]
+
+
+class Idle(Record):
+    """The answer to a stop."""
+
+    survivors: List[int]
+
+
+class Note(Record):
+    text: str
+    warning: bool
+
+
+class WantsInput(Record):
+    """The debugged rank can take the next piece of stdin."""
+
+
+class Signalled(Record):
+    number: int
+
+
+class Unable(Record):
+    """It cannot start its ranks."""
+
+    trouble: Trouble
+
+
+class Fault(Record):
+    """An exception in our own code."""
+
+    traceback: str
+
+
+class Leaving(Record):
+    reason: str
+
+
+Answer = Union[Ready, Listening, Probed, NonceLeft, NonceFound, Prepared, Stacks, Idle]
+News = Union[Hello, Beat, Paused, Raised, Exited, Note, WantsInput, Signalled, Unable, Fault, Leaving]
+Message = Union[Answer, News]
+
+
+def decode(body: bytes) -> Message:
+    return cast(Message, messages.decode(body, Message))

@@ -1,0 +1,69 @@
+"""What an agent is told once, by the process that started it: all that it may ever run."""
+
+from typing import Dict, List, Literal, Optional, Union
+
+from .records import Record
+
+Mode = Literal["script", "module", "program", "function"]
+
+
+class Setting(Record):
+    """An environment variable that the user gave."""
+
+    name: str
+    value: str
+    expand: bool = False  # fill in $NAME from the node's environment, as deepspeed's files expect
+
+
+class PrepareSpec(Record):
+    words: List[str]  # none, where only the folder is to be checked
+    folder: Optional[str]
+    inputs: List[str]
+    force: bool
+
+
+class Spec(Record):
+    # The program
+    mode: Mode
+    target: str
+    args: List[str]
+    cwd: str
+    python: str
+    python_given: bool
+    preload: List[str]
+    prepare: Optional[PrepareSpec]
+    payload_bytes: int  # of pickled functions, in the PAYLOAD frames that follow
+    pickled_by: str  # that Python's version, as in 3.11
+
+    # Its environment, in the order in which it is built
+    inherits: bool  # the agent has the launcher's own variables
+    forward: Dict[str, str]
+    setup: Optional[str]
+    env: List[Setting]
+
+    # This host's ranks
+    slots: Union[int, str, None]
+    devices: List[int]
+    without: List[int]
+    bind: Optional[str]
+    bind_cores: List[int]
+    debug_rank: Optional[int]
+    local_rank_arg: bool
+
+    # As in the job's `Dialect`
+    rdzv_id: str
+    role: str
+    limit_threads: bool
+    pin_devices: bool
+    cwd_on_path: bool
+    fill_local_rank: bool
+    virtual_local_rank: bool
+
+    # The job around it
+    distributed: bool
+    scheduled: bool  # Slurm signals every process itself
+    read_versions: bool
+    grace: float
+    node_timeout: float
+    beat_period: float
+    window: int  # bytes of output that may be in flight

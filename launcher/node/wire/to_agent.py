@@ -1,0 +1,96 @@
+"""All that an agent takes after its spec: layout, addresses and signals, none of which can carry code."""
+
+from typing import List, Union, cast
+
+from . import messages
+from .records import Record, Word
+
+
+class Beat(Record):
+    until: float  # on the agent's own clock: how long its processes may live
+
+
+class Pause(Record):
+    """The launcher is being suspended, and will send no beats."""
+
+
+class Bye(Record):
+    pass
+
+
+class Credit(Record):
+    """That much more output may be sent."""
+
+    count: int
+
+
+class Listen(Record):
+    """Hold the master port, or a free one for 0."""
+
+    port: int
+    avoid: List[int]
+
+
+class Probe(Record):
+    addresses: List[str]
+    port: int
+    nonce: Word
+
+
+class LeaveNonce(Record):
+    """Leave a file in the preprocessing's folder, to find out which hosts share that."""
+
+    nonce: Word
+    index: int
+
+
+class FindNonce(Record):
+    nonce: Word
+
+
+class Prepare(Record):
+    run_id: Word
+    accept: List[str]  # the tokens of markers that this job has already accepted
+
+
+class Verify(Record):
+    """Wait until the marker that another host wrote shows here."""
+
+    token: Word
+
+
+class Start(Record):
+    run_id: Word
+    attempt: int
+    max_restarts: int
+    first_rank: int
+    world: int
+    node_rank: int
+    nodes: int
+    master_addr: Word
+    master_port: int
+    own_addr: Word
+
+
+class Signal(Record):
+    number: int
+
+
+class TakeStacks(Record):
+    number: int  # comes back in the answer. 0 is the state machine's
+    ending: bool  # the ranks are about to be stopped
+
+
+class Stop(Record):
+    grace: float
+    signal: int
+    term_if_handled: bool = False  # a rank with a SIGTERM handler gets that instead
+
+
+# Credit comes only from the process that shows the output. The rest may come through a node that follows.
+Order = Union[Beat, Pause, Bye, Listen, Probe, LeaveNonce, FindNonce, Prepare, Verify, Start, Signal, TakeStacks, Stop]
+Message = Union[Order, Credit]
+
+
+def decode(body: bytes) -> Message:
+    return cast(Message, messages.decode(body, Message))

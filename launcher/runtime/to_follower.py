@@ -1,0 +1,29 @@
+"""What the first node tells a node that follows, beside the orders for that node's agent."""
+
+from typing import cast
+
+from ..node.wire import messages, to_agent
+from ..node.wire.records import Record
+from ..results import Result, Verdict
+
+
+class Say(Record):
+    text: str
+    warning: bool = False
+
+
+class Failed(Record):
+    attempt: int
+    verdict: Verdict
+
+
+class Finish(Record):
+    result: Result
+
+
+News = Say | Failed | Finish
+Message = News | to_agent.Order
+
+
+def decode(body: bytes) -> Message:
+    return cast(Message, messages.decode(body, Message))
