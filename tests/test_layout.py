@@ -13,7 +13,17 @@ def test_starting_a_job_loads_nothing_slow(here):
     job = here.spawn(sys.executable, "-X", "importtime", "-m", "launcher", "t.py").ends()
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in job.err.splitlines()}
     assert "launcher" in loaded
-    assert not loaded & {"torch", "typer", "rich", "fabric", "paramiko", "filelock", "cloudpickle", "asyncio"}
+    assert not loaded & {
+        "torch",
+        "typer",
+        "rich",
+        "fabric",
+        "paramiko",
+        "filelock",
+        "cloudpickle",
+        "asyncio",
+        "charset_normalizer",
+    }
 
 
 PACKAGE = ROOT / "launcher"

@@ -20,7 +20,6 @@ from ..diagnosis.logs import judge
 from ..errors import LaunchError
 from ..results import Verdict, from_report
 from ..runs import store
-from ..text.files import encoding_of
 
 _BLOCK = 1 << 20
 _LARGEST_REPORT = 64 << 20
@@ -76,7 +75,9 @@ def _blocks(path: str) -> Iterator[str]:
 
 def _decoded(file: IO[bytes]) -> Iterator[str]:
     data = file.read(_BLOCK)
-    decoder = codecs.getincrementaldecoder(encoding_of(data))(errors="replace")
+    # UTF-8, 16 or 32, even where bytes are torn. A log that was truncated while it was open starts with a hole.
+    encoding = json.detect_encoding(data) if any(data[:4]) else "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
     carried = ""
     while data:
         text = carried + decoder.decode(data)

@@ -1,25 +1,27 @@
-"""Text files as people save them: any line ending, a byte-order mark, UTF-16."""
+"""Text files as people save them: any line ending, a byte-order mark, UTF-16, Windows's code page."""
 
 from __future__ import annotations
 
-import codecs
 import re
 
 from ..errors import LaunchError
 
 SIZE_LIMIT = 16 << 20
+# The first that is plausible counts: left to choose, charset-normalizer takes some valid UTF-8 for cp1252.
+_PREFERRED = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
+_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]
+_IMPLAUSIBLE = 2.5  # UTF-16 that is read byte by byte scores about 4, and the oddest real text under 2
 
 
-def encoding_of(start: bytes) -> str:
-    """Tell the encoding from a file's first bytes."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[:400:2].count(0), start[1:400:2].count(0)
-    if abs(even - odd) > len(start[:400]) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+def _encoding_of(data: bytes) -> str:
+    import charset_normalizer  # a job without a hostfile should not wait for it
+
+    sample = data.replace(b"\x1b", b" ")  # colours would give every encoding the same score
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=_PREFERRED + _WITHOUT_A_MARK, threshold=_IMPLAUSIBLE, preemptive_behaviour=False
+    )
+    plausible = [name for match in matches for name in match.could_be_from_charset]
+    return next((name for name in _PREFERRED + plausible if name in plausible), "utf_8")
 
 
 def read_lines(path: str, what: str) -> list[str]:
@@ -30,9 +32,6 @@ def read_lines(path: str, what: str) -> list[str]:
         raise LaunchError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     if len(data) > SIZE_LIMIT:
         raise LaunchError(f"the {what} {path} is larger than {SIZE_LIMIT >> 20} MiB. Is it the right file?")
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    text = data.decode(_encoding_of(data), errors="replace")
     # Joining files with cat leaves byte-order marks in the middle.
-    return re.split(r"\r*\n|\r", text.replace("\ufeff", "").rstrip("\x1a"))
+    return re.split(r"\r*\n|\r", re.sub("\ufeff|^ï»¿", "", text).rstrip("\x1a"))
