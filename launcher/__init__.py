@@ -19,7 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 # Loaded on first use: a rank that wants only `once_per_machine` should not pay for the controller.
-_HOMES = {
+_MODULES = {
     "JobFailed": "errors", "LaunchError": "errors", "RemoteError": "errors", "RankResult": "results",
     "Result": "results", "Verdict": "results", "RunningJob": "api", "run": "api", "start": "api",
     "once_per_machine": "once",
@@ -30,9 +30,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "events":
             return import_module(".events", __name__)
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-        return getattr(import_module("." + _HOMES[name], __name__), name)
+        return getattr(import_module("." + _MODULES[name], __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

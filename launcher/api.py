@@ -26,6 +26,21 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
+class _ThisThread(threading.local):
+    calls_on_event = False
+
+
+_this_thread = _ThisThread()
+
+
+def _noting_its_thread(on_event: Callable[[Event], object]) -> Callable[[Event], object]:
+    def call(event: Event) -> object:
+        _this_thread.calls_on_event = True
+        return on_event(event)
+
+    return call
+
+
 class RunningJob:
     """A job in the background. Leaving its `with` block stops it, and so does the end of the program."""
 
@@ -42,7 +57,7 @@ class RunningJob:
             self.run_id: str = self._outcome.run_id
             self._ended.set()
             return
-        self._session = Session(job, on_event)
+        self._session = Session(job, _noting_its_thread(on_event) if on_event else None)
         self.run_id = self._session.run_id
         atexit.register(self._at_exit)
         threading.Thread(target=self._run, args=(self._session,), daemon=True, name="launch").start()
@@ -69,7 +84,7 @@ class RunningJob:
         """Give the ranks `grace` to exit, kill the rest, and return once nothing is left."""
         self._check = self._check and self.done  # a stop that was asked for is no failure to raise
         self._post(lambda session: session.stop(StopRequest(0)))
-        if threading.current_thread().name != "launch-output":  # the job's end waits for on_event to return
+        if not _this_thread.calls_on_event:  # the job's end waits for on_event to return
             self._wait(None)
 
     def stacks(self) -> dict[int, str]:

@@ -105,6 +105,9 @@ def sbatch(words: list[str]) -> int:
         return 130
 
 
+JOB_COMMANDS = {"run": run, "check": check, "sbatch": sbatch, "torchrun": torchrun, "deepspeed": deepspeed}
+
+
 def _wants_python_file(line: flags.Line) -> bool:
     return not any(each.keys() & {"module", "no_python"} for each in line.options)
 

@@ -11,7 +11,6 @@ import sys
 from ..errors import LaunchError
 
 _FOR_TYPER = ("explain", "ps", "stacks", "stop", "--help", "-h", "--install-completion", "--show-completion")
-JOB_COMMANDS = ("run", "check", "sbatch", "torchrun", "deepspeed")
 
 
 def main() -> None:
@@ -72,14 +71,14 @@ def _dispatch(words: list[str]) -> int:
         print(f"launch {__version__}")
         return 0
     if words and words[0] not in _FOR_TYPER:
-        from . import commands
+        from .commands import JOB_COMMANDS
         from .flags import HelpWanted
 
         name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS else ("run", words)
         if name == "run" and words[0] == "ds" and not os.path.exists("ds"):
             name, rest = "deepspeed", words[1:]
         try:
-            return int(getattr(commands, name)(rest))
+            return JOB_COMMANDS[name](rest)
         except HelpWanted:
             words = [name, "--help"]
     from .app import invoke

@@ -26,9 +26,9 @@ _TRIES = 6
 
 
 def _find_ssh() -> str | None:
-    """Not shutil.which, whose import every job would wait for."""
-    paths = (os.path.join(folder, "ssh") for folder in os.get_exec_path())
-    return next((path for path in paths if os.access(path, os.X_OK)), None)
+    import shutil  # a job on one machine should not wait for it
+
+    return shutil.which("ssh")
 
 
 class Transport(Protocol):
