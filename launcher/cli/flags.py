@@ -7,9 +7,9 @@ but is not loaded to start a job: importing it takes longer than starting one.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..config.job import Option, flag
+from ..config.job import FlagValues, Option, flag
 from ..errors import LaunchError
 from ..text.words import suggest
 
@@ -28,7 +28,7 @@ class UnknownFlag(LaunchError):
 class Line(NamedTuple):
     """`options` holds one dictionary for each table."""
 
-    options: list[dict[str, Any]]
+    options: list[FlagValues]
     script: str | None
     args: list[str]
 
@@ -40,7 +40,7 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
         for name, option in table.items():
             for spelling in (flag(name), *option.aliases):
                 known.setdefault(spelling.replace("_", "-"), (number, name, option))
-    found: list[dict[str, Any]] = [{} for _ in tables]
+    found: list[FlagValues] = [{} for _ in tables]
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)
@@ -64,11 +64,13 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
             found[number][name] = True
             continue
         if not equals:
-            passes_flags = name in ("sbatch_option", "ssh_option", "launcher_args")
-            if not rest or (rest[0].replace("_", "-") in known and not passes_flags):
+            if not rest or (rest[0].replace("_", "-") in known and not option.takes_flags):
                 raise LaunchError(f"{written} needs a value: {written} {option.metavar}.")
             value = rest.pop(0)
-        if name in ("hosts", "hostfile", "include", "exclude") and name in found[number]:
+        if option.only_once and name in found[number]:
             raise LaunchError(f"{written} is given twice, and the first would be lost. Put all hosts in one.")
-        found[number][name] = [*found[number].get(name, ()), value] if option.repeats else value
+        if isinstance(earlier := found[number].get(name), list):
+            earlier.append(value)
+        else:
+            found[number][name] = [value] if option.repeats else value
     return Line(found, rest[0] if rest else None, rest[1:])

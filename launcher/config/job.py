@@ -16,6 +16,8 @@ from . import parsers as v
 from . import variables
 
 T = TypeVar("T")
+Unchecked = Mapping[str, object]  # options by name, as a user gave them. `build` makes a Job of them
+FlagValues = dict[str, str | bool | list[str]]  # those of a command line. One that repeats has a list
 
 
 class Option(NamedTuple):
@@ -26,7 +28,10 @@ class Option(NamedTuple):
     parse: Callable[[Any], object]
     help: str
     aliases: tuple[str, ...] = ()
-    repeats: bool = False
+    repeats: bool = False  # its values add up
+    only_once: bool = False  # a second value would lose the first, so it is refused
+    takes_flags: bool = False  # its value may look like one of our own options
+    secret: bool = False  # no message shows its value
 
 
 class Dialect(NamedTuple):
@@ -54,8 +59,9 @@ class Dialect(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def _option(default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str) -> T:
-    option = Option(group, metavar, parse, help, aliases, repeats=default == ())
+def _option(default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str,
+ only_once: bool = False, takes_flags: bool = False, secret: bool = False) -> T:  # fmt: skip
+    option = Option(group, metavar, parse, help, aliases, default == (), only_once, takes_flags, secret)
     return field(default=default, metadata={"option": option})
 
 
@@ -73,13 +79,15 @@ class Job:
     hosts: str | tuple[str, ...] | None = _option(
         None, HOSTS, "FILE", v.host_list,
         "A hostfile, or a list such as 'node[1-4]:8,gpu9:4'. Default: the Slurm allocation, else this machine.",
-        "--hostfile", "-H")
+        "--hostfile", "-H", only_once=True)
     nproc_per_node: int | str | None = _option(
         None, HOSTS, "N", v.slots, "Ranks on each host. Default: its slots, else one per GPU, else 1.", "--num-gpus")
     nnodes: tuple[int, int] | None = _option(
         None, HOSTS, "N|MIN:MAX", v.node_range, "Use the first N hosts; the rest are spares.", "--num-nodes")
-    include: str | None = _option(None, HOSTS, "HOSTS", v.text, "Use only these hosts or slots: 'node1@node2:0,2'.")
-    exclude: str | None = _option(None, HOSTS, "HOSTS", v.text, "Leave out these hosts or slots: 'node[3-4]'.")
+    include: str | None = _option(
+        None, HOSTS, "HOSTS", v.text, "Use only these hosts or slots: 'node1@node2:0,2'.", only_once=True)
+    exclude: str | None = _option(
+        None, HOSTS, "HOSTS", v.text, "Leave out these hosts or slots: 'node[3-4]'.", only_once=True)
     node_rank: int | None = _option(
         None, HOSTS, "N", v.integer(0), "No SSH: this command runs on every node, and this is node N.")
     master_addr: str | None = _option(
@@ -88,7 +96,8 @@ class Job:
     transport: str = _option(
         "auto", HOSTS, "auto|ssh|fabric", v.choice("auto", "ssh", "fabric"), "auto: OpenSSH, or fabric without it.")
     ssh_option: tuple[str, ...] = _option(
-        (), HOSTS, "KEY=VALUE", v.several(v.text), "An ssh_config setting, such as Port=2222. May be repeated.")
+        (), HOSTS, "KEY=VALUE", v.several(v.text), "An ssh_config setting, such as Port=2222. May be repeated.",
+        takes_flags=True)
     connect_timeout: float | None = _option(
         None, HOSTS, "TIME", v.timeout, "How long a host may take to answer. Default: 15s; 15m with --node-rank.")
     min_shm: int | None = _option(None, HOSTS, "SIZE", v.size, "Refuse hosts with less free /dev/shm, such as 8G.")
@@ -100,7 +109,8 @@ class Job:
         "The interpreter on the nodes. Default: this one, or one that --setup activates.")
     local_rank_arg: bool = _option(False, PROGRAM, "", v.switch, "Pass --local_rank=N to the script.")
     env: tuple[str, ...] = _option(
-        (), PROGRAM, "NAME[=VALUE]", v.variables, "Set or forward a variable; NAME may be a glob. May be repeated.")
+        (), PROGRAM, "NAME[=VALUE]", v.variables, "Set or forward a variable; NAME may be a glob. May be repeated.",
+        secret=True)
     env_file: tuple[str, ...] = _option((), PROGRAM, "FILE", v.several(v.path), "A file of NAME=VALUE lines.")
     cwd: str = _option("", PROGRAM, "DIR", v.path, "The folder on the nodes. Default: the current one.")
     setup: str | None = _option(None, PROGRAM, "SHELL", v.text, "Run on each node first, in a login bash.")
@@ -167,15 +177,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_option(name: str, parse: Callable[[Any], T], value: Any) -> T:
+def parse_option(name: str, parse: Callable[[Any], T], value: object, secret: bool = False) -> T:
     try:
         return parse(value)
     except ValueError as error:
-        given = "" if name == "env" else f" {value!r}"
+        given = "" if secret else f" {value!r}"
         raise LaunchError(f"{flag(name)}{given}: expected {error}.") from None
 
 
-def build(target: Any, args: Sequence[Any], options: Mapping[str, Any], dialect: Dialect | None = None) -> Job:
+def build(target: object, args: Sequence[object], options: Unchecked, dialect: Dialect | None = None) -> Job:
     """Validate everything that can be known without a host."""
     aliases = {alias[2:].replace("-", "_"): name for name, option in OPTIONS.items() for alias in option.aliases}
     given: dict[str, Any] = {}
@@ -184,7 +194,7 @@ def build(target: Any, args: Sequence[Any], options: Mapping[str, Any], dialect:
         if name not in OPTIONS:
             raise LaunchError(f"there is no option {key}.{suggest(key, OPTIONS)}")
         if value is not None:
-            given[name] = parse_option(name, OPTIONS[name].parse, value)
+            given[name] = parse_option(name, OPTIONS[name].parse, value, OPTIONS[name].secret)
     if isinstance(args, (str, bytes)) or not isinstance(args, Sequence):
         raise LaunchError("args must be a list, such as ['--lr', '3e-4'] or [config].")
     if not (target is None or callable(target)):
@@ -214,7 +224,7 @@ def working_folder() -> str:
     return logical if os.path.isabs(logical) and os.path.realpath(logical) == real else real
 
 
-def _refuse_contradictions(job: Job, given: Mapping[str, Any]) -> None:
+def _refuse_contradictions(job: Job, given: Mapping[str, object]) -> None:
     for name in ("prepare_dir", "prepare_input", "prepare_force", "prepare_timeout"):
         if given.get(name) and not job.prepare and job.target is not None:
             raise LaunchError(f"{flag(name)} needs --prepare, the command that does the work.")

@@ -8,11 +8,10 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..config import parsers as v
-from ..config.job import OPTIONS, SLURM, Job, Option, flag, parse_option
+from ..config.job import OPTIONS, SLURM, FlagValues, Job, Option, flag, parse_option
 from ..config.variables import VALUE_PREFIX
 from ..errors import LaunchError
 from ..node.checks.environment import RANK_VARIABLES
@@ -57,7 +56,12 @@ BATCH_OPTIONS = {
     "account": Option(SLURM, "NAME", _word, "The account to charge."),
     "job_name": Option(SLURM, "NAME", _word, "Default: the script's name."),
     "sbatch_option": Option(
-        SLURM, "OPTION", v.several(_word), "Any other, as in --qos=high. May be repeated.", (), True
+        SLURM,
+        "OPTION",
+        v.several(_word),
+        "Any other, as in --qos=high. May be repeated.",
+        repeats=True,
+        takes_flags=True,
     ),
     "wait": Option(SLURM, "", v.switch, "Follow the job, and exit with its status."),
 }
@@ -76,7 +80,7 @@ def _directive(name: str, value: object = None) -> str:
     return f"#SBATCH {name}" + ("" if value is None else f"{'=' if name.startswith('--') else ' '}{text}")
 
 
-def _directives(job: Job, given: Mapping[str, Any]) -> list[str]:
+def _directives(job: Job, given: FlagValues) -> list[str]:
     own = {name: parse_option(name, BATCH_OPTIONS[name].parse, given[name]) for name in BATCH_OPTIONS if name in given}
     extra: Any = own.pop("sbatch_option", ())
     if own.pop("wait", None) and any(re.match(r"-a\b|(--)?array\b", option) for option in extra):
@@ -107,7 +111,7 @@ def _directives(job: Job, given: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def compose(job: Job, options: Mapping[str, Any], given: Mapping[str, Any]) -> Batch:
+def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     """`options` are launch's own as they were typed, and `given` those for Slurm."""
     if job.node_rank is not None or job.debug_rank is not None:
         raise LaunchError("--node-rank and --debug-rank cannot go in a batch job. Use salloc, then launch.")
@@ -122,21 +126,23 @@ def compose(job: Job, options: Mapping[str, Any], given: Mapping[str, Any]) -> B
     if job.hosts is not None and not job.nproc_per_node:
         from ..config.hosts.hostfile import load
 
-        options.update({"nproc_per_node": slots} if (slots := load(job.hosts)[0].slots) else {})
+        if slots := load(job.hosts)[0].slots:
+            options["nproc_per_node"] = str(slots)
     # Not `python -m` if it can be helped: that would import a launcher.py from the user's folder.
     program = [sys.executable, "-m", "launcher"] if sys.argv[0].endswith(".py") else [os.path.abspath(sys.argv[0])]
     lines = [shlex.join([*program, "run"])]
     for name, value in options.items():
         for each in value if isinstance(value, list) else [value]:
-            if name == "env" and "=" in each:
+            if OPTIONS[name].secret and isinstance(each, str) and "=" in each:
                 each, _, secret = each.partition("=")
                 env[VALUE_PREFIX + each] = secret
             lines.append(flag(name) + (" " + shlex.quote(str(each)) if OPTIONS[name].metavar else ""))
-    lines.append(shlex.join(["--"] * job.title.startswith("-") + [job.title, *job.args]))
-    note = [f"# Values for --env travel in sbatch's environment, as {VALUE_PREFIX}NAME."] * any(
-        n.startswith(VALUE_PREFIX) for n in env
-    )
-    script = ["#!/bin/bash", *_directives(job, given), "", *note, "# exec, so that Slurm's signals reach the launcher."]
+    end_of_options = ["--"] if job.title.startswith("-") else []
+    lines.append(shlex.join([*end_of_options, job.title, *job.args]))
+    script = ["#!/bin/bash", *_directives(job, given), ""]
+    if any(name.startswith(VALUE_PREFIX) for name in env):
+        script.append(f"# Values for --env travel in sbatch's environment, as {VALUE_PREFIX}NAME.")
+    script.append("# exec, so that Slurm's signals reach the launcher.")
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env)
 
 

@@ -6,32 +6,33 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from ...config import parsers as v
 from ...config import variables
-from ...config.job import Dialect, Option, parse_option
+from ...config.job import Dialect, FlagValues, Option, Unchecked, parse_option
 from ...errors import LaunchError
 from ...node.wire.spec import Setting
 
 DEFAULT_HOSTFILE = "/job/hostfile"
+_UNSET = ("", "-1", "None")  # deepspeed's ways to say so
+_SAME_AS_OURS = ("include", "exclude", "master_addr", "master_port", "module", "no_python")
 
 
-def _flag(metavar: str, help: str, *aliases: str) -> Option:
-    return Option("deepspeed", metavar, str, help, aliases)
+def _flag(metavar: str, help: str, *aliases: str, only_once: bool = False, takes_flags: bool = False) -> Option:
+    return Option("deepspeed", metavar, str, help, aliases, only_once=only_once, takes_flags=takes_flags)
 
 
 FLAGS = {
-    "hostfile": _flag("FILE", f"Default: {DEFAULT_HOSTFILE} if it exists, else this machine.", "-H"),
-    "include": _flag("HOSTS", "Use only these hosts or slots.", "-i"),
-    "exclude": _flag("HOSTS", "Leave these out.", "-e"),
+    "hostfile": _flag("FILE", f"Default: {DEFAULT_HOSTFILE} if it exists, else this machine.", "-H", only_once=True),
+    "include": _flag("HOSTS", "Use only these hosts or slots.", "-i", only_once=True),
+    "exclude": _flag("HOSTS", "Leave these out.", "-e", only_once=True),
     "num_nodes": _flag("N", "Use the first N hosts."),
     "num_gpus": _flag("N", "Ranks on each host.", "--num_accelerators"),
     "master_port": _flag("PORT", "Default: a free one."),
     "master_addr": _flag("HOST", "Default: an address that all hosts reach."),
     "node_rank": _flag("N", "This node's number, with --no_ssh."),
     "launcher": _flag("NAME", "slurm uses the allocation; every other means SSH."),
-    "launcher_args": _flag("ARGS", "Refused: use --ssh-option."),
+    "launcher_args": _flag("ARGS", "Refused: use --ssh-option.", takes_flags=True),
     "module": _flag("", "SCRIPT is a module."),
     "no_python": _flag("", "SCRIPT is a program."),
     "no_local_rank": _flag("", "Do not pass --local_rank=N."),
@@ -50,8 +51,8 @@ FLAGS = {
 }
 
 
-def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], Dialect]:
-    given = {name: value for name, value in typed.items() if value not in ("", "-1", "None")}  # its ways to say "unset"
+def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
+    given = {name: str(value) for name, value in typed.items() if value not in _UNSET}
     if "autotuning" in given:
         raise LaunchError("--autotuning is not supported. Run the search with deepspeed, then launch the best config.")
     if "launcher_args" in given:
@@ -73,12 +74,11 @@ def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, 
     if given.get("no_ssh") and "node_rank" not in given:
         raise LaunchError("--no_ssh needs --node_rank: this node's place in the hostfile, from 0.")
     setup = [f". {shlex.quote(os.path.abspath(given['venv_script']))}"] if "venv_script" in given else []
-    options = {
+    if "setup" in own:
+        setup.append(str(own["setup"]))
+    options: Unchecked = {
         "hosts": hosts,
-        **{
-            name: given.get(name)
-            for name in ("include", "exclude", "master_addr", "master_port", "module", "no_python")
-        },
+        **{name: typed[name] for name in _SAME_AS_OURS if name in given},
         "nnodes": given.get("num_nodes"),
         "nproc_per_node": given.get("num_gpus"),
         "node_rank": given.get("node_rank") if given.get("no_ssh") else None,
@@ -88,7 +88,7 @@ def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, 
         "bind": "cores" if given.get("bind_cores_to_rank") else None,
         "quiet": bool(given.get("quiet")) or level not in ("debug", "info"),
         **own,
-        "setup": " && ".join([*setup, *filter(None, [own.get("setup")])]) or None,
+        "setup": " && ".join(filter(None, setup)) or None,
     }
     cores = given.get("bind_core_list")
     dialect = Dialect(

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from ...config import parsers as v
-from ...config.job import Dialect, Option, flag, parse_option
+from ...config.job import Dialect, FlagValues, Option, Unchecked, flag, parse_option
 from ...errors import LaunchError
 
 
@@ -51,8 +50,8 @@ FLAGS = {
 }
 
 
-def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], Dialect]:
-    given = {name: value for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
+def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
+    given = {name: str(value) for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
     if "logs_specs" in given:
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
     notes = [
@@ -60,11 +59,11 @@ def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, 
         for name in given
         if FLAGS[name].help.startswith(_IDLE)
     ]
-    options = {
+    options: dict[str, object] = {
         "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),
         "max_restarts": given.get("max_restarts"),
-        "module": given.get("module") and not given.get("run_path"),
-        "no_python": given.get("no_python") and not given.get("run_path"),
+        "module": "module" in given and "run_path" not in given,
+        "no_python": "no_python" in given and "run_path" not in given,
         "python": environ.get("PYTHON_EXEC"),
         "bind": given.get("numa_binding"),
         "grace": given.get("shutdown_timeout", environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")),
@@ -83,8 +82,8 @@ def translate(typed: dict[str, Any], own: dict[str, Any], environ: Mapping[str, 
     return {**options, **own}, dialect._replace(notes=tuple(notes))
 
 
-def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _from_variables(environ: Mapping[str, str]) -> FlagValues:
+    found: FlagValues = {}
     for name, option in FLAGS.items():
         value = environ.get(variable := "PET_" + name.upper(), "")
         if option.metavar:
@@ -97,7 +96,7 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _rendezvous(
-    given: dict[str, Any], options: dict[str, Any], dialect: Dialect, notes: list[str], by_ssh: bool
+    given: dict[str, str], options: dict[str, object], dialect: Dialect, notes: list[str], by_ssh: bool
 ) -> Dialect:
     def unused(why: str, *names: str) -> None:
         notes.extend(f"{flag(name)} has no effect {why}" for name in names if given.pop(name, None) is not None)
@@ -120,7 +119,7 @@ def _rendezvous(
         endpoint = re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d+))?", given["rdzv_endpoint"].strip())
         if not endpoint:
             raise LaunchError(f"--rdzv-endpoint {given['rdzv_endpoint']!r}: expected HOST or HOST:PORT.")
-        address, port = endpoint[1], endpoint[2] or (29400 if backend == "c10d" else None)
+        address, port = endpoint[1], endpoint[2] or ("29400" if backend == "c10d" else None)
     named = given.get("rdzv_id", "none" if address or port or nodes[1] > 1 or backend == "c10d" else "")
     dialect = dialect._replace(rdzv_id=named)
     if backend == "c10d":
@@ -161,7 +160,7 @@ def _masks(name: str, text: str) -> dict[int | None, int]:
     return {int(rank) if rank else None: int(mask) for rank, _, mask in pairs}
 
 
-def _logs(given: dict[str, Any], options: dict[str, Any], dialect: Dialect, notes: list[str]) -> Dialect:
+def _logs(given: dict[str, str], options: dict[str, object], dialect: Dialect, notes: list[str]) -> Dialect:
     redirects, tee = (_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
     folder = given.get("log_dir")
     if folder is None and any((*redirects.values(), *tee.values())):
@@ -177,5 +176,5 @@ def _logs(given: dict[str, Any], options: dict[str, Any], dialect: Dialect, note
     shown = given.get("local_ranks_filter")
     return dialect._replace(
         hidden=hidden if options["log_dir"] else {},
-        show_local_ranks=shown and parse_option("local_ranks_filter", v.numbers, shown),
+        show_local_ranks=parse_option("local_ranks_filter", v.numbers, shown) if shown else None,
     )
