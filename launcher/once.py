@@ -12,7 +12,7 @@ import filelock
 
 from .errors import LaunchError
 from .node.prepare import markers
-from .node.prepare.folder import Folder
+from .node.prepare.folder import SharedFolder
 from .node.prepare.markers import Marker, Try
 from .node.system.digests import digest
 from .node.system.private_dir import NodeError, node_dir
@@ -38,7 +38,7 @@ def once_per_machine(
     with contextlib.ExitStack() as held:
         try:
             state = os.path.join(os.path.abspath(dir), ".launch") if dir else node_dir("once")
-            folder = Folder(os.path.join(state, f"once-{identity}"), _who(), _say)
+            folder = SharedFolder(os.path.join(state, f"once-{identity}"), _who(), _say)
             try_file = os.path.join(folder.path, "try.json")
             before = folder.marker(), markers.read(Try, try_file)
             if before[0] and (dir or key is not None):

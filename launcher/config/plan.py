@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import LaunchError
 from ..text import ranges
@@ -16,6 +16,7 @@ from .job import Job, parse_option
 
 DEFAULT_PORT = 29500
 MOST_RANKS = 1 << 19
+Reach = Literal["direct", "srun", "rendezvous"]
 
 
 class Rendezvous(NamedTuple):
@@ -33,7 +34,7 @@ class Plan(NamedTuple):
     hosts: list[Host]
     size: int
     minimum: int
-    reach: str  # "direct", "srun" or "rendezvous"
+    reach: Reach
     master_addr: str | None = None
     pinned: bool = False  # the first host cannot be replaced
     rendezvous: Rendezvous | None = None
@@ -56,7 +57,7 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
         size = len(hosts) if job.target is None else min(size, len(hosts))
         hosts = hosts if job.dialect.spares else hosts[:size]
         scheduled = bool(nodes) or (listed is None and "SLURM_JOB_ID" in environ)
-        reach = "srun" if nodes else "direct"
+        reach: Reach = "srun" if nodes else "direct"
         plan = Plan(hosts, size, min(minimum, size), reach, job.master_addr, bool(job.master_addr), None, scheduled)
     if job.requeue and "SLURM_JOB_ID" not in environ:
         raise LaunchError("--requeue works only inside a Slurm job. Submit this one with `launch sbatch`.")

@@ -222,7 +222,7 @@ class Console:
     def _show_at_once(self, source: _Source, data: bytes) -> None:
         """A debugger's prompt has no newline to wait for."""
         prefix = self._prefix(source)
-        text = prefix * (not self._mid_line) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+        text = (b"" if self._mid_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
         self._streams[source.kind].write(text)
         self._mid_line = not data.endswith(b"\n")
 

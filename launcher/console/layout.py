@@ -26,7 +26,8 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
     def rows(label: str, lines: Sequence[str], most: int = _ROWS) -> list[str]:
         if len(lines) > most:
             lines = [*lines[: most - 1], f"and {len(lines) - most + 1} more, in the report"]
-        return [f"  {paint('1', f'{label * (n == 0):<9}')} {printable(str(line))}" for n, line in enumerate(lines)]
+        margins = [paint("1", f"{'' if number else label:<9}") for number in range(len(lines))]
+        return [f"  {margin} {printable(line)}" for margin, line in zip(margins, lines, strict=True)]
 
     head = paint("1;31", f"launch: {lead}{printable(verdict.summary)}")
     many = 14 if kinds.named(verdict.kind).is_about_hosts and not verdict.traceback else _ROWS

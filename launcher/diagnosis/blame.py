@@ -112,7 +112,7 @@ def _from_victims(
     )
     summary = f"{who} {'timed out waiting' if timed_out else 'lost a peer'}, and the culprit is not established"
     places = {each.at: outcome for outcome, each in reversed(timed_out) if each.at}
-    spread = [f"rank {outcome.rank} waited at {at}" for at, outcome in [*places.items()][:4]] * (len(places) > 1)
+    spread = [f"rank {outcome.rank} waited at {at}" for at, outcome in [*places.items()][:4] if len(places) > 1]
     cause = complaint._replace(measured=False, evidence=(*complaint.evidence, *spread, *stacks.summarise(seen)))
     return _verdict(cause, [], everyone, stage, summary)
 
@@ -120,9 +120,9 @@ def _from_victims(
 def hang(everyone: Sequence[Outcome], seen: Mapping[int, Stack], silence: float) -> Verdict:
     odd, sure = stacks.odd_ones(seen)
     early = [outcome for outcome in everyone if outcome.finished]
-    lines = stacks.summarise(seen) + [
-        f"{name_ranks(outcome.rank for outcome in early)} had exited with status 0"
-    ] * bool(early)
+    lines = stacks.summarise(seen)
+    if early:
+        lines.append(f"{name_ranks(outcome.rank for outcome in early)} had exited with status 0")
     culprits = [everyone[rank] for rank in odd]
     if not culprits and all(stack.waits_in for stack in seen.values()):
         culprits, sure = early, True
@@ -134,7 +134,7 @@ def hang(everyone: Sequence[Outcome], seen: Mapping[int, Stack], silence: float)
     if len(lines) <= 2:
         summary, cause = f"{summary}: {'; '.join(lines)}", cause._replace(evidence=())
     elif culprits:
-        summary += f": {name_culprits(culprits, everyone)} {'likely ' * (not sure)}held up the others"
+        summary += f": {name_culprits(culprits, everyone)} {'' if sure else 'likely '}held up the others"
     return _verdict(
         _located(cause, shown) if shown else cause,
         culprits,

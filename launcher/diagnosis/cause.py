@@ -310,6 +310,7 @@ def _fatal_line(lines: list[str]) -> tuple[Rule, list[str]] | None:
     rule, after = rules.RULES[index], lines[number + 1 : number + 40]
     rule = rule._replace(blame=rules.DOUBTFUL) if vague and rule.blame == rules.OWN else rule
     frames = [m[1] for each in after if (m := re.match(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)", each))]
-    useful = [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
     detail = [shorten(each.strip()) for each in after[:1] if "what():" in each]
-    return rule, [shorten(lines[number].strip()), *detail, *useful * (rule.kind == kinds.NATIVE_CRASH)]
+    if rule.kind == kinds.NATIVE_CRASH:
+        detail += [f"in {shorten(frame, 100)}" for frame in frames if not _LOGGING_FRAME.search(frame)][:3]
+    return rule, [shorten(lines[number].strip()), *detail]

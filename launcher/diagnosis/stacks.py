@@ -45,7 +45,9 @@ class Stack(NamedTuple):
         where = f" at {own._replace(function='')}" if own else ""
         if self.waits_in:
             return f"{'wait' if many else 'waits'} in {self.waits_in}{where}"
-        parts = [self.stuck] * bool(self.stuck) + [f"in {own.function}{where}" if own else ""] * bool(own)
+        parts = [self.stuck] if self.stuck else []
+        if own:
+            parts.append(f"in {own.function}{where}")
         silent = f"not showing a Python stack ({self.note})" if self.note else "running, with no Python stack"
         return f"{'are' if many else 'is'} " + (", ".join(parts) or silent)
 

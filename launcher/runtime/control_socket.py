@@ -128,7 +128,7 @@ class ControlSocket:
                 unreachable(request)
 
     def _status(self) -> JobStatus:
-        job, (stage, hosts, ranks) = self._frontend.job, self._frontend.status()
+        job, (stage, hosts, ranks) = self._frontend.job, self._frontend.overview()
         command = shlex.join([job.title, *job.args]) if isinstance(job.target, str) else job.title
         return JobStatus(stage, os.getpid(), time.time() - self._began, command, hosts, ranks)
 

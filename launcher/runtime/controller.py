@@ -26,7 +26,7 @@ from ..text.ranges import fold
 from ..text.words import show_duration
 from . import to_follower
 from .briefing import beat_period
-from .frontend import AgentLink, Frontend, Status
+from .frontend import AgentLink, Frontend, Overview
 
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
@@ -80,10 +80,10 @@ class Controller(Frontend):
     def relay(self, number: int) -> None:
         self.machine.relay(number)
 
-    def status(self) -> Status:
+    def overview(self) -> Overview:
         active = self.machine.roster.active
         hosts = fold(node.label for node in active)
-        return Status(self.machine.stage, hosts, sum(len(node.ranks) for node in active))
+        return Overview(self.machine.stage, hosts, sum(len(node.ranks) for node in active))
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -110,7 +110,7 @@ class Controller(Frontend):
         if isinstance(event, Notice):
             self._tell_followers(to_follower.Say(event.text, event.warning))
         elif isinstance(event, AttemptFailed):
-            self._tell_followers(to_follower.Failed(event.attempt, event.verdict))
+            self._tell_followers(to_follower.Restarting(event.attempt, event.verdict))
 
     def _tell_followers(self, message: to_follower.News) -> None:
         for link in self.links.values() if self.plan.rendezvous else ():

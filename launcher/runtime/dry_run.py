@@ -6,11 +6,13 @@ import os
 import shlex
 import sys
 import textwrap
+from collections.abc import Iterator
 
 from ..config import variables
+from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
-from ..config.plan import make_plan, planned_ranks
+from ..config.plan import Plan, make_plan, planned_ranks
 from ..config.warnings import warnings_for
 from ..console.layout import table
 from ..errors import LaunchError
@@ -30,31 +32,8 @@ def dry_run(job: Job) -> Result:
         count = planned_ranks(job, host)
         own = range(len(ranks), len(ranks) + (count or 1))
         ranks += (RankResult(rank, host.label) for rank in own)
-        notes = [f"as {host.user}"] * bool(host.user) + [f"port {host.port}"] * bool(host.port)
-        notes += [f"slots {fold_numbers(host.devices)}"] * bool(host.devices)
-        notes += ["slots unknown: one is planned, and it will get one per GPU"] * (count is None)
-        rows.append((host.label, fold_numbers([own[0]]) + (f"-{own[-1]}" if own[1:] else ""), ", ".join(notes)))
-    by_ssh = plan.reach == "direct" and not all(is_this_machine(host.name) for host in plan.hosts)
-    python = [] if job.no_python else [job.interpreter, "-u", *["-m"] * job.module]
-    args = [*["--local_rank=N"] * job.local_rank_arg, *job.args] if isinstance(job.target, str) else []
-    facts = {
-        "command": shlex.join([*python, job.title, *args]) if job.target else "",
-        "folder": job.cwd,
-        "setup": job.setup,
-        "prepare": job.prepare and (shlex.join(job.prepare) if isinstance(job.prepare, tuple) else "a function"),
-        "spares": fold(host.label for host in plan.hosts[plan.size :]),
-        "reached by": {"srun": "srun", "rendezvous": "starting this on each node"}.get(plan.reach, "ssh" * by_ssh),
-        "sets": " ".join(sorted({setting.name for setting in job.settings})),
-    }
-    if by_ssh:
-        sent = variables.forwarded(os.environ)
-        facts["forwards"] = " ".join(sorted(sent))
-        facts["leaves out"] = " ".join(sorted(os.environ.keys() - sent.keys() - {each.name for each in job.settings}))
-    lines = [f"{plural(len(ranks), 'rank')} on {plural(len(hosts), 'host')}", "", table(rows)]
-    for label, value in facts.items():
-        if value:
-            wrapped = textwrap.wrap(value, 100) if label in ("forwards", "leaves out", "sets") else [value]
-            lines += (f"{label * (n == 0):<11} {line}" for n, line in enumerate(wrapped))
+        rows.append((host.label, f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]), _remarks(host, count)))
+    lines = [f"{plural(len(ranks), 'rank')} on {plural(len(hosts), 'host')}", "", table(rows), *_details(job, plan)]
     sys.stderr.writelines(f"launch: {notice.text}\n" for notice in warnings_for(job, plan))
     print("\n".join(lines).encode(errors="backslashreplace").decode(), flush=True)
     result = Result(store.new_run_id(), ranks=ranks, report=report)
@@ -64,3 +43,49 @@ def dry_run(job: Job) -> Result:
     except OSError as error:
         raise LaunchError(f"cannot write the report {report}: {error.strerror}.") from None
     return result
+
+
+def _remarks(host: Host, count: int | None) -> str:
+    remarks = []
+    if host.user:
+        remarks.append(f"as {host.user}")
+    if host.port:
+        remarks.append(f"port {host.port}")
+    if host.devices:
+        remarks.append(f"slots {fold_numbers(host.devices)}")
+    if count is None:
+        remarks.append("slots unknown: one is planned, and it will get one per GPU")
+    return ", ".join(remarks)
+
+
+def _command(job: Job) -> str:
+    words = [] if job.no_python else [job.interpreter, "-u"]
+    if job.module:
+        words.append("-m")
+    words.append(job.title)
+    if job.local_rank_arg:
+        words.append("--local_rank=N")
+    if isinstance(job.target, str):
+        words += job.args
+    return shlex.join(words)
+
+
+def _details(job: Job, plan: Plan) -> Iterator[str]:
+    by_ssh = plan.reach == "direct" and not all(is_this_machine(host.name) for host in plan.hosts)
+    reached_by = {"srun": "srun", "rendezvous": "starting this on each node", "direct": "ssh" if by_ssh else ""}
+    details = {
+        "command": _command(job) if job.target else "",
+        "folder": job.cwd,
+        "setup": job.setup,
+        "prepare": job.prepare and (shlex.join(job.prepare) if isinstance(job.prepare, tuple) else "a function"),
+        "spares": fold(host.label for host in plan.hosts[plan.size :]),
+        "reached by": reached_by[plan.reach],
+    }
+    yield from (f"{label:<11} {text}" for label, text in details.items() if text)
+    names = {"sets": {setting.name for setting in job.settings}}
+    if by_ssh:
+        names["forwards"] = set(variables.forwarded(os.environ))
+        names["leaves out"] = os.environ.keys() - names["forwards"] - names["sets"]
+    for label, listed in names.items():
+        for number, line in enumerate(textwrap.wrap(" ".join(sorted(listed)), 100)):
+            yield f"{'' if number else label:<11} {line}"

@@ -27,7 +27,7 @@ from ..results import Result, Verdict
 from ..text.words import show_duration, signal_name
 from . import to_follower
 from .briefing import beat_period
-from .frontend import AgentLink, Frontend, Status
+from .frontend import AgentLink, Frontend, Overview
 
 
 class Follower(Frontend):
@@ -83,8 +83,8 @@ class Follower(Frontend):
         """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
-    def status(self) -> Status:
-        return Status(self._stage, self._host.label, ranks=0)
+    def overview(self) -> Overview:
+        return Overview(self._stage, self._host.label, ranks=0)
 
     def suspend(self) -> None:
         if self._upstream:
@@ -134,7 +134,7 @@ class Follower(Frontend):
         match message := to_follower.decode(body):
             case to_follower.Say(text=text, warning=warning):
                 self._in_turn(lambda: self.console.emit(Notice(text, warning)), bad_news=False)
-            case to_follower.Failed(attempt=attempt, verdict=verdict):
+            case to_follower.Restarting(attempt=attempt, verdict=verdict):
                 self._in_turn(lambda: self.console.emit(AttemptFailed(attempt, verdict)), bad_news=True)
             case to_follower.Finish(result=result):
                 run_id = result.run_id if is_word(result.run_id) else self.run_id  # it becomes a folder's name

@@ -39,7 +39,7 @@ def _import_diagnosis() -> Exception | None:
     return None
 
 
-class Status(NamedTuple):
+class Overview(NamedTuple):
     stage: str
     hosts: str
     ranks: int
@@ -95,7 +95,7 @@ class Frontend(abc.ABC):
     def relay(self, number: int) -> None: ...
 
     @abc.abstractmethod
-    def status(self) -> Status: ...
+    def overview(self) -> Overview: ...
 
     def close(self) -> None:
         self._done.set()

@@ -12,7 +12,7 @@ class Say(Record):
     warning: bool = False
 
 
-class Failed(Record):
+class Restarting(Record):
     attempt: int
     verdict: Verdict
 
@@ -21,7 +21,7 @@ class Finish(Record):
     result: Result
 
 
-News = Say | Failed | Finish
+News = Say | Restarting | Finish
 Message = News | to_agent.Order
 
 

@@ -43,6 +43,9 @@ st.register_type_strategy(records.Word, st.from_regex(r"[a-z0-9:][a-z0-9.:-]{0,9
 st.register_type_strategy(Result, st.builds(Result, verdict=st.none() | st.builds(Verdict)))
 
 
+VERDICT = {"kind": "x", "summary": "", "ranks": [""]}
+
+
 def any_record(kind):
     hints = typing.get_type_hints(kind)
     return st.fixed_dictionaries({name: any_value(hint) for name, hint in hints.items()}).map(
@@ -75,7 +78,7 @@ def test_every_message_arrives_as_it_was_sent(union, data):
         (to_agent.Message, {"type": "verify", "token": "../x"}),
         (to_agent.Message, {"type": "listen", "port": 1, "avoid": ["2"]}),
         (to_follower.Message, {"type": "credit", "count": 1}),
-        (to_follower.Message, {"type": "failed", "attempt": 0, "verdict": {"kind": "x", "summary": "", "ranks": [""]}}),
+        (to_follower.Message, {"type": "restarting", "attempt": 0, "verdict": VERDICT}),
         (from_agent.Message, {"type": "raised", "rank": 0, "evidence": {"shm": {"size": 1, "free": 1, "when": "x"}}}),
     ],
     ids=["missing", "no-word", "in-a-list", "not-its-own", "in-a-dataclass", "no-choice"],

@@ -48,7 +48,10 @@ def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ..
     """Map the label of each host that is named to its slots; none stands for all."""
     by_name: dict[str, list[Host]] = {}
     for host in hosts:
-        for name in {host.name.lower(), host.label.lower(), *["localhost"] * is_this_machine(host.name)}:
+        aliases = {host.name.lower(), host.label.lower()}
+        if is_this_machine(host.name):
+            aliases.add("localhost")
+        for name in aliases:
             by_name.setdefault(name, []).append(host)
     chosen: dict[str, set[int]] = {}
     try:

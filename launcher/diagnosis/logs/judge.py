@@ -98,10 +98,13 @@ def _from_victims(victims: list[Incident], exits: list[Exit], timed_out: set[int
     ranks = sorted(timed_out) or sorted(each.source.rank for each in victims if each.source.rank is not None)
     what = "timed out in a collective" if cause.blame == rules.TIMED_OUT else "lost a peer"
     summary = f"{name_ranks(set(ranks)) if ranks else 'a rank'} {what}, and the log does not show the culprit"
-    silent = set(range(max(timed_out))) - timed_out if timed_out and max(timed_out) < 2 * len(timed_out) - 1 else ()
+    evidence = list(cause.evidence)
+    most_timed_out = timed_out and max(timed_out) < 2 * len(timed_out) - 1
+    if most_timed_out and (silent := set(range(max(timed_out))) - timed_out):
+        evidence.append(f"{name_ranks(silent)} did not time out: look there first")
     return Verdict(
         cause.kind.name, summary, "train", at=cause.at, advice=list(cause.advice), traceback=cause.traceback,
-        evidence=[*cause.evidence, *[f"{name_ranks(silent)} did not time out: look there first"] * bool(silent)],
+        evidence=evidence,
     )  # fmt: skip
 
 

@@ -90,7 +90,8 @@ class Scanner:
             if len(self.timed_out) < _KEPT and (late := re.search(r"Rank (\d{1,7})\] Watchdog caught", line)):
                 self.timed_out.add(int(late[1]))
         if triggered and (record := exit_record(line, source.host, self._recent)):
-            self.exits += [record._replace(order=self._count)] * (len(self.exits) < _KEPT)
+            if len(self.exits) < _KEPT:
+                self.exits.append(record._replace(order=self._count))
             self._recent.clear()
             return
         self._recent.append(line)

@@ -48,7 +48,7 @@ def _try_lock(fd: int, how: int) -> bool | None:
     return True
 
 
-class Folder:
+class SharedFolder:
     def __init__(self, path: str, owner: str, say: Callable[[str, bool], object]) -> None:
         self.path, self._owner, self._say = path, owner, say
         self.lock_fd = -1

@@ -20,7 +20,7 @@ from ..wire.frames import PREPARE
 from ..wire.from_agent import NonceFound, NonceLeft, Prepared, Trouble
 from ..wire.spec import PrepareSpec
 from .fingerprint import fingerprint
-from .folder import Folder, refresh
+from .folder import SharedFolder, refresh
 
 _ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
 
@@ -33,7 +33,7 @@ class Preparer:
         self.output = os.path.abspath(self._task.folder) if self._task.folder else node_dir("prepare", own)
         self._state = os.path.join(self.output, ".launch")
         self._shared = self._state if self._task.folder else "."
-        self._folder: Folder | None = None
+        self._folder: SharedFolder | None = None
         self._nonce_file = ""
         self._fingerprint = self._token = ""
         self._cancelled = False
@@ -129,7 +129,7 @@ class Preparer:
             self._folder.release()  # /tmp was cleaned
         task = self._task
         self._fingerprint = fingerprint(task.words, task.inputs, self.output)
-        folder = self._folder = Folder(self._state, owner, self._outbox.note)
+        folder = self._folder = SharedFolder(self._state, owner, self._outbox.note)
         before = folder.marker()
         finished = before and before.fingerprint == self._fingerprint and not task.force
         if before and finished and not os.access(self._state, os.W_OK):
@@ -175,7 +175,7 @@ class Preparer:
         return token
 
     def _await_marker(self, token: str) -> str:
-        folder, began = Folder(self._state, "", self._outbox.note), time.monotonic()
+        folder, began = SharedFolder(self._state, "", self._outbox.note), time.monotonic()
         while not (marker := folder.marker()) or marker.token != token:
             if time.monotonic() > began + _ATTRIBUTE_CACHE:
                 cause = f"the finished work in {self.output} did not show here within {_ATTRIBUTE_CACHE:.0f} s"

@@ -12,7 +12,10 @@ from ..system import procs
 from ..system.private_dir import anonymous_file
 
 # What the agent catches, or Python and nohup ignore.
-_OURS = [getattr(signal, "SIG" + name) for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "PIPE", "XFSZ")]
+_OURS = (
+    signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE,
+    signal.SIGXFSZ,
+)  # fmt: skip
 
 
 def python_command(python: str, *words: str) -> list[str]:
