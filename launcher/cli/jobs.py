@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from ..console.layout import printable, table
+from ..console.layout import table
 from ..diagnosis import stacks as diagnosis
 from ..errors import LaunchError
 from ..node.system.private_dir import NodeError
 from ..runtime import control_socket
+from ..text.ansi import printable
 from ..text.words import show_duration
 
 

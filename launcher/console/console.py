@@ -15,8 +15,9 @@ from ..config.job import Job
 from ..events import AttemptFailed, Event, Finished, Notice, Output
 from ..node.wire.frames import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
 from ..node.wire.loop import Loop
+from ..text.ansi import printable
 from .dedup import Dedup
-from .layout import printable, verdict_text
+from .layout import verdict_text
 from .lines import Lines
 from .logfiles import LogFiles
 from .screen import Screen

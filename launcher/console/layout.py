@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
 from ..diagnosis import kinds
 from ..results import Verdict
+from ..text.ansi import printable
 
 _TRACEBACK_ROWS, _ROWS = 6, 6
-
-
-def printable(text: str) -> str:
-    """Keep a rank's text from moving the cursor."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", text)
 
 
 def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = False, lead: str = "") -> str:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 
+from ..text import ansi
 from .sink import Stream
-
-_CONTROL = re.compile(rb"\x1b\[[0-9;?]*[A-Za-ln-z]|[\x00-\x1a]")  # all but colours
 
 
 class Screen:
@@ -30,7 +28,7 @@ class Screen:
         if rows != self._rows:
             erasing, self._rows = self._erasing(), rows
             # With wrapping off, each row takes one line whatever its width.
-            body = b"\n".join(_CONTROL.sub(b"", row[:2000]) + b"\x1b[0m" for row in rows)
+            body = b"\n".join(ansi.one_row(row[:2000]) + b"\x1b[0m" for row in rows)
             self._drawing = b"\x1b[?7l" + body + b"\x1b[?7h" if rows else b""
             self._stream.write(erasing + self._drawing)
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-ANSI = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+from ..text import ansi
+
 _MARGIN = re.compile(r"(?:\[rank\d{1,7}\]: ?)?(?: {2,12}[|+] )?")
 _FRAME = re.compile(r'\s*File "([^"]{1,500})", line (\d{1,9}|\?+),?(?: in (\S+))?|│ (\S{1,500}):(\d{1,9}) in (\S+)')
 _NAME = r"((?:[A-Za-z_<][\w>]{0,80}\.){0,12}(%s))(?::(?: |$)|$)"
@@ -100,7 +101,7 @@ def place(frames: Iterable[Frame]) -> Frame | None:
 
 
 def clean(line: str) -> str:
-    line = ANSI.sub("", line[:4000]).rstrip().rpartition("\r")[2]
+    line = ansi.strip(line[:4000]).rstrip().rpartition("\r")[2]
     margin = _MARGIN.match(line)
     return line[margin.end() :] if margin else line
 

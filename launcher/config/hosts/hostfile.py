@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...errors import LaunchError
-from ...text import ranges
+from ...text import ansi, ranges
 from ...text.files import read_lines
 from ...text.words import suggest
 
@@ -91,7 +91,7 @@ def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]
             yield number, raw
             continue
         kept = []
-        for piece in re.split(r"(/\*|\*/|#|//)", re.sub(r"\x1b\[[0-9;]*[mK]", "", raw)):
+        for piece in re.split(r"(/\*|\*/|#|//)", ansi.strip(raw)):
             if opened:
                 opened = 0 if piece == "*/" else opened
             elif piece in ("#", "//"):

@@ -6,9 +6,10 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+from ...text import ansi
 from ..cause import signal_named
 from ..slurm_endings import SlurmEnding, find_ending
-from ..tracebacks import ANSI, clean
+from ..tracebacks import clean
 
 _STAMP = r"\d\d:\d\d:\d\d(?:\.\d{1,9})? |\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-][\d:]{4,5})? "
 _NOT_A_HOST = (
@@ -86,7 +87,7 @@ class Exit(NamedTuple):
 
 
 def lines_of(block: str) -> Iterator[str]:
-    block = ANSI.sub("", block) if "\x1b" in block else block
+    block = ansi.strip(block)
     if "process rank" in block:  # Open MPI wraps this notice
         block = re.sub(r"process rank \d[^.]{0,300}?(signal|improperly)", lambda m: " ".join(m[0].split()), block)
     for line in block.replace("\r", "\n").split("\n"):
