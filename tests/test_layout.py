@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import sys
 
 import pytest
@@ -27,12 +28,14 @@ def test_starting_a_job_loads_nothing_slow(here):
 
 
 PACKAGE = ROOT / "launcher"
+MANUAL = (ROOT / "docs/architecture.md").read_text()
+TABLE = re.findall(r"^\| `([\w/]+)/` \|", MANUAL, re.M)
 # Each may import only from those after it.
-LAYERS = (
-    "__main__ __init__ cli api once runtime slurm links console control config diagnosis runs text"
-    " options events results errors node"
-)
-NODE_LAYERS = "entry agent prepare checks processes rank system wire location __init__"
+LAYERS = [
+    "__main__", "__init__", TABLE[0], "api", "once", *(name for name in TABLE[1:] if "/" not in name),
+    "options", "events", "results", "errors", "node",
+]  # fmt: skip
+NODE_LAYERS = ["entry", *(name.removeprefix("node/") for name in TABLE if "/" in name), "location", "__init__"]
 # JobFailed holds a Result, and reading a report raises LaunchError. This import is for mypy alone.
 ONLY_A_TYPE = ("errors", "results")
 
@@ -64,7 +67,7 @@ def test_no_imports_form_a_circle():
 @pytest.mark.parametrize(("inside", "layers"), [("", LAYERS), ("node.", NODE_LAYERS)], ids=["launcher", "node"])
 def test_imports_run_down_the_layers(inside, layers):
     def depth(module):
-        return layers.split().index(module.removeprefix(inside).partition(".")[0])
+        return layers.index(module.removeprefix(inside).partition(".")[0])
 
     pairs = [(module, target) for module in MODULES if module.startswith(inside) for target in imports_of(module)]
     assert len(pairs) > 50
@@ -94,3 +97,17 @@ def test_the_tests_mirror_the_source():
         return {path.parent.name for path in top.glob("*/*.py")}
 
     assert folders(ROOT / "tests") == folders(PACKAGE) | {"support", "released"}
+
+
+def test_the_manuals_table_has_every_folder():
+    folders = {str(path.parent.relative_to(PACKAGE)) for path in PACKAGE.glob("*/**/__init__.py")} - {"node"}
+    rows = re.findall(r"^\| `([\w/]+)/` \|(?:.*`(\w+)/`)?", MANUAL, re.M)
+    assert {*TABLE, *(f"{folder}/{inner}" for folder, inner in rows if inner)} == folders
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_manual_names_only_files_that_exist(page):
+    text = page.read_text()
+    linked = [page.parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    named = [PACKAGE / name for name in re.findall(r"`((?!tests|examples|src)\w+/[\w/]+\.py)`", text)]
+    assert [path for path in linked + named if not path.exists()] == []
