@@ -163,7 +163,7 @@ def test_the_agents_port_admits_nobody_else(slurm):
     ]
     port = re.search(r':(\d+) .*\(\("launch"[^)]*\)\)', lab.sh("head", "ss -ltnp"))[1]
     knock = f"from launcher.node.wire.handshake import *; dial('head', {port}, '', Introduction('node2'))"
-    assert "Refused" in lab.spawn(sys.executable, "-c", knock, host="node2").ends(1).err
+    assert "different values of LAUNCH_TOKEN" in lab.spawn(sys.executable, "-c", knock, host="node2").ends(1).err
     (lab / "go").touch()
     job.ends()
 
