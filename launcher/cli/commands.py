@@ -10,7 +10,6 @@ import sys
 
 from ..config.job import OPTIONS, Job, Option, build
 from ..config.parsers import switch
-from ..control.exchange import StopRequest
 from ..errors import LaunchError
 from ..results import Result
 from ..runtime.session import Session
@@ -133,6 +132,8 @@ def _launch(job: Job) -> int:
 
 def _attend(session: Session) -> Result:
     """Run the job with this process's signals as its controls."""
+    from ..control.exchange import StopRequest  # by now the local agent is on its way
+
     job, frontend, loop = session.job, session.frontend, session.loop
     interrupts = 0
 

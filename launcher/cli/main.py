@@ -14,6 +14,7 @@ _FOR_TYPER = ("explain", "ps", "stacks", "stop", "--help", "-h", "--install-comp
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # importing makes many objects and no garbage, and every job waits for it
     _secure_streams()
     try:
         status = _dispatch(sys.argv[1:])

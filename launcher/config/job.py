@@ -70,6 +70,8 @@ HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preproce
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Job:
+    """Each field from `hosts` on is an option: a flag, and a keyword of the library."""
+
     target: str | Callable[..., object] | None = None  # None: only check the hosts
     args: tuple[Any, ...] = ()
     dialect: Dialect = field(default_factory=Dialect)
