@@ -204,3 +204,16 @@ def test_a_prepare_function_is_redone_only_when_it_or_its_data_changes(here):
     for seed, (more, runs) in enumerate((("a", "1"), ("a", "1"), ("b", "11"))):
         here.python(program, env={"MORE": more, "PYTHONHASHSEED": str(seed + 1)})
         assert (here / "runs").read_text() == runs
+
+
+def test_on_event_may_stop_its_own_job(here):
+    here.script("print('up'); wait_for('never')")
+    main = """
+        import launcher, queue
+        handle = queue.Queue()
+        def on_event(event): getattr(event, "line", "") == "up" and handle.get().stop()
+        job = launcher.start("train.py", on_event=on_event)
+        handle.put(job)
+        print(job.wait().verdict.kind)
+    """
+    assert here.python(main).out.endswith("interrupted\n")

@@ -59,8 +59,10 @@ class Dialect(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def _option(default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str,
- only_once: bool = False, takes_flags: bool = False, secret: bool = False) -> T:  # fmt: skip
+def _option(
+    default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str,
+    only_once: bool = False, takes_flags: bool = False, secret: bool = False,
+) -> T:  # fmt: skip
     option = Option(group, metavar, parse, help, aliases, default == (), only_once, takes_flags, secret)
     return field(default=default, metadata={"option": option})
 

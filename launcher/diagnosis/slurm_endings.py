@@ -41,8 +41,8 @@ _ENDINGS = (
 
 def find_ending(printed: str, state: str = "") -> SlurmEnding | None:
     for ending in _ENDINGS:
-        if any(text in printed for text in ending.printed) or (
-            state and ending.state and re.search(ending.state, state)
-        ):
+        if any(text in printed for text in ending.printed):
+            return ending
+        if state and ending.state and re.search(ending.state, state):
             return ending
     return None
