@@ -87,6 +87,7 @@ def test_another_job_is_not_touched(here):
     other.ends()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["train.py"], ["--no-python", "bash", "-c", "python train.py; true"]])
 def test_ranks_get_their_grace(here, command):
     here.script(CHECKPOINTS.replace('wait_for("saved")', "time.sleep(6)"))
@@ -195,6 +196,7 @@ def peak_memory(pid):
     return int(proc(pid, "status").partition("VmHWM:")[2].split()[0]) << 10
 
 
+@pytest.mark.slow
 def test_a_blocked_reader_costs_no_job_no_line_and_no_memory(here):
     here.script("if RANK: print('x' * 99, end='\\n' + ('x' * 99 + '\\n') * 1_499_999)\ntouch('held')\n" + OUTLAST)
     job = here.start(
@@ -281,6 +283,7 @@ def test_those_that_clear_dev_shm_get_to_do_so(hosts, sharing, ending):
     assert lab.sh("node1", "ls /dev/shm") == ""
 
 
+@pytest.mark.slow
 def test_one_that_only_looks_as_if_it_cleared_dev_shm_is_ended_too(here):
     here.script("subprocess.Popen(['./torch_shm_manager', '999'])")
     (here / "torch_shm_manager").symlink_to("/bin/sleep")

@@ -72,6 +72,7 @@ def test_a_rank_that_holds_the_gil(here, without_py_spy, py_spy):
     assert "poll gave 1" in job.ends().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [False, True])
 def test_only_a_rank_that_is_about_to_die_is_signalled_for_its_stack(without_py_spy, saves):
     handler = "    signal.signal(15, lambda *_: None)" * saves

@@ -8,6 +8,7 @@ SAVES = "    signal.signal(15, lambda *_: (time.sleep(3), touch(f'saved{RANK}'),
 THEN_FAILS = "    print('on'); RANK or sys.exit(3); wait_for('never')"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "function"),
     [
@@ -37,6 +38,7 @@ def test_wherever_it_is_raised(here, file, function):
     here.assert_clean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "function"), [("control/stages/stopping.py", "end_all"), ("node/processes/supervisor.py", "stop")]
 )

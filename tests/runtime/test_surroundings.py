@@ -29,6 +29,7 @@ def test_output_that_takes_longer_than_both_timeouts(hosts):
     assert len(job.raw) == 4_000_000
 
 
+@pytest.mark.slow
 def test_the_hang_clock_waits_for_the_preloaded_imports(here):
     here.write("heavy.py", "import time; time.sleep(5)")
     job = here.launch(
