@@ -16,7 +16,9 @@ REMOTE_SCRIPT = (
     'IFS= read -r a; IFS= read -r b; IFS= read -r l; [ -z "$l" ] || export LD_LIBRARY_PATH="$l"; '
     'for p in "$a" "$b" python3 python; do command -v "$p" >/dev/null && [ -x "$(command -v "$p")" ] '
     '&& exec "$p" -I -S '
-    '-c "import sys; i = sys.stdin.buffer; exec(i.read(int(i.readline())))"; done; '
+    # The alarm ends it if the network goes while the program is on its way.
+    '-c "import signal, sys; signal.alarm(600); i = sys.stdin.buffer; p = i.read(int(i.readline())); '
+    'signal.alarm(0); exec(p)"; done; '
     f'echo "{NO_PYTHON}" >&2; exit 127'
 )
 

@@ -16,6 +16,7 @@ from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..node.wire import to_agent
 from ..node.wire.channel import Channel
+from ..node.wire.frames import NO_SPEC
 from ..node.wire.loop import Loop
 from . import bundle, ssh
 from .connector import PARTING, Arrival, Connector, LinkProcess
@@ -94,7 +95,7 @@ class Direct(Connector):
             transport = LinkProcess(self._loop, argv, {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}, self._ssh)
         link = _Link(self._loop, index, transport, local, tries)
         if self._bundle and not local:
-            link.channel.write(*self._bundle.preamble(settings))
+            link.channel.write(*self._bundle.preamble({**settings, "LAUNCH_PATIENCE": str(self._job.node_timeout)}))
         return link
 
     def sweep(self, index: int, agent_id: str, swept: Callable[[], object]) -> None:
@@ -137,7 +138,9 @@ class Direct(Connector):
             return
         said = link.transport.said
         self.drop(link.index)
-        if not link.channel.awaiting_marker:
+        if NO_SPEC in said and link.tries < _TRIES:  # we were suspended during its login
+            self.open(link.index, link.tries + 1)
+        elif not link.channel.awaiting_marker:
             self.on_failure(link.index, Problem(kinds.HOST_LOST, error or ssh.last_words(said) or "its link closed"))
         elif ssh.was_dropped(said) and link.tries < _TRIES:
             pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 from harness import EXAMPLES, REPORT, ROOT, pids, proc
 from samples import AWKWARD, IDLE, PREPARE_EXAMPLE, SHOW_ENV, UNRULY, trained_weights
+
+from launcher.links import bundle
 
 each_transport = pytest.mark.parametrize("transport", ["ssh", "fabric"])
 
@@ -170,3 +173,25 @@ def test_installed_outside_the_checkout(hosts, source):
         argv = ("--report", REPORT, "--hosts", "node[1-2]:2", "--prepare", "train.py", "--prepare-dir", "d", *options)
         job = lab.spawn(lab / "with/bin/launch", *argv, "--prepare-force", "train.py").ends()
         assert job.said() == {rank: [installed] for rank in range(4)}
+
+
+def test_an_agent_that_gets_no_spec_leaves_and_is_started_again(hosts):
+    lab = hosts(1)
+    # The first login's output arrives only once its agent has ended, as at a launcher that was suspended.
+    wrapper = """
+        #!/bin/sh
+        [ -e held ] && exec /usr/bin/ssh "$@"
+        /usr/bin/ssh "$@" >held; cat held
+    """
+    lab.write("bin/ssh", wrapper, executable=True)
+    env = {"PATH": f"{lab / 'bin'}:{lab.env['PATH']}"}
+    job = lab.launch("--hosts", "node1:1", "--node-timeout", 5, lab.script(SHOW_ENV), env=env)
+    assert (b"launch-agent" in (lab / "held").read_bytes(), "LAUNCH_PATIENCE" in job.said()[0]) == (True, False)
+    lab.assert_clean()
+
+
+def test_a_login_whose_program_never_arrives_ends_by_itself(here):
+    login = here.spawn("sh", "-c", bundle.REMOTE_SCRIPT.replace("alarm(600)", "alarm(1)"), stdin=subprocess.PIPE)
+    login.popen.stdin.write(f"{sys.executable}\n\n\n99\nhalf".encode())
+    login.popen.stdin.flush()
+    assert login.wait() == -signal.SIGALRM

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -26,7 +27,6 @@ from .starter import Starter
 if TYPE_CHECKING:
     from ..prepare.preparer import Preparer
 
-_FOR_THE_SPEC = 600.0  # the controller may be importing from a slow disk
 _FOR_THE_CHECKS = 120.0  # they take milliseconds on a healthy host
 
 
@@ -62,8 +62,8 @@ class Agent:
         self._lease = 0.0  # until when its processes may live, unless it is paused
         self._signalled_at: dict[int, float] = {}
         self._paused = False
-        # A spare node of an allocation hears nothing until it is needed.
-        self._patience = float("inf") if "LAUNCH_DIAL" in os.environ else _FOR_THE_SPEC
+        # Before the spec, only SSH needs a limit: a local link closes with its launcher, and Slurm ends its steps.
+        self._patience = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
         self._leaving = self._faulty = False
         loop.on_error = self._on_own_error
         channel.on_frame = self._on_frame
@@ -82,7 +82,10 @@ class Agent:
         if self._supervisor.children:
             forensics.gauges.sample()
         silent = self._loop.now - self._channel.heard > self._patience
-        if not self._paused and (silent or (self._supervisor.children and self._loop.now > self._lease)):
+        if silent and not self._spec and not self._leaving:
+            print(frames.NO_SPEC, file=sys.stderr, flush=True)
+            self._leave("")
+        elif not self._paused and (silent or (self._supervisor.children and self._loop.now > self._lease)):
             self._leave("it lost touch with the launcher")
 
     def _on_own_error(self, error: Exception) -> None:
