@@ -6,7 +6,7 @@ import re
 
 HIDE, _SHOW = b"\x1b[?25l", b"\x1b[?25h"
 _MOST_ROWS, _LONGEST_ROW = 60, 1 << 16
-_CONTROLS = re.compile(rb"(\r|\n|\x1b\[\d{0,4}[ABEFJK]|\x1b\[[01]?G|\x1b\[H|\x1b\[\?25[lh]|\x1b\[\?1049[lh])")
+_CONTROLS = rb"(\r|\n|\x1b\[\d{0,4}[ABEFJK]|\x1b\[[01]?G|\x1b\[H|\x1b\[\?25[lh]|\x1b\[\?1049[lh])"
 
 
 class Canvas:
@@ -22,7 +22,7 @@ class Canvas:
 
     def feed(self, data: bytes) -> bytes:
         """Return the lines that are now final. `data` does not end within a sequence."""
-        final, pieces = [], _CONTROLS.split(data)
+        final, pieces = [], re.split(_CONTROLS, data)
         for place, piece in enumerate(pieces):
             if place % 2 and piece != b"\n":
                 self._obey(piece)

@@ -28,8 +28,8 @@ from .terminals import Keyboard, for_ranks
 BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
 _UNFINISHED = 128 << 20  # bytes in lines that have no end yet, over all ranks
 _HELPERS = {PREPARE: "prepare", PRELOAD: "preload", SETUP: "setup"}
-_PROMPT = re.compile(rb"(\(+Pdb\+*\)+|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z")
-_OFF_THE_LINE = re.compile(rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])")  # these would reach other ranks' lines
+_PROMPT = rb"(\(+Pdb\+*\)+|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z"
+_OFF_THE_LINE = rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])"  # these would reach other ranks' lines
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 
 
@@ -227,7 +227,7 @@ class Console:
             if self.live:
                 self._redraw()
         if source.is_a_terminal and b"\x1b" in block:
-            block = _OFF_THE_LINE.sub(b"", block)
+            block = re.sub(_OFF_THE_LINE, b"", block)
         exact = block
         if not block.endswith(b"\n"):
             block += b"\n"
@@ -276,7 +276,7 @@ class Console:
         if self._streams[source.kind].terminal:
             text = re.sub(rb"\r(?!\n)", lambda _: b"\r" + prefix, text)
         self._streams[source.kind].write(text)
-        self.has_prompted |= bool(_PROMPT.search(data[-64:]))
+        self.has_prompted |= bool(re.search(_PROMPT, data[-64:]))
         self._mid_line = not data.endswith(b"\n")
 
     def typed(self) -> None:

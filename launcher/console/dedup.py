@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 QUIET, LONGEST_WAIT, _MOST_BYTES = 2.0, 10.0, 8 << 20
 # What torch puts in front of the same message on each rank: its rank, the time and its pid.
-_OWN = re.compile(rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]? )?")
+_OWN = rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]? )?"
 
 
 class _Held:
@@ -22,6 +22,7 @@ class _Held:
 class Dedup:
     def __init__(self) -> None:
         self.everyone = 1
+        self._own = re.compile(_OWN)
         self._order: deque[_Held] = deque()
         # For each text: its held copies, how many have left, and how many each rank has printed.
         self._open: dict[bytes, tuple[deque[_Held], list[int], dict[int, int]]] = {}
@@ -33,7 +34,7 @@ class Dedup:
 
     def add(self, rank: int, prefix: bytes, block: bytes, now: float) -> None:
         for line in block[:-1].split(b"\n"):
-            key = _OWN.sub(b"", line, 1)
+            key = self._own.sub(b"", line, 1)
             copies, gone, printed = self._open.setdefault(key, (deque(), [0], {}))
             turn = max(printed.get(rank, 0), gone[0])
             printed[rank] = turn + 1

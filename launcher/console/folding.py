@@ -16,7 +16,7 @@ _QUIET, _LONGEST_WAIT = 0.15, 2.0  # a traceback comes in one burst
 _GATHER = 1.0  # for the other ranks that one note can stand for
 _MOST_BYTES, _MOST_REMEMBERED = 256 << 10, 64
 _SIGNS = (b"Traceback (most", b"Fatal Python error", b"terminate called", b"ProcessGroupNCCL.cpp")
-_START = re.compile(rb"Traceback \(most recent|Fatal Python error|terminate called|\[[EF][\d :.]*ProcessGroupNCCL\.cpp")
+_START = rb"Traceback \(most recent|Fatal Python error|terminate called|\[[EF][\d :.]*ProcessGroupNCCL\.cpp"
 
 Show = Callable[[bytes], object]
 
@@ -51,7 +51,7 @@ class Folder:
             self._judge(rank, now)  # so that a rank's stdout and stderr stay in order
             burst = None
         if not burst:
-            start = any(sign in lines for sign in _SIGNS) and _START.search(lines)
+            start = any(sign in lines for sign in _SIGNS) and re.search(_START, lines)
             cut = lines.rfind(b"\n", 0, start.start()) + 1 if start else len(lines)
             if cut:
                 show(lines[:cut])

@@ -8,13 +8,13 @@ from .canvas import HIDE, Canvas
 
 LONGEST_LINE = 16 << 20
 _UP = b"\x1b[A"
-_PIECES = re.compile(rb"(\r?\n|\r(?!\Z)|\x1b\[A)")
-_TQDM = re.compile(rb"\[\d+:\d\d[:<,][^\0-\x1a]*\] *\Z")  # the times and the rate that end its bar
-_HALF_A_SEQUENCE = re.compile(rb"\x1b(\[[0-9?]{0,4})?\Z")
+_PIECES = rb"(\r?\n|\r(?!\Z)|\x1b\[A)"
+_TQDM = rb"\[\d+:\d\d[:<,][^\0-\x1a]*\] *\Z"  # the times and the rate that end its bar
+_HALF_A_SEQUENCE = rb"\x1b(\[[0-9?]{0,4})?\Z"
 
 
 def _is_bar(frame: bytes | bytearray) -> bool:
-    return len(frame) < 4096 and bool(_TQDM.search(frame))
+    return len(frame) < 4096 and bool(re.search(_TQDM, frame))
 
 
 class Lines:
@@ -51,7 +51,7 @@ class Lines:
         if not (self._canvas or self._held or (self.is_a_terminal and b"\x1b" in data)):
             return self._feed_lines(data)
         data, self._held = self._held + data, b""
-        if half := _HALF_A_SEQUENCE.search(data[-6:]):
+        if half := re.search(_HALF_A_SEQUENCE, data[-6:]):
             data, self._held = data[: -len(half[0])], half[0]
         done = []
         while data:
@@ -109,7 +109,7 @@ class Lines:
         if self.partial.endswith(b"\r", self._frame_start):  # only the next byte tells a redraw from half of CRLF
             del self.partial[-1:]
             data = b"\r" + data
-        for place, piece in enumerate(_PIECES.split(data)):
+        for place, piece in enumerate(re.split(_PIECES, data)):
             if place % 2 == 0:
                 self.partial += piece
             elif piece == b"\r":

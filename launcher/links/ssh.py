@@ -16,7 +16,7 @@ from .bundle import NO_PYTHON, REMOTE_SCRIPT
 CONNECT_TIMEOUT = 15.0
 REMOTE_COMMAND = f"exec sh -c '{REMOTE_SCRIPT}'"
 
-_CHATTER = re.compile(r"Authenticated (to|using) |Transferred: sent |Bytes per second: ")
+_CHATTER = r"Authenticated (to|using) |Transferred: sent |Bytes per second: "
 # The wordings are OpenSSH's and paramiko's.
 _COMPLAINTS = (
     (r"could not resolve hostname|name or service not known|temporary failure in name resolution|no address associated",
@@ -106,7 +106,8 @@ def last_words(said: str) -> str:
 def explain(said: str, printed: str, python: str) -> Problem:
     if own := re.search(r"^launch-agent: (cannot .*|.* LAUNCH_NODE_DIR .*)", said, re.M):
         return Problem(kinds.CHECK_FAILED, own[1].strip())
-    lines = [line.strip() for line in f"{printed}\n{said}".splitlines() if line.strip() and not _CHATTER.match(line)]
+    heard = f"{printed}\n{said}".splitlines()
+    lines = [line.strip() for line in heard if line.strip() and not re.match(_CHATTER, line)]
     last = lines[-1][:200] if lines else "it said nothing"
     for pattern, cause, fix in _COMPLAINTS:
         if re.search(pattern, said.lower()):

@@ -10,20 +10,19 @@ from ..system.digests import file_digest
 
 _LARGEST = 1 << 20
 _MOST_FILES = 400
-_CODE_OR_SETTINGS = re.compile(r".*(\.(py|sh|ya?ml|toml|gin|cfg|ini)|conf[^/]*\.json)")  # others may be its output
 
 
 def files_of(mode: str, target: str, args: list[str], python: str, env: dict[str, str]) -> list[str]:
     """Finding a script's imports takes an interpreter's start, so that is done only where it may have some."""
     named = [word.rpartition("=")[2] for word in args]
     if mode == "script" and not _imports_a_neighbour(target):
-        found = [target, *filter(_CODE_OR_SETTINGS.fullmatch, named)]
+        found = [target, *filter(_is_named_as_code, named)]
     elif mode != "function":
         from .sources import Sources
 
         start = {"script": ["python"], "module": ["python", "-m"]}.get(mode, [])
         sources = Sources([*start, target, *args], python, env)
-        found = [*sources.programs, *sources.imported, *filter(_CODE_OR_SETTINGS.fullmatch, sources.named)]
+        found = [*sources.programs, *sources.imported, *filter(_is_named_as_code, sources.named)]
     else:
         found = []
     short = (path[len(os.getcwd()) + 1 :] if path.startswith(os.getcwd() + "/") else path for path in found)
@@ -31,7 +30,7 @@ def files_of(mode: str, target: str, args: list[str], python: str, env: dict[str
 
 
 def is_code(path: str) -> bool:
-    return bool(_CODE_OR_SETTINGS.fullmatch(path)) and _is_small(path)
+    return _is_named_as_code(path) and _is_small(path)
 
 
 def digests(paths: list[str]) -> dict[str, str]:
@@ -72,6 +71,11 @@ def what_is_lacking(names: list[str], paths: list[str], env: dict[str, str]) -> 
         return ""
     reads = ", ".join(f"{path} reads {name}" for name, path in readers.items())
     return f"{reads}, which your shell has and this host lacks. Add {' '.join(f'--env {name}' for name in readers)}"
+
+
+def _is_named_as_code(path: str) -> bool:
+    """Or as settings. Any other file may be the job's output."""
+    return bool(re.fullmatch(r".*(\.(py|sh|ya?ml|toml|gin|cfg|ini)|conf[^/]*\.json)", path))
 
 
 def _is_small(path: str) -> bool:

@@ -32,8 +32,9 @@ class Dump:
 
         faulthandler can itself crash on the frames of a thread that runs on. It then writes a heading, and no stack.
         """
-        first = re.match(r"Fatal Python error: (Aborted|Bus|Illegal|Floating)", self._earlier)
-        if returncode != -signal.SIGSEGV or not first or "(most recent call first)" in self.text:
+        if returncode != -signal.SIGSEGV or "(most recent call first)" in self.text:
+            return returncode
+        if not (first := re.match(r"Fatal Python error: (Aborted|Bus|Illegal|Floating)", self._earlier)):
             return returncode
         self.text = self._earlier
         return -_SIGNALS[first[1]]

@@ -11,7 +11,7 @@ import termios
 from ..wire.spec import Terminal
 
 _REDRAW, _UP = b"\r\x1b[2K", b"\x1b[1A"
-_MOVES_BY_ITSELF = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\d+(:\d\d)+|[^0-9A-Za-z]")  # colours, clocks and spinners
+_MOVES_BY_ITSELF = rb"\x1b\[[0-9;?]*[A-Za-z]|\d+(:\d\d)+|[^0-9A-Za-z]"  # colours, clocks and spinners
 
 
 def open_pair(size: Terminal) -> tuple[int, int]:
@@ -47,5 +47,5 @@ class Redraws:
     def has_news(self, data: bytes) -> bool:
         if not data.startswith(_REDRAW):
             return True
-        before, self._frame = self._frame, _MOVES_BY_ITSELF.sub(b"", data.rpartition(_REDRAW)[2])
+        before, self._frame = self._frame, re.sub(_MOVES_BY_ITSELF, b"", data.rpartition(_REDRAW)[2])
         return self._frame != before or data.count(b"\n") > data.count(_UP)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 _LONGEST = 4096  # of a line. The pattern is the user's, and runs on a loop that owes heartbeats
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_BREAKS = re.compile(rb"[\r\n]")
+_COLOURS = r"\x1b\[[0-9;?]*[A-Za-z]"
+_BREAKS = rb"[\r\n]"
 
 
 class LineSplitter:
@@ -17,7 +17,7 @@ class LineSplitter:
         self._in_a_bar = self._is_fresh = False
 
     def feed(self, data: bytes) -> list[str]:
-        *lines, rest = _BREAKS.split(self._rest + data)
+        *lines, rest = re.split(_BREAKS, self._rest + data)
         if lines:
             self._in_a_bar = data.rfind(b"\r") > data.rfind(b"\n")
             lines[0], self._settled = b"" if lines[0] == self._settled else lines[0], b""
@@ -34,4 +34,4 @@ class LineSplitter:
 
 
 def _as_text(lines: list[bytes]) -> list[str]:
-    return [_COLOURS.sub("", line[:_LONGEST].decode(errors="replace")) for line in lines if line]
+    return [re.sub(_COLOURS, "", line[:_LONGEST].decode(errors="replace")) for line in lines if line]
