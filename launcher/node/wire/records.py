@@ -23,13 +23,13 @@ else:
 T = TypeVar("T")
 Word = NewType("Word", str)  # an id or an address that is safe in a path and in a variable
 _UNIONS = (Union, getattr(types, "UnionType", Union))
-_FIELDS: dict[type, dict[str, Any]] = {}
+_DECLARED: dict[type, dict[str, Any]] = {}
 
 
 @dataclass_transform()
 class Record:
     def __init__(self, *in_order: object, **by_name: object) -> None:
-        fields = _fields(type(self))
+        fields = _declared(type(self))
         given = dict(zip(fields, in_order), **by_name)
         for name in fields:
             if name not in given and not hasattr(self, name):
@@ -79,10 +79,19 @@ def load(kind: type[T], value: object) -> T:
     return kind(**found)
 
 
+def _declared(kind: type) -> dict[str, Any]:
+    """Return each field's annotation as it was written."""
+    if kind not in _DECLARED:
+        inherited = (getattr(base, "__annotations__", {}) for base in reversed(kind.__mro__))
+        _DECLARED[kind] = {name: annotation for each in inherited for name, annotation in each.items()}
+    return _DECLARED[kind]
+
+
 def _fields(kind: type) -> dict[str, Any]:
-    if kind not in _FIELDS:
-        _FIELDS[kind] = get_type_hints(kind)
-    return _FIELDS[kind]
+    """Evaluating takes time, and only annotations that are text need it."""
+    if str in map(type, _declared(kind).values()):
+        _DECLARED[kind] = get_type_hints(kind)
+    return _DECLARED[kind]
 
 
 def _checked(annotation: Any, value: object) -> object:
