@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ..errors import LaunchError
+from ..node.wire.records import Record
 from . import parsers
 from .variables import in_a_rank, in_kubernetes, parsed
 
 
-class Pod(NamedTuple):
+class Pod(Record):
     nnodes: tuple[int, int]
     node_rank: int | None  # an elastic job's pods have no numbers
     address: str | None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import re
 import subprocess
-from typing import NamedTuple
 
+from ..node.wire.records import Record
 from ..text import ranges
 
 
-class Grant(NamedTuple):
+class Grant(Record):
     """A job's GPUs, by node. Where they were asked for `by_task` or for the whole job, a step shares them out too."""
 
     gpus: dict[str, int]

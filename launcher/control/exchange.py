@@ -15,6 +15,7 @@ from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..events import Event, Notice
 from ..node.wire import from_agent, to_agent
+from ..node.wire.records import Record
 from ..results import Verdict
 from ..text.words import signal_name
 from .roster import Node, Roster
@@ -23,26 +24,26 @@ T = TypeVar("T")
 Step = Generator[None, None, T]
 
 
-class Connect(NamedTuple):
+class Connect(Record):
     node: int
 
 
-class Send(NamedTuple):
+class Send(Record):
     node: int
     message: to_agent.Order
 
 
-class Dismiss(NamedTuple):
+class Dismiss(Record):
     node: int
 
 
-class Sweep(NamedTuple):
+class Sweep(Record):
     """Go back to a lost host, to see that nothing is left there."""
 
     node: int
 
 
-class Emit(NamedTuple):
+class Emit(Record):
     event: Event
 
 

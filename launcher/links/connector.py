@@ -10,17 +10,17 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from ..diagnosis.hosts import Problem
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
+from ..node.wire.records import Record
 from .spawning import spawn
 
 PARTING = 6.0  # how long an agent may take to clean up and close its link
 
 
-class Arrival(NamedTuple):
+class Arrival(Record):
     """`missing` is as in `Briefing.send`. A `briefed` agent has its spec already: ours, if it is `trusted`."""
 
     node: int

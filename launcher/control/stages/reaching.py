@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from ...node.wire import from_agent, to_agent
-from ...node.wire.records import Word
+from ...node.wire.records import Record, Word
 from ..exchange import Exchange, Step
 from ..roster import Node
 
 
-class Gap(NamedTuple):
+class Gap(Record):
     caller: Node
     called: Node
     error: str

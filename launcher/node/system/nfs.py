@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-from typing import NamedTuple
 
+from ..wire.records import Record
 from .procs import libc, read_text
 
 _AT_FDCWD, _NO_FOLLOW, _FORCE_SYNC, _BASIC_STATS = -100, 0x100, 0x2000, 0x7FF
 CAN_REVALIDATE = hasattr(libc, "statx")  # from glibc 2.28 on
 
 
-class Mount(NamedTuple):
+class Mount(Record):
     caches_for: float  # the longest that it trusts what it knows of a file or folder
     is_stateless: bool  # before version 4: a dead client's locks stay, and an open file can be deleted
 
