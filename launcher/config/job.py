@@ -48,13 +48,13 @@ HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preproce
 WATCHING, RUNS = "Watching", "Runs"
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Job:
     """Each field from `hosts` on is an option: a flag, and a keyword of the library."""
 
     target: str | Callable[..., object] | None = None  # None: only check the hosts, or prepare them
     args: tuple[Any, ...] = ()
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: Dialect = field(default=Dialect())
     settings: tuple[Setting, ...] = ()
     command: str = ""  # as the run's record keeps it
     each_host: bool = False  # `launch exec`
@@ -172,6 +172,10 @@ class Job:
         None, RUNS, "SHELL", v.text, "Run after a failed attempt, a stall and the end, with the report on stdin.")
     # fmt: on
 
+    def __init__(self, **values: object) -> None:
+        """One that names each field takes milliseconds to compile. The class holds the defaults."""
+        vars(self).update(values)
+
     @property
     def mode(self) -> Mode:
         if callable(self.target):
@@ -272,7 +276,10 @@ def build(
     )
     is_chosen = any(map(given.get, ("python", "setup", "no_python"))) or callable(target or given.get("prepare"))
     active = None if is_chosen else interpreter.active_elsewhere(os.environ)
-    job = Job(target, tuple(args), dialect, tuple(settings), command, active_python=active, origins=sources, **given)
+    job = Job(
+        target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
+        active_python=active, origins=sources, **given,
+    )  # fmt: skip
     _refuse_contradictions(job, given)
     return job
 
