@@ -24,6 +24,7 @@ def test_starting_a_job_loads_nothing_slow(here):
         "cloudpickle",
         "asyncio",
         "charset_normalizer",
+        "ctypes",
     }
 
 

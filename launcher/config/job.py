@@ -190,9 +190,8 @@ class Job:
     def trains(self) -> bool:
         return self.target is not None and not self.prepare_only
 
-    @property
-    def forwarded(self) -> dict[str, str]:
-        picked = variables.forwarded(os.environ, self.dialect.forwards_all)
+    def forwarded(self, environ: Mapping[str, str]) -> dict[str, str]:
+        picked = variables.forwarded(environ, self.dialect.forwards_all)
         return {name: value for name, value in picked.items() if name not in self.dialect.not_forwarded}
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -11,13 +12,13 @@ from ..config.hosts.hostfile import Host
 from ..config.job import Job, working_folder
 from ..config.plan import Plan
 from ..console import terminals
-from ..node.checks.environment import RANK_VARIABLES
+from ..node.checks.own_variables import is_set_by_launch
 from ..node.wire.channel import Channel
 from ..node.wire.frames import PAYLOAD, PREPARE
 from ..node.wire.spec import PrepareSpec, Setting, Spec, Terminal
 
 _PIECE = 1 << 20
-_OF_A_HOST = re.compile(r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES")  # no warning should suggest passing these on
+_OF_A_HOST = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"  # no warning should suggest passing these on
 
 
 def beat_period(job: Job) -> float:
@@ -34,13 +35,7 @@ class Briefing:
     def __init__(self, job: Job, plan: Plan, terminal: Terminal) -> None:
         self._job, self._plan = job, plan
         self._terminal = terminal
-        self._forwarded = job.forwarded
-        if terminal.stdout or terminal.stderr:
-            self._forwarded.update({name: os.environ[name] for name in terminals.VARIABLES if name in os.environ})
-        left_out = (name for name in os.environ if name not in self._forwarded and variables.is_portable(name))
-        self._not_forwarded = [
-            name for name in left_out if not (RANK_VARIABLES.fullmatch(name) or _OF_A_HOST.fullmatch(name))
-        ]
+        self._environ = dict(os.environ)  # a caller of the library may go on to change it
         self._needs_cwd = not job.each_host or job.cwd != working_folder()
         self._payloads: dict[int, bytes] = {}
         words = job.prepare
@@ -64,6 +59,17 @@ class Briefing:
         for rank, payload in self._payloads.items():
             for start in range(0, len(payload), _PIECE):
                 channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _PIECE])
+
+    @functools.cached_property
+    def _forwarded(self) -> dict[str, str]:
+        names = terminals.VARIABLES if self._terminal.stdout or self._terminal.stderr else ()
+        of_the_terminal = {name: self._environ[name] for name in names if name in self._environ}
+        return self._job.forwarded(self._environ) | of_the_terminal
+
+    @functools.cached_property
+    def _not_forwarded(self) -> list[str]:
+        left_out = (name for name in self._environ if name not in self._forwarded and variables.is_portable(name))
+        return [name for name in left_out if not (is_set_by_launch(name) or re.fullmatch(_OF_A_HOST, name))]
 
     def _settings(self, host: Host) -> list[Setting]:
         if not self._job.dialect.by_pdsh:

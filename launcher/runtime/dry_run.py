@@ -113,7 +113,7 @@ def _details(job: Job, plan: Plan) -> Iterator[str]:
     yield from (f"{label:<11} {text}" for label, text in details.items() if text)
     names = {"sets": {*(setting.name for setting in job.settings), *job.dialect.rank_env}}
     if by_ssh:
-        names["forwards"] = set(job.forwarded)
+        names["forwards"] = set(job.forwarded(os.environ))
         names["leaves out"] = os.environ.keys() - names["forwards"] - names["sets"]
     for label, listed in names.items():
         for number, line in enumerate(textwrap.wrap(" ".join(sorted(listed)), 100)):

@@ -17,7 +17,7 @@ from ..config.job import OPTIONS, FlagValues, Job, flag, working_folder
 from ..config.recording import QUEUED_RUN, record_of
 from ..config.variables import VALUE_PREFIX
 from ..errors import LaunchError
-from ..node.checks.environment import RANK_VARIABLES
+from ..node.checks.own_variables import is_set_by_launch
 from ..node.errands.run_files import RECORD, run_path
 from ..runs import record as records
 from ..runs import store
@@ -38,9 +38,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
         raise LaunchError("a batch job is detached anyway. Drop --detach.")
     # Submitted from inside another job, ours must not inherit that one's shape.
     inherited = r"SLURM(?!_CONF\b|_CLUSTERS\b)D?_.*|SRUN_.*" if "SLURM_JOB_ID" in os.environ else ""
-    env = {
-        n: value for n, value in os.environ.items() if not (re.fullmatch(inherited, n) or RANK_VARIABLES.fullmatch(n))
-    }
+    env = {n: value for n, value in os.environ.items() if not (re.fullmatch(inherited, n) or is_set_by_launch(n))}
     options = {name: value for name, value in options.items() if name not in ("dry_run", "hosts")}
     if "nodes" in given and (nnodes := request.node_range(job, given)):
         job, options["nnodes"] = dataclasses.replace(job, nnodes=nnodes), "{}:{}".format(*nnodes)

@@ -12,12 +12,8 @@ from ..system import strays
 from ..system.private_dir import NodeError, anonymous_file
 from ..system.programs import capture, which
 from ..wire.spec import Setting, Spec
+from .own_variables import is_set_by_launch
 
-RANK_VARIABLES = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"
-    r"|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
-    r"|OMPI_COMM_WORLD_LOCAL_RANK|LAUNCH_(TOKEN|DIAL|RUN_ID|QUEUED_(RUN|CODE)|PREPARE_DIR|VALUE_\w+)"
-)
 _LIMITS = (resource.RLIMIT_NOFILE, 1), (resource.RLIMIT_MEMLOCK, 1024), (resource.RLIMIT_STACK, 1024)
 # A login shell resets PATH, so the forwarded values are put back after its profile. All arrives on stdin, as data.
 _SETUP = """
@@ -56,7 +52,7 @@ def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> tuple[d
     for setting in spec.env:
         env[setting.name] = _expanded(setting, env) if setting.expand else setting.value
     env[strays.VARIABLE] = agent_id
-    return {name: value for name, value in env.items() if not RANK_VARIABLES.fullmatch(name)}, python
+    return {name: value for name, value in env.items() if not is_set_by_launch(name)}, python
 
 
 def _for_another_machine(forward: dict[str, str], own: dict[str, str]) -> dict[str, str]:

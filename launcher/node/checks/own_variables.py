@@ -1,0 +1,13 @@
+"""The variables that launch gives its processes, which a job must not inherit from the one that started it."""
+
+import re
+
+_NAMES = (
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"
+    r"|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
+    r"|OMPI_COMM_WORLD_LOCAL_RANK|LAUNCH_(TOKEN|DIAL|RUN_ID|QUEUED_(RUN|CODE)|PREPARE_DIR|VALUE_\w+)"
+)
+
+
+def is_set_by_launch(name: str) -> bool:
+    return bool(re.fullmatch(_NAMES, name))
