@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # a local agent starts before `typing` is loaded
 if TYPE_CHECKING:
     from .results import Result, Verdict
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _socket  # `socket` takes longer to import than an agent should wait
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -23,8 +23,8 @@ def spawn(
     if _early and argv == LOCAL_COMMAND and env == os.environ:
         return _early.pop()
     _discard_the_early_one()
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    ours, theirs = _socket.socketpair()
+    with contextlib.closing(ours), contextlib.closing(theirs):
         # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
         process = subprocess.Popen(
             argv, executable=program, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE, env=env,
