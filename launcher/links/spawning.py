@@ -14,6 +14,7 @@ from ..node.location import ENTRY
 
 LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
 Spawned = tuple["subprocess.Popen[bytes]", int]  # with our end of its stdin and stdout
+_IN_FLIGHT = 1 << 20  # with the usual room for one frame, agent and controller would take turns
 _early: list[Spawned] = []
 
 
@@ -25,6 +26,7 @@ def spawn(
     _discard_the_early_one()
     ours, theirs = _socket.socketpair()
     with contextlib.closing(ours), contextlib.closing(theirs):
+        theirs.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, _IN_FLIGHT)
         # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
         process = subprocess.Popen(
             argv, executable=program, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE, env=env,

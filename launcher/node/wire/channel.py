@@ -100,7 +100,7 @@ class Channel:
 
     def _read(self) -> None:
         try:
-            data = os.read(self._read_fd, 1 << 18)
+            data = os.read(self._read_fd, 1 << 20)
         except BlockingIOError:
             return
         except OSError:
