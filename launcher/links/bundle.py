@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
 
@@ -34,7 +35,8 @@ class Bundle:
 
             files.update(read_code(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
         digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
-        self._program = files["node/system/private_dir.py"] + f"\nboot({digest!r}, {files!r}, ".encode()
+        self._files = marshal.dumps(files, 2)  # every Python reads this version, and far faster than a literal
+        self._program = files["node/system/private_dir.py"] + f"\nboot({digest!r}, {len(self._files)}, ".encode()
         # The ranks' interpreter may exist only after --setup, so the agent takes any.
         self._lines = (
             sys.executable,
@@ -43,9 +45,9 @@ class Bundle:
         )
 
     def preamble(self, settings: dict[str, str]) -> tuple[bytes, ...]:
-        """Return what REMOTE_SCRIPT reads: interpreters to try, a library path, then the program."""
+        """Return what REMOTE_SCRIPT reads: interpreters to try, a library path, the program, then its files."""
         if "LAUNCH_NODE_DIR" in os.environ:
             settings = {"LAUNCH_NODE_DIR": os.environ["LAUNCH_NODE_DIR"], **settings}
         end = f"{settings!a})\n".encode()
         head = "".join(line.replace("\n", "") + "\n" for line in self._lines) + f"{len(self._program) + len(end)}\n"
-        return os.fsencode(head), self._program, end
+        return os.fsencode(head), self._program, end, self._files

@@ -97,11 +97,16 @@ def _drop_damaged_bytecode(root: str) -> None:
             write_whole(path, b"")  # not unlinked: another agent may be doing the same
 
 
-def boot(digest: str, files: dict[str, bytes], settings: dict[str, str]) -> None:
-    """Cache the agent's code under its digest, then run it in this process."""
+def boot(digest: str, size: int, settings: dict[str, str]) -> None:
+    """Read the agent's code from stdin, cache it under its digest, then run it in this process."""
     import contextlib
     import fcntl
+    import marshal
+    import signal
 
+    signal.alarm(600)  # the network may go while it is on its way
+    files = marshal.loads(sys.stdin.buffer.read(size))
+    signal.alarm(0)
     os.environ.update(settings)
     try:
         root = node_dir("code", digest)
