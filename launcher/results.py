@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from .errors import LaunchError
 from .node.wire.records import load
@@ -101,24 +101,26 @@ class Result:
         return self.verdict is None
 
 
-class _Report(TypedDict):
-    version: int
-    run_id: str
-    ok: bool
-    exit_code: int
-    attempts: int
-    verdict: dict[str, object] | None  # the fields of a Verdict
-    history: list[dict[str, object]]
-    ranks: list[dict[str, object]]  # those of a RankResult
-    progress: dict[str, object] | None
-    command: str | None
-    cwd: str | None
-    name: str | None
-    commit: str | None
-    started: str | None
-    ended: str | None
-    log: str | None
-    host_changes: list[dict[str, object]]
+if TYPE_CHECKING:
+
+    class _Report(TypedDict):
+        version: int
+        run_id: str
+        ok: bool
+        exit_code: int
+        attempts: int
+        verdict: dict[str, object] | None  # the fields of a Verdict
+        history: list[dict[str, object]]
+        ranks: list[dict[str, object]]  # those of a RankResult
+        progress: dict[str, object] | None
+        command: str | None
+        cwd: str | None
+        name: str | None
+        commit: str | None
+        started: str | None
+        ended: str | None
+        log: str | None
+        host_changes: list[dict[str, object]]
 
 
 def to_report(result: Result) -> _Report:
