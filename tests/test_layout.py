@@ -25,6 +25,7 @@ def test_starting_a_job_loads_nothing_slow(here):
         "asyncio",
         "charset_normalizer",
         "ctypes",
+        "datetime",
     }
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import datetime
 import json
+import time
 
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, run_path
@@ -69,4 +69,4 @@ def read(run_id: str) -> RunRecord | None:
 
 
 def timestamp(moment: float) -> str:
-    return datetime.datetime.fromtimestamp(moment, datetime.timezone.utc).isoformat(timespec="milliseconds")
+    return time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(moment % 1 * 1000):03}+00:00", time.gmtime(moment))

@@ -119,3 +119,7 @@ def test_a_damaged_record_is_passed_over_and_a_newer_one_is_named(state):
     assert record.read("damaged") is None
     with pytest.raises(LaunchError, match="format 2, which is newer"):
         record.read("newer")
+
+
+def test_a_timestamp_is_iso_8601_in_utc():
+    assert record.timestamp(1798617456.0625) == "2026-12-30T07:57:36.062+00:00"
