@@ -17,6 +17,18 @@ _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
 
 
 def main() -> None:
+    sys.exit(_run())
+
+
+def program() -> None:
+    """The installed `launch`. All is written and closed by now, and taking the interpreter apart only takes time."""
+    status = _run()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()  # what came before an error
+    os._exit(status)
+
+
+def _run() -> int:
     gc.set_threshold(100_000)  # importing makes many objects and no garbage, and every job waits for it
     _secure_streams()
     try:
@@ -37,8 +49,7 @@ def main() -> None:
         _silence(1)
         status = 1
     _complain("")
-    gc.freeze()  # the process is ending: collecting garbage would only take time
-    sys.exit(status)
+    return status
 
 
 def _secure_streams() -> None:
