@@ -7,11 +7,11 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
-_ASSIGNMENT = re.compile(r"""((?:(?<![\w.=-])[A-Z_][A-Z0-9_]*|\bexport +\w+)=)(?:"[^"]*"?|'[^']*'?|[^\s;&|"'])+""")
+_ASSIGNMENT = r"""((?:(?<![\w.=-])[A-Z_][A-Z0-9_]*|\bexport +\w+)=)(?:"[^"]*"?|'[^']*'?|[^\s;&|"'])+"""
 
 
 def without_values(text: str) -> str:
-    return _ASSIGNMENT.sub(r"\1...", text)
+    return re.sub(_ASSIGNMENT, r"\1...", text) if "=" in text else text
 
 
 def words_for(flag: str, value: object) -> list[str]:

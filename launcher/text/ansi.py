@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # but tabs and newlines stay
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"  # but tabs and newlines stay
 
 
 def strip(text: str) -> str:
@@ -14,7 +14,7 @@ def strip(text: str) -> str:
 
 def printable(text: str) -> str:
     """Keep a rank's text from moving the cursor."""
-    return _CONTROL.sub("", strip(text))
+    return text if text.isprintable() else re.sub(_CONTROL, "", strip(text))
 
 
 def one_row(data: bytes) -> bytes:
