@@ -3,6 +3,7 @@
 The folder is imported under a private name, so that a user's own `launcher` module is never shadowed.
 """
 
+import gc
 import sys
 
 _PROGRAMS = {
@@ -17,4 +18,9 @@ if __name__ == "__main__":
     package = type(sys)("_launch_node")
     package.__path__ = [folder]
     sys.modules[package.__name__] = package
-    __import__("_launch_node." + _PROGRAMS[sys.argv.pop(1)], fromlist=["main"]).main()
+    collects = gc.isenabled()
+    gc.disable()  # importing makes no garbage
+    program = __import__("_launch_node." + _PROGRAMS[sys.argv.pop(1)], fromlist=["main"])
+    if collects:
+        gc.enable()
+    program.main()
