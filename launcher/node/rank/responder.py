@@ -18,12 +18,13 @@ from os import getpid, read, write  # a script may patch the module
 from . import descriptors, exceptions
 from .calls import PYTHON, native_call
 from .collector import CollectorPause
-from .watcher import Watcher
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Callable, TypeVar
+
+    from .watcher import Watcher  # the agent imports this module too, and needs none of that
 
     T = TypeVar("T")
 
@@ -37,12 +38,12 @@ HANDLING, CALLING = "Handling ", "  Calling "  # the lines that faulthandler wou
 _DEEPEST = 100
 
 
-def start(recheck: Callable[[], None]) -> None:
+def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) -> None:
     fd = descriptors.find("stacks")
     if fd is None:
         return
     faulthandler.register(STACK_SIGNAL, fd)
-    responder = _Responder(fd, recheck, watching=read(fd, 1) == WATCH)
+    responder = _Responder(fd, recheck, new_watcher(_thread.get_ident()) if read(fd, 1) == WATCH else None)
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # a new thread inherits it
     try:
         responder.start()
@@ -58,9 +59,9 @@ def start(recheck: Callable[[], None]) -> None:
 class _Responder:
     """Its threads take turns. They are two since no wait for both a socket and a time suits collector.py."""
 
-    def __init__(self, fd: int, recheck: Callable[[], None], watching: bool) -> None:
+    def __init__(self, fd: int, recheck: Callable[[], None], watcher: Watcher | None) -> None:
         self._fd, self._recheck, self._main = fd, recheck, _thread.get_ident()
-        self._watcher = Watcher(self._main) if watching else None
+        self._watcher = watcher
         self._no_collection = CollectorPause()
         self._listening = _held_lock()
         self._running: dict[int, _thread.LockType] = {}  # each thread holds its lock until it ends
@@ -137,7 +138,7 @@ class _Responder:
             self._no_collection.end()
             has_ended = wait_for_the_end(*for_a_pause)
             self._no_collection.begin()
-            self._send_sample(Watcher.sample if has_ended else Watcher.look)
+            self._send_sample(is_last=has_ended)
             if has_ended:
                 return
 
@@ -151,8 +152,8 @@ class _Responder:
             trace = self._ask_watcher(lambda watcher: watcher.trace(TRACE_AT_THE_END in requests))
             _send(MARK + TRACE + (trace or "").encode())
 
-    def _send_sample(self, take: Callable[[Watcher], object]) -> None:
-        if sample := self._ask_watcher(take):
+    def _send_sample(self, is_last: bool) -> None:
+        if sample := self._ask_watcher(lambda watcher: watcher.sample() if is_last else watcher.look()):
             _send(MARK + SAMPLE + exceptions.pack(sample).encode())
 
     def _ask_watcher(self, question: Callable[[Watcher], T]) -> T | None:

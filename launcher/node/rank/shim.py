@@ -14,6 +14,7 @@ from ..location import NODE_FOLDER
 from . import descriptors, exceptions, responder
 from .crashes import Crashes
 from .store import StoreKeeper
+from .watcher import Watcher
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
         from . import workers
 
         workers.invite()
-    responder.start(crashes.recheck)
+    responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()
     atexit.register(keeper.at_exit)
     if descriptors.find("stdin") is None and "PYTHONBREAKPOINT" not in os.environ:
