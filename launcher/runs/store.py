@@ -56,9 +56,7 @@ def write_report(path: str, result: Result) -> None:
 
 
 def store(run_id: str, result: Result) -> str:
-    """Keep a run's report, and drop the oldest runs."""
     write_private(run_id, REPORT, _encode(result))
-    prune()
     return report_path(run_id)
 
 
@@ -83,7 +81,7 @@ def finished() -> list[str]:
 
 
 def prune() -> None:
-    """A run that may still go on stays: its record can be the only way to reach it."""
+    """Drop the oldest runs. One that may still go on stays: its record can be the only way to reach it."""
     ended, room = finished(), LOGS_KEPT
     for run_id in set(run_ids()).difference(ended):
         folder = _stat(run_path(run_id))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -20,6 +21,7 @@ from ..runs.recorder import Recorder
 
 FOR_THE_DISK = 10.0
 _FOR_GIT = 2.0
+_BEFORE_PRUNING = 0.05  # a local job's ranks have started by then
 
 
 class Keeping:
@@ -40,6 +42,7 @@ class Keeping:
         if self.recorder:
             self.recorder.start()
             self.ask_git(code)
+            self._loop.later(_BEFORE_PRUNING, lambda: self._loop.background(_prune, lambda _: None))
 
     def ask_git(self, code: str | None) -> None:
         """`code` is the folder whose commit counts, unless that is known."""
@@ -120,6 +123,12 @@ class Keeping:
 
     def close(self) -> None:
         self._close()
+
+
+def _prune() -> None:
+    """Beside the job: it looks at hundreds of files, which a verdict should not wait for."""
+    with contextlib.suppress(OSError):
+        store.prune()
 
 
 def _store(recorder: Recorder, result: Result) -> None:

@@ -109,6 +109,7 @@ def test_pruning_spares_what_may_still_run(state, monkeypatch):
     os.utime(run_path("forgotten"), (0, time.time() - store.FORGOTTEN_AFTER - 1))
     for number in range(4):
         os.utime(store.store(str(number), Result(str(number))), (number, number))
+    store.prune()
     assert {path.name for path in state.iterdir()} == {"running", "1", "2", "3"}
     assert {path.parent.name for path in state.glob("*/output.log")} == {"running", "2", "3"}
 
