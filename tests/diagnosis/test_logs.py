@@ -77,6 +77,7 @@ def test_harmless_lines_prefixes_colours_and_an_earlier_run_change_nothing(name,
         assert bool(HEDGE.search(verdict.summary)) in (sample.hedged, sample.hedged or bool(may_doubt))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_file_cut_off_anywhere_is_read(name):
     text = SAMPLES[name].text

@@ -177,6 +177,7 @@ def slow_ones_marked(cases):
     return [pytest.param(name, marks=[pytest.mark.slow] * ("slowly" in name)) for name in cases]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_ones_marked(ALONE))
 def test_as_under_python(here, name):
     case = ALONE[name]

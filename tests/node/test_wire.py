@@ -88,6 +88,7 @@ def any_value(hint):
     return st.floats(allow_nan=False) if hint is float else st.from_type(hint)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("union", [to_agent.Message, from_agent.Message, to_follower.Message, Spec], ids=range(4))
 @given(data=st.data())
 def test_every_message_arrives_as_it_was_sent(union, data):
