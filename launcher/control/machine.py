@@ -309,7 +309,7 @@ class Machine:
             return False
         with contextlib.suppress(Stopped):
             yield from self.stopping.outwait_survivors()
-        if not (has_enough := self.roster.can_do_without(self.roster.troubled())):
+        if not (has_enough := self.roster.can_go_on()):
             self.stopping.remarks.append("it does not restart, since it cannot do without the hosts that are gone")
         return has_enough and not self.exchange.stop
 
@@ -322,7 +322,7 @@ class Machine:
         exchange.say(self._restarts.spend(exchange.now))
         blamed = verdict.hosts if kinds.named(verdict.kind).blames_host else []
         faulty = [node for node in roster.active if node.label in blamed]
-        if faulty and roster.can_do_without(list({*faulty, *roster.troubled()})):
+        if faulty and roster.can_go_on(also_without=faulty):
             for node in faulty:
                 if not node.problem:
                     node.problem = Problem(kinds.CHECK_FAILED, "it showed a GPU fault", "Have it checked and rebooted.")
@@ -335,7 +335,7 @@ class Machine:
         roster = self.roster
         if self.exchange.stop:
             raise Stopped
-        if not roster.can_do_without(roster.troubled()):  # lost while the ranks made way
+        if not roster.can_go_on():  # lost while the ranks made way
             raise Failed(hosts.verdict(roster.problems(), "train"))
         if not self._job.prepare_dir:  # then its output is in /tmp, which may have been cleaned
             for node in roster.active:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 
 from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
@@ -71,6 +72,10 @@ class Roster:
 
     def can_do_without(self, nodes: list[Node]) -> bool:
         return self._pinned not in nodes and len(self.active) - len(nodes) + len(self.spares()) >= self._minimum
+
+    def can_go_on(self, also_without: Iterable[Node] = ()) -> bool:
+        """Tell whether it can do without the troubled hosts."""
+        return self.can_do_without(list({*self.troubled(), *also_without}))
 
     def may_leave(self, node: Node) -> bool:
         return node is not self._pinned

@@ -141,7 +141,7 @@ def conclude(exchange: Exchange, job: Job, nodes: Sequence[Node], measured: Meas
     for pair, problem in links.items():
         if leaving.keys().isdisjoint(pair):
             leaving[max(reversed(pair), key=lambda host: (roster.may_leave(by_label[host]), counts[host]))] = problem
-    if job.only_checks or not roster.can_do_without(list({*roster.troubled(), *map(by_label.__getitem__, leaving)})):
+    if job.only_checks or not roster.can_go_on(also_without=(by_label[host] for host in leaving)):
         leaving = {host: problem for pair, problem in links.items() for host in pair} | leaving
     for node in nodes:
         node.deep_checked = True

@@ -61,7 +61,7 @@ class Preparation:
             for node, worker in worker_of.items()
             if worker in done and node is not worker and not node.prepared
         }
-        if not exchange.roster.can_do_without(exchange.roster.troubled()):
+        if not exchange.roster.can_go_on():
             return
         seen = yield from self._await(waiters, began)
         for node in (*done, *seen):
@@ -116,7 +116,7 @@ class Preparation:
                     (node.label, Problem(kinds.PREPARE_REFUSED, why.cause, why.fix)) for node, why in self._refused
                 ]
                 raise Failed(hosts.verdict(found, "prepare"))
-            if exchange.losses > losses and not roster.can_do_without(roster.troubled()):
+            if exchange.losses > losses and not roster.can_go_on():
                 break
             losses = exchange.losses
             if exchange.pending and exchange.now >= deadline:

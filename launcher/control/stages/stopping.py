@@ -92,7 +92,7 @@ class Stopping:
         exchange, roster = self._exchange, self._exchange.roster
         blocked = [node for node in roster.troubled() if node.problem is self._blocked.get(node)]
         others = [node for node in roster.troubled() if node not in blocked]
-        if roster.can_do_without(roster.troubled()) or not roster.can_do_without(others):
+        if roster.can_go_on() or not roster.can_do_without(others):
             return
         deadline = exchange.now + _FOR_SURVIVORS
         exchange.say(f"waiting up to {show_duration(_FOR_SURVIVORS)} for that to end, in order to restart")
