@@ -31,18 +31,22 @@ def ask_for_versions(python: str, env: dict[str, str]) -> tuple[int, str]:
     That is only for the agent's own interpreter: another may be a wrapper, which picks any.
     """
     if python != sys.executable:
-        return programs.capture([python, "-c", _QUESTION], env, timeout=60)
+        return _ask(python, env)
     steering = sorted((name, value) for name, value in env.items() if name in _STEERING)
     here = os.getcwd() if "PYTHONPATH" in env else ""  # which its entries may count from
     path = os.path.join(node_dir("versions"), digest(python, steering, here))
     stamp, _, text = read_text(path).partition("\n")
     if stamp == _stamp(python, text):
         return 0, text
-    status, text = programs.capture([python, "-c", _QUESTION], env, timeout=60)
+    status, text = _ask(python, env)
     if not status:
         with contextlib.suppress(OSError):
             write_whole(path, os.fsencode(f"{_stamp(python, text)}\n{text}"))
     return status, text
+
+
+def _ask(python: str, env: dict[str, str]) -> tuple[int, str]:
+    return programs.capture([python, "-c", _QUESTION], env, timeout=60)
 
 
 def parse_versions(text: str) -> Versions:
