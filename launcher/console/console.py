@@ -64,6 +64,7 @@ class Console:
         err.worker = self._new_worker()
         out.worker = err.worker if out.same_as(err) else self._new_worker()
         out.on_closed = err.on_closed = lambda: self.on_closed_output()
+        out.on_first_gap, err.on_first_gap = (functools.partial(self._warn_of_gaps, to) for to in ("stdout", "stderr"))
         # What a pipe's reader prints, as tee does, would land in the middle of the redrawn rows.
         piped = out.fd >= 0 and stat.S_ISFIFO(os.fstat(out.fd).st_mode)
         self.live = err.coloured and not piped and job.debug_rank is None
@@ -90,6 +91,9 @@ class Console:
 
     def _warn_from_thread(self, text: str) -> None:
         self._loop.post(lambda: self.emit(Notice(text, warning=True)))
+
+    def _warn_of_gaps(self, stream: str, cause: str) -> None:
+        self._warn_from_thread(f"cannot write to {stream}: {cause}. The job goes on, and its output will have gaps.")
 
     def is_behind(self, by: int = HIGH_WATER) -> bool:
         return any(worker.backlog > by for worker in self._workers)

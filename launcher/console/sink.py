@@ -86,6 +86,8 @@ class Stream:
         self._target = target
         self.fd = -1
         self.on_closed: Callable[[], object] = lambda: None
+        self.on_first_gap: Callable[[str], object] = lambda _: None
+        self._has_gaps = False
         self.worker: Worker
         with contextlib.suppress(OSError, ValueError, AttributeError):
             if target is sys.__stdout__ or target is sys.__stderr__:
@@ -118,3 +120,6 @@ class Stream:
         except Exception as error:  # a full disk or a closed terminal must not end a healthy job
             if getattr(error, "errno", None) == errno.EPIPE:
                 self.on_closed()
+            elif not self._has_gaps:
+                self._has_gaps = True
+                self.on_first_gap(getattr(error, "strerror", None) or str(error))

@@ -240,6 +240,7 @@ class Session:
     def _drain(self) -> None:
         """Wait for a slow reader, as any program would, unless we were told to stop."""
         self.loop.run_until(lambda: not self._console.backlog or self._impatient, FOR_THE_DISK)
+        self.loop.turn(0)  # the last write may have left a warning
         if self._console.logs_behind and not self._impatient:
             self._console.emit(Notice(f"still writing the logs in {self.job.log_dir}. Ctrl-C gives them up.", True))
         self.loop.run_until(lambda: not self._console.backlog or self._impatient)

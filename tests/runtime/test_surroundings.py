@@ -200,3 +200,14 @@ def test_output_that_cannot_be_written(here, words):
         job = here.spawn("bash", "-c", f"{LAUNCH} {words} {redirection}").ends(1)
         assert job.err == f"launch: cannot write its output: {cause}.\n"
     assert here.spawn("bash", "-c", f"{LAUNCH} {words} 2>&-").ends().out
+
+
+@pytest.mark.parametrize(("fd", "stream"), [(1, "stdout"), (2, "stderr")])
+def test_a_jobs_output_that_cannot_be_written_is_warned_of_once(here, fd, stream):
+    here.script(f"for n in range(3): print(n, file=sys.{stream}); time.sleep(0.02)")
+    job = here.spawn("bash", "-c", f"{LAUNCH} train.py {fd}>/dev/full").ends()
+    warning = f"launch: warning: cannot write to {stream}: No space left on device."
+    assert job.err.count(warning) == (fd == 1)
+    log = here.command("logs")
+    assert (log.out + log.err).count(warning) == 1
+    assert "] 2\n" in log.out
