@@ -14,6 +14,7 @@ from ..config import parsers
 from ..console.layout import table
 from ..diagnosis import stacks as diagnosis
 from ..diagnosis.frames import as_traceback
+from ..diagnosis.kinds import INTERRUPTED
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
@@ -84,10 +85,16 @@ def _row(run: Run, entry: dict[str, Any], everything: bool) -> dict[str, Any]:
         **entry,
         "run": run.run_id,
         "stage": entry["stage"] or run.state,
-        "state": f"failed ({entry['exit_code']})" if run.state == "failed" else run.state,
+        "state": _show_state(run),
         "age": None if age is None else _show_age(max(age, 0)),
         "command": script.encode(errors="backslashreplace").decode().replace("\n", " ")[:80],
     }
+
+
+def _show_state(run: Run) -> str:
+    if run.state != "failed" or not (run.result and run.result.verdict):
+        return run.state
+    return f"{'stopped' if run.result.verdict.kind == INTERRUPTED.name else 'failed'} ({run.result.exit_code})"
 
 
 def _show_age(seconds: float) -> str:

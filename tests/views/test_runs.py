@@ -32,6 +32,7 @@ def test_a_run_from_its_start_to_its_verdict(here):
     assert attached.err.count(job.verdict["summary"]) == 1
     assert listed(here) == []
     assert [(each["state"], each["exit_code"]) for each in listed(here, "-a")] == [("failed", 3)]
+    assert "failed (3)" in here.command("ps", "-a").out
     assert re.fullmatch(r"(\[\S+:1\] .*\n){2}", here.command("logs", run["run_id"][-4:], "--rank", 1).out)
     assert json.loads(here.command("explain", "--json", "big one").out) == job.verdict
     assert "out 0" in (here / job.report["log"]).read_text()
@@ -58,6 +59,7 @@ def test_signal_and_stop_never_guess(here):
     second.sees("] saved")
     here.command("stop", "--all")
     assert (first.wait(), second.wait(), "saved" in first.out) == (143, 143, False)
+    assert here.command("ps", "-a").out.count("stopped (143)") == 2
     here.assert_clean()
 
 
