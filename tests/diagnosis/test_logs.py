@@ -124,6 +124,7 @@ def test_a_gzip_file_that_is_cut_off(here):
     assert (json.loads(job.out)["kind"], "is cut off" in job.err) == ("cuda-oom", True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("step", ["step {} loss 0.5", "step {} error_rate 0.5", "saved default/{}.pt"])
 def test_one_error_is_found_among_many_lines_that_look_alike(step):
     lines = [step.format(number) for number in range(9000)]

@@ -5,6 +5,7 @@ import pytest
 HANDLED = "import logging\ntry: open('nosuch.pt')\nexcept OSError: logging.exception('starting afresh')\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("script", "kind", "says"),
     [

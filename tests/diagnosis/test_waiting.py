@@ -42,6 +42,7 @@ def overdue(here, watchdog):
     return run
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ranks", "script", "culprits"),
     [

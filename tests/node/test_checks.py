@@ -95,6 +95,7 @@ def with_nvidia_smi(place, lines, status, only_on=""):
     place.env["PATH"] = f"{place / 'bin'}:{place.env['PATH']}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("status", [0, 15])
 def test_a_lost_gpu_is_refused_unless_the_job_keeps_off_it(here, status):
     with_nvidia_smi(here, [0, 1, LOST, 3], status)

@@ -54,6 +54,7 @@ IDENTITY = """
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("preload", [(), ("--preload", "decimal")])
 @pytest.mark.parametrize("how", [["sub/t.py"], ["-m", "sub.t"], ["sub"]])
 def test_a_script_sees_what_plain_python_shows_it(here, how, preload):

@@ -29,6 +29,7 @@ def without_py_spy(here):
     return here
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("preload", [(), ("--preload", "decimal")], ids=["fresh", "preloaded"])
 def test_threads_that_come_and_go(here, monkeypatch, preload):
     here.script("""

@@ -45,6 +45,7 @@ def test_a_comment_in_another_code_page_spoils_no_other_line(tmp_path, mark, com
 LOG = '\x1b[32mstep 1\x1b[0m\nTraceback (most recent call last):\n  File "t.py", line 1, in f\nValueError: Größe\n'
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "data",
     [
