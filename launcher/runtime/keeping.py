@@ -21,7 +21,7 @@ from ..runs.recorder import Recorder
 
 FOR_THE_DISK = 10.0
 _FOR_GIT = 2.0
-_BEFORE_PRUNING = 0.05  # a local job's ranks have started by then
+_BEFORE_PRUNING = 1.0  # so that it takes nothing from the job's start
 
 
 class Keeping:
