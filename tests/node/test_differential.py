@@ -36,6 +36,13 @@ WAYS_TO_CLOSE = {
 }
 ENDINGS = {"exits": "    sys.exit(3)", "raises": "    raise ValueError('x')", "crashes": CRASH}
 AGAIN = "if not os.environ.get('AGAIN'): os.environ['AGAIN'] = '1'; os.execv(sys.executable, {})\nprint('second')"
+PATCHES = "os.path.exists = lambda *_: None\n"
+LEAVES_A_FINALIZER = """
+file = open("out", "w"); file.write("data")
+class Saver:
+    def __del__(self, write=os.write): write(1, b"finalized\\n")
+saver = Saver()
+"""
 WAITS = "touch(f'up{max(RANK, 0)}'); wait_for('never')"
 SAVES_ON_CTRL_C = f"""
     import atexit
@@ -124,6 +131,8 @@ ALONE = {
     "exits-with-a-message": Case("sys.exit('no config')"),
     "has-a-syntax-error": Case("def f(:"),
     "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),
+    "patches-a-module-and-raises": Case(PATCHES + "file = open('out', 'w'); file.write('data'); raise ValueError"),
+    "patches-a-module-and-leaves-a-finalizer": Case(PATCHES + LEAVES_A_FINALIZER),
 }
 
 TOGETHER = {

@@ -11,7 +11,7 @@ import time
 
 from ..system import procs
 from ..wire.records import loads
-from . import descriptors, shim
+from . import descriptors, leaving, shim
 from .fork_request import ForkRequest
 from .seeds import Seeds
 
@@ -42,24 +42,13 @@ def main() -> None:
             control.close()
             _become_rank(request, dict(zip(request.fds, fds)), agent, environment)
             seeds.after_fork()
-            try:
+            with leaving.QuickAfterAnError():
                 shim.run(mode, target, request.args)
-            except Exception:
-                _skip_native_clean_up()
-                raise
             return
         for each in fds:
             os.close(each)
         os.waitpid(middle, 0)
     os._exit(0)
-
-
-def _skip_native_clean_up() -> None:
-    """Python ends as usual. But libtorch's destructors then take longer than all else in a restart."""
-    libc = procs.libc
-    if hasattr(libc, "on_exit"):  # glibc's. Handlers run last to first, and this one is given the status
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def _load(modules: list[str], seeds: Seeds) -> str:
