@@ -65,7 +65,7 @@ class Assembly:
             if master and not troubled:
                 self._ports = [*self._ports[-100:], master[1]]
                 return master
-            if not roster.can_do_without(troubled) or job.only_checks:
+            if not roster.can_go_on() or job.only_checks:
                 raise Failed(hosts.verdict(roster.problems(), stage))
             self._replace(troubled)
 
