@@ -8,7 +8,12 @@ import pytest
 from harness import EXAMPLES, LAUNCH, wait_until
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO, trained_weights
 
-SAVES = "signal.signal(10, lambda *_: (print('warned'), touch('go')))\n"
+# Each rank waits for a file of its own, or it could leave on a peer's warning before its own has come.
+SAVES = "signal.signal(10, lambda *_: touch(f'warned{RANK}')); print('up'); wait_for(f'warned{RANK}')\n"
+
+
+def warned(lab):
+    return len([*lab.path.glob("warned?")])
 
 
 def release_when_requeued(lab, job):
@@ -55,21 +60,16 @@ def test_under_srun_each_rank_gets_one_signal(slurm, action, number, kind):
 @pytest.mark.slow
 def test_slurms_own_warning_and_the_bound_on_requeues(slurm):
     lab = slurm()
-    lab.script(SAVES + IDLE)
+    lab.script(SAVES)
     options = ("--time", "2m", "--requeue", "--requeue-before", "100s", "--max-requeues", 0)
     job = lab.launch(*TWO_BY_TWO, *options, "train.py", status=143)
-    assert (job.out.count("warned"), job.verdict["kind"], "0 requeues" in job.verdict["summary"]) == (
-        4,
-        "time-limit",
-        True,
-    )
+    assert (warned(lab), job.verdict["kind"], "0 requeues" in job.verdict["summary"]) == (4, "time-limit", True)
 
 
 def test_a_real_failure_after_the_warning_is_not_requeued(slurm):
     lab = slurm()
-    job = lab.start(
-        *TWO_BY_TWO, "--requeue", lab.script(SAVES + IDLE + "; open('/dev/full', 'wb', 0).write(b'x')")
-    ).sees("] up", 4)
+    lab.script(SAVES + "open('/dev/full', 'wb', 0).write(b'x')")
+    job = lab.start(*TWO_BY_TWO, "--requeue", "train.py").sees("] up", 4)
     lab.sh("head", "scancel --batch --signal=USR1 1")
     assert job.ends(1).verdict["kind"] == "disk-full"
 
@@ -78,11 +78,11 @@ def test_a_real_failure_after_the_warning_is_not_requeued(slurm):
 def test_pre_emption(slurm):
     conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
     lab = slurm(conf + "PartitionName=spare Nodes=ALL GraceTime=60")
-    lab.script("signal.signal(15, signal.SIG_IGN)\n" + SAVES + IDLE)
+    lab.script("signal.signal(15, signal.SIG_IGN)\n" + SAVES)
     job = lab.start(*TWO_BY_TWO, "--partition", "spare", "--requeue", "train.py").sees("] up", 4)
     lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
     release_when_requeued(lab, job)
-    assert (job.ends().out.count("warned"), "Slurm pre-empted the job, and is requeued" in job.out) == (4, True)
+    assert ("Slurm pre-empted the job, and is requeued" in job.ends().out, warned(lab)) == (True, 4)
 
 
 def test_only_the_warned_task_of_an_array_is_requeued(slurm):
@@ -159,7 +159,7 @@ def test_a_batch_script_need_not_ask_for_the_warning_and_a_rank_that_misses_it_i
 
 def test_the_time_is_read_from_slurm_and_a_limit_that_is_too_short_is_told(slurm):
     lab = slurm()
-    lab.script(SAVES + IDLE)
+    lab.script("signal.signal(10, lambda *_: sys.exit())\n" + IDLE)
     job = lab.spawn("salloc", "-t1", LAUNCH, "--requeue", "train.py").sees("time limit is within --requeue-before")
     (lab / "go").touch()
     job.ends()
