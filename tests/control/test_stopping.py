@@ -137,6 +137,20 @@ def test_nohup_survives_a_hangup(here):
     assert "done" in job.ends().out
 
 
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
+def test_a_signal_to_checkpoint_spares_a_rank_whose_python_is_shutting_down(here, number):
+    here.script(f"""
+        class SlowToClose:
+            def __del__(self): print('up'); wait_for('go'); print('closed')
+        signal.signal({number.value}, lambda *_: touch('go'))
+        if RANK == 0: kept = SlowToClose()
+        else: print('up'); wait_for('go')
+    """)
+    job = here.start("--nproc-per-node", 2, "train.py").sees("] up", 2)
+    job.signal(number)
+    assert "closed" in job.ends().out
+
+
 def test_a_reader_that_leaves(here):
     here.script("while True: print('line')")
     job = here.spawn(

@@ -74,15 +74,47 @@ def test_a_real_failure_after_the_warning_is_not_requeued(slurm):
     assert job.ends(1).verdict["kind"] == "disk-full"
 
 
-@pytest.mark.slow
-def test_pre_emption(slurm):
+def pre_empted(slurm, script, *options, once=("] up", 4)):
     conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
     lab = slurm(conf + "PartitionName=spare Nodes=ALL GraceTime=60")
-    lab.script("signal.signal(15, signal.SIG_IGN)\n" + SAVES)
-    job = lab.start(*TWO_BY_TWO, "--partition", "spare", "--requeue", "train.py").sees("] up", 4)
+    job = lab.start(*TWO_BY_TWO, "--partition", "spare", "--requeue", *options, lab.script(script)).sees(*once)
     lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
+    return lab, job
+
+
+@pytest.mark.slow
+def test_pre_emption(slurm):
+    lab, job = pre_empted(slurm, "signal.signal(15, signal.SIG_IGN)\n" + SAVES)
     release_when_requeued(lab, job)
     assert ("Slurm pre-empted the job, and is requeued" in job.ends().out, warned(lab)) == (True, 4)
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_the_example_saves_when_it_is_pre_empted_and_is_not_said_to_have_lost_work(slurm):
+    lab, job = pre_empted(slurm, HELD_EXAMPLE, *PREPARE_EXAMPLE, once=("holding",))
+    release_when_requeued(lab, job)
+    assert re.search(r"resumed after step 2[1-9]", job.ends().out)
+    assert "is lost" not in job.out
+
+
+@pytest.mark.slow
+def test_the_warning_does_not_kill_a_rank_that_is_saving_on_slurms_sigterm(slurm):
+    # The warning goes to a node's ranks in order, so the odd ones show that it has passed the even ones.
+    script = """
+        if RANK % 2: signal.signal(15, signal.SIG_IGN); signal.signal(10, lambda *_: sys.exit(touch(f'warned{RANK}')))
+        else: signal.signal(15, lambda *_: (wait_for(f'warned{RANK + 1}'), sys.exit(print('saved'))))
+        print('up'); wait_for('never')
+    """
+    _, job = pre_empted(slurm, script, "--max-requeues", 0)
+    assert (job.ends(143).out.count("] saved"), job.verdict["kind"], job.verdict["evidence"]) == (2, "preempted", [])
+
+
+@pytest.mark.slow
+def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm):
+    script = "signal.signal(15, lambda *_: (print('saving'), time.sleep(3), sys.exit()))\n" + IDLE
+    _, job = pre_empted(slurm, script, "--requeue-signal", "TERM", "--max-requeues", 0)
+    assert (job.ends(143).out.count("] saving"), job.verdict["kind"]) == (4, "preempted")
 
 
 def test_only_the_warned_task_of_an_array_is_requeued(slurm):

@@ -350,9 +350,8 @@ class Agent:
         def relay() -> None:
             # `scancel --full` signals every process, so the ranks have had it if this agent has.
             if not (self._scheduled and self._loop.now - self._signalled_at.get(number, -9) < 1):
-                for child in self._supervisor.running():
-                    if child.rank >= 0 and rank in (None, child.rank):
-                        child.signal(number)
+                warning = self._spec.requeue_signal if self._spec else 0
+                self._supervisor.pass_on(number, rank, number in (signal.SIGUSR1, signal.SIGUSR2, warning))
 
         if self._starter:
             self._starter.note_signal(number)

@@ -48,6 +48,7 @@ class Child:
         self.returncode: int | None = None
         self.stopped = False  # we signalled it before it had failed
         self.raised = False
+        self.shuts_down = False  # its exit handlers have run, and Python drops its signal handlers next
         self.reported = False  # its exit has been
         self.keeps_store = False  # it counts as exited, and lives on until `release`
         self._grace, self._cut_short = grace, False
@@ -286,6 +287,7 @@ class Child:
 
     def _on_stack(self, data: bytes) -> None:
         if responder.GOODBYE in data:
+            self.shuts_down = True
             with socket.socket(fileno=os.dup(self._stacks_fd)) as twin, contextlib.suppress(OSError):
                 twin.shutdown(socket.SHUT_WR)
         self._is_still |= responder.STILL in data

@@ -43,6 +43,16 @@ class Supervisor:
         """Silence is no hang while ranks wait for --preload's imports, or one that raised is saving."""
         return bool(self.children) and all(child.pid and not child.raised for child in self.running())
 
+    def pass_on(self, number: int, rank: int | None, to_checkpoint: bool) -> None:
+        """Signal one rank or all. A request to checkpoint must not kill one that is saving, or closing its files."""
+        if number == signal.SIGTERM and self.already_told:
+            return
+        for child in self.running():
+            if child.rank >= 0 and rank in (None, child.rank):
+                only_hurts = child.shuts_down or (self.already_told and procs.would_die_of(child.pid, number))
+                if not (to_checkpoint and only_hurts):
+                    child.signal(number)
+
     def stop(
         self, done: Callable[[list[int]], object], grace: float, number: int = signal.SIGTERM,
         term_if_handled: bool = False,
