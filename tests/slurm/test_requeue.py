@@ -148,7 +148,7 @@ def test_a_missing_handler_is_told_early_and_so_is_the_loss(slurm):
     lab.sh("head", "scancel --batch --signal=USR1 1")
     job.sees("kind      requeued")
     [remark] = job.verdict["evidence"]
-    assert remark.startswith("ranks 2-3 on node2 had no handler for SIGUSR1, and saved nothing")
+    assert remark.startswith("ranks 2-3 on node2 died of SIGUSR1: unless a handler saved first, the work since")
     assert job.out.count("a rank has no handler") == 1
 
 

@@ -74,8 +74,9 @@ class Stopping:
         """Name the ranks that Slurm's warning has killed, and those that it may not have reached."""
         for number in dict.fromkeys((self._job.requeue_signal, signal.SIGTERM)):
             if who := outcomes.name_killed_by(number):
-                lost = "the work since the last checkpoint is lost"
-                self._remark(f"{who} had no handler for {signal_name(number)}, and saved nothing: {lost}")
+                # A handler may save, and then end its rank with the same signal.
+                lost = "unless a handler saved first, the work since the last checkpoint is lost"
+                self._remark(f"{who} died of {signal_name(number)}: {lost}")
         if who := outcomes.name_stopped():
             self._remark(f"{who} still ran when the time was up, and may not have saved")
 
