@@ -43,6 +43,13 @@ class Saver:
     def __del__(self, write=os.write): write(1, b"finalized\\n")
 saver = Saver()
 """
+HAS_A_CLASS_THAT_CANNOT_BE_COMPARED = """
+class Strict(type):
+    def __eq__(cls, other): raise TypeError
+    __hash__ = type.__hash__
+kept = Strict("Unit", (), {})()
+file = open("out", "w"); file.write("data"); raise ValueError
+"""
 WAITS = "touch(f'up{max(RANK, 0)}'); wait_for('never')"
 SAVES_ON_CTRL_C = f"""
     import atexit
@@ -133,6 +140,7 @@ ALONE = {
     "leaves-a-file-unflushed": Case("file = open('out', 'w'); file.write('data'); raise ValueError"),
     "patches-a-module-and-raises": Case(PATCHES + "file = open('out', 'w'); file.write('data'); raise ValueError"),
     "patches-a-module-and-leaves-a-finalizer": Case(PATCHES + LEAVES_A_FINALIZER),
+    "patches-a-module-and-has-a-strict-metaclass": Case(PATCHES + HAS_A_CLASS_THAT_CANNOT_BE_COMPARED),
 }
 
 TOGETHER = {

@@ -14,7 +14,8 @@ import os
 
 from ..system import procs
 
-_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+# By id, since comparing classes would run the code of their metaclass.
+_BUFFERED = {id(io.TextIOWrapper), id(io.BufferedWriter), id(io.BufferedRandom)}
 
 
 class QuickAfterAnError:
@@ -32,7 +33,7 @@ class QuickAfterAnError:
 
 def _flush_files() -> None:
     for each in gc.get_objects():
-        if type(each) in _BUFFERED:
+        if id(type(each)) in _BUFFERED:
             with contextlib.suppress(OSError, ValueError):
                 if os.path.isfile(each.fileno()):  # a pipe could block
                     each.flush()
