@@ -51,7 +51,7 @@ def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) ->
         pass  # the script may need no thread, and should not fail for want of ours
     finally:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-    atexit.register(responder.stop, getpid())  # the first to be registered is the last to run
+    atexit.register(responder.stop, getpid())  # before the script's, so it runs after them
     if sys.version_info >= (3, 12):
         os.register_at_fork(before=responder.hide_from_the_fork_warning)
 

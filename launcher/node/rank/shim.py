@@ -11,7 +11,7 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import descriptors, exceptions, responder
+from . import descriptors, exceptions, gloo, responder
 from .crashes import Crashes
 from .store import StoreKeeper
 from .watcher import Watcher
@@ -39,6 +39,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
         from . import workers
 
         workers.invite()
+    atexit.register(gloo.let_threads_rest)  # first, so that it runs once our own threads are gone
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()
     atexit.register(keeper.at_exit)
