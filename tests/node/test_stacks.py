@@ -83,6 +83,14 @@ def test_only_a_rank_that_is_about_to_die_is_signalled_for_its_stack(without_py_
     assert ("holds the GIL" if saves else "is in load_shard") in job.verdict["summary"]
 
 
+@pytest.mark.slow
+def test_a_hang_is_placed_where_the_rank_was_before_the_signal_freed_it(without_py_spy):
+    # With so long an interval, the responder gets no turn until the rank has left the function.
+    without_py_spy.script("    sys.setswitchinterval(99)" + HOLDS_THE_GIL + "    time.sleep(999)")
+    job = without_py_spy.launch("--hang-timeout", 4, "train.py", status=124)
+    assert "is in load_shard" in job.verdict["summary"]
+
+
 def test_a_rank_that_has_become_another_program(without_py_spy):
     without_py_spy.start(without_py_spy.script("os.execlp('sh', 'sh', '-c', 'echo up; sleep 999')")).sees("] up")
     assert "none could be asked for" in without_py_spy.command("stacks").out

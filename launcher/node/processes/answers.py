@@ -15,7 +15,7 @@ _LONGEST_STACK, _LONGEST_TRACE = 64 << 10, 512 << 10
 class Answers:
     def __init__(self) -> None:
         self.stack = b""  # the last whole one
-        self.dumped = b""  # what has come since: part of the next, or faulthandler's
+        self.dumped = b""  # faulthandler's, and then perhaps part of the next
         self.trace: str | None = ""  # None while one is awaited
         self.on_sample: Callable[[Sample], object] | None = None
         self._marked: bytes | None = None  # the part of a trace or sample that has come
@@ -38,7 +38,7 @@ class Answers:
     def _finish(self) -> None:
         marked, self._marked = self._marked, None
         if marked is None:
-            self.stack, self.dumped = self.dumped, b""
+            self.dumped, _, self.stack = self.dumped.rpartition(responder.START_OF_STACK)
         elif marked.startswith(responder.TRACE):
             self.trace = marked[1:].decode(errors="replace")
         elif self.on_sample:

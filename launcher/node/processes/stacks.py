@@ -88,10 +88,10 @@ class StackRequest:
             return sizes == before and all(sizes)
 
         def finish() -> None:
-            # If the signal freed the GIL, the responder has answered too.
-            self._texts.update(
-                (child, (child.answers.stack or child.answers.dumped).decode(errors="replace")) for child in doomed
-            )
+            for child in doomed:
+                # If the signal freed the GIL, the responder has answered too, but of where the rank went next.
+                dump = child.answers.dumped.partition(responder.START_OF_STACK)[0]
+                self._texts[child] = (dump or child.answers.stack).decode(errors="replace")
             self._done([self._entry(child) for child in self._states])
 
         self._wait(settled, finish, pause=0.1)

@@ -33,6 +33,7 @@ STACK_SIGNAL = 41  # only for a rank that is about to be killed. A real-time one
 WATCH, NO_WATCH, ASK, ASK_AT_THE_END, TRACE, TRACE_AT_THE_END, RECHECK = b"w", b"n", b"s", b"e", b"t", b"u", b"r"
 HOLD_STILL, GO_ON = b"h", b"g"
 END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent
+START_OF_STACK = b"\4"  # faulthandler writes to the same socket
 MARK, SAMPLE = b"\2", b"w"  # an answer that is no stack begins with the mark, and then SAMPLE or TRACE
 HANDLING, CALLING = "Handling ", "  Calling "  # the lines that faulthandler would not write
 _DEEPEST = 100
@@ -147,7 +148,7 @@ class _Responder:
             self._recheck()
         if ASK in requests or ASK_AT_THE_END in requests:
             stacks = _describe(self._main, set(self._running), ASK_AT_THE_END in requests)
-            _send(stacks.encode(errors="backslashreplace"))
+            _send(START_OF_STACK + stacks.encode(errors="backslashreplace"))
         if TRACE in requests or TRACE_AT_THE_END in requests:
             trace = self._ask_watcher(lambda watcher: watcher.trace(TRACE_AT_THE_END in requests))
             _send(MARK + TRACE + (trace or "").encode())
