@@ -108,6 +108,7 @@ def check(words: list[str]) -> int:
 
 def sbatch(words: list[str]) -> int:
     from ..slurm import batch, follow, request
+    from ..views.catalogue import reported_status
 
     try:
         line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)
@@ -141,7 +142,7 @@ def sbatch(words: list[str]) -> int:
             submitted = f"Submitted batch job {job_id}\nlog: {', '.join(logs)}"
             print(submitted, file=sys.stderr if waiting else sys.stdout, flush=True)
         with contextlib.redirect_stdout(sys.stderr) if parsable else contextlib.nullcontext():
-            return follow.follow(job_id, logs) if waiting else 0
+            return follow.follow(job_id, logs, reported_status) if waiting else 0
     except KeyboardInterrupt:
         print(f"\nlaunch: detached, and job {job_id} goes on. To end it: scancel {job_id}", file=sys.stderr)
         return 130

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 
 from ..config.scontrol import scontrol
 
@@ -32,7 +33,7 @@ def log_paths(job_id: str, fields: dict[str, str] | None) -> list[str]:
     return list(dict.fromkeys(map(os.path.abspath, paths))) or [os.path.abspath(f"slurm-{job_id}.out")]
 
 
-def follow(job_id: str, paths: list[str]) -> int:
+def follow(job_id: str, paths: list[str], reported_status: Callable[[str], int | None]) -> int:
     offsets = dict.fromkeys(paths, 0)
     shown, began, next_look = "", time.monotonic(), 0.0
     while True:
@@ -45,8 +46,9 @@ def follow(job_id: str, paths: list[str]) -> int:
             _say(f"Slurm no longer knows job {job_id}; `launch explain {paths[-1]}` shows how it ended")
             return 125
         state = fields.get("JobState", "")
-        if state == "PREEMPTED" and fields.get("ExitCode") == "0:0":  # 24.11 says so even of the run after a requeue
-            state = "COMPLETED"
+        # 24.11 says this of any job that was ever given a grace time, however its last run ended.
+        if state == "PREEMPTED" and fields.get("ExitCode") == "0:0":
+            return _conclude_without_slurm(job_id, reported_status(job_id), paths[-1])
         reason = f" ({fields['Reason']})" if state == "PENDING" and fields.get("Reason", "None") != "None" else ""
         if state and state != "COMPLETING" and state + reason != shown:
             shown = state + reason
@@ -59,6 +61,15 @@ def follow(job_id: str, paths: list[str]) -> int:
                 return 125
             return int(code) or (OVER[state] if state != "FAILED" or number == "0" else 128 + int(number))
         time.sleep(0.1)
+
+
+def _conclude_without_slurm(job_id: str, status: int | None, log: str) -> int:
+    if status is None:
+        _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status; `launch explain {log}` shows the end")
+        return OVER["PREEMPTED"]
+    state = {OVER[name]: name for name in ("COMPLETED", "PREEMPTED")}.get(status, "FAILED")
+    _say(f"job {job_id} ended as {state}")
+    return status
 
 
 def _copy(path: str, offset: int) -> int:

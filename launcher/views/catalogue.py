@@ -68,6 +68,14 @@ def tasks_of(array: str, runs: Sequence[Run]) -> list[Run]:
     return list(latest.values())
 
 
+def reported_status(slurm_job: str) -> int | None:
+    """Return the exit status of the run of a Slurm job that ended last: one may have launched another."""
+    runs = [run for run in known() if run.record and run.record.slurm_job == slurm_job]
+    if not runs or not all(run.has_report for run in runs):
+        return None
+    return max(runs, key=lambda run: os.path.getmtime(run.report_path)).result.exit_code
+
+
 def to_look_at(wanted: str | None) -> Run:
     """Where several fit, take the only one that runs, else the latest, and say which."""
     everything = known()

@@ -83,10 +83,33 @@ def pre_empted(slurm, script, *options, once=("] up", 4)):
 
 
 @pytest.mark.slow
-def test_pre_emption(slurm):
-    lab, job = pre_empted(slurm, "signal.signal(15, signal.SIG_IGN)\n" + SAVES)
+@pytest.mark.parametrize("status", [0, 3])
+def test_pre_emption(slurm, status):
+    second_run = f"'SLURM_RESTART_COUNT' in os.environ and sys.exit({status})\n"
+    lab, job = pre_empted(slurm, second_run + "signal.signal(15, signal.SIG_IGN)\n" + SAVES)
     release_when_requeued(lab, job)
-    assert ("Slurm pre-empted the job, and is requeued" in job.ends().out, warned(lab)) == (True, 4)
+    assert ("Slurm pre-empted the job, and is requeued" in job.ends(status).out, warned(lab)) == (True, 4)
+    assert ("ended as COMPLETED" in job.err) == (status == 0)
+
+
+def wait_where_slurm_forgets(lab, *words):
+    """Have Slurm say what 24.11 says of any job that was ever pre-empted."""
+    forgets = r"s/JobState=\(COMPLETED\|FAILED\)/JobState=PREEMPTED/; s/ExitCode=[0-9:]*/ExitCode=0:0/"
+    lab.write("bin/scontrol", f'#!/bin/sh\n/usr/bin/scontrol "$@" | sed "{forgets}"', executable=True)
+    return lab.spawn("env", f"PATH={lab / 'bin'}:/usr/bin:/bin", LAUNCH, "sbatch", "--wait", *words)
+
+
+def test_a_pre_empted_job_is_not_taken_for_a_success_where_its_report_is_out_of_sight(slurm):
+    lab = slurm()
+    lab.write("bin/sbatch", '#!/bin/sh\nXDG_STATE_HOME=$PWD/elsewhere exec /usr/bin/sbatch "$@"', executable=True)
+    assert "Slurm kept no exit status" in wait_where_slurm_forgets(lab, lab.script("pass")).ends(143).err
+
+
+def test_a_pre_empted_job_does_not_get_the_status_of_a_launch_within_it(slurm):
+    lab = slurm()
+    lab.script("touch('inner')", "inner.py")
+    job = wait_where_slurm_forgets(lab, "--prepare", f"{LAUNCH} inner.py", lab.script("sys.exit(3)"))
+    assert ("ended as FAILED" in job.ends(3).err, (lab / "inner").exists()) == (True, True)
 
 
 @pytest.mark.torch
