@@ -2,26 +2,11 @@
 
 import json
 import re
-import time
 
 import pytest
 from harness import EXAMPLES, LAUNCH, wait_until
+from requeueing import SAVES, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO, trained_weights
-
-# Each rank waits for a file of its own, or it could leave on a peer's warning before its own has come.
-SAVES = "signal.signal(10, lambda *_: touch(f'warned{RANK}')); print('up'); wait_for(f'warned{RANK}')\n"
-
-
-def warned(lab):
-    return len([*lab.path.glob("warned?")])
-
-
-def release_when_requeued(lab, job):
-    """Slurm would hold a requeued job for a while."""
-    job.sees("is pending (BeginTime)")
-    revoked = int(time.time())  # slurmd refuses a credential from the second in which it revoked the last one
-    wait_until(lambda: time.time() > revoked + 1.1, "the next second")
-    lab.sh("head", "scontrol update JobId=1 StartTime=now")
 
 
 @pytest.mark.torch
@@ -72,72 +57,6 @@ def test_a_real_failure_after_the_warning_is_not_requeued(slurm):
     job = lab.start(*TWO_BY_TWO, "--requeue", "train.py").sees("] up", 4)
     lab.sh("head", "scancel --batch --signal=USR1 1")
     assert job.ends(1).verdict["kind"] == "disk-full"
-
-
-def pre_empted(slurm, script, *options, once=("] up", 4)):
-    conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
-    lab = slurm(conf + "PartitionName=spare Nodes=ALL GraceTime=60")
-    job = lab.start(*TWO_BY_TWO, "--partition", "spare", "--requeue", *options, lab.script(script)).sees(*once)
-    lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
-    return lab, job
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("status", [0, 3])
-def test_pre_emption(slurm, status):
-    second_run = f"'SLURM_RESTART_COUNT' in os.environ and sys.exit({status})\n"
-    lab, job = pre_empted(slurm, second_run + "signal.signal(15, signal.SIG_IGN)\n" + SAVES)
-    release_when_requeued(lab, job)
-    assert ("Slurm pre-empted the job, and is requeued" in job.ends(status).out, warned(lab)) == (True, 4)
-    assert ("ended as COMPLETED" in job.err) == (status == 0)
-
-
-def wait_where_slurm_forgets(lab, *words):
-    """Have Slurm say what 24.11 says of any job that was ever pre-empted."""
-    forgets = r"s/JobState=\(COMPLETED\|FAILED\)/JobState=PREEMPTED/; s/ExitCode=[0-9:]*/ExitCode=0:0/"
-    lab.write("bin/scontrol", f'#!/bin/sh\n/usr/bin/scontrol "$@" | sed "{forgets}"', executable=True)
-    return lab.spawn("env", f"PATH={lab / 'bin'}:/usr/bin:/bin", LAUNCH, "sbatch", "--wait", *words)
-
-
-def test_a_pre_empted_job_is_not_taken_for_a_success_where_its_report_is_out_of_sight(slurm):
-    lab = slurm()
-    lab.write("bin/sbatch", '#!/bin/sh\nXDG_STATE_HOME=$PWD/elsewhere exec /usr/bin/sbatch "$@"', executable=True)
-    assert "Slurm kept no exit status" in wait_where_slurm_forgets(lab, lab.script("pass")).ends(143).err
-
-
-def test_a_pre_empted_job_does_not_get_the_status_of_a_launch_within_it(slurm):
-    lab = slurm()
-    lab.script("touch('inner')", "inner.py")
-    job = wait_where_slurm_forgets(lab, "--prepare", f"{LAUNCH} inner.py", lab.script("sys.exit(3)"))
-    assert ("ended as FAILED" in job.ends(3).err, (lab / "inner").exists()) == (True, True)
-
-
-@pytest.mark.torch
-@pytest.mark.slow
-def test_the_example_saves_when_it_is_pre_empted_and_is_not_said_to_have_lost_work(slurm):
-    lab, job = pre_empted(slurm, HELD_EXAMPLE, *PREPARE_EXAMPLE, once=("holding",))
-    release_when_requeued(lab, job)
-    assert re.search(r"resumed after step 2[1-9]", job.ends().out)
-    assert "is lost" not in job.out
-
-
-@pytest.mark.slow
-def test_the_warning_does_not_kill_a_rank_that_is_saving_on_slurms_sigterm(slurm):
-    # The warning goes to a node's ranks in order, so the odd ones show that it has passed the even ones.
-    script = """
-        if RANK % 2: signal.signal(15, signal.SIG_IGN); signal.signal(10, lambda *_: sys.exit(touch(f'warned{RANK}')))
-        else: signal.signal(15, lambda *_: (wait_for(f'warned{RANK + 1}'), sys.exit(print('saved'))))
-        print('up'); wait_for('never')
-    """
-    _, job = pre_empted(slurm, script, "--max-requeues", 0)
-    assert (job.ends(143).out.count("] saved"), job.verdict["kind"], job.verdict["evidence"]) == (2, "preempted", [])
-
-
-@pytest.mark.slow
-def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm):
-    script = "signal.signal(15, lambda *_: (print('saving'), time.sleep(3), sys.exit()))\n" + IDLE
-    _, job = pre_empted(slurm, script, "--requeue-signal", "TERM", "--max-requeues", 0)
-    assert (job.ends(143).out.count("] saving"), job.verdict["kind"]) == (4, "preempted")
 
 
 def test_only_the_warned_task_of_an_array_is_requeued(slurm):

@@ -1,0 +1,20 @@
+"""What the tests of requeueing and of pre-emption share."""
+
+import time
+
+from harness import wait_until
+
+# Each rank waits for a file of its own, or it could leave on a peer's warning before its own has come.
+SAVES = "signal.signal(10, lambda *_: touch(f'warned{RANK}')); print('up'); wait_for(f'warned{RANK}')\n"
+
+
+def warned(lab):
+    return len([*lab.path.glob("warned?")])
+
+
+def release_when_requeued(lab, job):
+    """Slurm would hold a requeued job for a while."""
+    job.sees("is pending (BeginTime)")
+    revoked = int(time.time())  # slurmd refuses a credential from the second in which it revoked the last one
+    wait_until(lambda: time.time() > revoked + 1.1, "the next second")
+    lab.sh("head", "scontrol update JobId=1 StartTime=now")
