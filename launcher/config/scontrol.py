@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import subprocess
 
@@ -18,12 +19,12 @@ class Grant(Record):
 
 
 def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
-    """Return whether it succeeded, and what it printed."""
+    """Return whether it succeeded, and what it printed, with dates as seconds since 1970."""
     for _ in range(3):  # the signal that ends a job reaches every process in it, this one included
         try:
             done = subprocess.run(
                 ["scontrol", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-                timeout=timeout, start_new_session=True,
+                timeout=timeout, start_new_session=True, env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
             )  # fmt: skip
         except (OSError, subprocess.TimeoutExpired) as error:
             return False, str(error)

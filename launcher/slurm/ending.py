@@ -21,8 +21,10 @@ from ..diagnosis.schedulers import find_ending
 from ..links.connector import Connector
 from ..node.wire.loop import Loop
 from ..results import Result
+from .standing import Standing
 
 _BETWEEN_LOOKS = 600.0
+_FOR_ALL_AGENTS = 0.5  # to report the same signal, so that Slurm is not asked once for each
 _MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)
 
 
@@ -35,7 +37,7 @@ class Ending:
         self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
         self._id = allocation.job_id(os.environ)
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
-        self._due = self._judged = False
+        self._due = self._judged = self._in_grace_time = self._will_look_again = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         machine.stopping.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
         loop.background(kill_wait, self._learn)
@@ -68,17 +70,22 @@ class Ending:
         elif not (self._job.requeue and request.signal == signal.SIGTERM):
             self._stop(request)
         elif not self._judged:  # every agent reports the same signal
-            ending = self._reason(self._show())
-            self._judged = bool(ending)
+            ending = self._reason(standing := Standing.of(self._id))
+            self._judged, self._in_grace_time = bool(ending), standing.in_grace_time
             warning = ending == kinds.PREEMPTED if ending else self._job.requeue_signal == signal.SIGTERM
             self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning))
+        if request.signal == signal.SIGTERM and self._in_grace_time and not self._will_look_again:
+            self._will_look_again = True
+            self._loop.later(_FOR_ALL_AGENTS, self._look_for_a_cancel)
 
-    def _show(self) -> str:
-        return scontrol("show", "job", self._id)[1]
+    def _look_for_a_cancel(self) -> None:
+        self._will_look_again = False
+        if self._reason(Standing.of(self._id)) == kinds.CANCELLED:
+            self._in_grace_time = False
+            self._stop(StopRequest(signal.SIGTERM, "Slurm"))
 
-    def _reason(self, shown: str) -> Kind | None:
-        states = re.findall(r"^ +(?:JobState|PreemptEligibleTime|PreemptTime)=.*", shown, re.M)
-        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), "\n".join(states))
+    def _reason(self, standing: Standing) -> Kind | None:
+        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), standing.state)
 
     def _log_notices(self) -> list[str]:
         """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
@@ -101,10 +108,9 @@ class Ending:
             result = dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
         if kind not in _MAYBE_SLURM and (kind != kinds.HOST_OOM or verdict.measured):
             return result
-        shown = self._show()
-        ending = self._reason(shown)
+        ending = self._reason(standing := Standing.of(self._id))
         if stop and stop.warning and kind == kinds.INTERRUPTED and (not ending or ending == kinds.PREEMPTED):
-            ending = self._after_warning(preempted=bool(ending), forbidden=" Requeue=0 " in shown)
+            ending = self._after_warning(preempted=bool(ending), forbidden=standing.forbids_requeueing)
         if not ending or ending == kind:  # our own verdict names the lost host
             return result
         remarks = verdict.evidence if kind == kinds.INTERRUPTED else []  # on what was not saved
@@ -127,8 +133,7 @@ class Ending:
         """Last of all, since Slurm then kills this job."""
         if not self._due:
             return
-        ending = self._reason(self._show())
-        if not ending or ending != kinds.CANCELLED:
+        if self._reason(Standing.of(self._id)) != kinds.CANCELLED:
             done, said = scontrol("requeue", self._id, timeout=30)
             if not done:
                 warn(f"Slurm did not requeue the job: {said.strip()}")

@@ -1,9 +1,10 @@
 """Pre-emption, on a real Slurm."""
 
 import re
+import time
 
 import pytest
-from harness import LAUNCH
+from harness import LAUNCH, wait_until
 from requeueing import SAVES, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
@@ -72,3 +73,14 @@ def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm)
     script = "signal.signal(15, lambda *_: (print('saving'), time.sleep(3), sys.exit()))\n" + IDLE
     _, job = pre_empted(slurm, script, "--requeue-signal", "TERM", "--max-requeues", 0)
     assert (job.ends(143).out.count("] saving"), job.verdict["kind"]) == (4, "preempted")
+
+
+@pytest.mark.slow
+def test_scancel_in_the_grace_time_is_final(slurm):
+    lab, job = pre_empted(slurm, "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE)
+    job.sees("to checkpoint")
+    pre_empted_at = int(time.time())  # Slurm keeps whole seconds
+    wait_until(lambda: time.time() > pre_empted_at + 1.1, "the next second")
+    lab.sh("head", "scancel 1")
+    assert (job.ends(143).verdict["kind"], "ended as CANCELLED" in job.err) == ("cancelled", True)
+    lab.assert_clean()

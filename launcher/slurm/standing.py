@@ -1,0 +1,46 @@
+"""Where a job stands with Slurm's controller: in a pre-emption's grace time, on its way out, or back in the queue."""
+
+from __future__ import annotations
+
+import re
+
+from ..config.scontrol import scontrol
+
+# Only these lines: others hold the user's own text.
+_LINES = "JobState", "StartTime", "PreemptEligibleTime", "PreemptTime", "Requeue", "Partition", "Priority"
+
+
+class Standing:
+    """It knows nothing if Slurm did not answer. Of a heterogeneous job, the first component counts."""
+
+    def __init__(self, shown: str) -> None:
+        lines = re.findall(rf"^ +(?:{'|'.join(_LINES)})=.*", shown, re.M)
+        self._fields = dict(reversed(re.findall(r"(\w+)=(\S*)", "\n".join(lines))))
+
+    @classmethod
+    def of(cls, job_id: str) -> Standing:
+        return cls(scontrol("show", "job", job_id)[1])
+
+    def _number(self, name: str) -> int:
+        value = self._fields.get(name, "")
+        return int(value) if value.isdigit() else 0
+
+    @property
+    def forbids_requeueing(self) -> bool:
+        return self._fields.get("Requeue") == "0"
+
+    @property
+    def in_grace_time(self) -> bool:
+        return self._fields.get("JobState") == "RUNNING" and self._is_to_end_after_its_pre_emption
+
+    @property
+    def _is_to_end_after_its_pre_emption(self) -> bool:
+        return 0 < self._number("PreemptTime") < self._number("EndTime")
+
+    @property
+    def state(self) -> str:
+        """Return what tells how it ends. A pre-emption that ends a job sets both times to that second."""
+        names = ["JobState", "Reason"]
+        if self.in_grace_time or not self._is_to_end_after_its_pre_emption:
+            names.append("PreemptTime")
+        return " ".join(f"{name}={self._fields.get(name)}" for name in names)
