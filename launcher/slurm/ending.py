@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import stat
+import time
 from collections.abc import Callable
 
 from ..config import allocation
@@ -39,15 +40,25 @@ class Ending:
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self._due = self._judged = self._in_grace_time = self._will_look_again = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
-        machine.stopping.scheduler_limit = 20  # until we know better: KillWait is 30 s by default
+        self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
+        machine.stopping.scheduler_limit = self._after_sigterm
         loop.background(kill_wait, self._learn)
         self._loop = loop
         if job.requeue:
             self._ask_for_the_time()
 
     def _learn(self, seconds: int | None) -> None:
-        if seconds is not None:
-            self._machine.stopping.scheduler_limit = max(seconds - 5, seconds / 3)
+        if seconds is not None and not self._judged:
+            self._machine.stopping.scheduler_limit = self._after_sigterm = max(seconds - 5, seconds / 3)
+
+    def _look_after_sigterm(self) -> Kind | None:
+        """Return why it came, and tell the job how long it has. KillWait begins only after a grace time."""
+        began = time.monotonic()
+        standing = Standing.of(self._id)
+        self._in_grace_time = standing.in_grace_time
+        left = standing.grace_time_left + self._after_sigterm - int(time.monotonic() - began)
+        self._machine.stopping.scheduler_limit = max(int(left), self._after_sigterm / 2)
+        return self._reason(standing)
 
     def _ask_for_the_time(self) -> None:
         self._loop.background(lambda: times(self._id), self._warn_if_due)
@@ -65,15 +76,16 @@ class Ending:
 
     def stop(self, request: StopRequest) -> None:
         """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
-        if self._job.is_warned_by(request.signal):
+        job = self._job
+        if job.is_warned_by(request.signal):
             self._stop(StopRequest(request.signal, warning=True))
-        elif not (self._job.requeue and request.signal == signal.SIGTERM):
+        elif request.signal != signal.SIGTERM:
             self._stop(request)
         elif not self._judged:  # every agent reports the same signal
-            ending = self._reason(standing := Standing.of(self._id))
-            self._judged, self._in_grace_time = bool(ending), standing.in_grace_time
-            warning = ending == kinds.PREEMPTED if ending else self._job.requeue_signal == signal.SIGTERM
-            self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning))
+            ending = self._look_after_sigterm()
+            self._judged = bool(ending) or not job.requeue
+            warning = ending == kinds.PREEMPTED if ending else job.requeue_signal == signal.SIGTERM
+            self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning) if job.requeue else request)
         if request.signal == signal.SIGTERM and self._in_grace_time and not self._will_look_again:
             self._will_look_again = True
             self._loop.later(_FOR_ALL_AGENTS, self._look_for_a_cancel)
@@ -81,7 +93,7 @@ class Ending:
     def _look_for_a_cancel(self) -> None:
         self._will_look_again = False
         if self._reason(Standing.of(self._id)) == kinds.CANCELLED:
-            self._in_grace_time = False
+            self._in_grace_time, self._machine.stopping.scheduler_limit = False, self._after_sigterm
             self._stop(StopRequest(signal.SIGTERM, "Slurm"))
 
     def _reason(self, standing: Standing) -> Kind | None:

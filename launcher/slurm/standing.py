@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 
 from ..config.scontrol import scontrol
 
@@ -32,6 +33,11 @@ class Standing:
     @property
     def in_grace_time(self) -> bool:
         return self._fields.get("JobState") == "RUNNING" and self._is_to_end_after_its_pre_emption
+
+    @property
+    def grace_time_left(self) -> float:
+        now = max(self._number("PreemptTime"), time.time())  # our clock may be behind the controller's
+        return max(self._number("EndTime") - now, 0) if self.in_grace_time else 0
 
     @property
     def _is_to_end_after_its_pre_emption(self) -> bool:

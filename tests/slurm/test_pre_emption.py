@@ -9,10 +9,11 @@ from requeueing import SAVES, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
 
-def pre_empted(slurm, script, *options, once=("] up", 4)):
+def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True):
     conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
     lab = slurm(conf + "PartitionName=spare Nodes=ALL GraceTime=60")
-    job = lab.start(*TWO_BY_TWO, "--partition", "spare", "--requeue", *options, lab.script(script)).sees(*once)
+    options = ("--partition", "spare", *(["--requeue"] if requeue else []), *options)
+    job = lab.start(*TWO_BY_TWO, *options, lab.script(script)).sees(*once)
     lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
     return lab, job
 
@@ -84,3 +85,12 @@ def test_scancel_in_the_grace_time_is_final(slurm):
     lab.sh("head", "scancel 1")
     assert (job.ends(143).verdict["kind"], "ended as CANCELLED" in job.err) == ("cancelled", True)
     lab.assert_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--requeue", "--max-requeues", 0, "--grace", 1)], ids=["plain", "requeue"])
+def test_a_rank_may_use_the_grace_time_to_save(slurm, options):
+    # Longer than the cluster's KillWait would allow.
+    script = "signal.signal(15, lambda *_: (time.sleep(7), sys.exit(print('saved'))))\n" + IDLE
+    _, job = pre_empted(slurm, script, *options, requeue=False)
+    assert (job.ends(143).out.count("] saved"), job.verdict["kind"], job.verdict["evidence"]) == (4, "preempted", [])

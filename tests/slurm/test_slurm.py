@@ -38,6 +38,7 @@ def test_scancel_leaves_nothing_and_never_requeues(slurm):
     lab.sh("head", "scancel 1")
     assert job.ends(143).verdict["kind"] == "cancelled"
     assert (job.out.count("] saved"), "launch: the job was cancelled" in job.out) == (4, True)
+    assert job.verdict["evidence"][0].endswith("may be incomplete. Slurm left no more time")
     lab.assert_clean()
 
 

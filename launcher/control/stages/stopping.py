@@ -61,8 +61,10 @@ class Stopping:
             exchange.give_up(
                 node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
-        if (who := outcomes.name_cut_short()) and grace and not self.hurry:
-            unfinished = "what it was saving may be incomplete. Raise --grace"
+        was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
+        if (who := outcomes.name_cut_short()) and grace and not self.hurry and not was_warned:
+            fix = "Slurm left no more time" if self.grace() < job.grace else "Raise --grace"
+            unfinished = f"what it was saving may be incomplete. {fix}"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
         if silent := [node.label for node in asked if node not in replies]:
             within = show_duration(job.node_timeout + FENCE)

@@ -88,9 +88,9 @@ class Training:
         stop, job, stopping = self._exchange.stop, self._job, self._stopping
         assert stop
         if stop.warning:
-            seconds = min(
-                job.requeue_before - min(job.requeue_before / 4, 20), stopping.grace() if stop.origin else math.inf
-            )
+            seconds = job.requeue_before - min(job.requeue_before / 4, 20)
+            if stop.origin:  # pre-emption
+                seconds = min(max(seconds, job.grace), stopping.scheduler_limit)
             self._exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
             self.relay(job.requeue_signal)
             yield from attempt.await_checkpoints(seconds)
