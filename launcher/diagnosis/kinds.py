@@ -256,7 +256,7 @@ TIME_LIMIT = _kind(
     exit_status=143, restart_helps=False)
 PREEMPTED = _kind(
     "preempted", "Slurm pre-empted the job",
-    "Checkpoint on SIGUSR1 and use --requeue.",
+    "Checkpoint on SIGTERM and use --requeue.",
     exit_status=143, restart_helps=False)
 REQUEUED = _kind("requeued", "Slurm requeued the job", exit_status=143, restart_helps=False)
 CANCELLED = _kind(
