@@ -50,6 +50,23 @@ def srun_ports() -> range:
     return range(int(found[1]), int(found[2]) + 1) if found else range(0)
 
 
+def release() -> tuple[int, ...]:
+    """Return the controller's, as in (24, 11); () if it does not answer."""
+    found = re.search(r"^SLURM_VERSION\s*= (\d+)\.(\d+)", _configuration(), re.M)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def pre_empts_by_requeueing(partition: str, qos: str) -> bool:
+    """A job's PreemptMode is its partition's or its QOS's, as the site chose. A QOS's OFF stands for the site's."""
+    if re.search(r"^PreemptType\s*= preempt/qos", _configuration(), re.M):
+        shown = scontrol("show", "assoc_mgr", "flags=qos", f"qos={qos}")[1]
+        if re.search(r"PreemptMode=(OFF|WITHIN)(\s|$)", shown):
+            shown = _configuration()
+    else:
+        shown = scontrol("--all", "show", "partition", partition)[1]
+    return bool(re.search(r"\bPreemptMode\s*= ?\S*REQUEUE", shown))
+
+
 def times(job_id: str) -> tuple[int, int] | None:
     """Return the seconds that a job has run, and its limit, if it has one."""
     shown = scontrol("show", "job", job_id, timeout=30)[1]

@@ -180,6 +180,11 @@ class Session:
         else:
             self.frontend.stop(request)
 
+    def _stop_for_good(self, request: StopRequest) -> None:
+        if self._slurm:
+            self._slurm.stopped_for_good = True
+        self.stop(request)
+
     def kill(self) -> None:
         self._impatient = True
         self.frontend.kill()
@@ -188,7 +193,7 @@ class Session:
         from .control_socket import ControlSocket
 
         console, frontend, keeping = self._console, self.frontend, self._keeping
-        self._control_socket = ControlSocket(frontend, self.stop)
+        self._control_socket = ControlSocket(frontend, self._stop_for_good)
         try:
             try:
                 keeping.start(self._code_folder())
@@ -206,7 +211,7 @@ class Session:
             self._drain()
             self.loop.run_until(lambda: not keeping.owes_the_report or self._impatient)
             if self._slurm:
-                self._slurm.requeue_if_due(lambda text: console.emit(Notice(text, warning=True)))
+                self._slurm.settle(lambda text: console.emit(Notice(text, warning=True)))
                 self._drain()
             return result
         finally:

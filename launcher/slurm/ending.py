@@ -27,6 +27,9 @@ from .standing import Standing
 _BETWEEN_LOOKS = 600.0
 _FOR_ALL_AGENTS = 0.5  # to report the same signal, so that Slurm is not asked once for each
 _MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)
+_RUN_AGAIN = kinds.PREEMPTED.variant(
+    "Slurm pre-empted the job, and will run it again", "To lose no work, checkpoint on SIGTERM and resume from that."
+)
 
 
 class Ending:
@@ -38,7 +41,9 @@ class Ending:
         self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
         self._id = allocation.job_id(os.environ)
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
-        self._due = self._judged = self._in_grace_time = self._will_look_again = False
+        self._judged = self._in_grace_time = self._will_look_again = False
+        self._due = False
+        self.stopped_for_good = False  # by `launch stop`; a program may call stop() to answer Slurm's signal
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
         machine.stopping.scheduler_limit = self._after_sigterm
@@ -120,9 +125,14 @@ class Ending:
             result = dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
         if kind not in _MAYBE_SLURM and (kind != kinds.HOST_OOM or verdict.measured):
             return result
+        if self.stopped_for_good and stop and not stop.signal and kind == kinds.INTERRUPTED:
+            return result
         ending = self._reason(standing := Standing.of(self._id))
-        if stop and stop.warning and kind == kinds.INTERRUPTED and (not ending or ending == kinds.PREEMPTED):
-            ending = self._after_warning(preempted=bool(ending), forbidden=standing.forbids_requeueing)
+        was_warned = stop and stop.warning and kind == kinds.INTERRUPTED
+        if was_warned and (not ending or ending == kinds.PREEMPTED):
+            ending = self._after_warning(standing, preempted=bool(ending))
+        elif ending == kinds.PREEMPTED and self._slurm_requeues(standing):
+            ending = _RUN_AGAIN
         if not ending or ending == kind:  # our own verdict names the lost host
             return result
         remarks = verdict.evidence if kind == kinds.INTERRUPTED else []  # on what was not saved
@@ -130,22 +140,32 @@ class Ending:
         ranks = [rank if rank.role == "ok" else dataclasses.replace(rank, role="stopped") for rank in result.ranks]
         return dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
 
-    def _after_warning(self, preempted: bool, forbidden: bool) -> Kind:
-        kind, most = kinds.PREEMPTED if preempted else kinds.TIME_LIMIT, self._job.max_requeues
-        why = kind.wording if preempted else "the job is near its Slurm time limit"
-        if forbidden:
-            return kind.variant(why, "Slurm may not requeue it: add #SBATCH --requeue.")
-        if self._requeues >= most:
-            fix = "Submit it again, or raise --max-requeues."
-            return kind.variant(f"{why}, and has used its {most} requeues", fix)
-        self._due = True
-        return kinds.REQUEUED.variant(f"{why}, and is requeued ({self._requeues + 1} of {most})")
+    def _slurm_requeues(self, standing: Standing) -> bool:
+        return standing.requeues > self._requeues or (standing.is_requeued_at_exit and not self.stopped_for_good)
 
-    def requeue_if_due(self, warn: Callable[[str], object]) -> None:
-        """Last of all, since Slurm then kills this job."""
-        if not self._due:
-            return
-        if self._reason(Standing.of(self._id)) != kinds.CANCELLED:
-            done, said = scontrol("requeue", self._id, timeout=30)
-            if not done:
-                warn(f"Slurm did not requeue the job: {said.strip()}")
+    def _after_warning(self, standing: Standing, preempted: bool) -> Kind:
+        kind, most = kinds.PREEMPTED if preempted else kinds.TIME_LIMIT, self._job.max_requeues
+        why = "the job was pre-empted" if preempted else "the job is near its Slurm time limit"
+        if standing.forbids_requeueing:
+            return kind.variant(why, "Slurm may not requeue it: add #SBATCH --requeue.")
+        if self._requeues < most:
+            self._due = True
+            return kinds.REQUEUED.variant(f"{why}, and is requeued ({self._requeues + 1} of {most})")
+        if self._slurm_requeues(standing):
+            return kinds.REQUEUED.variant(f"{why}, and Slurm requeues it, which --max-requeues does not bound")
+        return kind.variant(f"{why}, and has used its {most} requeues", "Submit it again, or raise --max-requeues.")
+
+    def settle(self, warn: Callable[[str], object]) -> None:
+        """See that the job runs again if it should, and only then. Last of all, since a requeue kills this job."""
+        if self.stopped_for_good:
+            if Standing.of(self._id).is_requeued_at_exit:
+                done, said = scontrol("update", f"JobId={self._id}", "Requeue=0", timeout=30)
+                if not done:
+                    warn(f"Slurm will run the job again, unless you scancel it: {said.strip()}")
+        elif self._due:
+            standing = Standing.of(self._id)
+            # After a requeue of ours, Slurm would make up for its own when the next run ends, and run a third.
+            if self._reason(standing) != kinds.CANCELLED and not self._slurm_requeues(standing):
+                done, said = scontrol("requeue", self._id, timeout=30)
+                if not done:
+                    warn(f"Slurm did not requeue the job: {said.strip()}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import time
 
-from ..config.scontrol import scontrol
+from ..config.scontrol import pre_empts_by_requeueing, release, scontrol
 
 # Only these lines: others hold the user's own text.
 _LINES = "JobState", "StartTime", "PreemptEligibleTime", "PreemptTime", "Requeue", "Partition", "Priority"
@@ -29,6 +30,18 @@ class Standing:
     @property
     def forbids_requeueing(self) -> bool:
         return self._fields.get("Requeue") == "0"
+
+    @property
+    def requeues(self) -> int:
+        """Slurm counts one as soon as it is asked for, while the job's processes still run."""
+        return self._number("Restarts")
+
+    @functools.cached_property
+    def is_requeued_at_exit(self) -> bool:
+        """Earlier releases of Slurm let a job that ends within its grace time stay ended."""
+        if not self.in_grace_time or self.forbids_requeueing or not self._number("BatchFlag") or release() < (24, 5):
+            return False
+        return pre_empts_by_requeueing(self._fields.get("Partition", ""), self._fields.get("QOS", ""))
 
     @property
     def in_grace_time(self) -> bool:

@@ -8,10 +8,12 @@ from harness import LAUNCH, wait_until
 from requeueing import SAVES, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
+DEAF = "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE
 
-def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True):
+
+def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True, mode="CANCEL", grace_time=60):
     conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
-    lab = slurm(conf + "PartitionName=spare Nodes=ALL GraceTime=60")
+    lab = slurm(conf + f"PartitionName=spare Nodes=ALL PreemptMode={mode} GraceTime={grace_time}")
     options = ("--partition", "spare", *(["--requeue"] if requeue else []), *options)
     job = lab.start(*TWO_BY_TWO, *options, lab.script(script)).sees(*once)
     lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
@@ -19,13 +21,27 @@ def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("status", [0, 3])
-def test_pre_emption(slurm, status):
+@pytest.mark.parametrize(("mode", "status"), [("CANCEL", 0), ("CANCEL", 3), ("REQUEUE", 0)])
+def test_pre_emption(slurm, mode, status):
     second_run = f"'SLURM_RESTART_COUNT' in os.environ and sys.exit({status})\n"
-    lab, job = pre_empted(slurm, second_run + "signal.signal(15, signal.SIG_IGN)\n" + SAVES)
+    lab, job = pre_empted(slurm, second_run + "signal.signal(15, signal.SIG_IGN)\n" + SAVES, mode=mode)
     release_when_requeued(lab, job)
-    assert ("Slurm pre-empted the job, and is requeued" in job.ends(status).out, warned(lab)) == (True, 4)
-    assert ("ended as COMPLETED" in job.err) == (status == 0)
+    assert ("the job was pre-empted, and is requeued" in job.ends(status).out, warned(lab)) == (True, 4)
+    assert ("ended as COMPLETED" in job.err, job.out.count("launch: starting 4 ranks")) == (status == 0, 2)
+
+
+@pytest.mark.slow
+def test_a_job_that_slurm_has_requeued_is_said_to_run_again(slurm):
+    _, job = pre_empted(slurm, IDLE, requeue=False, mode="REQUEUE", grace_time=0)
+    job.sees("Slurm pre-empted the job, and will run it again").sees("is pending")
+
+
+@pytest.mark.slow
+def test_launch_stop_in_the_grace_time_is_final(slurm):
+    lab, job = pre_empted(slurm, DEAF, "--grace", 1, mode="REQUEUE")
+    job.sees("to checkpoint")
+    lab.command("stop", 1)
+    assert (job.ends(143).verdict["kind"], job.out.count("launch: starting 4 ranks")) == ("interrupted", 1)
 
 
 def wait_where_slurm_forgets(lab, *words):
@@ -78,7 +94,7 @@ def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm)
 
 @pytest.mark.slow
 def test_scancel_in_the_grace_time_is_final(slurm):
-    lab, job = pre_empted(slurm, "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE)
+    lab, job = pre_empted(slurm, DEAF)
     job.sees("to checkpoint")
     pre_empted_at = int(time.time())  # Slurm keeps whole seconds
     wait_until(lambda: time.time() > pre_empted_at + 1.1, "the next second")
