@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..console.layout import verdict_text
 from ..errors import LaunchError
@@ -16,7 +16,12 @@ from .jobs import say
 
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None) -> None:
-    run = catalogue.to_look_at(wanted)
+    first = catalogue.to_look_at(wanted)
+    for run in _through_requeues(first) if follow else [first]:
+        _show_log(run, follow, rank, tail if run is first else None)
+
+
+def _show_log(run: Run, follow: bool, rank: int | None, tail: int | None) -> None:
     with run.contact:
         _begin(run)
         if rank is not None and run.state == "succeeded" and rank >= (world := len(run.result.ranks)):
@@ -31,17 +36,24 @@ def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None) -
 
 
 def attach(wanted: str | None) -> int:
-    run = catalogue.to_look_at(wanted)
-    try:
-        with run.contact:
-            _begin(run)
-            _show(Log(run).follow(say), own_words_apart=True)
-            keep_a_copy(run)
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        say(f"detached, and job {run.title} goes on. To end it: launch stop {run.run_id}")
-        return 130
-    return _conclude(run)
+    for run in _through_requeues(catalogue.to_look_at(wanted)):
+        try:
+            with run.contact:
+                _begin(run)
+                _show(Log(run).follow(say), own_words_apart=True)
+                keep_a_copy(run)
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            say(f"detached, and job {run.title} goes on. To end it: launch stop {run.run_id}")
+            return 130
+        status = _conclude(run)
+    return status
+
+
+def _through_requeues(run: Run | None) -> Iterator[Run]:
+    while run:
+        yield run
+        run = run.next_run()
 
 
 def _begin(run: Run) -> None:

@@ -14,7 +14,7 @@ from ..config import parsers
 from ..console.layout import table
 from ..diagnosis import stacks as diagnosis
 from ..diagnosis.frames import as_traceback
-from ..diagnosis.kinds import INTERRUPTED
+from ..diagnosis.kinds import INTERRUPTED, REQUEUED
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
@@ -94,7 +94,8 @@ def _row(run: Run, entry: dict[str, Any], everything: bool) -> dict[str, Any]:
 def _show_state(run: Run) -> str:
     if run.state != "failed" or not (run.result and run.result.verdict):
         return run.state
-    return f"{'stopped' if run.result.verdict.kind == INTERRUPTED.name else 'failed'} ({run.result.exit_code})"
+    word = {INTERRUPTED.name: "stopped", REQUEUED.name: "requeued"}.get(run.result.verdict.kind, "failed")
+    return f"{word} ({run.result.exit_code})"
 
 
 def _show_age(seconds: float) -> str:
@@ -204,7 +205,7 @@ def _stop(run: Run) -> None:
     """Return once it is gone."""
     catalogue.check_that_it_answers(run)
     if run.record and run.record.queued:
-        _cancel(run.record.slurm_job or "")
+        _cancel(run.record.slurm_id)
     with run.contact:
         while run.state in MAY_GO_ON:
             try:

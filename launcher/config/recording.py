@@ -43,9 +43,14 @@ def login_of(host: Host) -> Login:
 
 
 def queued_run_id() -> str | None:
-    """A requeued job is a new run, and so is each task of an array but the first."""
+    """Return the id under which this Slurm job has waited. Of an array's tasks, only the first has the array's."""
     environ = os.environ
+    if "SLURM_JOB_ID" not in environ:
+        return None
+    if int(environ.get("SLURM_RESTART_COUNT") or 0):
+        from ..runs import requeued
+
+        leads = environ.get("SLURM_PROCID", "0") == "0"  # under srun, each node has a run
+        return requeued.claim(allocation.job_id(environ)) if leads else None
     is_first = environ.get("SLURM_ARRAY_TASK_ID") == environ.get("SLURM_ARRAY_TASK_MIN")
-    if "SLURM_JOB_ID" in environ and is_first and not int(environ.get("SLURM_RESTART_COUNT") or 0):
-        return os.path.basename(environ.get(QUEUED_RUN, "")) or None
-    return None
+    return (os.path.basename(environ.get(QUEUED_RUN, "")) or None) if is_first else None

@@ -48,6 +48,12 @@ class RunRecord(Record):
     slurm_job: str | None = None
     slurm_task: str | None = None  # in an array, as in 1234_7
     queued: bool = False
+    next_run: str | None = None  # of a Slurm job that was requeued
+
+    @property
+    def slurm_id(self) -> str:
+        """Name its job alone, where `slurm_job` may name a whole array."""
+        return self.slurm_task or self.slurm_job or ""
 
 
 def encode(record: RunRecord) -> bytes:

@@ -15,6 +15,7 @@ KEEP = 200
 LOGS_KEPT = 512 << 20
 FORGOTTEN_AFTER = 30 * 86400  # a run that has shown neither an end nor a sign of life
 OVER = "over"  # an empty file, for a run that is known to have ended without a report
+UNCLAIMED = "unclaimed"  # another, for the next run of a requeued job until it starts
 
 
 def new_run_id() -> str:
@@ -97,7 +98,7 @@ def prune() -> None:
 
 
 def _remove(run_id: str) -> None:
-    _unlink([run_path(run_id, name) for name in (RECORD, LOG, OLDER_LOG, OVER, REPORT)])
+    _unlink([run_path(run_id, name) for name in (RECORD, LOG, OLDER_LOG, OVER, UNCLAIMED, REPORT)])
     with contextlib.suppress(OSError):  # another run was quicker, or the user keeps files there
         os.rmdir(run_path(run_id))
 

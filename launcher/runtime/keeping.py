@@ -56,6 +56,10 @@ class Keeping:
             self._asking_git = True
             self._loop.background(lambda: git.commit_of(code), learn)
 
+    def plan_the_next_run(self) -> None:
+        if self.recorder:
+            self.recorder.update(next_run=store.new_run_id())
+
     def log(self, prefix: bytes, lines: bytes) -> None:
         if self.recorder and lines:
             self.recorder.add(prefix, lines)
@@ -132,8 +136,12 @@ def _prune() -> None:
 
 
 def _store(recorder: Recorder, result: Result) -> None:
-    """The log comes first: whoever finds the report takes the log for complete."""
+    """The report comes last: whoever finds it takes the rest for complete."""
     recorder.finish()
+    if recorder.record.next_run:
+        from ..runs import requeued
+
+        requeued.announce(recorder.record)
     store.store(recorder.record.run_id, result)
 
 

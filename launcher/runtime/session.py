@@ -42,7 +42,8 @@ class Session:
         run_id: str | None = None, loop: Loop | None = None,
     ) -> None:  # fmt: skip
         self.job, self.plan = job, plan or make_plan(job)
-        self.run_id = run_id or queued_run_id() or store.new_run_id()
+        is_recorded = not (job.only_checks or job.each_host)
+        self.run_id = run_id or (queued_run_id() if is_recorded else None) or store.new_run_id()
         # These look at disks, so before any heartbeat is owed.
         report = self._check_outputs()
         self._warnings = list(warnings_for(job, self.plan))
@@ -69,9 +70,7 @@ class Session:
         if self.controller and self.plan.rendezvous and not self.plan.rendezvous.token:
             risk = f"anybody who reaches port {self.plan.rendezvous.port} can join or stop this job"
             self._warnings.append(Notice(f"{risk}. Set LAUNCH_TOKEN to the same secret on every node.", True))
-        self._keeping = Keeping(
-            self.loop, self._new_record() if not (job.only_checks or job.each_host) else None, report
-        )
+        self._keeping = Keeping(self.loop, self._new_record() if is_recorded else None, report)
         self._console.to_the_record = self._keeping.log
         if self.controller and not job.syncs:  # a restart runs the files as they are by then
             self.controller.on_restart = lambda: self._keeping.ask_git(self._code_folder())
@@ -182,7 +181,7 @@ class Session:
 
     def _stop_for_good(self, request: StopRequest) -> None:
         if self._slurm:
-            self._slurm.stopped_for_good = True
+            self._slurm.requeueing.called_off = True
         self.stop(request)
 
     def kill(self) -> None:
@@ -235,7 +234,10 @@ class Session:
 
         self.loop.on_error = confess
         try:
-            result = self._slurm.conclude(result) if self._slurm else result
+            if self._slurm:
+                result = self._slurm.conclude(result)
+                if self._slurm.runs_again:
+                    self._keeping.plan_the_next_run()
             if self.controller:
                 self.controller.announce(result)
         except Exception as error:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from ..config import allocation
 from ..config.job import Job
-from ..config.scontrol import kill_wait, scontrol, times
+from ..config.scontrol import kill_wait, times
 from ..control.exchange import StopRequest
 from ..control.machine import Machine
 from ..diagnosis import kinds
@@ -22,6 +22,7 @@ from ..diagnosis.schedulers import find_ending
 from ..links.connector import Connector
 from ..node.wire.loop import Loop
 from ..results import Result
+from .requeueing import Requeueing
 from .standing import Standing
 
 _BETWEEN_LOOKS = 600.0
@@ -40,10 +41,9 @@ class Ending:
     ) -> None:
         self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
         self._id = allocation.job_id(os.environ)
-        self._requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
-        self._judged = self._in_grace_time = self._will_look_again = False
-        self._due = False
-        self.stopped_for_good = False  # by `launch stop`; a program may call stop() to answer Slurm's signal
+        self.requeueing = Requeueing(self._id, job.max_requeues)
+        self._standing = Standing("")  # as of the last look
+        self._judged = self._will_look_again = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
         machine.stopping.scheduler_limit = self._after_sigterm
@@ -59,11 +59,10 @@ class Ending:
     def _look_after_sigterm(self) -> Kind | None:
         """Return why it came, and tell the job how long it has. KillWait begins only after a grace time."""
         began = time.monotonic()
-        standing = Standing.of(self._id)
-        self._in_grace_time = standing.in_grace_time
-        left = standing.grace_time_left + self._after_sigterm - int(time.monotonic() - began)
+        ending = self._look()
+        left = self._standing.grace_time_left + self._after_sigterm - int(time.monotonic() - began)
         self._machine.stopping.scheduler_limit = max(int(left), self._after_sigterm / 2)
-        return self._reason(standing)
+        return ending
 
     def _ask_for_the_time(self) -> None:
         self._loop.background(lambda: times(self._id), self._warn_if_due)
@@ -91,18 +90,20 @@ class Ending:
             self._judged = bool(ending) or not job.requeue
             warning = ending == kinds.PREEMPTED if ending else job.requeue_signal == signal.SIGTERM
             self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning) if job.requeue else request)
-        if request.signal == signal.SIGTERM and self._in_grace_time and not self._will_look_again:
+        if request.signal == signal.SIGTERM and self._standing.in_grace_time and not self._will_look_again:
             self._will_look_again = True
             self._loop.later(_FOR_ALL_AGENTS, self._look_for_a_cancel)
 
     def _look_for_a_cancel(self) -> None:
         self._will_look_again = False
-        if self._reason(Standing.of(self._id)) == kinds.CANCELLED:
-            self._in_grace_time, self._machine.stopping.scheduler_limit = False, self._after_sigterm
+        if self._look() == kinds.CANCELLED:
+            self._machine.stopping.scheduler_limit = self._after_sigterm
             self._stop(StopRequest(signal.SIGTERM, "Slurm"))
 
-    def _reason(self, standing: Standing) -> Kind | None:
-        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), standing.state)
+    def _look(self) -> Kind | None:
+        """Ask Slurm, and return why it ends the job."""
+        self._standing = Standing.of(self._id)
+        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), self._standing.state)
 
     def _log_notices(self) -> list[str]:
         """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
@@ -125,13 +126,13 @@ class Ending:
             result = dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
         if kind not in _MAYBE_SLURM and (kind != kinds.HOST_OOM or verdict.measured):
             return result
-        if self.stopped_for_good and stop and not stop.signal and kind == kinds.INTERRUPTED:
+        if self.requeueing.called_off and stop and not stop.signal and kind == kinds.INTERRUPTED:
             return result
-        ending = self._reason(standing := Standing.of(self._id))
+        ending = self._look()
         was_warned = stop and stop.warning and kind == kinds.INTERRUPTED
         if was_warned and (not ending or ending == kinds.PREEMPTED):
-            ending = self._after_warning(standing, preempted=bool(ending))
-        elif ending == kinds.PREEMPTED and self._slurm_requeues(standing):
+            ending = self.requeueing.decide(self._standing, preempted=bool(ending))
+        elif ending == kinds.PREEMPTED and self.runs_again:
             ending = _RUN_AGAIN
         if not ending or ending == kind:  # our own verdict names the lost host
             return result
@@ -140,32 +141,11 @@ class Ending:
         ranks = [rank if rank.role == "ok" else dataclasses.replace(rank, role="stopped") for rank in result.ranks]
         return dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
 
-    def _slurm_requeues(self, standing: Standing) -> bool:
-        return standing.requeues > self._requeues or (standing.is_requeued_at_exit and not self.stopped_for_good)
-
-    def _after_warning(self, standing: Standing, preempted: bool) -> Kind:
-        kind, most = kinds.PREEMPTED if preempted else kinds.TIME_LIMIT, self._job.max_requeues
-        why = "the job was pre-empted" if preempted else "the job is near its Slurm time limit"
-        if standing.forbids_requeueing:
-            return kind.variant(why, "Slurm may not requeue it: add #SBATCH --requeue.")
-        if self._requeues < most:
-            self._due = True
-            return kinds.REQUEUED.variant(f"{why}, and is requeued ({self._requeues + 1} of {most})")
-        if self._slurm_requeues(standing):
-            return kinds.REQUEUED.variant(f"{why}, and Slurm requeues it, which --max-requeues does not bound")
-        return kind.variant(f"{why}, and has used its {most} requeues", "Submit it again, or raise --max-requeues.")
+    @property
+    def runs_again(self) -> bool:
+        return self.requeueing.due or self.requeueing.is_done_by_slurm(self._standing)
 
     def settle(self, warn: Callable[[str], object]) -> None:
-        """See that the job runs again if it should, and only then. Last of all, since a requeue kills this job."""
-        if self.stopped_for_good:
-            if Standing.of(self._id).is_requeued_at_exit:
-                done, said = scontrol("update", f"JobId={self._id}", "Requeue=0", timeout=30)
-                if not done:
-                    warn(f"Slurm will run the job again, unless you scancel it: {said.strip()}")
-        elif self._due:
-            standing = Standing.of(self._id)
-            # After a requeue of ours, Slurm would make up for its own when the next run ends, and run a third.
-            if self._reason(standing) != kinds.CANCELLED and not self._slurm_requeues(standing):
-                done, said = scontrol("requeue", self._id, timeout=30)
-                if not done:
-                    warn(f"Slurm did not requeue the job: {said.strip()}")
+        """Last of all, since Slurm kills a job that is requeued."""
+        if (self.requeueing.due or self.requeueing.called_off) and self._look() != kinds.CANCELLED:
+            self.requeueing.carry_out(self._standing, warn)

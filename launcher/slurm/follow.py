@@ -65,7 +65,7 @@ def follow(job_id: str, paths: list[str], reported_status: Callable[[str], int |
 
 def _conclude_without_slurm(job_id: str, status: int | None, log: str) -> int:
     if status is None:
-        _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status; `launch explain {log}` shows the end")
+        _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status. Its log is {log}")
         return OVER["PREEMPTED"]
     state = {OVER[name]: name for name in ("COMPLETED", "PREEMPTED")}.get(status, "FAILED")
     _say(f"job {job_id} ended as {state}")

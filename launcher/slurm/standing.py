@@ -31,10 +31,9 @@ class Standing:
     def forbids_requeueing(self) -> bool:
         return self._fields.get("Requeue") == "0"
 
-    @property
-    def requeues(self) -> int:
+    def was_requeued_after(self, requeues: int) -> bool:
         """Slurm counts one as soon as it is asked for, while the job's processes still run."""
-        return self._number("Restarts")
+        return self._fields.get("JobState") != "RUNNING" and self._number("Restarts") > requeues
 
     @functools.cached_property
     def is_requeued_at_exit(self) -> bool:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, run_path
-from ..runs import store
+from ..runs import requeued, store
 from ..runs.record import RunRecord
 from ..text.words import first_few, suggest
 from .contact import led_here
@@ -59,10 +59,15 @@ def named(wanted: str, runs: Sequence[Run]) -> tuple[list[Run], bool]:
     return [run for run in runs if run.run_id.startswith(wanted) or run.run_id.endswith(wanted)], False
 
 
+def _begun(runs: Sequence[Run]) -> list[Run]:
+    """Until a requeued job starts again, its last run is the one with something to show."""
+    return [run for run in runs if not requeued.is_unclaimed(run.run_id)] or list(runs)
+
+
 def tasks_of(array: str, runs: Sequence[Run]) -> list[Run]:
     """List the runs of a Slurm array's tasks, newest first: a requeued one's latest, and none of those that wait."""
     latest: dict[str, Run] = {}
-    for run in runs:
+    for run in _begun(runs):
         if run.record and (task := run.record.slurm_task) and task.partition("_")[0] == array:
             latest.setdefault(task, run)
     return list(latest.values())
@@ -85,6 +90,7 @@ def to_look_at(wanted: str | None) -> Run:
             raise LaunchError("no job of yours is running, and none has run from this machine.")
         hint = suggest(wanted, filter(None, (run.name for run in everything))) or " See launch ps -a."
         raise LaunchError(f"there is no run called {wanted}.{hint}")
+    runs = _begun(runs)
     if wanted and len(runs) == 1:
         return runs[0]
     running = [run for run in going_on(runs) if run.state == "running"]

@@ -51,6 +51,12 @@ class Run:
     def how_to_forget(self) -> str:
         return f"If that machine is gone for good: launch stop --forget {self.run_id}"
 
+    def next_run(self) -> Run | None:
+        """Return the run that follows one which has ended in a requeue."""
+        record = records.read(self.run_id) if self.has_report else None
+        following = Run(record.next_run) if record and record.next_run else None
+        return following if following and following.record else None
+
     @functools.cached_property
     def started(self) -> float:
         """Without a record, its end has to do."""
@@ -109,10 +115,10 @@ class Run:
         if held:
             return "running"
         if record.queued:
-            return self._ask_slurm(record.slurm_job or "") or "queued"
+            return self._ask_slurm(record.slurm_id) or "queued"
         if held is False and record.machine == socket.gethostname():
             return "unfinished"
-        if record.slurm_job and self._ask_slurm(record.slurm_task or record.slurm_job) in ("queued", "unfinished"):
+        if record.slurm_job and self._ask_slurm(record.slurm_id) in ("queued", "unfinished"):
             return "unfinished"
         return "running" if self._shows_a_heartbeat() else "unfinished"
 

@@ -74,8 +74,27 @@ def test_only_the_warned_task_of_an_array_is_requeued(slurm):
     wait_until(lambda: "1_1 PENDING" in states(), states)
     assert states() == ["1_0 RUNNING", "1_1 PENDING"]
     assert "is requeued (1 of 10)" in lab.command("explain", "1_1").out
+    lab.command("stop", "1_1")
+    assert states() == ["1_0 RUNNING"]
     (lab / "go").touch()
     wait_until(lambda: "the rank finished" in (lab / "log0").read_text())
+
+
+@pytest.mark.parametrize("how", ["scancel --batch --signal=USR1 1", "scontrol requeue 1"])
+def test_a_requeued_job_is_known_while_it_waits_and_is_followed_to_its_end(slurm, how):
+    lab = slurm()
+    lab.script("'SLURM_RESTART_COUNT' in os.environ and sys.exit(3); signal.signal(10, lambda *_: sys.exit())\n" + IDLE)
+    job = lab.start("sbatch", "--wait", "--requeue", "--name", "long", "train.py").sees("] up")
+    attached = lab.spawn(LAUNCH, "attach", "long").sees("] up")
+    lab.sh("head", how)
+    job.sees("is pending (BeginTime)")
+    [waiting] = json.loads(lab.command("ps", "--json").out)
+    assert (waiting["state"], waiting["name"], "] up" in lab.command("logs", 1).out) == ("queued", "long", True)
+    release_when_requeued(lab, job)
+    assert re.findall(r"kind +(\S+)", attached.ends(3).err) == ["requeued", "exit-code"]
+    rows = lab.command("ps", "-a").out.splitlines()[1:]
+    assert [re.search(r"\w+ \(\d+\)", row)[0] for row in rows] == ["failed (3)", "requeued (143)"]
+    assert rows[0].startswith(waiting["run_id"])
 
 
 def test_a_missing_handler_is_told_early_and_so_is_the_loss(slurm):

@@ -1,0 +1,37 @@
+"""The run that a requeued Slurm job is going to be. It has a record while it waits, so that commands know the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from ..errors import LaunchError
+from ..node.errands.run_files import RECORD, run_path
+from . import record as records
+from . import store
+from .record import RunRecord
+
+
+def announce(earlier: RunRecord) -> None:
+    """Write the record of its `next_run`."""
+    if run_id := earlier.next_run:
+        anew = {"run_id": run_id, "started": time.time(), "hosts": [], "size": 0, "commit": None, "next_run": None}
+        with contextlib.suppress(OSError):  # the job runs again all the same
+            store.write_private(run_id, store.UNCLAIMED, b"")
+            store.write_private(run_id, RECORD, records.encode(RunRecord(**{**vars(earlier), **anew, "queued": True})))
+
+
+def claim(slurm_id: str) -> str | None:
+    """Return the id that was announced for this job. Of several launches in it, only one gets that."""
+    for run_id in filter(is_unclaimed, store.run_ids()):
+        with contextlib.suppress(OSError, LaunchError):
+            record = records.read(run_id)
+            if record and record.slurm_id == slurm_id and not os.path.exists(run_path(run_id, store.OVER)):
+                os.unlink(run_path(run_id, store.UNCLAIMED))
+                return run_id
+    return None
+
+
+def is_unclaimed(run_id: str) -> bool:
+    return os.path.exists(run_path(run_id, store.UNCLAIMED))
