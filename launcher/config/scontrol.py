@@ -60,7 +60,7 @@ def pre_empts_by_requeueing(partition: str, qos: str) -> bool:
     """A job's PreemptMode is its partition's or its QOS's, as the site chose. A QOS's OFF stands for the site's."""
     if re.search(r"^PreemptType\s*= preempt/qos", _configuration(), re.M):
         shown = scontrol("show", "assoc_mgr", "flags=qos", f"qos={qos}")[1]
-        if re.search(r"PreemptMode=(OFF|WITHIN)(\s|$)", shown):
+        if "PreemptMode=OFF" in shown:
             shown = _configuration()
     else:
         shown = scontrol("--all", "show", "partition", partition)[1]

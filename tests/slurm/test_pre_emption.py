@@ -8,6 +8,8 @@ from harness import LAUNCH, wait_until
 from requeueing import SAVES, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
+from launcher.config import scontrol
+
 DEAF = "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE
 
 
@@ -110,3 +112,16 @@ def test_a_rank_may_use_the_grace_time_to_save(slurm, options):
     script = "signal.signal(15, lambda *_: (time.sleep(7), sys.exit(print('saved'))))\n" + IDLE
     _, job = pre_empted(slurm, script, *options, requeue=False)
     assert (job.ends(143).out.count("] saved"), job.verdict["kind"], job.verdict["evidence"]) == (4, "preempted", [])
+
+
+@pytest.mark.parametrize(
+    ("site", "qos", "requeues"),
+    [("REQUEUE", "OFF", True), ("CANCEL", "OFF", False), ("CANCEL", "WITHIN,REQUEUE", True),
+     ("REQUEUE", "CANCEL", False), ("REQUEUE", "WITHIN", False)],
+)  # fmt: skip
+def test_the_mode_of_a_qos_outranks_the_sites(monkeypatch, site, qos, requeues):
+    """A QOS needs Slurm's database, which the test cluster lacks."""
+    settings = f"PreemptMode             = {site}\nPreemptType             = preempt/qos\n"
+    monkeypatch.setattr(scontrol, "_configuration", lambda: settings)
+    monkeypatch.setattr(scontrol, "scontrol", lambda *_: (True, f"QOS=low(2)\n    PreemptMode={qos}\n    Priority=0\n"))
+    assert scontrol.pre_empts_by_requeueing("train", "low") == requeues
