@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import re
 import signal
 import stat
-import time
 from collections.abc import Callable
 
 from ..config import allocation
@@ -43,26 +43,17 @@ class Ending:
         self._id = allocation.job_id(os.environ)
         self.requeueing = Requeueing(self._id, job.max_requeues)
         self._standing = Standing("")  # as of the last look
-        self._judged = self._will_look_again = False
+        self._judged = self._will_look_again = self._grace_time_is_over = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
-        machine.stopping.scheduler_limit = self._after_sigterm
         loop.background(kill_wait, self._learn)
         self._loop = loop
         if job.requeue:
             self._ask_for_the_time()
 
     def _learn(self, seconds: int | None) -> None:
-        if seconds is not None and not self._judged:
-            self._machine.stopping.scheduler_limit = self._after_sigterm = max(seconds - 5, seconds / 3)
-
-    def _look_after_sigterm(self) -> Kind | None:
-        """Return why it came, and tell the job how long it has. KillWait begins only after a grace time."""
-        began = time.monotonic()
-        ending = self._look()
-        left = self._standing.grace_time_left + self._after_sigterm - int(time.monotonic() - began)
-        self._machine.stopping.scheduler_limit = max(int(left), self._after_sigterm / 2)
-        return ending
+        if seconds is not None:
+            self._after_sigterm = max(seconds - 5, seconds / 3)
 
     def _ask_for_the_time(self) -> None:
         self._loop.background(lambda: times(self._id), self._warn_if_due)
@@ -86,19 +77,29 @@ class Ending:
         elif request.signal != signal.SIGTERM:
             self._stop(request)
         elif not self._judged:  # every agent reports the same signal
-            ending = self._look_after_sigterm()
+            came_at, ending = self._loop.now, self._look()
             self._judged = bool(ending) or not job.requeue
             warning = ending == kinds.PREEMPTED if ending else job.requeue_signal == signal.SIGTERM
+            if self._judged or not warning:
+                self._count_down(came_at)
             self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning) if job.requeue else request)
-        if request.signal == signal.SIGTERM and self._standing.in_grace_time and not self._will_look_again:
+        elif not self._grace_time_is_over and not self._will_look_again:
             self._will_look_again = True
-            self._loop.later(_FOR_ALL_AGENTS, self._look_for_a_cancel)
+            self._loop.later(_FOR_ALL_AGENTS, functools.partial(self._look_again, self._loop.now))
 
-    def _look_for_a_cancel(self) -> None:
+    def _look_again(self, came_at: float) -> None:
+        """Another SIGTERM may be the end of the grace time, or scancel's."""
         self._will_look_again = False
-        if self._look() == kinds.CANCELLED:
-            self._machine.stopping.scheduler_limit = self._after_sigterm
+        ending = self._look()
+        self._count_down(came_at)
+        if ending == kinds.CANCELLED:
             self._stop(StopRequest(signal.SIGTERM, "Slurm"))
+
+    def _count_down(self, sigterm_came_at: float) -> None:
+        """KillWait begins only after a grace time."""
+        stopping, seconds = self._machine.stopping, self._standing.grace_time_left + self._after_sigterm
+        stopping.scheduler_deadline = min(stopping.scheduler_deadline, sigterm_came_at + seconds)
+        self._grace_time_is_over = not self._standing.in_grace_time
 
     def _look(self) -> Kind | None:
         """Ask Slurm, and return why it ends the job."""

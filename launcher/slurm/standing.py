@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import time
 
@@ -33,7 +34,7 @@ class Standing:
 
     def was_requeued_after(self, requeues: int) -> bool:
         """Slurm counts one as soon as it is asked for, while the job's processes still run."""
-        return self._fields.get("JobState") != "RUNNING" and self._number("Restarts") > requeues
+        return not self._runs and self._number("Restarts") > requeues
 
     @functools.cached_property
     def is_requeued_at_exit(self) -> bool:
@@ -43,17 +44,26 @@ class Standing:
         return pre_empts_by_requeueing(self._fields.get("Partition", ""), self._fields.get("QOS", ""))
 
     @property
+    def _runs(self) -> bool:
+        return self._fields.get("JobState") in ("RUNNING", "SIGNALING")
+
+    @property
+    def _end(self) -> float:
+        """Of a job without a time limit, Slurm shows no end that is still to come, not even a grace time's."""
+        return math.inf if self._fields.get("EndTime") == "Unknown" else self._number("EndTime")
+
+    @property
     def in_grace_time(self) -> bool:
-        return self._fields.get("JobState") == "RUNNING" and self._is_to_end_after_its_pre_emption
+        return self._runs and self._is_to_end_after_its_pre_emption
 
     @property
     def grace_time_left(self) -> float:
         now = max(self._number("PreemptTime"), time.time())  # our clock may be behind the controller's
-        return max(self._number("EndTime") - now, 0) if self.in_grace_time else 0
+        return max(self._end - now, 0) if self.in_grace_time else 0
 
     @property
     def _is_to_end_after_its_pre_emption(self) -> bool:
-        return 0 < self._number("PreemptTime") < self._number("EndTime")
+        return 0 < self._number("PreemptTime") < self._end
 
     @property
     def state(self) -> str:

@@ -13,11 +13,13 @@ from launcher.config import scontrol
 DEAF = "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE
 
 
-def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True, mode="CANCEL", grace_time=60):
-    conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
+def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True, mode="CANCEL", grace_time=60, conf=""):
+    conf += "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9\n"
     lab = slurm(conf + f"PartitionName=spare Nodes=ALL PreemptMode={mode} GraceTime={grace_time}")
     options = ("--partition", "spare", *(["--requeue"] if requeue else []), *options)
     job = lab.start(*TWO_BY_TWO, *options, lab.script(script)).sees(*once)
+    if "--time" not in options:  # or the backfill scheduler may have given it a limit
+        lab.sh("head", "scontrol update JobId=1 TimeLimit=UNLIMITED")
     lab.sh("head", "sbatch -p urgent -N2 --exclusive --wrap true")
     return lab, job
 
@@ -106,12 +108,22 @@ def test_scancel_in_the_grace_time_is_final(slurm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [(), ("--requeue", "--max-requeues", 0, "--grace", 1)], ids=["plain", "requeue"])
+@pytest.mark.parametrize(
+    "options", [(), ("--requeue", "--max-requeues", 0, "--grace", 1, "--time", 9)], ids=["plain", "requeue"]
+)
 def test_a_rank_may_use_the_grace_time_to_save(slurm, options):
     # Longer than the cluster's KillWait would allow.
     script = "signal.signal(15, lambda *_: (time.sleep(7), sys.exit(print('saved'))))\n" + IDLE
     _, job = pre_empted(slurm, script, *options, requeue=False)
     assert (job.ends(143).out.count("] saved"), job.verdict["kind"], job.verdict["evidence"]) == (4, "preempted", [])
+
+
+@pytest.mark.slow
+def test_a_job_that_outlasts_its_grace_time_is_requeued_where_that_begins_with_the_warning(slurm):
+    conf = "SlurmctldParameters=preempt_send_user_signal\n"
+    _, job = pre_empted(slurm, DEAF, "--time", 9, grace_time=3, conf=conf)
+    job.sees("is pending (BeginTime)")
+    assert job.verdict["evidence"] == ["ranks 0-3 on node[1-2] still ran when the time was up, and may not have saved"]
 
 
 @pytest.mark.parametrize(

@@ -131,13 +131,14 @@ class Attempt:
         """List the ranks that were stopped as they wrote, in this attempt or an earlier one."""
         return [*self._writers, *(outcome for outcome in self.outcomes.each if outcome.writing)][-_MOST_WRITERS:]
 
-    def await_checkpoints(self, seconds: float) -> Step[None]:
+    def await_checkpoints(self, seconds: float, at_the_latest: Callable[[], float]) -> Step[None]:
         """After Slurm's warning: let ranks save and leave. One that leaves makes victims, which mean nothing."""
         exchange, outcomes = self._exchange, self.outcomes
-        stop = exchange.stop
-        yield from exchange.until(
-            lambda: outcomes.exited == len(outcomes.each) or exchange.stop is not stop, seconds, False
-        )
+        stop, end = exchange.stop, exchange.now + seconds
+        while outcomes.exited < len(outcomes.each) and exchange.stop is stop:
+            if exchange.now >= (end := min(end, at_the_latest())):
+                return
+            yield from exchange.pause(end, stoppable=False)
 
     def ended_before_it_made_way(self) -> bool:
         """Tell whether it had finished or failed by itself, before the signal came."""

@@ -23,14 +23,12 @@ class Stopping:
     def __init__(self, exchange: Exchange, job: Job) -> None:
         self._exchange, self._job = exchange, job
         self.hurry = False
-        self.scheduler_limit = math.inf  # how long a scheduler that has sent TERM leaves us
+        self.scheduler_deadline = math.inf  # by when the ranks have to be gone, once a scheduler has sent TERM
         self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
 
     def grace(self) -> float:
-        stop = self._exchange.stop
-        by_scheduler = stop and stop.signal == signal.SIGTERM
-        return 0 if self.hurry else min(self._job.grace, self.scheduler_limit if by_scheduler else math.inf)
+        return 0 if self.hurry else min(self._job.grace, max(self.scheduler_deadline - self._exchange.now, 0))
 
     def end_all(self, outcomes: Outcomes, as_asked: bool = False, at_most: float = math.inf) -> Step[None]:
         """Wait until all are gone. With `as_asked`, the ranks get the signal that the user's request stands for."""
@@ -42,12 +40,12 @@ class Stopping:
         order = to_agent.Stop(grace, number, term_if_handled=not verbatim)
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)
         asked = list(exchange.pending)
-        kill_at, limit = began + grace, math.inf
+        kill_at, limit = min(began + grace, self.scheduler_deadline), math.inf
         speak_at = math.inf if as_asked or grace <= WORTH_A_WORD else began + WORTH_A_WORD
         patience = grace + job.node_timeout + 30
         while exchange.pending and exchange.now < (deadline := min(limit, exchange.patience_ends(began, patience))):
-            if exchange.now + self.grace() < kill_at:  # a second Ctrl-C, or the scheduler's own TERM
-                kill_at = exchange.now + self.grace()
+            if (sooner := exchange.now if self.hurry else self.scheduler_deadline) < kill_at:
+                kill_at = sooner  # a second Ctrl-C, or the scheduler's own TERM
                 for node in exchange.pending:
                     exchange.send(node, to_agent.Stop(self.grace(), number))
             if self.hurry:
@@ -55,15 +53,16 @@ class Stopping:
             if exchange.now >= speak_at:
                 speak_at = math.inf
                 if who := outcomes.name_running({node.label for node in exchange.pending}):
-                    exchange.say(f"waiting up to {show_duration(grace)} (--grace) for {who} to save and exit")
+                    option = " (--grace)" if grace == job.grace else ""
+                    exchange.say(f"waiting up to {show_duration(grace)}{option} for {who} to save and exit")
             yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
         for node in list(exchange.pending):
             exchange.give_up(
                 node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
         was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
-        if (who := outcomes.name_cut_short()) and grace and not self.hurry and not was_warned:
-            fix = "Slurm left no more time" if self.grace() < job.grace else "Raise --grace"
+        if (who := outcomes.name_cut_short()) and job.grace and not self.hurry and not was_warned:
+            fix = "Slurm left no more time" if kill_at == self.scheduler_deadline else "Raise --grace"
             unfinished = f"what it was saving may be incomplete. {fix}"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
         if silent := [node.label for node in asked if node not in replies]:

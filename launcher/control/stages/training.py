@@ -90,10 +90,10 @@ class Training:
         if stop.warning:
             seconds = job.requeue_before - min(job.requeue_before / 4, 20)
             if stop.origin:  # pre-emption
-                seconds = min(max(seconds, job.grace), stopping.scheduler_limit)
+                seconds = max(seconds, job.grace)
             self._exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
             self.relay(job.requeue_signal)
-            yield from attempt.await_checkpoints(seconds)
+            yield from attempt.await_checkpoints(seconds, lambda: stopping.scheduler_deadline)
             last_moment = min(job.requeue_before / 8, 2) if self._exchange.stop is stop else math.inf
             yield from stopping.end_all(attempt.outcomes, at_most=last_moment)
             return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
