@@ -43,7 +43,7 @@ class Session:
     ) -> None:  # fmt: skip
         self.job, self.plan = job, plan or make_plan(job)
         is_recorded = not (job.only_checks or job.each_host)
-        self.run_id = run_id or (queued_run_id() if is_recorded else None) or store.new_run_id()
+        self.run_id = run_id or (queued_run_id(job) if is_recorded else None) or store.new_run_id()
         # These look at disks, so before any heartbeat is owed.
         report = self._check_outputs()
         self._warnings = list(warnings_for(job, self.plan))
@@ -181,7 +181,7 @@ class Session:
 
     def _stop_for_good(self, request: StopRequest) -> None:
         if self._slurm:
-            self._slurm.requeueing.called_off = True
+            self._slurm.call_off_requeueing()
         self.stop(request)
 
     def kill(self) -> None:

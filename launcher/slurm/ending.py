@@ -41,7 +41,7 @@ class Ending:
     ) -> None:
         self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
         self._id = allocation.job_id(os.environ)
-        self.requeueing = Requeueing(self._id, job.max_requeues)
+        self._requeueing = Requeueing(self._id, job.max_requeues)
         self._standing = Standing("")  # as of the last look
         self._judged = self._will_look_again = self._grace_time_is_over = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
@@ -87,12 +87,17 @@ class Ending:
             self._will_look_again = True
             self._loop.later(_FOR_ALL_AGENTS, functools.partial(self._look_again, self._loop.now))
 
+    def call_off_requeueing(self) -> None:
+        """For `launch stop` alone: a program may call stop() just to answer Slurm's signal."""
+        warn = functools.partial(self._machine.exchange.say, warning=True)
+        self._requeueing.call_off(Standing.of(self._id), warn)
+
     def _look_again(self, came_at: float) -> None:
         """Another SIGTERM may be the end of the grace time, or scancel's."""
         self._will_look_again = False
         ending = self._look()
         self._count_down(came_at)
-        if ending == kinds.CANCELLED:
+        if ending in (kinds.CANCELLED, kinds.REQUEUED):
             self._stop(StopRequest(signal.SIGTERM, "Slurm"))
 
     def _count_down(self, sigterm_came_at: float) -> None:
@@ -104,7 +109,9 @@ class Ending:
     def _look(self) -> Kind | None:
         """Ask Slurm, and return why it ends the job."""
         self._standing = Standing.of(self._id)
-        return find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), self._standing.state)
+        ending = find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), self._standing.state)
+        # Under srun, Slurm's notice of a requeue does not reach us.
+        return kinds.REQUEUED if ending == kinds.CANCELLED and self._requeueing.has_happened(self._standing) else ending
 
     def _log_notices(self) -> list[str]:
         """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
@@ -127,12 +134,12 @@ class Ending:
             result = dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
         if kind not in _MAYBE_SLURM and (kind != kinds.HOST_OOM or verdict.measured):
             return result
-        if self.requeueing.called_off and stop and not stop.signal and kind == kinds.INTERRUPTED:
+        if self._requeueing.called_off and stop and not stop.signal and kind == kinds.INTERRUPTED:
             return result
         ending = self._look()
         was_warned = stop and stop.warning and kind == kinds.INTERRUPTED
         if was_warned and (not ending or ending == kinds.PREEMPTED):
-            ending = self.requeueing.decide(self._standing, preempted=bool(ending))
+            ending = self._requeueing.decide(self._standing, preempted=bool(ending))
         elif ending == kinds.PREEMPTED and self.runs_again:
             ending = _RUN_AGAIN
         if not ending or ending == kind:  # our own verdict names the lost host
@@ -144,9 +151,9 @@ class Ending:
 
     @property
     def runs_again(self) -> bool:
-        return self.requeueing.due or self.requeueing.is_done_by_slurm(self._standing)
+        return self._requeueing.due or self._requeueing.is_done_by_slurm(self._standing)
 
     def settle(self, warn: Callable[[str], object]) -> None:
         """Last of all, since Slurm kills a job that is requeued."""
-        if (self.requeueing.due or self.requeueing.called_off) and self._look() != kinds.CANCELLED:
-            self.requeueing.carry_out(self._standing, warn)
+        if self._requeueing.due and self._look() != kinds.CANCELLED:
+            self._requeueing.carry_out(self._standing, warn)

@@ -16,10 +16,13 @@ class Requeueing:
         self._id, self._most = job_id, most
         self._so_far = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self.due = False
-        self.called_off = False  # by `launch stop`; a program may call stop() just to answer Slurm's signal
+        self.called_off = False
+
+    def has_happened(self, standing: Standing) -> bool:
+        return standing.was_requeued_after(self._so_far)
 
     def is_done_by_slurm(self, standing: Standing) -> bool:
-        return standing.was_requeued_after(self._so_far) or (not self.called_off and standing.is_requeued_at_exit)
+        return self.has_happened(standing) or (not self.called_off and standing.is_requeued_at_exit)
 
     def decide(self, standing: Standing, preempted: bool) -> Kind:
         """Return how a job ends that has had the warning."""
@@ -35,13 +38,17 @@ class Requeueing:
         fix = "Submit it again, or raise --max-requeues."
         return kind.variant(f"{why}, and has used its {self._most} requeues", fix)
 
-    def carry_out(self, standing: Standing, warn: Callable[[str], object]) -> None:
-        if self.called_off and standing.is_requeued_at_exit:
-            done, said = scontrol("update", f"JobId={self._id}", "Requeue=0", timeout=30)
+    def call_off(self, standing: Standing, warn: Callable[[str], object]) -> None:
+        """At once, since the grace time may end before the ranks do."""
+        self.due, self.called_off = False, True
+        if standing.in_grace_time and not standing.forbids_requeueing:
+            done, said = scontrol("update", f"JobId={self._id}", "Requeue=0")
             if not done:
-                warn(f"Slurm will run the job again, unless you scancel it: {said.strip()}")
+                warn(f"Slurm may run the job again, unless you scancel it: {said.strip()}")
+
+    def carry_out(self, standing: Standing, warn: Callable[[str], object]) -> None:
         # If we came first, Slurm would keep its own requeue for the end of the next run.
-        elif not self.called_off and not self.is_done_by_slurm(standing):
+        if not self.is_done_by_slurm(standing):
             done, said = scontrol("requeue", self._id, timeout=30)
             if not done:
                 warn(f"Slurm did not requeue the job: {said.strip()}")

@@ -41,11 +41,13 @@ def test_a_job_that_slurm_has_requeued_is_said_to_run_again(slurm):
 
 
 @pytest.mark.slow
-def test_launch_stop_in_the_grace_time_is_final(slurm):
-    lab, job = pre_empted(slurm, DEAF, "--grace", 1, mode="REQUEUE")
+@pytest.mark.parametrize(("grace", "grace_time"), [(1, 60), (60, 8)], ids=["ends within it", "outlasts it"])
+def test_launch_stop_in_the_grace_time_is_final(slurm, grace, grace_time):
+    lab, job = pre_empted(slurm, DEAF, "--grace", grace, mode="REQUEUE", grace_time=grace_time)
     job.sees("to checkpoint")
     lab.command("stop", 1)
-    assert (job.ends(143).verdict["kind"], job.out.count("launch: starting 4 ranks")) == ("interrupted", 1)
+    assert ("kind      " in job.ends(143).out, job.out.count("launch: starting 4 ranks")) == (True, 1)
+    assert grace_time < grace or job.verdict["kind"] == "interrupted"
 
 
 def wait_where_slurm_forgets(lab, *words):
