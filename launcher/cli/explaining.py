@@ -33,6 +33,8 @@ def explain(paths: list[str], as_json: bool) -> None:
     run = _run_meant(paths)
     if run and run.refresh() in ("succeeded", "failed"):
         paths = [run.report_path]
+        if (following := run.next_run()) and following.state == "unfinished":
+            print(f"launch: {printable(why_unfinished(following))}", file=sys.stderr)
     elif run:
         _explain_without_a_report(run, as_json)
         return
@@ -65,8 +67,9 @@ def _run_meant(paths: list[str]) -> Run | None:
     if paths[1:] or paths[0] in ("", "-") or os.path.lexists(paths[0]):
         return None
     runs = catalogue.known()
-    if failed := [run for run in catalogue.tasks_of(paths[0], runs) if run.state == "failed"]:
-        tasks = first_few([str(run.record.slurm_task) for run in failed if run.record], 8)
+    if failed := [run for run in catalogue.tasks_of(paths[0], runs) if run.state == "failed" and not run.was_requeued]:
+        names = sorted((run.record.slurm_id for run in failed if run.record), key=lambda name: (len(name), name))
+        tasks = first_few(names, 8)
         print(f"launch: of that array, {tasks} failed. This is run {failed[0].title}", file=sys.stderr)
         return failed[0]
     return catalogue.to_look_at(paths[0]) if catalogue.named(paths[0], runs)[0] else None

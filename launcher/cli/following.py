@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from ..console.layout import verdict_text
 from ..errors import LaunchError
+from ..runs import requeued
 from ..views import catalogue
 from ..views.log import Log, keep_a_copy
 from ..views.run import MAY_GO_ON, Run
@@ -88,6 +89,8 @@ def _conclude(run: Run) -> int:
 
 def why_unfinished(run: Run) -> str:
     record = run.record
+    if record and requeued.is_unclaimed(run.run_id):
+        return f"Slurm job {record.slurm_id} was requeued, but ended before its next run. It may have been cancelled."
     if record and record.queued:
         return f"Slurm job {record.slurm_job} ended before launch had started the run. See that job's log, and sacct."
     who = f"its lead on {record.lead.label}" if record and record.lead else "its launcher"

@@ -14,13 +14,14 @@ from ..config import parsers
 from ..console.layout import table
 from ..diagnosis import stacks as diagnosis
 from ..diagnosis.frames import as_traceback
-from ..diagnosis.kinds import INTERRUPTED, REQUEUED
+from ..diagnosis.kinds import INTERRUPTED
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
 from ..node.wire.records import load
 from ..runs.record import timestamp
 from ..runtime import control_socket
+from ..slurm import follow
 from ..text.ansi import printable
 from ..text.ranges import fold
 from ..text.words import plural, show_duration, signal_name
@@ -94,7 +95,7 @@ def _row(run: Run, entry: dict[str, Any], everything: bool) -> dict[str, Any]:
 def _show_state(run: Run) -> str:
     if run.state != "failed" or not (run.result and run.result.verdict):
         return run.state
-    word = {INTERRUPTED.name: "stopped", REQUEUED.name: "requeued"}.get(run.result.verdict.kind, "failed")
+    word = "requeued" if run.was_requeued else "stopped" if run.result.verdict.kind == INTERRUPTED.name else "failed"
     return f"{word} ({run.result.exit_code})"
 
 
@@ -214,9 +215,23 @@ def _stop(run: Run) -> None:
                 continue
             except Unreachable:
                 if run.refresh() in MAY_GO_ON:
-                    raise
+                    if not _cancel_if_slurm_is_ending_it(run):
+                        raise
+                    while run.refresh() in MAY_GO_ON:
+                        time.sleep(0.2)
             if run.refresh() in MAY_GO_ON:
                 time.sleep(0.2)
+    if following := run.next_run():
+        _stop(following)
+
+
+def _cancel_if_slurm_is_ending_it(run: Run) -> bool:
+    """No step reaches such a job any more, and it may be on its way back into the queue."""
+    job_id = run.record.slurm_id if run.record else ""
+    if not job_id or (follow.describe(job_id) or {}).get("JobState") != "COMPLETING":
+        return False
+    _cancel(job_id)
+    return True
 
 
 def _cancel(job_id: str, *options: str) -> None:

@@ -42,7 +42,7 @@ def login_of(host: Host) -> Login:
     return Login(host.label, host.name, host.user, host.port)
 
 
-def queued_run_id() -> str | None:
+def queued_run_id(job: Job) -> str | None:
     """Return the id under which this Slurm job has waited. Of an array's tasks, only the first has the array's."""
     environ = os.environ
     if "SLURM_JOB_ID" not in environ:
@@ -51,6 +51,6 @@ def queued_run_id() -> str | None:
         from ..runs import requeued
 
         leads = environ.get("SLURM_PROCID", "0") == "0"  # under srun, each node has a run
-        return requeued.claim(allocation.job_id(environ)) if leads else None
+        return requeued.claim(allocation.job_id(environ), job.title_with_args) if leads else None
     is_first = environ.get("SLURM_ARRAY_TASK_ID") == environ.get("SLURM_ARRAY_TASK_MIN")
     return (os.path.basename(environ.get(QUEUED_RUN, "")) or None) if is_first else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import time
 
 from ..errors import LaunchError
@@ -22,12 +23,16 @@ def announce(earlier: RunRecord) -> None:
             store.write_private(run_id, RECORD, records.encode(RunRecord(**{**vars(earlier), **anew, "queued": True})))
 
 
-def claim(slurm_id: str) -> str | None:
-    """Return the id that was announced for this job. Of several launches in it, only one gets that."""
+def claim(slurm_id: str, script: str) -> str | None:
+    """Return the id that was announced for this job. Of several launches in it, the first of that script gets it.
+
+    The script's arguments do not count, since one of them may name the latest checkpoint.
+    """
     for run_id in filter(is_unclaimed, store.run_ids()):
-        with contextlib.suppress(OSError, LaunchError):
+        with contextlib.suppress(OSError, ValueError, LaunchError):
             record = records.read(run_id)
-            if record and record.slurm_id == slurm_id and not os.path.exists(run_path(run_id, store.OVER)):
+            fits = record and record.slurm_id == slurm_id and shlex.split(record.script)[:1] == shlex.split(script)[:1]
+            if fits and not os.path.exists(run_path(run_id, store.OVER)):
                 os.unlink(run_path(run_id, store.UNCLAIMED))
                 return run_id
     return None

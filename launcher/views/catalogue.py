@@ -105,7 +105,12 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
     """Never guess between jobs."""
     everything = known()
     runs = named(wanted, everything)[0] if wanted else everything
+    while len(runs) == 1 and (following := runs[0].next_run()):
+        runs = [following]
     alive = going_on(runs)
+    # A job's next run is no choice beside an earlier command of the same batch script.
+    busy = {run.record.slurm_id for run in alive if run.record and not run.record.queued}
+    alive = [run for run in alive if not (run.record and run.record.queued and run.record.slurm_id in busy)]
     if not alive:
         called = f" called {wanted}" if wanted else ""
         ended = f" Run {runs[0].title} has ended." if wanted and runs else ""

@@ -18,7 +18,7 @@ from ..node.system import folder_use
 from ..node.wire.records import load
 from ..results import Result, from_report
 from ..runs import record as records
-from ..runs import store
+from ..runs import requeued, store
 from ..runs.recorder import HEARTBEAT
 from ..runtime.control_socket import JobStatus, Status
 from ..slurm import follow
@@ -50,6 +50,10 @@ class Run:
     @property
     def how_to_forget(self) -> str:
         return f"If that machine is gone for good: launch stop --forget {self.run_id}"
+
+    @property
+    def was_requeued(self) -> bool:
+        return bool(self.record and self.record.next_run)
 
     def next_run(self) -> Run | None:
         """Return the run that follows one which has ended in a requeue."""
@@ -115,7 +119,8 @@ class Run:
         if held:
             return "running"
         if record.queued:
-            return self._ask_slurm(record.slurm_id) or "queued"
+            state = self._ask_slurm(record.slurm_id) or "queued"
+            return "queued" if state == "running" and requeued.is_unclaimed(self.run_id) else state
         if held is False and record.machine == socket.gethostname():
             return "unfinished"
         if record.slurm_job and self._ask_slurm(record.slurm_id) in ("queued", "unfinished"):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import EXAMPLES, LAUNCH, wait_until
-from requeueing import SAVES, release_when_requeued, warned
+from requeueing import SAVES, release, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO, trained_weights
 
 
@@ -76,6 +76,8 @@ def test_only_the_warned_task_of_an_array_is_requeued(slurm):
     assert "is requeued (1 of 10)" in lab.command("explain", "1_1").out
     lab.command("stop", "1_1")
     assert states() == ["1_0 RUNNING"]
+    assert "ended before its next run" in lab.command("explain", "1_1").err
+    assert "failed" not in lab.command("explain", 1).err
     (lab / "go").touch()
     wait_until(lambda: "the rank finished" in (lab / "log0").read_text())
 
@@ -95,6 +97,33 @@ def test_a_requeued_job_is_known_while_it_waits_and_is_followed_to_its_end(slurm
     rows = lab.command("ps", "-a").out.splitlines()[1:]
     assert [re.search(r"\w+ \(\d+\)", row)[0] for row in rows] == ["failed (3)", "requeued (143)"]
     assert rows[0].startswith(waiting["run_id"])
+
+
+@pytest.mark.slow
+def test_launch_stop_cancels_a_job_that_slurm_is_about_to_requeue(slurm):
+    lab = slurm()
+    job = lab.start("sbatch", "--wait", lab.script("signal.signal(15, signal.SIG_IGN)\n" + IDLE)).sees("] up")
+    lab.sh("head", "scontrol requeue 1")
+    lab.command("stop", 1)
+    assert "ended as CANCELLED" in job.ends(143).err
+
+
+def test_the_next_run_is_that_of_the_same_script_and_an_earlier_runs_id_still_stops_it(slurm):
+    lab = slurm()
+    lab.script("pass", "first.py")
+    lab.script(IDLE, "a b.py")
+    lab.write("job", f"#!/bin/sh\n{LAUNCH} first.py\nsrun {LAUNCH} --name long 'a b.py' $SLURM_RESTART_COUNT")
+    lab.sh("head", "sbatch --output=log --open-mode=append job")
+    wait_until(lambda: (lab / "log").exists() and "] up" in (lab / "log").read_text())
+    [earlier] = json.loads(lab.command("ps", "--json").out)
+    attached = lab.spawn(LAUNCH, "attach", "long").sees("] up")
+    lab.sh("head", "scontrol requeue 1")
+    attached.sees("kind      requeued")
+    wait_until(lambda: lab.sh("head", "squeue --noheader --format %T").strip() == "PENDING")
+    release(lab)
+    attached.sees("] up", 2)
+    lab.command("stop", earlier["run_id"])
+    assert "kind      interrupted" in attached.ends(143).err
 
 
 def test_a_missing_handler_is_told_early_and_so_is_the_loss(slurm):

@@ -13,8 +13,12 @@ def warned(lab):
 
 
 def release_when_requeued(lab, job):
-    """Slurm would hold a requeued job for a while."""
     job.sees("is pending (BeginTime)")
+    release(lab)
+
+
+def release(lab):
+    """Slurm would hold a requeued job for a while."""
     revoked = int(time.time())  # slurmd refuses a credential from the second in which it revoked the last one
     wait_until(lambda: time.time() > revoked + 1.1, "the next second")
     lab.sh("head", "scontrol update JobId=1 StartTime=now")
