@@ -43,7 +43,7 @@ class Ending:
         self._id = allocation.job_id(os.environ)
         self._requeueing = Requeueing(self._id, job.max_requeues)
         self._standing = Standing("")  # as of the last look
-        self._judged = self._will_look_again = self._grace_time_is_over = False
+        self._judged = self._will_look_again = False
         self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
         self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
         loop.background(kill_wait, self._learn)
@@ -83,7 +83,7 @@ class Ending:
             if self._judged or not warning:
                 self._count_down(came_at)
             self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning) if job.requeue else request)
-        elif not self._grace_time_is_over and not self._will_look_again:
+        elif self._standing.in_grace_time and not self._will_look_again:
             self._will_look_again = True
             self._loop.later(_FOR_ALL_AGENTS, functools.partial(self._look_again, self._loop.now))
 
@@ -104,7 +104,6 @@ class Ending:
         """KillWait begins only after a grace time."""
         stopping, seconds = self._machine.stopping, self._standing.grace_time_left + self._after_sigterm
         stopping.scheduler_deadline = min(stopping.scheduler_deadline, sigterm_came_at + seconds)
-        self._grace_time_is_over = not self._standing.in_grace_time
 
     def _look(self) -> Kind | None:
         """Ask Slurm, and return why it ends the job."""
