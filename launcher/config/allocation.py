@@ -29,6 +29,10 @@ def job_id(environ: Mapping[str, str]) -> str:
     return f"{array}_{task}" if array and task else environ.get("SLURM_JOB_ID", "")
 
 
+def requeues(environ: Mapping[str, str]) -> int:
+    return int(environ.get("SLURM_RESTART_COUNT") or 0)
+
+
 def _expand(environ: Mapping[str, str], name: str) -> list[str]:
     return parsed(environ, ranges.expand, name) or []
 

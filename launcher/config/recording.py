@@ -47,7 +47,7 @@ def queued_run_id(job: Job) -> str | None:
     environ = os.environ
     if "SLURM_JOB_ID" not in environ:
         return None
-    if int(environ.get("SLURM_RESTART_COUNT") or 0):
+    if allocation.requeues(environ):
         from ..runs import requeued
 
         leads = environ.get("SLURM_PROCID", "0") == "0"  # under srun, each node has a run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from ..config import allocation
 from ..config.scontrol import scontrol
 from ..diagnosis import kinds
 from ..diagnosis.kinds import Kind
@@ -14,7 +15,7 @@ from .standing import Standing
 class Requeueing:
     def __init__(self, job_id: str, most: int) -> None:
         self._id, self._most = job_id, most
-        self._so_far = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        self._so_far = allocation.requeues(os.environ)
         self.due = False
         self.called_off = False
 
