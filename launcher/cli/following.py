@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from ..console.layout import verdict_text
 from ..errors import LaunchError
-from ..runs import requeued
 from ..views import catalogue
 from ..views.log import Log, keep_a_copy
 from ..views.run import MAY_GO_ON, Run
@@ -18,7 +17,7 @@ from .jobs import say
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None) -> None:
     first = catalogue.to_look_at(wanted)
-    for run in _through_requeues(first) if follow else [first]:
+    for run in first.through_requeues() if follow else [first]:
         _show_log(run, follow, rank, tail if run is first else None)
 
 
@@ -37,7 +36,7 @@ def _show_log(run: Run, follow: bool, rank: int | None, tail: int | None) -> Non
 
 
 def attach(wanted: str | None) -> int:
-    for run in _through_requeues(catalogue.to_look_at(wanted)):
+    for run in catalogue.to_look_at(wanted).through_requeues():
         try:
             with run.contact:
                 _begin(run)
@@ -49,12 +48,6 @@ def attach(wanted: str | None) -> int:
             return 130
         status = _conclude(run)
     return status
-
-
-def _through_requeues(run: Run | None) -> Iterator[Run]:
-    while run:
-        yield run
-        run = run.next_run()
 
 
 def _begin(run: Run) -> None:
@@ -89,7 +82,7 @@ def _conclude(run: Run) -> int:
 
 def why_unfinished(run: Run) -> str:
     record = run.record
-    if record and requeued.is_unclaimed(run.run_id):
+    if record and run.is_unclaimed:
         return f"Slurm job {record.slurm_id} was requeued, but ended before its next run. It may have been cancelled."
     if record and record.queued:
         return f"Slurm job {record.slurm_job} ended before launch had started the run. See that job's log, and sacct."

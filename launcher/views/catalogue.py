@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, run_path
-from ..runs import requeued, store
+from ..runs import store
 from ..runs.record import RunRecord
 from ..text.words import first_few, suggest
 from .contact import led_here
@@ -61,7 +61,7 @@ def named(wanted: str, runs: Sequence[Run]) -> tuple[list[Run], bool]:
 
 def _begun(runs: Sequence[Run]) -> list[Run]:
     """Until a requeued job starts again, its last run is the one with something to show."""
-    return [run for run in runs if not requeued.is_unclaimed(run.run_id)] or list(runs)
+    return [run for run in runs if not run.is_unclaimed] or list(runs)
 
 
 def tasks_of(array: str, runs: Sequence[Run]) -> list[Run]:
@@ -105,8 +105,8 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
     """Never guess between jobs."""
     everything = known()
     runs = named(wanted, everything)[0] if wanted else everything
-    while len(runs) == 1 and (following := runs[0].next_run()):
-        runs = [following]
+    if len(runs) == 1:
+        runs = list(runs[0].through_requeues())[-1:]
     alive = going_on(runs)
     # A job's next run is no choice beside an earlier command of the same batch script.
     busy = {run.record.slurm_id for run in alive if run.record and not run.record.queued}

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterator
 from typing import Literal
 
 from ..errors import LaunchError
@@ -54,6 +55,18 @@ class Run:
     @property
     def was_requeued(self) -> bool:
         return bool(self.record and self.record.next_run)
+
+    @property
+    def is_unclaimed(self) -> bool:
+        """Tell whether it is the next run of a requeued job, and has not begun."""
+        return bool(self.record and self.record.queued) and requeued.is_unclaimed(self.run_id)
+
+    def through_requeues(self) -> Iterator[Run]:
+        """Yield this run and those that follow it. Each is looked for only when it is asked for."""
+        run: Run | None = self
+        while run:
+            yield run
+            run = run.next_run()
 
     def next_run(self) -> Run | None:
         """Return the run that follows one which has ended in a requeue."""
@@ -120,7 +133,7 @@ class Run:
             return "running"
         if record.queued:
             state = self._ask_slurm(record.slurm_id) or "queued"
-            return "queued" if state == "running" and requeued.is_unclaimed(self.run_id) else state
+            return "queued" if state == "running" and self.is_unclaimed else state
         if held is False and record.machine == socket.gethostname():
             return "unfinished"
         if record.slurm_job and self._ask_slurm(record.slurm_id) in ("queued", "unfinished"):
