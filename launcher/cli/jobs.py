@@ -214,23 +214,22 @@ def _stop(run: Run) -> None:
             except TimeoutError:
                 continue
             except Unreachable:
-                if run.refresh() in MAY_GO_ON:
-                    if not _cancel_if_slurm_is_ending_it(run):
-                        raise
-                    while run.refresh() in MAY_GO_ON:
-                        time.sleep(0.2)
+                if run.refresh() in MAY_GO_ON and not _see_out_if_slurm_is_ending_it(run):
+                    raise
             if run.refresh() in MAY_GO_ON:
                 time.sleep(0.2)
     if following := run.next_run():
         _stop(following)
 
 
-def _cancel_if_slurm_is_ending_it(run: Run) -> bool:
+def _see_out_if_slurm_is_ending_it(run: Run) -> bool:
     """No step reaches such a job any more, and it may be on its way back into the queue."""
     job_id = run.record.slurm_id if run.record else ""
     if not job_id or (follow.describe(job_id) or {}).get("JobState") != "COMPLETING":
         return False
     _cancel(job_id)
+    while run.refresh() in MAY_GO_ON:
+        time.sleep(0.2)
     return True
 
 
