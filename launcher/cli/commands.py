@@ -108,7 +108,6 @@ def check(words: list[str]) -> int:
 
 def sbatch(words: list[str]) -> int:
     from ..slurm import batch, follow, request
-    from ..views.catalogue import reported_status
 
     try:
         line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)
@@ -141,8 +140,12 @@ def sbatch(words: list[str]) -> int:
         if not parsable:
             submitted = f"Submitted batch job {job_id}\nlog: {', '.join(logs)}"
             print(submitted, file=sys.stderr if waiting else sys.stdout, flush=True)
+        if not waiting:
+            return 0
+        from ..views.catalogue import reported_status
+
         with contextlib.redirect_stdout(sys.stderr) if parsable else contextlib.nullcontext():
-            return follow.follow(job_id, logs, reported_status) if waiting else 0
+            return follow.follow(job_id, logs, reported_status)
     except KeyboardInterrupt:
         print(f"\nlaunch: detached, and job {job_id} goes on. To end it: scancel {job_id}", file=sys.stderr)
         return 130
