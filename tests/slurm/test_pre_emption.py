@@ -1,11 +1,10 @@
 """Pre-emption, on a real Slurm."""
 
 import re
-import time
 
 import pytest
-from harness import LAUNCH, wait_until
-from requeueing import SAVES, release_when_requeued, warned
+from harness import LAUNCH
+from requeueing import SAVES, await_the_next_second, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
 from launcher.config import scontrol
@@ -102,8 +101,7 @@ def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm)
 def test_scancel_in_the_grace_time_is_final(slurm):
     lab, job = pre_empted(slurm, DEAF)
     job.sees("to checkpoint")
-    pre_empted_at = int(time.time())  # Slurm keeps whole seconds
-    wait_until(lambda: time.time() > pre_empted_at + 1.1, "the next second")
+    await_the_next_second()  # Slurm keeps whole seconds
     lab.sh("head", "scancel 1")
     assert (job.ends(143).verdict["kind"], "ended as CANCELLED" in job.err) == ("cancelled", True)
     lab.assert_clean()

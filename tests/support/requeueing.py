@@ -12,6 +12,11 @@ def warned(lab):
     return len([*lab.path.glob("warned?")])
 
 
+def await_the_next_second():
+    began = int(time.time())
+    wait_until(lambda: time.time() > began + 1.1, "the next second")
+
+
 def release_when_requeued(lab, job):
     job.sees("is pending (BeginTime)")
     release(lab)
@@ -19,6 +24,5 @@ def release_when_requeued(lab, job):
 
 def release(lab):
     """Slurm would hold a requeued job for a while."""
-    revoked = int(time.time())  # slurmd refuses a credential from the second in which it revoked the last one
-    wait_until(lambda: time.time() > revoked + 1.1, "the next second")
+    await_the_next_second()  # slurmd refuses a credential from the second in which it revoked the last one
     lab.sh("head", "scontrol update JobId=1 StartTime=now")
