@@ -124,8 +124,12 @@ class Loop:
                     self.call(callback)
         for _ in range(len(self._posted)):
             self.call(self._posted.popleft())
+        # Timers that these set wait for the next turn. One that sets itself again at once would starve all else.
+        due = []
         while self._timers and self._timers[0][0] <= self.now:
-            self.call(heapq.heappop(self._timers)[2])
+            due.append(heapq.heappop(self._timers)[2])
+        for callback in due:
+            self.call(callback)
 
     def run_until(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
         deadline = self.now + timeout
