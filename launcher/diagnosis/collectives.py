@@ -18,6 +18,10 @@ from .stacks import name_ranks
 _SAME_SIZE = (
     "all_reduce", "broadcast", "reduce", "all_gather", "_all_gather_base", "reduce_scatter", "_reduce_scatter_base",
 )  # fmt: skip
+_ONLY_COPY = ("broadcast", "all_gather", "_all_gather_base")
+_WIDTHS = {
+    "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
+}  # fmt: skip
 _STILL_FRESH = 2  # a rank that has made more calls since was not held up by that one
 
 Shape = tuple[str, int, str]
@@ -29,7 +33,6 @@ class Mismatch(NamedTuple):
     what: str  # they did
     at: str | None
     evidence: list[str]
-    in_one_call: bool = True  # which proves that they disagree, whoever is at fault
 
 
 @functools.lru_cache(64)
@@ -39,7 +42,8 @@ def parse(text: str) -> Trace | None:
     return None
 
 
-def find_mismatch(outcomes: Sequence[Outcome]) -> Mismatch | None:
+def find_mismatch(outcomes: Sequence[Outcome], has_failed: bool = True) -> Mismatch | None:
+    """A call that has failed counts as complete too. So only where the job `has_failed` can such a one be the cause."""
     traced = [(each, each.trace) for each in outcomes if each.trace]
     made: dict[tuple[str, int], dict[Outcome, Call]] = {}
     for outcome, trace in traced:
@@ -48,7 +52,8 @@ def find_mismatch(outcomes: Sequence[Outcome]) -> Mismatch | None:
     differing = {key for key, calls in made.items() if len(set(map(_shape, calls.values()))) > 1}
     for group, number in sorted(differing, key=lambda key: key[1]):
         calls = made[group, number]
-        if any(not call.complete or _reached(each, group) - number < _STILL_FRESH for each, call in calls.items()):
+        is_fresh = any(_reached(each, group) - number < _STILL_FRESH for each in calls)
+        if (has_failed and is_fresh) or not all(call.complete for call in calls.values()):
             while (group, number - 1) in differing:  # after a skipped call, all that follow are out of step
                 number -= 1
             return _in_one_call(made[group, number])
@@ -126,10 +131,12 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
     evidence = [
         f"rank {each.rank} waits in {_name(call.group, each)}, in {_told(each, call)}" for each, call in last.items()
     ]
-    return Mismatch(straying, False, what, _place(first, last[first]), evidence[:4], in_one_call=False)
+    return Mismatch(straying, False, what, _place(first, last[first]), evidence[:4])
 
 
 def _shape(call: Call) -> Shape:
+    if call.operation in _ONLY_COPY and (width := _WIDTHS.get(call.dtype)):  # a rank may view the bytes as it likes
+        return call.operation, call.size * width, ""
     return (call.operation, call.size, call.dtype) if call.operation in _SAME_SIZE else (call.operation, 0, "")
 
 

@@ -8,16 +8,9 @@ from . import absence, collectives, stacks, wording
 from .outcome import Outcome, Run
 
 
-def is_deadlocked(outcomes: Sequence[Outcome]) -> bool:
-    """Tell whether the ranks have made different calls, and all wait, so that only a time-out could end it."""
-    mismatch = collectives.find_mismatch(outcomes)
-    all_wait = all(each.finished or (each.stack and each.stack.waits_in) for each in outcomes)
-    return bool(mismatch and mismatch.in_one_call and all_wait)
-
-
 def warning(outcomes: Sequence[Outcome], only_a_mismatch: bool) -> str:
     run = Run(outcomes)
-    if mismatch := collectives.find_mismatch(outcomes):
+    if mismatch := collectives.find_mismatch(outcomes, has_failed=False):
         at = f", at {mismatch.at}" if mismatch.at else ""
         return f"{wording.of_a_mismatch(mismatch, run)}{at}"
     if only_a_mismatch:

@@ -221,3 +221,39 @@ def test_a_torch_without_gloos_recorder_says_less(here):
     options = ("--python", python, "--preload", "torch,torch._dynamo", "--nproc-per-node", 2, "--stall-timeout", 5)
     job = here.launch(*options, "train.py", status=124)
     assert (job.verdict["kind"], job.verdict["ranks"], job.report["progress"]["steps"]) == ("hang", [1], 30)
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_collective_that_has_completed_is_no_mismatch(here):
+    """One rank views a broadcast as bytes. Much later, all wait, for a thread."""
+    here.script("""
+        import threading, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        side, data = dist.new_group(), torch.ones(8, dtype=torch.int32)
+        dist.broadcast(data.view(torch.uint8) if RANK else data, 0)
+        if RANK: dist.recv(torch.ones(1), 0, group=side)
+        else: threading.Thread(target=lambda: (wait_for("go"), dist.send(torch.ones(1), 1, group=side))).start()
+        dist.barrier()
+    """)
+    job = here.start("--nproc-per-node", 2, "--stall-warning", 12, "train.py").sees("no progress for ")
+    (here / "go").touch()
+    assert "disagree" not in job.ends().err
+    assert "called broadcast" not in job.err
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_script_may_catch_the_time_out_of_a_mismatch(here):
+    here.script("""
+        import datetime, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(seconds=20))
+        dist.all_reduce(torch.ones(4), group=group)
+        try: dist.barrier(group=group) if RANK else dist.broadcast(torch.ones(4), 1, group=group)
+        except RuntimeError: print("recovered")
+        dist.all_reduce(torch.ones(4))
+    """)
+    job = here.launch("--nproc-per-node", 2, "train.py")
+    assert job.out.count("recovered") == 2
+    assert "the ranks disagree on collective 2 of group" in job.err

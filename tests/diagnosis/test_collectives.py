@@ -123,3 +123,10 @@ def test_chance_names_nobody_among_64_ranks_in_two_hours():
     for window in range(1, 360):
         drawn = [profile(rank, *(chance.gauss(0.5, (0.25 / 150) ** 0.5) for _ in range(4))) for rank in range(64)]
         assert slow_ranks(drawn, drawn, 64 * window) == []
+
+
+@pytest.mark.parametrize(("operation", "differs"), [("broadcast", False), ("all_reduce", True)])
+def test_a_copy_may_be_viewed_as_another_type(operation, differs):
+    outcomes = ranks([f"{operation} 8"], [f"{operation} 32"])
+    outcomes[1].trace.calls[0].dtype = "Byte"
+    assert bool(find_mismatch(outcomes)) == differs

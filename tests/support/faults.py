@@ -90,7 +90,7 @@ FAULTS = {
     ),
     "another-collective": Fault(
         "collective-mismatch", 124, "called barrier where ranks", "routine(group, lambda: dist.barrier(group))",
-        options=(*PRELOAD, "--stall-warning", 3),
+        options=STOP_A_STALL,
     ),
     "skipped-collective": Fault(
         "collective-mismatch", 1, "so it likely skipped the all_reduce", "routine(group, lambda: None)", options=PRELOAD

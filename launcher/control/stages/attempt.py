@@ -83,9 +83,7 @@ class Attempt:
                 self.makes_way = True
                 return
             wake = min(outcomes.explain_wait(exchange, self._job.grace), self.warnings.review())
-            if self.warnings.found_a_deadlock:
-                self._stalled_for = self.pace.idle
-            elif self._job.debug_rank is None and self.pace.idle >= (self._job.stall_timeout or math.inf):
+            if self._job.debug_rank is None and self.pace.idle >= (self._job.stall_timeout or math.inf):
                 self._stalled_for = self._job.stall_timeout
             if self._stalled_for is not None or len(self._quiet) == len(self.nodes):
                 self._hung = True

@@ -30,7 +30,6 @@ class _Look:
 class Warnings:
     def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes) -> None:
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
-        self.found_a_deadlock = False
         self._look: _Look | None = None
         self._looks = 0
         self._looked_at = -math.inf
@@ -121,9 +120,7 @@ class Warnings:
             for dump in answer.ranks:
                 if dump.rank in node.ranks:
                     live.note_survivor(ranks[dump.rank], dump)
-        if stalls.is_deadlocked(ranks):
-            self.found_a_deadlock = True
-        elif text := stalls.warning(ranks, only_a_mismatch=not look.is_due):
+        if text := stalls.warning(ranks, only_a_mismatch=not look.is_due):
             pace.is_stalled = True
             limit = self._job.stall_timeout
             then = f"--stall-timeout ends it at {show_duration(limit)}" if limit else "The job runs on"
