@@ -42,9 +42,24 @@ def test_the_store_outlives_rank_0(here, preload):
     here.assert_clean()
 
 
-def test_a_rank_0_that_took_the_store_down_is_named(here):
+def test_the_store_outlives_rank_0s_process_group(here):
     job = run(here, "dist.destroy_process_group(); sys.exit()", "torch")
-    assert "('rank-exited-early', [0])" in job.out, job
+    assert (job.out.count("evaluated"), job.out.split()[-1]) == (2, "None"), job
+
+
+def test_each_of_several_process_groups_forms_whichever_rank_is_late(here):
+    here.script("""
+        import torch, torch.distributed as dist
+        for fold in range(4):
+            dist.init_process_group("gloo")
+            total = torch.ones(1); dist.all_reduce(total)
+            if RANK == fold == 0: wait_for("destroyed-0-1")
+            dist.destroy_process_group()
+            touch(f"destroyed-{fold}-{RANK}")
+            if RANK == fold % 2: wait_for(f"destroyed-{fold}-{1 - RANK}"); time.sleep(0.3)
+            print("total", total.item())
+    """)
+    assert here.launch("--nproc-per-node", 2, "train.py").out.count("total 2.0") == 8
 
 
 def test_its_peers_still_see_it_go(here):

@@ -18,13 +18,14 @@ class AfterImport:
     def find_spec(self, name: str, *more: Any) -> Any:
         if name not in self._calls:
             return None
-        specs = (finder.find_spec(name, *more) for finder in sys.meta_path if finder is not self)
+        specs = (finder.find_spec(name, *more) for finder in sys.meta_path[sys.meta_path.index(self) + 1 :])
         spec: Any = next(filter(None, specs), None)
         if spec and spec.loader:
+            plain = spec.loader.exec_module  # which may be that of another entry like this one
 
             def exec_module(module: object) -> None:
-                del spec.loader.exec_module
-                spec.loader.exec_module(module)
+                vars(spec.loader).pop("exec_module", None)
+                plain(module)
                 self._calls[name](module)
 
             spec.loader.exec_module = exec_module

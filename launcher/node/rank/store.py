@@ -1,7 +1,9 @@
-"""Keeping torch's store alive after rank 0 has finished, as torchrun's agent does.
+"""Keeping torch's store alive after rank 0 has destroyed its process group or finished, as torchrun's agent does.
 
-The process ends as usual, up to the last of Python's own clean-up. It then closes its connections to its peers, as its
-exit would, tells the agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that.
+A store that is kept has the addresses of the last process group, so each later one gets keys of its own.
+
+At the end, the process goes through Python's own clean-up. It then closes its connections to its peers, as
+its exit would, tells the agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that.
 What the functions here import, torch has loaded already.
 """
 
@@ -11,25 +13,52 @@ import os
 import sys
 
 from . import descriptors
+from .importing import once_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 FINISHED = b"finished"
+_GROUPS = "torch.distributed.distributed_c10d"
 
 
 class StoreKeeper:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        wanted = os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE", "1") != "1"
-        self._port = os.environ.get("MASTER_PORT", "") if wanted else ""
+        self._world, self._port = os.environ.get("WORLD_SIZE", "1"), os.environ.get("MASTER_PORT", "")
+        self._is_its_host = os.environ.get("RANK") == "0" and self._world != "1"
         self._store: object = None
+        self._groups_made = 0
+        self._has_succeeded = False
+        if self._world != "1":
+            once_imported(_GROUPS, self._watch_rendezvous)
+
+    def _watch_rendezvous(self, torch: Any) -> None:
+        plain = getattr(torch, "rendezvous", None)
+
+        def rendezvous(*args: object, **kwargs: object) -> object:
+            assert plain
+            return map(self._keep, plain(*args, **kwargs))  # unlike a generator, it adds no frame to a traceback
+
+        if plain:
+            torch.rendezvous = rendezvous
+
+    def _keep(self, met: tuple[Any, int, int]) -> tuple[Any, int, int]:
+        store, rank, world = met
+        if (str(getattr(store, "port", "")), str(world), os.getpid()) != (self._port, self._world, self._pid):
+            return met
+        self._groups_made += 1
+        if self._is_its_host and self._store is None:
+            self._store = store
+        if self._groups_made > 1:
+            store = sys.modules[_GROUPS].PrefixStore(f"launch-{self._groups_made}", store)
+        return store, rank, world
 
     def script_succeeded(self) -> None:
-        """Take hold of the store, before an exit handler destroys the process group."""
-        torch = sys.modules.get("torch.distributed.distributed_c10d")
-        if self._port and torch and os.getpid() == self._pid:
+        """Take hold of a store that the script made itself, before an exit handler destroys the process group."""
+        self._has_succeeded, torch = True, sys.modules.get(_GROUPS)
+        if self._is_its_host and self._store is None and torch and os.getpid() == self._pid:
             try:
                 self._store = torch._get_default_store()
             except Exception:  # there is no process group, or this torch lacks the private call
@@ -37,7 +66,7 @@ class StoreKeeper:
 
     def at_exit(self) -> None:
         report = descriptors.find("report")
-        if self._store is None or report is None or os.getpid() != self._pid:
+        if self._store is None or not self._has_succeeded or report is None or os.getpid() != self._pid:
             return
         try:
             ports = _local_ports()
