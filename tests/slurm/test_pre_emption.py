@@ -137,3 +137,29 @@ def test_the_mode_of_a_qos_outranks_the_sites(monkeypatch, site, qos, requeues):
     monkeypatch.setattr(scontrol, "_configuration", lambda: settings)
     monkeypatch.setattr(scontrol, "scontrol", lambda *_: (True, f"QOS=low(2)\n    PreemptMode={qos}\n    Priority=0\n"))
     assert scontrol.pre_empts_by_requeueing("train", "low") == requeues
+
+
+SAVES_AFTER_MORE_BATCHES = """
+    import torch
+    if __name__ == "__main__":
+        told = []
+        signal.signal(15, lambda *_: told.append(time.monotonic()))
+        loader = torch.utils.data.DataLoader(range(10**9), num_workers=1, multiprocessing_context=sys.argv[1])
+        batches = iter(loader)
+        next(batches); print("up")
+        while not told or time.monotonic() < told[0] + 2: next(batches); time.sleep(0.01)
+        touch("saved")
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+def test_data_loader_workers_outlive_slurms_sigterm_if_their_rank_does(slurm, start_method):
+    lab = slurm("KillWait=60")
+    job = lab.start("sbatch", "--wait", lab.script(SAVES_AFTER_MORE_BATCHES), start_method).sees("] up")
+    lab.sh("head", "scancel 1")
+    assert job.ends(143).verdict["kind"] == "cancelled"
+    assert (lab / "saved").exists(), job
+    assert job.report["ranks"][0]["returncode"] == 0, job  # so it could still end its workers itself
+    lab.assert_clean()

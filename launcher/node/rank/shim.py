@@ -35,10 +35,15 @@ def run(mode: str, target: str, args: list[str]) -> None:
     crashes = Crashes()
     crashes.arm()
     descriptors.guard(crashes.recheck)
-    if sys.version_info >= (3, 14):
+    under_slurm = "SLURM_JOB_ID" in os.environ
+    if under_slurm:
+        from . import loader_workers
+
+        loader_workers.shield()
+    if under_slurm or sys.version_info >= (3, 14):
         from . import workers
 
-        workers.invite()
+        workers.invite(shields=under_slurm)
     atexit.register(gloo.let_threads_rest)  # first, so that it runs once our own threads are gone
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()

@@ -1,6 +1,7 @@
 """Measuring the crash of a worker that multiprocessing starts afresh, as it does by default from Python 3.14 on.
 
 A fork inherits the agent's crash pipe. Such a worker has to be told of it, along with what multiprocessing sends it.
+Under Slurm, it is told to join loader_workers.py in the same way.
 """
 
 from __future__ import annotations
@@ -18,37 +19,41 @@ if TYPE_CHECKING:
 
 # The worker cannot import this folder by name. It must start whatever becomes of this.
 _IN_THE_WORKER = """
-import sys
+import _signal, sys
 try:
+    shielded_by and _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
     sys.modules.setdefault("_launch_node", type(sys)("_launch_node")).__path__ = [folder]
-    from _launch_node.rank.workers import join
-    join(pipe, known_as)
+    from _launch_node.rank import loader_workers, workers
+    shielded_by and loader_workers.join(shielded_by)
+    pipe and workers.join(pipe, known_as)
 except Exception:
     pass
 """
 
 
 class _Invitation:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    def __init__(self, shielded_by: int) -> None:
+        self._shielded_by = shielded_by
 
     def __reduce__(self) -> tuple[object, ...]:
-        pipe, known_as = f"/proc/{os.getpid()}/fd/{self._fd}", descriptors.identity(self._fd)
-        return exec, (_IN_THE_WORKER, {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as})
-
-
-def invite() -> None:
-    once_imported("multiprocessing.spawn", _extend_what_is_sent)
-
-
-def _extend_what_is_sent(spawn: Any) -> None:
-    plain = spawn.get_preparation_data
-
-    def get_preparation_data(name: str) -> dict[str, object]:
         fd = descriptors.find("crash")
-        return {**plain(name), **({} if fd is None else {"launch": _Invitation(fd)})}
+        pipe, known_as = ("", "") if fd is None else (f"/proc/{os.getpid()}/fd/{fd}", descriptors.identity(fd))
+        told = {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as, "shielded_by": self._shielded_by}
+        return exec, (_IN_THE_WORKER, told)
 
-    descriptors.replace(spawn, get_preparation_data)
+
+def invite(shields: bool) -> None:
+    invitation = _Invitation(shielded_by=os.getpid() if shields else 0)
+
+    def extend_what_is_sent(spawn: Any) -> None:
+        plain = spawn.get_preparation_data
+
+        def get_preparation_data(name: str) -> dict[str, object]:
+            return {**plain(name), "launch": invitation}
+
+        descriptors.replace(spawn, get_preparation_data)
+
+    once_imported("multiprocessing.spawn", extend_what_is_sent)
 
 
 def join(pipe: str, known_as: str) -> None:

@@ -1,0 +1,90 @@
+"""Keeping DataLoader workers alive through the SIGTERM that Slurm sends to every process of a job.
+
+A worker that dies of it fails its rank, which may have been about to save. So a worker survives SIGTERM if its rank
+does. torch's handler, by which a rank ends its own workers, moves to another signal, and `terminate()` sends that one.
+See handler_SIGTERM in https://github.com/pytorch/pytorch/blob/main/torch/csrc/DataLoader.cpp
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # as the shim, this imports only built-in modules at first
+import os
+import sys
+
+from .crashes import WORKERS_HANDLERS
+from .importing import once_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_TERMINATE = 42  # a real-time signal
+
+
+def shield() -> None:
+    """In a rank."""
+    rank = os.getpid()
+    once_imported("multiprocessing.popen_fork", _redirect_terminate)
+    once_imported("multiprocessing.forkserver", _shield_the_fork_server)
+    os.register_at_fork(after_in_child=lambda: _shield_if_it_becomes_a_worker(sys.modules.get(WORKERS_HANDLERS), rank))
+
+
+def join(rank: int) -> None:
+    """In a process that multiprocessing has started afresh, or through its fork server."""
+    once_imported(WORKERS_HANDLERS, lambda module: _shield_if_it_becomes_a_worker(module, rank))
+
+
+def _catches(pid: int, number: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            return bool(int(file.read().partition(b"SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
+    except (OSError, IndexError):
+        return False
+
+
+def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
+    def on_sigterm(*_: object) -> None:
+        if os.getpid() != worker or not _catches(rank, _signal.SIGTERM):
+            _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+            os.kill(os.getpid(), _signal.SIGTERM)
+
+    def install_then_shield() -> None:
+        import ctypes
+
+        install()
+        libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(512)  # larger than any struct sigaction
+        if libc.sigaction(_signal.SIGTERM, None, action) == 0 and libc.sigaction(_TERMINATE, action, None) == 0:
+            _signal.signal(_signal.SIGTERM, on_sigterm)
+            _signal.siginterrupt(_signal.SIGTERM, False)
+
+    worker, install = os.getpid(), getattr(module, "_set_worker_signal_handlers", lambda: None)
+    if module:
+        module._set_worker_signal_handlers = install_then_shield
+
+
+def _redirect_terminate(popen_fork: Any) -> None:
+    """Every way to start a process has this class below it."""
+    plain = popen_fork.Popen.terminate
+
+    def terminate(self: Any) -> None:
+        if self.returncode is None and _catches(self.pid, _TERMINATE):
+            self._send_signal(_TERMINATE)
+        else:
+            plain(self)
+
+    popen_fork.Popen.terminate = terminate
+
+
+def _shield_the_fork_server(forkserver: Any) -> None:
+    """Workers end when their parent does. It inherits a blocked SIGTERM, which workers.py unblocks in its children."""
+    plain = forkserver.ForkServer.ensure_running
+
+    def ensure_running(self: Any) -> None:
+        forkserver.resource_tracker.ensure_running()  # which unblocks it
+        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])
+        try:
+            plain(self)
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+    forkserver.ForkServer.ensure_running = ensure_running
