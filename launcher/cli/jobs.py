@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import signal as signals
 import subprocess
 import sys
 import time
@@ -23,10 +24,12 @@ from ..runs.record import timestamp
 from ..runtime import control_socket
 from ..slurm import follow
 from ..text.ansi import printable
-from ..text.ranges import fold
+from ..text.ranges import fold, fold_numbers
 from ..text.words import plural, show_duration, signal_name
 from ..views import catalogue
 from ..views.run import MAY_GO_ON, Run
+
+_MEANT_TO_END = {signals.SIGTERM, signals.SIGKILL, signals.SIGINT, signals.SIGQUIT, signals.SIGABRT, signals.SIGHUP}
 
 
 def say(text: str) -> None:
@@ -139,15 +142,23 @@ def signal(words: list[str]) -> None:
         raise LaunchError(f"{words[-1]!r}: expected {error}. Usage: launch signal [RUN] SIGNAL") from None
     run = catalogue.to_steer(words[0] if words[1:] else None)
     with run.contact:
-        answer = ask(run, control_socket.Signal(number))
+        answer = ask(run, control_socket.Signal(number, may_kill=number in _MEANT_TO_END))
     if not answer:
-        raise LaunchError(f"job {run.title} has ended, or was started by a release without signal.")
-    status = load(control_socket.JobStatus, answer)
-    if status.stage != "train":
-        raise LaunchError(f"job {run.title} has no running rank: its stage is {status.stage}. Nothing was sent.")
-    if not status.ranks:
+        raise LaunchError(f"job {run.title} has ended.")
+    done, name = load(control_socket.Signalled, answer), signal_name(number)
+    if done.stage != "train":
+        raise LaunchError(f"job {run.title} has no running rank: its stage is {done.stage}. Nothing was sent.")
+    if not done.is_led_here:
         raise LaunchError(f"job {run.title} is led by its first node. Send the signal there.")
-    say(f"sent {signal_name(number)} to {plural(status.ranks, 'rank')} of job {run.title}")
+    if done.spared and not done.ranks:
+        raise LaunchError(
+            f"no rank of job {run.title} has a handler for {name}, so it would kill them, and nothing was sent."
+            " Install one with signal.signal(), or end the job with launch stop."
+        )
+    spared = (
+        f". It would have killed the rest, which have no handler: {fold_numbers(done.spared)}" if done.spared else ""
+    )
+    say(f"sent {name} to {plural(done.ranks, 'rank')} of job {run.title}{spared}")
 
 
 def stop(wanted: str | None, everything: bool, forget: bool) -> None:

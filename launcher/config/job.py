@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import LaunchError
-from ..node.wire.spec import Mode, Setting
+from ..node.wire.spec import Grace, Mode, Setting
 from ..text.words import suggest
 from . import command_line, interpreter, variables
 from . import parsers as v
@@ -46,6 +46,7 @@ def _option(
 
 HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
 WATCHING, RUNS = "Watching", "Runs"
+_LONGEST_SAVE = 900.0
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -59,6 +60,7 @@ class Job:
     command: str = ""  # as the run's record keeps it
     each_host: bool = False  # `launch exec`
     active_python: str | None = None  # one that the user may have meant
+    grace_is_given: bool = False
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
 
     # fmt: off
@@ -133,7 +135,8 @@ class Job:
     hang_timeout: float | None = _option(
         None, FAILURES, "TIME", v.duration, "Fail, with every rank's stack, after this long with no output or step.")
     node_timeout: float = _option(30.0, FAILURES, "TIME", v.timeout, "A host this silent is lost. Default: 30s.")
-    grace: float = _option(30.0, FAILURES, "TIME", v.duration, "The time that a rank has to save. Default: 30s.")
+    grace: float = _option(
+        30.0, FAILURES, "TIME", v.duration, "A rank's time to save. Default: 30s, and up to 15m while it writes.")
     debug_rank: int | None = _option(None, FAILURES, "N", v.integer(0), "Give that rank stdin, for breakpoint().")
 
     show_ranks: frozenset[int] | None = _option(None, OUTPUT, "RANKS", v.numbers, "Show only these, as in 0,8-9.")
@@ -197,6 +200,11 @@ class Job:
     @property
     def syncs(self) -> bool:
         return self.sync or self.sync_force
+
+    @property
+    def full_grace(self) -> Grace:
+        """The default goes on while the job saves. What the user gave is exact."""
+        return Grace(self.grace, self.grace if self.grace_is_given else _LONGEST_SAVE)
 
     @property
     def interpreter(self) -> str:
@@ -277,7 +285,7 @@ def build(
     active = None if is_chosen else interpreter.active_elsewhere(os.environ)
     job = Job(
         target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
-        active_python=active, origins=sources, **given,
+        active_python=active, origins=sources, grace_is_given="grace" in given, **given,
     )  # fmt: skip
     _refuse_contradictions(job, given)
     return job

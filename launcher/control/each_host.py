@@ -45,6 +45,7 @@ class EachHost(Machine):
         start = to_agent.Start(
             run_id=Word(self._run_id), attempt=0, max_restarts=0, first_rank=node.index, world=count,
             node_rank=node.index, nodes=count, master_addr=Word(""), master_port=0, own_addr=Word(""),
+            grace_if_lost=self._job.full_grace,
         )  # fmt: skip
         self.exchange.send(node, start)
 

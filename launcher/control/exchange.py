@@ -96,6 +96,7 @@ class Exchange:
         self.stop: StopRequest | None = None
         self.pending: dict[Node, None] = {}  # whose answer is awaited
         self.losses = 0
+        self.heard_of_work_at = -math.inf  # by processes that should exit
         self._expected: type = Linked
         self._replies: dict[Node, Any] = {}
         self._sides: list[Exchange] = []

@@ -144,7 +144,7 @@ class Growth:
             try:
                 yield from self.preparations[node].run()
             except Failed as failure:
-                yield from side.ask({node: to_agent.Stop(self._job.grace, signal.SIGTERM)}, from_agent.Idle)
+                yield from side.ask({node: to_agent.Stop(self._job.full_grace, signal.SIGTERM)}, from_agent.Idle)
                 node.problem = Problem(kinds.CHECK_FAILED, failure.verdict.summary, "It is not run there again.")
                 self.keep_out(node, node.problem)
             del self.preparations[node]

@@ -29,9 +29,10 @@ from .ledger import Ledger
 from .pace import Pace
 from .restarts import Restarts
 from .roster import Node, Roster
+from .saving import Saving
 from .stages import checking
 from .stages.attempt import Attempt
-from .stages.stopping import FENCE, Stopping
+from .stages.stopping import Stopping
 from .stages.training import Training
 
 
@@ -48,6 +49,7 @@ class Machine:
         self._preparation = self.assembly.preparation
         self._growth = Growth(self.exchange, job, plan, self.assembly)
         self._training = Training(self.exchange, job, plan, self.stopping, self._growth, self._interrupted)
+        self._saving = Saving(self.exchange, self.stopping)
         self._attempt: Attempt | None = None
         self._number = 0  # of the attempt
         self._ledger = Ledger()
@@ -124,13 +126,17 @@ class Machine:
                     exchange.answer(node, message)
                 elif attempt:  # it may also be a late answer to `launch stacks`
                     attempt.warnings.receive(node, message)
-            case from_agent.Readings():
-                pass  # a late answer to `launch top`
+            case from_agent.Readings() | from_agent.Handlers():
+                pass  # a late answer to `launch top` or `launch signal`
+            case from_agent.AtWork():
+                self._saving.hear(node, message)
+            case from_agent.Idle() if node.is_leaving:
+                self._see_off(node, message)
             case from_agent.Listening() | from_agent.Probed() | from_agent.Idle() | from_agent.Examined():
                 exchange.answer(node, message)
             case from_agent.ProbedAll() | from_agent.PortClosed() | from_agent.Tried():
                 exchange.answer(node, message)
-            case from_agent.NonceLeft() | from_agent.NonceFound() | from_agent.FileFound():
+            case from_agent.NonceLeft() | from_agent.NonceFound() | from_agent.FileFound() | from_agent.SavesFound():
                 exchange.answer(node, message)
             case from_agent.Note():
                 self._say_once(node, message.text, message.warning)
@@ -146,7 +152,7 @@ class Machine:
             case from_agent.Wanted() | from_agent.Received() | from_agent.Synced() | from_agent.CodeListed():
                 pass  # `sync/` has these
             case from_agent.Signalled() | from_agent.Leaving():
-                pass  # the controller turns these into `request_stop` and `lose`
+                pass  # the controller turns these into `request_stop` and `hear_that_it_leaves`
             case _:
                 unreachable(message)
 
@@ -171,9 +177,29 @@ class Machine:
         if node.linked and node.facts and now - heard < self._job.node_timeout:  # else it is out of reach
             self.exchange.actions.append(Sweep(index))
         if node.linked and (attempt := self._attempt_on(node)):
-            node.empty_at = heard + self._job.node_timeout + FENCE
+            node.empty_at = heard + self.stopping.time_to_empty(node)
             attempt.lose(node)
         self.exchange.lose(node, group_oom.explained(problem, node.memory))
+
+    def hear_that_it_leaves(self, index: int, problem: Problem, now: float, heard: float) -> None:
+        """The host is lost to the job. Its link is kept while it ends its ranks, which may be saving."""
+        node = self.roster.nodes[index]
+        if node.linked and (attempt := self._attempt_on(node)):
+            node.is_leaving, node.problem = True, node.problem or problem
+            attempt.lose(node)
+        else:
+            self.lose(index, problem, now, heard)
+
+    def _see_off(self, node: Node, idle: from_agent.Idle) -> None:
+        assert node.problem
+        if node in self.exchange.pending:
+            self.exchange.answer(node, idle)
+        else:
+            self.stopping.remark_on_cut_leftovers(node, idle)
+        if idle.survivors:
+            self.lose(node.index, node.problem, self.exchange.now)
+        else:
+            self.exchange.lose(node, node.problem)
 
     def swept(self, index: int) -> None:
         self.roster.nodes[index].empty_at = 0
@@ -202,11 +228,12 @@ class Machine:
             yield from self.stopping.end_all(self._attempt.outcomes)
         return self._conclude(verdict)
 
-    def relay(self, number: int) -> None:
-        self._training.relay(number)
+    def relay(self, number: int, may_kill: bool) -> None:
+        self._training.relay(number, may_kill)
 
     def _enter(self, stage: str, nodes: list[Node]) -> None:
         self._ledger.book_stage(self.stage, self.exchange.now)
+        self._saving.forget()
         self.stage, self.stage_began = stage, self.exchange.now
         self.exchange.emit(StageStarted(stage, self._number, [node.label for node in nodes]))
 
@@ -303,6 +330,8 @@ class Machine:
         assert self._attempt
         if self.exchange.stop or not kinds.named(verdict.kind).restart_helps:
             return False
+        if self._job.max_repeats and self._job.max_restarts:
+            yield from self._attempt.look_for_saves()
         self._restarts.note(self._attempt.failure(verdict), self.exchange.now)
         if not self._restarts.may_restart:
             self.stopping.remarks += self._restarts.reasons_to_stop

@@ -8,12 +8,13 @@ from collections.abc import Collection
 from ..diagnosis.outcome import Outcome, Run
 from ..node.wire.evidence import Evidence, RankStack
 from ..node.wire.from_agent import Exited, Raised
+from ..node.wire.spec import Grace
 from ..results import Verdict
 from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
 from .exchange import Exchange
 
-WORTH_A_WORD = 3.0  # a wait that is longer than this is explained
+WORTH_A_WORD = 5.0  # a wait that is longer than this is explained
 
 
 class Outcomes:
@@ -47,7 +48,11 @@ class Outcomes:
         else:
             self.exited += 1
             outcome.returncode, outcome.stopped = message.returncode, message.stopped
-            outcome.cut_short, outcome.writing = message.cut_short, message.writing
+            outcome.cut_short, outcome.writing, outcome.cut_files = (
+                message.cut_short,
+                message.writing,
+                message.cut_files,
+            )
             self.finishing.pop(outcome, None)
         if message.evidence and not outcome.cause:
             self._diagnose(outcome, message.evidence, now)
@@ -90,7 +95,7 @@ class Outcomes:
             self.silent -= 1
             outcome.order = self._order
 
-    def explain_wait(self, exchange: Exchange, grace: float) -> float:
+    def explain_wait(self, exchange: Exchange, grace: Grace) -> float:
         """Say once that a process which raised is still at work. Return when to call again."""
         if self._explained or not self.finishing:
             return math.inf
@@ -98,24 +103,25 @@ class Outcomes:
         if exchange.now < due:
             return due
         self._explained = True
-        what = "its excepthook, threads and atexit handlers"
-        exchange.say(f"{_name(self.finishing)} raised; waiting up to {show_duration(grace)} (--grace) for {what}")
+        if exchange.now > exchange.heard_of_work_at + WORTH_A_WORD:  # else that wait has words of its own
+            exchange.say(f"waiting for {name(self.finishing)} to finish up after an error, {how_long(grace)}")
         return math.inf
 
     def name_running(self, hosts: Collection[str]) -> str:
-        return _name([outcome for outcome in self.each if outcome.returncode is None and outcome.host in hosts])
+        return name([outcome for outcome in self.each if outcome.returncode is None and outcome.host in hosts])
 
     def name_cut_short(self) -> str:
-        return _name([outcome for outcome in self.each if outcome.cut_short])
+        """Leave out those of which it is known what they were writing."""
+        return name([outcome for outcome in self.each if outcome.cut_short and not outcome.cut_files])
 
     def name_stopped(self) -> str:
-        return _name([outcome for outcome in self.each if outcome.stopped])
+        return name([outcome for outcome in self.each if outcome.stopped])
 
     def name_killed_by(self, number: int) -> str:
-        return _name([outcome for outcome in self.each if outcome.returncode == -number and not outcome.stopped])
+        return name([outcome for outcome in self.each if outcome.returncode == -number and not outcome.stopped])
 
     def name_ended_with(self, returncode: int) -> str:
-        return _name([outcome for outcome in self.each if outcome.returncode == returncode and not outcome.cut_short])
+        return name([outcome for outcome in self.each if outcome.returncode == returncode and not outcome.cut_short])
 
     def note_survivor(self, dump: RankStack) -> None:
         from ..diagnosis import live
@@ -136,7 +142,12 @@ def judged(run: Run) -> Verdict:
     return verdict
 
 
-def _name(outcomes: Collection[Outcome]) -> str:
+def how_long(grace: Grace) -> str:
+    longer = ", or longer if a checkpoint is being written" if grace.longest > grace.seconds else ""
+    return f"for up to {show_duration(grace.seconds)}{longer}"
+
+
+def name(outcomes: Collection[Outcome]) -> str:
     if not outcomes:
         return ""
     ranks = [outcome.rank for outcome in outcomes if outcome.rank >= 0]

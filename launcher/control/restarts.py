@@ -25,19 +25,26 @@ class Failure(NamedTuple):
     signature: tuple[object, ...]
     reach: Reach | None
     seconds: float
+    may_have_saved: bool
 
     def repeats(self, first: Failure) -> bool:
-        """Fewer steps may still have led further, from a checkpoint, unless the optimizer tells where they began."""
+        """Tell whether it surely got no further.
+
+        Unless the optimizer tells where they began, the same steps or fewer may have led further, from a checkpoint.
+        """
         if self.signature != first.signature:
+            return False
+        knows_its_start = self.reach and self.reach.resumed_at is not None
+        if not knows_its_start and (self.may_have_saved or (first.may_have_saved and (self.reach or not first.reach))):
             return False
         if not self.reach:
             return bool(first.reach) or self.seconds <= first.seconds * (1 + _SHARE_OF_THE_TIME) + _AS_SOON
         before = first.reach or Reach(self.reach.rank, 0, self.reach.unit)
-        gain = self.reach.resumed_at + self.reach.count - before.resumed_at - before.count
-        doubt = max(self.reach.doubt, before.doubt)
-        if 0 < self.reach.resumed_at - before.resumed_at <= doubt:  # too close to tell
+        later_start = (self.reach.resumed_at or 0) - (before.resumed_at or 0)
+        gain, doubt = later_start + self.reach.count - before.count, max(self.reach.doubt, before.doubt)
+        if 0 < later_start <= doubt:  # too close to tell
             return False
-        return gain <= doubt and (gain >= -doubt or self.reach.resumed_at > 0)
+        return gain <= doubt and (gain >= -doubt or bool(self.reach.resumed_at))
 
     @property
     def how_far(self) -> str:
@@ -49,14 +56,16 @@ class Failure(NamedTuple):
         return f"after {about}{plural(self.reach.count, self.reach.unit)}"
 
 
-def failure_of(verdict: Verdict, cause: Cause | None, reaches: Sequence[Reach], seconds: float) -> Failure:
+def failure_of(
+    verdict: Verdict, cause: Cause | None, reaches: Sequence[Reach], seconds: float, may_have_saved: bool
+) -> Failure:
     """The culprits' own progress counts, since the others run on for a moment. Numbers in a message do not."""
     words = re.sub(r"0x[0-9a-f]+|\d+", "0", f"{cause.what} {cause.why}") if cause else ""
     hosts = verdict.hosts if kinds.named(verdict.kind).blames_host else []
     culprits = set(verdict.ranks)
     theirs = [each for each in reaches if each.rank in culprits] or reaches
-    furthest = max(theirs, key=lambda each: each.resumed_at + each.count, default=None)
-    return Failure((verdict.kind, verdict.returncode, verdict.at, words, hosts), furthest, seconds)
+    furthest = max(theirs, key=lambda each: (each.resumed_at or 0) + each.count, default=None)
+    return Failure((verdict.kind, verdict.returncode, verdict.at, words, hosts), furthest, seconds, may_have_saved)
 
 
 class Restarts:
@@ -83,7 +92,9 @@ class Restarts:
         """Return what the verdict has to say. That plain --max-restarts has run out goes without saying."""
         job = self._job
         if len(self._times) < job.max_restarts:
-            return [] if self.may_restart else [f"{self._repetition}, so --max-repeats allows no further restart"]
+            return (
+                [] if self.may_restart else [f"{self._repetition('got')}, so --max-repeats allows no further restart"]
+            )
         if job.restart_window and job.max_restarts:
             return [f"{plural(job.max_restarts, 'restart')}{self._window} is all that --max-restarts allows"]
         return []
@@ -96,12 +107,11 @@ class Restarts:
         if len(self._alike) < 2 or self._job.max_repeats or self._has_hinted:
             return ""
         self._has_hinted = True
-        return f"{self._repetition}, so restarts may not help. --max-repeats 2 would end such a job"
+        return f"{self._repetition('seem to have got')}, so restarts may not help. --max-repeats 2 would end such a job"
 
     @property
     def _window(self) -> str:
         return f" within {show_duration(self._job.restart_window)}" if self._job.restart_window else ""
 
-    @property
-    def _repetition(self) -> str:
-        return f"{len(self._alike)} attempts in a row failed alike and got no further, {self._alike[-1].how_far}"
+    def _repetition(self, got: str) -> str:
+        return f"{len(self._alike)} attempts in a row failed alike and {got} no further, {self._alike[-1].how_far}"

@@ -9,6 +9,7 @@ from ..config.plan import Plan
 from ..diagnosis.hosts import Problem
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.facts import Ailment, Facts, Health
+from ..node.wire.spec import Grace
 
 
 class Node:
@@ -16,6 +17,7 @@ class Node:
         self.index, self.label = index, label
         self.busy_at = 0.0  # when its link last carried output, behind which an answer has to wait
         self.empty_at = 0.0  # once it is lost: by when it has surely ended its ranks
+        self.grace_if_lost = Grace(0, 0)  # what it then gives them
         self.start_over()
 
     def start_over(self) -> None:
@@ -30,6 +32,7 @@ class Node:
         self.knows_the_folder = False  # whether it shares the working folder
         self.is_examined = False  # since the last attempt began
         self.prepared = False
+        self.is_leaving = False  # it is ending its ranks by itself, and can still be heard
         self.waits_for = ""  # another job's preprocessing
         self.problem: Problem | None = None
         self.ranks = range(0)

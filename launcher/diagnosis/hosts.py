@@ -123,6 +123,8 @@ def folded(found: Iterable[tuple[str, Finding]]) -> list[tuple[str, Finding]]:
 
 def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] = ()) -> Verdict:
     seen = {problem.kind for _, problem in found}
+    if away := next((problem for _, problem in found if problem.kind == kinds.LAUNCHER_AWAY), None):
+        return away.kind.verdict(away.cause, stage)  # no host is to blame
     kind = next((each for each in (kinds.HOST_UNREACHABLE, kinds.HOST_LOST) if each in seen), found[0][1].kind)
     hosts = list(dict.fromkeys(host for host, _ in found))
     groups, ranks = folded(found), sorted(ranks)

@@ -244,6 +244,11 @@ PREPARE_TIMEOUT = _kind(
 INTERRUPTED = _kind(
     "interrupted", "the job was stopped", restart_helps=False,
     meaning="launch was told to stop")
+LAUNCHER_AWAY = _kind(
+    "launcher-away", "launch itself was suspended, as when a laptop sleeps",
+    "With --detach, the job does not need this machine. Or start it from one that stays awake.",
+    exit_status=125, restart_helps=False,
+    meaning="launch was suspended for longer than --node-timeout, so the hosts ended their ranks")
 LAUNCHER_ERROR = _kind(
     "launcher-error", "launch itself failed",
     "Start the job again, and send launch's maintainers the report, which has the traceback.",

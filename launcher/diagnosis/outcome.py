@@ -21,8 +21,8 @@ class Outcome:
     """`order` is when the controller heard of its end, or where the log has it: hosts' clocks are never compared."""
 
     __slots__ = (
-        "cause", "cut_short", "host", "in_hand", "order", "position", "presumed", "raised", "rank", "returncode",
-        "stack", "stopped", "trace", "writing",
+        "cause", "cut_files", "cut_short", "host", "in_hand", "order", "position", "presumed", "raised", "rank",
+        "returncode", "stack", "stopped", "trace", "writing",
     )  # fmt: skip
 
     def __init__(self, rank: int, host: str) -> None:
@@ -35,6 +35,7 @@ class Outcome:
         self.cut_short = False  # it was killed when its grace ran out
         self.presumed = False  # that this is its rank, or that this error was its end
         self.writing: Sequence[str] = ()  # the files that it had open when it was stopped
+        self.cut_files: Sequence[str] = ()  # those that look like a checkpoint, and that it could not finish
         self.position: Position | None = None
         self.trace: Trace | None = None  # its latest collectives
         # Of a rank that was still alive after others had failed:

@@ -133,7 +133,7 @@ class Briefing:
             grows=plan.grows,
             scheduled=plan.scheduled,
             read_versions=(len(plan.hosts) > 1 and not job.each_host) or bool(self._payloads) or job.only_checks,
-            grace=job.grace,
+            grace=job.full_grace,
             node_timeout=job.node_timeout,
             beat_period=beat_period(job),
             window=window(plan),

@@ -40,9 +40,17 @@ class Top(Record):
 
 
 class Signal(Record):
-    """The answer is the job's status: only ranks that run can get it."""
+    """Send it to the ranks. Unless it `may_kill`, those without a handler are spared."""
 
     number: int
+    may_kill: bool
+
+
+class Signalled(Record):
+    stage: str
+    is_led_here: bool
+    ranks: int  # that got it
+    spared: list[int]
 
 
 Request = Status | Stacks | Stop | Top | Signal
@@ -138,7 +146,7 @@ class ControlSocket:
             channel.on_frame = lambda _kind, _rank, body: self._serve(channel, messages.decode(body, Request))
 
     def _serve(self, channel: Channel, request: Request) -> None:
-        def reply(answer: JobStatus | Snapshot | list[RankStack]) -> None:
+        def reply(answer: JobStatus | Snapshot | Signalled | list[RankStack]) -> None:
             channel.write(dumps(answer).encode() + b"\n")
 
         match request:
@@ -149,13 +157,23 @@ class ControlSocket:
             case Top():
                 self._frontend.readings(lambda found: reply(self._snapshot(found)))
             case Signal():
-                if (status := self._status()).stage == "train" and status.ranks:
-                    self._frontend.relay(request.number)
-                reply(status)
+                self._signal(request, reply)
             case Stop():
                 self._stop(StopRequest(0))  # the caller waits for the socket to close
             case _:
                 unreachable(request)
+
+    def _signal(self, request: Signal, reply: Callable[[Signalled], object]) -> None:
+        stage, _, ranks, *_ = self._frontend.overview()
+        if stage != "train" or not ranks:
+            reply(Signalled(stage, bool(ranks), 0, []))
+        elif request.may_kill:
+            self._frontend.relay(request.number, may_kill=True)
+            reply(Signalled(stage, True, ranks, []))
+        else:
+            self._frontend.signal_those_that_survive(
+                request.number, lambda signalled, spared: reply(Signalled(stage, True, len(signalled), spared))
+            )
 
     def _status(self) -> JobStatus:
         job, (stage, hosts, ranks, *_) = self._frontend.job, self._frontend.overview()

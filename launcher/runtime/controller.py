@@ -98,8 +98,8 @@ class Controller(Frontend):
     def abort(self, traceback: str) -> None:
         self.machine.abort(traceback)
 
-    def relay(self, number: int) -> None:
-        self.machine.relay(number)
+    def relay(self, number: int, may_kill: bool) -> None:
+        self.machine.relay(number, may_kill)
 
     def overview(self) -> Overview:
         active = self.machine.roster.active
@@ -165,11 +165,22 @@ class Controller(Frontend):
         self.trace(f"linked to {link.label}" + ("" if arrival.briefed else ", and sent it the spec"))
         self.machine.linked(arrival.node, link.label)
 
-    def _failed(self, index: int, problem: Problem) -> None:
-        link = self.links.get(index)
+    def _failed(self, index: int, problem: Problem, is_still_heard: bool = False) -> None:
+        link, problem = self.links.get(index), self._own_absence() or problem
         self.trace(f"gave up on {self.machine.roster.nodes[index].label}: {problem.cause}")
-        heard = None if not link else math.inf if link.lease.open_ended else link.channel.heard
-        self._in_turn(lambda: self.machine.lose(index, problem, self.loop.now, heard), bad_news=True)
+        heard = self.loop.now if not link else math.inf if link.lease.open_ended else link.channel.heard
+        tell = self.machine.hear_that_it_leaves if is_still_heard else self.machine.lose
+        self._in_turn(lambda: tell(index, problem, self.loop.now, heard), bad_news=True)
+
+    def _own_absence(self) -> Problem | None:
+        """If we have just been away for about as long as the hosts wait, their loss is our doing."""
+        limit, (back_at, seconds) = self.job.node_timeout, self.loop.last_absence
+        if seconds < 0.75 * limit or self.loop.now > back_at + limit + 5 or self.resumed_at > back_at - 3:
+            return None
+        kind = kinds.LAUNCHER_AWAY
+        fix = "Raise --node-timeout." if self.job.detach or self.plan.reach != "direct" else kind.fix
+        cause = f"launch itself was away for {show_duration(seconds)}, as when a laptop sleeps, so the job was ended"
+        return Problem(kind.variant(fix=fix), cause)
 
     def _on_frame(self, index: int, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
         if kind != MESSAGE:
@@ -178,7 +189,7 @@ class Controller(Frontend):
             case None:
                 pass
             case from_agent.Leaving():
-                self._failed(index, Problem(kinds.HOST_LOST, message.reason, _LEFT_FIX))
+                self._failed(index, Problem(kinds.HOST_LOST, message.reason, _LEFT_FIX), is_still_heard=True)
             case from_agent.Signalled() if self.plan.grows and not self._is_in_use(index):
                 self._failed(index, Problem(kinds.HOST_LOST, "it was stopped before it could join", "Start it again."))
             case from_agent.Signalled(number=signal.SIGKILL):  # a second Ctrl-C on that node

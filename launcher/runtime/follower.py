@@ -24,8 +24,9 @@ from ..node.wire.channel import Channel
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.loop import Loop
 from ..node.wire.records import is_word
+from ..node.wire.spec import Grace
 from ..results import Result, Verdict
-from ..text.words import show_duration, signal_name
+from ..text.words import first_few, show_duration, signal_name
 from . import to_follower
 from .briefing import beat_period
 from .frontend import AgentLink, Frontend, Overview
@@ -43,6 +44,7 @@ class Follower(Frontend):
         self._upstream: Channel | None = None
         self._upstream_paused = self._aborted = False
         self._result: Result | None = None
+        self._orphaned: Verdict | None = None  # the first node is lost, and the ranks here are ending
         self._leaders_memory: GroupMemory | None = None
         self._stage = "connect"
 
@@ -70,7 +72,10 @@ class Follower(Frontend):
             self._upstream.close()
 
     def stop(self, request: StopRequest) -> None:
-        if self._upstream:
+        if self._orphaned:
+            if request.signal == signal.SIGKILL:
+                self.links[0].channel.send(to_agent.Stop(Grace(0, 0), signal.SIGKILL))
+        elif self._upstream:
             self._upstream.send(from_agent.Signalled(request.signal or signal.SIGTERM))
         else:
             self._end(request.verdict(self._stage))
@@ -84,9 +89,9 @@ class Follower(Frontend):
         if self._upstream and not self._aborted:
             self._upstream.send(from_agent.Fault(traceback))
         self._aborted = True
-        self.loop.later(self.job.grace + FENCE if self._upstream else 0, lambda: self._end(verdict))
+        self.loop.later(self.job.full_grace.longest + FENCE if self._upstream else 0, lambda: self._end(verdict))
 
-    def relay(self, number: int) -> None:
+    def relay(self, number: int, may_kill: bool) -> None:
         """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
@@ -99,7 +104,7 @@ class Follower(Frontend):
         super().suspend()
 
     def _end(self, verdict: Verdict) -> None:
-        verdict = dataclasses.replace(verdict, stage=self._stage)
+        verdict = dataclasses.replace(self._orphaned or verdict, stage=self._stage)
         self._result = self._result or Result(self.run_id, verdict.exit_code or 125, 1, verdict)
 
     def _give_up(self, host: str, problem: Problem) -> None:
@@ -114,7 +119,12 @@ class Follower(Frontend):
     def _lost_controller(self, cause: str, sudden: bool = False) -> None:
         fix = "That node leads the job, so look at its log. The ranks here were stopped."
         problem = Problem(kinds.HOST_LOST, cause, fix, sudden)
-        self._give_up(self._address, group_oom.explained(problem, self._leaders_memory))
+        verdict = hosts.verdict([(self._address, group_oom.explained(problem, self._leaders_memory))], self._stage)
+        if self._stage != "train":
+            self._end(verdict)
+        elif not (self._orphaned or self._result):  # a pod's ranks would not outlive this process
+            self._orphaned = verdict
+            self._send(self.links[0], to_agent.Bye())
 
     def _agent_started(self, arrival: Arrival) -> None:
         link = self.links[0] = AgentLink(arrival.channel, self._host.label)
@@ -122,7 +132,7 @@ class Follower(Frontend):
         self._briefing.send(arrival.channel, self._host, arrival.missing)
 
     def _agent_failed(self, _: int, problem: Problem) -> None:
-        if link := self.links.get(0):
+        if (link := self.links.get(0)) and not self._orphaned:
             self._own.sweep(0, link.agent_id, lambda: None)
         if self._upstream:
             self._upstream.send(from_agent.Leaving(problem.cause))
@@ -134,6 +144,9 @@ class Follower(Frontend):
             return
         if self._suspending is not None and isinstance(message, from_agent.Beat | from_agent.Paused):
             return
+        if self._orphaned and isinstance(message, from_agent.Exited | from_agent.Idle) and message.cut_files:
+            cut = f"{first_few(message.cut_files, 4)} was still being written, and may be incomplete"
+            self._orphaned = dataclasses.replace(self._orphaned, evidence=[*self._orphaned.evidence, cut])
         if isinstance(message, from_agent.Exited) and message.rank >= 0:
             self.console.emit(RankExited(link.label, message.rank, message.returncode))
         self._upstream.send(message)
@@ -171,5 +184,7 @@ class Follower(Frontend):
 
     def _beat(self) -> None:
         limit = self.job.node_timeout
-        if self._upstream and not self._upstream_paused and self.loop.now - self._upstream.heard > limit:
+        if self._orphaned and self.loop.now - self.links[0].channel.heard > limit:
+            self._end(self._orphaned)
+        elif self._upstream and not self._upstream_paused and self.loop.now - self._upstream.heard > limit:
             self._lost_controller(f"it was silent for {show_duration(limit)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib
+import math
 import os
 import select
 import signal
@@ -20,16 +21,20 @@ from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import own_errors
+from ..events import Notice
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
 from ..node.wire.loop import Loop
 from ..node.wire.progress import Reading
 from ..results import Result, SlowRank
+from ..text.ranges import fold_numbers
+from ..text.words import signal_name
 from . import tracing
 from .briefing import Briefing, window
 
 _AT_THE_END = 64 << 20
+_ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
 
 
 def _import_diagnosis() -> Exception | None:
@@ -73,10 +78,11 @@ class Frontend(abc.ABC):
         self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan, console.ranks_see)
-        self._requests: dict[int, Callable[[AgentLink, from_agent.Stacks | from_agent.Readings], object]] = {}
+        self._requests: dict[int, Callable[[AgentLink, _ByRank], object]] = {}
         self._in_debt: set[AgentLink] = set()
         self._repay_at = window(plan) // 4
         self._suspending: set[AgentLink] | None = None
+        self.resumed_at = -math.inf  # after Ctrl-Z
         self._debugged: AgentLink | None = None
         self._ending = False  # ranks may be saving, and must not be held up in a print
         self._held: deque[Callable[[], object]] = deque()
@@ -100,7 +106,8 @@ class Frontend(abc.ABC):
         """End the job for an exception in our own code."""
 
     @abc.abstractmethod
-    def relay(self, number: int) -> None: ...
+    def relay(self, number: int, may_kill: bool) -> None:
+        """Signal every rank, or unless it `may_kill`, those that would survive it."""
 
     @abc.abstractmethod
     def overview(self) -> Overview: ...
@@ -117,19 +124,37 @@ class Frontend(abc.ABC):
     def readings(self, reply: Callable[[list[tuple[str, Reading]]], object]) -> None:
         self._ask_all(to_agent.TakeReadings, reply)
 
+    def signal_those_that_survive(self, number: int, reply: Callable[[list[int], list[int]], object]) -> None:
+        """`reply` gets the ranks that are signalled, and those that are spared."""
+
+        def finish(found: list[tuple[str, from_agent.Handling]]) -> None:
+            signalled = [each.rank for _, each in found if each.would_survive]
+            self.relay(number, may_kill=False)
+            reply(signalled, [each.rank for _, each in found if not each.would_survive])
+
+        self._ask_all(lambda request: to_agent.FindHandlers(request, number), finish)
+
+    def pass_on_own_signal(self, number: int) -> None:
+        def warn(_signalled: list[int], spared: list[int]) -> None:
+            if spared:
+                who = f"rank{'s' if spared[1:] else ''} {fold_numbers(spared)}"
+                self.console.emit(Notice(f"{signal_name(number)} was not passed to {who}, for want of a handler", True))
+
+        self.signal_those_that_survive(number, warn)
+
     def _ask_all(
         self, question: Callable[[int], to_agent.Order], reply: Callable[[list[tuple[str, Any]]], object]
     ) -> None:
         """Collect an entry for each rank, with its host, from every host that answers."""
         waiting = {link for link in self.links.values() if not link.channel.closed}
-        found: list[tuple[str, RankStack | Reading]] = []
+        found: list[tuple[str, RankStack | Reading | from_agent.Handling]] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # the state machine and other nodes ask too
 
         def finish() -> None:
             if self._requests.pop(number, None):
                 reply(sorted(found, key=lambda pair: pair[1].rank))
 
-        def collect(link: AgentLink, message: from_agent.Stacks | from_agent.Readings) -> None:
+        def collect(link: AgentLink, message: _ByRank) -> None:
             found.extend((link.label, entry) for entry in message.ranks)
             waiting.discard(link)
             if not waiting:
@@ -155,7 +180,7 @@ class Frontend(abc.ABC):
                     return
                 self.console.suspend()
                 os.kill(os.getpid(), signal.SIGSTOP)
-                self._suspending = None
+                self._suspending, self.resumed_at = None, self.loop.now
                 self._take_keyboard()
 
             when_confirmed()
@@ -250,7 +275,9 @@ class Frontend(abc.ABC):
                     self._take_keyboard()
                     self.loop.background(self._read_stdin, lambda data: self._feed(link, data))
                 return None
-            case from_agent.Stacks() | from_agent.Readings() if message.number in self._requests:
+            case from_agent.Stacks() | from_agent.Readings() | from_agent.Handlers() if (
+                message.number in self._requests
+            ):
                 self._requests[message.number](link, message)
                 return None
         return message

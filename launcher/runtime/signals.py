@@ -24,7 +24,7 @@ def attend(session: Session) -> Result:
         if job.is_warned_by(number):
             session.stop(StopRequest(number, warning=True))
         elif number in (signal.SIGUSR1, signal.SIGUSR2) and number not in job.dialect.stop_signals:
-            frontend.relay(number)
+            frontend.pass_on_own_signal(number)
         elif number == signal.SIGTSTP:
             frontend.suspend()
         elif interrupts > 1:

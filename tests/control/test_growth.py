@@ -162,7 +162,7 @@ def test_hosts_that_come_back_together_stop_the_ranks_once():
 def test_a_host_that_is_lost_again_is_no_repeat_and_ranks_that_did_not_save_are_named():
     world = World(None, **GROWING, max_restarts=9, max_repeats=2)
     for _ in range(2):
-        world.settle(until=world.now + 60)
+        world.settle(until=world.now + 90)
         world.lose(1)
     assert (world.settle(until=world.now + 200), world.sizes) == (None, [3, 2, 3, 2, 3])
     assert "ranks 0-3 on n[0,2] died of SIGTERM, so the work since the last checkpoint may be lost" in world.said

@@ -17,7 +17,7 @@ def fail(world, error="ValueError: x", reach=None, after=1):
     return world.settle(until=world.now + 2)
 
 
-def steps(count, doubt=0, resumed_at=0):
+def steps(count, doubt=0, resumed_at=None):
     return Reach(0, count, "step", doubt, resumed_at)
 
 
@@ -101,3 +101,34 @@ def test_a_resumed_optimizer_tells_how_far_it_got(here):
     """)
     job = here.launch("--max-restarts", 9, "--max-repeats", 2, "--preload", "torch._dynamo", "train.py", status=1)
     assert (job.report["attempts"], "no further, after step 23," in job.verdict["evidence"][-1]) == (3, True)
+
+
+RESUMES = """
+    import logging, torch
+    logging.basicConfig(filename="train.log", level="INFO")
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    done = torch.load("saved") if os.path.exists("saved") else 0
+    for step in range(done + 1, 21):
+        assert {healthy}, "bad batch"
+        (weight * 2).sum().backward()
+        optimizer.step()
+        logging.info("step %d", step)
+        step % 5 or torch.save(step, "saved")
+"""
+
+
+@pytest.mark.torch
+def test_a_job_that_resumes_and_fails_after_as_many_steps_each_time_gets_to_its_end(here):
+    here.script(RESUMES.format(healthy="step != done + 7"))
+    job = here.launch("--max-restarts", 9, "--max-repeats", 2, "--preload", "torch._dynamo", "train.py")
+    assert job.report["attempts"] == 4
+    assert "got no further" not in job.err
+
+
+@pytest.mark.torch
+def test_a_bug_behind_a_checkpoint_is_a_repeat_even_if_the_optimizer_keeps_no_count(here):
+    here.script(RESUMES.format(healthy="step != 8"))
+    job = here.launch("--max-restarts", 9, "--max-repeats", 2, "--preload", "torch._dynamo", "train.py", status=1)
+    assert job.report["attempts"] == 3
+    assert "got no further, after 2 steps" in job.verdict["evidence"][-1]

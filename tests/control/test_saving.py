@@ -13,7 +13,7 @@ AFTER_A_PEER = "if RANK: wait_for('0'); sys.exit(3)\ntouch('0'); wait_for('never
 def test_launch_says_that_it_waits_for_a_rank_that_raised(here, stage):
     options = ("--prepare", "train.py") * (stage == "prepare")
     job = here.start("--grace", "50m", "--hang-timeout", 2, *options, here.script(HOOK))
-    job.sees("raised; waiting up to 50 min (--grace) for its excepthook")
+    job.sees(" to finish up after an error, for up to 50 min\n")
     (here / "saved").touch()
     assert (job.ends(1).verdict["kind"], job.verdict["stage"], job.out.count("saved")) == ("python-exception", stage, 1)
 
@@ -21,7 +21,7 @@ def test_launch_says_that_it_waits_for_a_rank_that_raised(here, stage):
 @pytest.mark.parametrize("command", [["run", "--grace"], ["torchrun", "--shutdown-timeout"]])
 def test_launch_says_that_it_waits_for_the_peers_of_a_failure(here, command):
     job = here.start(*command, 3000, "--nproc-per-node", 2, here.script(HANDLER + AFTER_A_PEER))
-    job.sees("waiting up to 50 min (--grace) for rank 0 on ")
+    job.sees("waiting for rank 0 on ").sees(" to exit, for up to 50 min\n")
     (here / "saved").touch()
     assert (job.ends(3).report["ranks"][0]["returncode"], job.verdict["rank"]) == (0, 1)
     assert "SIGKILL" not in job.err

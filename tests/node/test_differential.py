@@ -76,6 +76,19 @@ SAVES_AFTER_A_PEER_FAILED = """
     if RANK: wait_for("ready"); raise ValueError("bad batch")
     signal.signal(signal.SIGTERM, save); touch("ready"); wait_for("never")
 """
+# Longer than the default grace.
+WRITES_FOR_LONG = """
+    import atexit, threading
+    def save(*_):
+        with open(f"checkpoint{max(RANK, 0)}", "wb", buffering=0) as file:
+            for _ in range(68): file.write(bytes(1 << 18)); time.sleep(0.5)
+"""
+LEAVES_A_COPY_RUNNING = """
+    if not os.fork():
+        with open("copy", "wb", buffering=0) as file:
+            for _ in range(8): file.write(bytes(1 << 20)); time.sleep(0.5)
+        os.rename("copy", "copied"); os._exit(0)
+"""
 
 ALONE = {
     **{
@@ -129,6 +142,11 @@ ALONE = {
     "saves-on-sigterm": Case(f"signal.signal(15, lambda *_: sys.exit(touch('saved')))\n{WAITS}", signal.SIGTERM),
     "dies-of-sigterm": Case(WAITS, signal.SIGTERM),
     "saves-slowly-after-it-raised": Case(SAVES_AFTER_RAISING.replace("GUILTY", "True")),
+    "writes-slowly-past-the-grace-in-atexit": Case(WRITES_FOR_LONG + "    atexit.register(save); raise KeyError"),
+    "writes-slowly-past-the-grace-on-sigterm": Case(
+        WRITES_FOR_LONG + f"    signal.signal(15, lambda *_: sys.exit(save()))\n    {WAITS}", signal.SIGTERM
+    ),
+    "leaves-a-child-that-copies-slowly": Case(LEAVES_A_COPY_RUNNING),
     "its-excepthook-exits-0": Case("sys.excepthook = lambda _, e, __: sys.exit(print(e))\nraise RuntimeError('early')"),
     "its-excepthook-exits-7": Case("sys.excepthook = lambda *_: sys.exit(7)\nraise RuntimeError"),
     "its-atexit-handler-exits-0": Case("import atexit; atexit.register(os._exit, 0); raise RuntimeError"),
@@ -177,6 +195,8 @@ def observe(place, case, start, ranks=1):
         wait_until(lambda: len(list(work.glob("up*"))) == ranks, lambda: str(job))
         os.killpg(job.pid, case.signal) if ranks == 1 else job.signal(case.signal)
     job.wait()
+    if job.popen.args[0] == sys.executable:  # python does not wait for what its script leaves running
+        place.assert_clean(timeout=60)
     # launch adds its own words, and a dump of the stacks to a crash.
     err = re.split(r"(?m)^launch: |^Fatal Python error", job.err)[0]
     files = {path.name: path.read_bytes() for path in work.iterdir()}

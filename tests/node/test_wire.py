@@ -81,6 +81,8 @@ def any_value(hint):
     parts = typing.get_args(hint)
     if typing.get_origin(hint) is typing.Union:
         return st.one_of(*map(any_value, parts))
+    if typing.get_origin(hint) is dict:  # from_type would put NaN in it, which equals nothing
+        return st.dictionaries(st.text(), any_value(parts[1]), max_size=2)
     if len(parts) == 1:
         return st.lists(any_value(parts[0]), max_size=2)
     if isinstance(hint, type) and issubclass(hint, records.Record):

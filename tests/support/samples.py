@@ -31,6 +31,21 @@ ONE_ATTEMPT_AT_A_TIME = """
     held = os.open(f"attempt{ATTEMPT}-{RANK}", os.O_RDWR | os.O_CREAT); fcntl.flock(held, fcntl.LOCK_EX)
 """
 
+# save() writes a checkpoint in place, at 2 MiB a second, until `done()`. One that is whole ends in COMPLETE.
+SAVE_SLOWLY = """
+    def save(done, name=f"checkpoint{RANK}"):
+        with open(name, "wb", buffering=0) as file:
+            while not done(): file.write(bytes(1 << 19)); time.sleep(0.25)
+            file.write(b"COMPLETE")
+    def after(seconds): return lambda end=time.monotonic() + seconds: time.monotonic() > end
+    def told_to(): return os.path.exists("finish")
+"""
+
+
+def is_complete(checkpoint):
+    return checkpoint.exists() and checkpoint.read_bytes().endswith(b"COMPLETE")
+
+
 THROTTLE = "tc qdisc add dev eth0 root tbf rate 2mbit burst 32k latency 200ms"
 CROWD = """
     import resource, socket

@@ -45,5 +45,7 @@ def routine_answer(question):
             return from_agent.Prepared("t", skipped=True)
         case to_agent.FindFile():
             return from_agent.FileFound(None)
+        case to_agent.FindSaves():
+            return from_agent.SavesFound(False)
         case to_agent.TakeStacks():
             return from_agent.Stacks(0, [])

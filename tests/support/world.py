@@ -12,8 +12,8 @@ from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
 from launcher.diagnosis.kinds import HOST_LOST, HOST_UNREACHABLE
 from launcher.events import Notice
+from launcher.node.processes.shutdown import LEFTOVER_GRACE
 from launcher.node.wire import from_agent, messages, to_agent
-from launcher.node.wire.frames import ORPHAN_GRACE
 from launcher.runtime.briefing import beat_period
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
@@ -34,6 +34,7 @@ class World:
         self.orphaned_until, self.sweeps = {}, []  # by lost node: when it ends its ranks by itself
         self.started, self.started_at = [], 0.0
         self.said, self.boots = [], 0
+        self.graces = {}  # by node: what it gives its ranks once it is lost
         self.ranks_hang = bool(chance and self.job.hang_timeout and chance.random() < 0.2)
 
     @property
@@ -81,6 +82,12 @@ class World:
         self.cut_off(node, self.now if heard is None else heard)
         self.machine.lose(node, Problem(HOST_LOST, "gone"), self.now, heard)
 
+    def leave(self, node):
+        """Its agent ends its ranks by itself, and says so."""
+        self.queues[node].append(from_agent.Leaving("its agent got SIGTERM"))
+        self.obey(node, to_agent.Stop(self.graces[node], 15))
+        self.queues[node].append(Problem(HOST_LOST, "its link closed"))
+
     def check_the_stop_for_growth(self):
         joining = {each.index for each in self.machine.roster.spares()}
         assert self.job.grow
@@ -93,7 +100,8 @@ class World:
         """Its agent may not notice, and then keeps its ranks until its own deadline and the grace after it."""
         self.queues.pop(node, None)
         if self.running.pop(node, set()) - {-1}:
-            self.orphaned_until[node] = heard + self.job.node_timeout + 2 * beat_period(self.job) + ORPHAN_GRACE + 1
+            grace = self.graces[node].longest + LEFTOVER_GRACE
+            self.orphaned_until[node] = heard + self.job.node_timeout + 2 * beat_period(self.job) + grace + 1
 
     def obey(self, node, message):
         assert to_agent.decode(messages.encode(message)[9:]) == message
@@ -108,7 +116,7 @@ class World:
             assert not self.job.prepare or active <= self.prepared, "a rank started before the barrier"
             self.running[node], self.raised = {message.first_rank, message.first_rank + 1}, set()
             self.started.append(message.attempt)
-            self.started_at = self.now
+            self.started_at, self.graces[node] = self.now, message.grace_if_lost
         elif isinstance(message, to_agent.Stop):
             self.stopped_at = self.stopped_at or self.now
             ends = [exited(r, 1, raised=True) if r in self.raised else exited(r, -15, True) for r in self.running[node]]
@@ -121,7 +129,10 @@ class World:
             self.machine.linked(node)
         elif isinstance(message, Problem):
             del self.queues[node]
+            self.running.pop(node, None)
             self.machine.lose(node, message, self.now)
+        elif isinstance(message, from_agent.Leaving):
+            self.machine.hear_that_it_leaves(node, Problem(HOST_LOST, message.reason), self.now, self.now)
         else:
             self.probed |= {node} if isinstance(message, from_agent.ProbedAll) else set()
             self.prepared |= {node} if isinstance(message, from_agent.Prepared) else set()
@@ -157,7 +168,9 @@ class World:
         if roll < trouble / 8 and self.queues:
             node = chance.choice(list(self.queues))
             self.lose(node, chance.choice([self.now, self.now, self.now - self.job.node_timeout, math.inf]))
-        elif roll < trouble / 7.8:
+        elif roll < trouble / 7.9 and (node := next((node for node, rank in alive if rank >= 0), None)) is not None:
+            self.leave(node)
+        elif roll < trouble / 7.7:
             self.machine.abort("KeyError: 1")
         elif roll < trouble / 6:
             chance.choice(

@@ -39,6 +39,7 @@ class Attempt:
         self.warnings = Warnings(exchange, job, self.pace, self.outcomes)
         self.lost: list[Node] = []
         self.reaches: list[Reach] = []
+        self.may_have_saved = False
         self.running = True
         self.makes_way = False
         self._began_at = exchange.now
@@ -50,6 +51,7 @@ class Attempt:
     def receive(self, node: Node, message: from_agent.Raised | from_agent.Exited) -> None:
         if message.rank in node.ranks:
             outcome = self.outcomes.each[message.rank]
+            self.may_have_saved |= isinstance(message, from_agent.Exited) and message.may_have_saved
             was_running = outcome.returncode is None
             self.outcomes.record(outcome, message, self._exchange.now)
             if was_running and isinstance(message, from_agent.Exited):
@@ -70,6 +72,8 @@ class Attempt:
     def lose(self, node: Node) -> None:
         """A host whose ranks have all exited is no loss to the attempt."""
         self.pace.forget(node)
+        if node in self.lost:
+            return
         if any(self.outcomes.each[rank].returncode is None for rank in node.ranks):
             self.lost.append(node)
         else:
@@ -82,7 +86,7 @@ class Attempt:
             if is_to_grow() and outcomes.silent == len(outcomes.each):  # else it is about to end
                 self.makes_way = True
                 return
-            wake = min(outcomes.explain_wait(exchange, self._job.grace), self.warnings.review())
+            wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.warnings.review())
             if self._job.debug_rank is None and self.pace.idle >= (self._job.stall_timeout or math.inf):
                 self._stalled_for = self._job.stall_timeout
             if self._stalled_for is not None or len(self._quiet) == len(self.nodes):
@@ -124,6 +128,12 @@ class Attempt:
             questions = dict.fromkeys(self.nodes, to_agent.FindFile(cause.paths[0]))
             replies = yield from self._exchange.ask(questions, from_agent.FileFound, self._job.node_timeout + SETTLE)
             self._has_the_file = {node.label: has.exists for node, has in replies.items() if has.exists is not None}
+
+    def look_for_saves(self) -> Step[None]:
+        """A checkpoint that is too small to stand out from the ranks' logs may still be found by its time."""
+        questions, timeout = dict.fromkeys(self.nodes, to_agent.FindSaves()), self._job.node_timeout + SETTLE
+        replies = yield from self._exchange.ask(questions, from_agent.SavesFound, timeout, stoppable=False)
+        self.may_have_saved |= any(reply.may_have_saved for reply in replies.values())
 
     def writers(self) -> list[Outcome]:
         """List the ranks that were stopped as they wrote, in this attempt or an earlier one."""
@@ -177,7 +187,7 @@ class Attempt:
 
     def failure(self, verdict: Verdict) -> Failure:
         cause = None if verdict.rank is None else self.outcomes.each[verdict.rank].cause
-        return failure_of(verdict, cause, self.reaches, self._exchange.now - self._began_at)
+        return failure_of(verdict, cause, self.reaches, self._exchange.now - self._began_at, self.may_have_saved)
 
     def told_from_outside(self, verdict: Verdict) -> bool:
         """Tell whether the ranks died of a signal that was meant for the whole job."""

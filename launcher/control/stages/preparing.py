@@ -106,7 +106,7 @@ class Preparation:
         deadline = began + (self._job.prepare_timeout or math.inf)
         losses = exchange.losses
         while exchange.pending:
-            yield from exchange.pause(min(deadline, self.outcomes.explain_wait(exchange, self._job.grace)))
+            yield from exchange.pause(min(deadline, self.outcomes.explain_wait(exchange, self._job.full_grace)))
             if self.outcomes.failures:
                 # Other machines may be failing in the same way.
                 yield from exchange.until(lambda: len(self.outcomes.errors) >= len(exchange.pending), 1.0)

@@ -9,13 +9,14 @@ from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...node.wire import from_agent, to_agent
+from ...node.wire.spec import Grace
 from ...text.ranges import fold
-from ...text.words import show_duration, signal_name
+from ...text.words import first_few, show_duration, signal_name
 from ..exchange import Exchange, Failed, Step
-from ..outcomes import WORTH_A_WORD, Outcomes
+from ..outcomes import WORTH_A_WORD, Outcomes, how_long, name
 from ..roster import Node
 
-FENCE = 6.0  # this long after its --node-timeout, a host that lost touch has ended its ranks
+FENCE = 6.0  # this long after its --node-timeout and its grace, a host that lost touch has ended its ranks
 _FOR_SURVIVORS = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
 
 
@@ -27,23 +28,30 @@ class Stopping:
         self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
 
-    def grace(self) -> float:
-        return 0 if self.hurry else min(self._job.grace, max(self.scheduler_deadline - self._exchange.now, 0))
+    def grace(self) -> Grace:
+        return self._job.full_grace.at_most(0 if self.hurry else max(self.scheduler_deadline - self._exchange.now, 0))
 
-    def end_all(self, outcomes: Outcomes, as_asked: bool = False, at_most: float = math.inf) -> Step[None]:
+    def time_to_empty(self, node: Node) -> float:
+        """Return how long after it last heard from us a host has surely ended its ranks."""
+        return self._job.node_timeout + node.grace_if_lost.longest + FENCE
+
+    def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Step[None]:
         """Wait until all are gone. With `as_asked`, the ranks get the signal that the user's request stands for."""
         exchange, stop, job = self._exchange, self._exchange.stop, self._job
         asked_with = stop.signal if stop and as_asked else 0
         verbatim = asked_with in job.dialect.stop_signals
         number = asked_with if verbatim or asked_with == signal.SIGINT else signal.SIGTERM
-        grace, began = min(self.grace(), at_most), exchange.now
+        grace, began = grace or self.grace(), exchange.now
         order = to_agent.Stop(grace, number, term_if_handled=not verbatim)
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)
         asked = list(exchange.pending)
-        kill_at, limit = min(began + grace, self.scheduler_deadline), math.inf
-        speak_at = math.inf if as_asked or grace <= WORTH_A_WORD else began + WORTH_A_WORD
-        patience = grace + job.node_timeout + 30
-        while exchange.pending and exchange.now < (deadline := min(limit, exchange.patience_ends(began, patience))):
+        kill_at, limit = min(began + grace.longest, self.scheduler_deadline), math.inf
+        speak_at = began + WORTH_A_WORD if grace.seconds > WORTH_A_WORD else math.inf
+        patience = grace.seconds + job.node_timeout + 30
+        while exchange.pending:
+            deadline = exchange.patience_ends(max(began, exchange.heard_of_work_at), patience)
+            if exchange.now >= min(limit, deadline):
+                break
             if (sooner := exchange.now if self.hurry else self.scheduler_deadline) < kill_at:
                 kill_at = sooner  # a second Ctrl-C, or the scheduler's own TERM
                 for node in exchange.pending:
@@ -52,24 +60,39 @@ class Stopping:
                 limit = min(limit, exchange.now + 3)
             if exchange.now >= speak_at:
                 speak_at = math.inf
-                if who := outcomes.name_running({node.label for node in exchange.pending}):
-                    option = " (--grace)" if grace == job.grace else ""
-                    exchange.say(f"waiting up to {show_duration(grace)}{option} for {who} to save and exit")
+                who = outcomes.name_running({node.label for node in exchange.pending})
+                if who and exchange.heard_of_work_at < began:  # else that wait has words of its own
+                    exchange.say(f"waiting for {who} to exit, {how_long(grace)}")
             yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
         for node in list(exchange.pending):
             exchange.give_up(
                 node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
-        was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
-        if (who := outcomes.name_cut_short()) and job.grace and not self.hurry and not was_warned:
-            fix = "Slurm left no more time" if kill_at == self.scheduler_deadline else "Raise --grace"
-            unfinished = f"what it was saving may be incomplete. {fix}"
-            self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
-        if silent := [node.label for node in asked if node not in replies]:
-            within = show_duration(job.node_timeout + FENCE)
-            self._remark(f"{fold(silent)} did not confirm the stop; if alive, it ends its ranks within {within}")
+        self._remark_on_cut_saves(outcomes, replies, by_slurm=kill_at == self.scheduler_deadline)
+        if silent := [node for node in asked if node not in replies]:
+            names, within = fold(node.label for node in silent), show_duration(max(map(self.time_to_empty, silent)))
+            self._remark(f"{names} did not confirm the stop; if alive, it ends its ranks within {within}")
         for node, reply in replies.items():
             self._note_survivors(node, reply.survivors)
+
+    def _remark_on_cut_saves(self, outcomes: Outcomes, replies: dict[Node, from_agent.Idle], by_slurm: bool) -> None:
+        exchange = self._exchange
+        fix = "" if self.hurry else ". Slurm left no more time" if by_slurm else ". Raise --grace"
+        if writers := [outcome for outcome in outcomes.each if outcome.cut_files]:
+            files = first_few([path for outcome in writers for path in outcome.cut_files], 4)
+            then = fix if any(outcome.cut_short for outcome in writers) else ""
+            self._remark(f"{name(writers)} had to end while writing {files}, which may be incomplete{then}")
+        for node, reply in replies.items():
+            self.remark_on_cut_leftovers(node, reply, fix)
+        was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
+        was_meant = (self.hurry or not self._job.grace) and exchange.now > exchange.heard_of_work_at + WORTH_A_WORD
+        if (who := outcomes.name_cut_short()) and not (was_meant or was_warned):
+            unfinished = f"what it was saving may be incomplete{fix}"
+            self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
+
+    def remark_on_cut_leftovers(self, node: Node, reply: from_agent.Idle, fix: str = "") -> None:
+        if files := first_few(reply.cut_files, 4):
+            self._remark(f"a process on {node.label} had to end while writing {files}, which may be incomplete{fix}")
 
     def remark_on_the_unwarned(self, outcomes: Outcomes) -> None:
         """Name the ranks that Slurm's warning has killed, and those that it may not have reached."""
@@ -98,7 +121,7 @@ class Stopping:
             return
         deadline = exchange.now + _FOR_SURVIVORS
         exchange.say(f"waiting up to {show_duration(_FOR_SURVIVORS)} for that to end, in order to restart")
-        order = to_agent.Stop(0, signal.SIGKILL)
+        order = to_agent.Stop(Grace(0, 0), signal.SIGKILL)
         while blocked and exchange.now < deadline:
             replies = yield from exchange.ask(dict.fromkeys(blocked, order), from_agent.Idle, _FOR_SURVIVORS)
             blocked = [node for node, reply in replies.items() if reply.survivors]
@@ -109,7 +132,7 @@ class Stopping:
         """A host counts as empty once it has said so, or its own deadline has surely passed."""
         exchange = self._exchange
         began, explained = exchange.now, False
-        longest = self._job.node_timeout + FENCE
+        longest = max(map(self.time_to_empty, exchange.roster.nodes))
         while unsure := [node for node in exchange.roster.nodes if node.empty_at > exchange.now]:
             end = min(max(node.empty_at for node in unsure), began + longest)
             names = fold(node.label for node in unsure)
@@ -120,7 +143,9 @@ class Stopping:
             if not explained and exchange.now >= began + WORTH_A_WORD:
                 explained = True
                 left = show_duration(math.ceil(end - exchange.now))
-                exchange.say(f"waiting up to {left}, until {names} has surely ended its ranks (--node-timeout)")
+                exchange.say(
+                    f"waiting up to {left}, until {names} has surely ended its ranks (--node-timeout and --grace)"
+                )
             yield from exchange.pause(end if explained else min(end, began + WORTH_A_WORD))
 
     def _note_survivors(self, node: Node, pids: list[int]) -> None:

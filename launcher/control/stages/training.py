@@ -11,11 +11,13 @@ from ...config.job import Job
 from ...config.plan import Plan
 from ...node.wire import to_agent
 from ...node.wire.records import Word
+from ...node.wire.spec import Grace
 from ...results import Verdict
 from ...text.ranges import fold
-from ...text.words import plural, show_duration, signal_name
+from ...text.words import plural, signal_name
 from ..exchange import Exchange, Step, Stopped
 from ..growth import Growth
+from ..roster import Node
 from .attempt import Attempt
 from .stopping import Stopping
 
@@ -32,14 +34,21 @@ class Training:
         exchange, nodes, world = self._exchange, attempt.nodes, len(attempt.outcomes.each)
         exchange.say(f"starting {plural(world, 'rank')} on {fold(node.label for node in nodes)} (run {run_id})")
         for place, node in enumerate(nodes):
+            node.grace_if_lost = self._grace_if_lost(node)
             start = to_agent.Start(
                 run_id=Word(run_id), attempt=number, max_restarts=self._job.max_restarts, first_rank=node.ranks.start,
                 world=world, node_rank=place, nodes=len(nodes), master_addr=Word(address), master_port=port,
-                own_addr=Word(node.own_addr),
+                own_addr=Word(node.own_addr), grace_if_lost=node.grace_if_lost,
             )  # fmt: skip
             exchange.send(node, start)
         for node in exchange.roster.nodes:  # spares too, which may wait for days
             node.is_examined = False
+
+    def _grace_if_lost(self, node: Node) -> Grace:
+        """Where the job could go on without that host, the next attempt has to know when its ranks are gone."""
+        job = self._job
+        may_restart = self._plan.grows or (job.max_restarts and self._exchange.roster.can_do_without([node]))
+        return job.full_grace.at_most(job.grace if may_restart else math.inf)
 
     def see_through(self, attempt: Attempt) -> Step[Verdict | None]:
         """Return once its ranks are gone. One that has succeeded or has made way has no verdict."""
@@ -61,9 +70,9 @@ class Training:
         attempt.running = False
         return verdict
 
-    def relay(self, number: int) -> None:
+    def relay(self, number: int, may_kill: bool) -> None:
         for node in self._exchange.roster.active:
-            self._exchange.send(node, to_agent.Signal(number))
+            self._exchange.send(node, to_agent.Signal(number, may_kill=may_kill))
 
     def _watch(self, attempt: Attempt) -> Step[None]:
         self._growth.begin(attempt)
@@ -73,11 +82,8 @@ class Training:
             self._growth.end()
 
     def _make_way(self, attempt: Attempt) -> Step[None]:
-        ready, grace = (
-            fold(node.label for node in self._exchange.roster.spares()),
-            show_duration(self._stopping.grace()),
-        )
-        self._exchange.say(f"{ready} can join: the ranks get SIGTERM, and {grace} to checkpoint")
+        ready = fold(node.label for node in self._exchange.roster.spares())
+        self._exchange.say(f"{ready} can join: the ranks get SIGTERM, to checkpoint")
         yield from self._stopping.end_all(attempt.outcomes)
         attempt.makes_way = not attempt.ended_before_it_made_way()
         if attempt.makes_way:
@@ -92,14 +98,17 @@ class Training:
             if stop.origin:  # pre-emption
                 seconds = max(seconds, job.grace)
             self._exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
-            self.relay(job.requeue_signal)
+            self.relay(job.requeue_signal, may_kill=True)
             yield from attempt.await_checkpoints(seconds, lambda: stopping.scheduler_deadline)
             last_moment = min(job.requeue_before / 8, 2) if self._exchange.stop is stop else math.inf
-            yield from stopping.end_all(attempt.outcomes, at_most=last_moment)
+            grace = stopping.grace().at_most(last_moment)
+            if stop.origin and not job.grace_is_given:  # no time limit is near, so a save has all that Slurm allows
+                grace = Grace(grace.seconds, stopping.grace().longest)
+            yield from stopping.end_all(attempt.outcomes, grace=grace)
             return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
         if stop.signal != signal.SIGPIPE and not stopping.hurry:
-            again = ". Ctrl-C again kills them." if stop.signal == signal.SIGINT else ""
-            self._exchange.say(f"stopping; ranks have {show_duration(stopping.grace())} to exit{again}")
+            again = ". Ctrl-C again kills the ranks at once." if stop.signal == signal.SIGINT else ""
+            self._exchange.say(f"stopping{again}")
         came_first = list(attempt.outcomes.own_errors)
         yield from stopping.end_all(attempt.outcomes, as_asked=True)
         failed_by_itself = any(outcome.cause and outcome.returncode for outcome in came_first)

@@ -15,7 +15,7 @@ from ..processes.command import memory_file
 from ..processes.stacks import StackRequest
 from ..processes.supervisor import Supervisor
 from ..sync.inbox import Inbox
-from ..system import cgroups, forensics, procs, strays
+from ..system import cgroups, forensics, procs, recent_files, strays
 from ..system.private_dir import NodeError
 from ..wire import frames, from_agent, messages, to_agent
 from ..wire.channel import Channel
@@ -23,7 +23,7 @@ from ..wire.evidence import RankStack
 from ..wire.loop import Loop
 from ..wire.outbox import Outbox
 from ..wire.records import unreachable
-from ..wire.spec import Spec
+from ..wire.spec import Grace, Spec
 from . import tester
 from .link import SharedLink
 from .starter import Starter
@@ -34,6 +34,10 @@ if TYPE_CHECKING:
     from ..wire.handshake import Connection
 
 _FOR_THE_CHECKS = 120.0  # they take milliseconds on a healthy host
+_WHILE_LEAVING = (
+    to_agent.SavingElsewhere, to_agent.Credit, to_agent.Signal, to_agent.FindHandlers, to_agent.TakeStacks,
+    to_agent.TakeReadings,
+)  # fmt: skip
 
 
 def serve(link: SharedLink, agent_id: str) -> None:
@@ -72,6 +76,7 @@ class Agent:
         self._signalled_at: dict[int, float] = {}
         self._kill_group = cgroups.KillGroup()
         self._paused = False
+        self._grace_if_lost = Grace(0, 0)
         # Before the spec, only SSH needs a limit: a local link closes with its launcher, and Slurm ends its steps.
         self._patience = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
         self._leaving = self._faulty = False
@@ -93,7 +98,10 @@ class Agent:
         return self._spec is not None and self._spec.scheduled
 
     def _tick(self) -> None:
+        if self._leaving:
+            self._link.show_life()
         if self._supervisor.children:
+            self._supervisor.tick()
             forensics.gauges.sample()
         silent = self._loop.now - self._channel.heard > self._patience
         if silent and not self._spec and not self._leaving:
@@ -108,9 +116,19 @@ class Agent:
             import traceback
 
             self._faulty = True
-            limit = (self._spec.grace if self._spec else 0) + procs.KILL_PATIENCE
-            self._loop.later(frames.ORPHAN_GRACE if self._leaving else limit, self._finish)
+            self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_PATIENCE)
             self._outbox.send(from_agent.Fault("".join(traceback.format_exception(None, error, error.__traceback__))))
+
+    def _finish_unless_saving(self, delay: float) -> None:
+        last_moment = self._loop.now + self._supervisor.grace.longest
+
+        def check() -> None:
+            if self._supervisor.saves.go_on and self._loop.now < last_moment:
+                self._loop.later(1, check)
+            else:
+                self._finish()
+
+        self._loop.later(delay, check)
 
     def _finish(self) -> None:
         self.finished = True
@@ -130,9 +148,10 @@ class Agent:
         self._leaving = True
         if reason:
             self._outbox.send(from_agent.Leaving(reason))
-        self._outbox.grant(1 << 60)  # nobody will read it, and a rank must not block on its way out
+        self._outbox.stop_holding_up()
 
-        def finish(_: object) -> None:
+        def finish(idle: from_agent.Idle) -> None:
+            self._answer_the_stop(idle)
             if self._sync:
                 self._sync.close()
             if self._preparer:
@@ -144,14 +163,15 @@ class Agent:
         if self._preparer:
             self._preparer.cancel()
         if self._survey:
-            self._supervisor.stop(finish, frames.ORPHAN_GRACE)
+            self._supervisor.stop(finish, self._grace_if_lost)
         else:
-            finish(None)
+            finish(from_agent.Idle([]))
 
     def _on_frame(self, kind: int, rank: int, body: bytes) -> None:
         if self._leaving:
-            return
-        if kind == frames.STDIN:
+            if kind == frames.MESSAGE and self._survey:
+                self._obey_while_leaving(to_agent.decode(body))
+        elif kind == frames.STDIN:
             if self._starter:
                 self._starter.feed(body)
         elif not self._spec:
@@ -164,6 +184,12 @@ class Agent:
                 self._sync.put(body)
         else:
             self._obey(to_agent.decode(body))
+
+    def _obey_while_leaving(self, message: to_agent.Message) -> None:
+        if isinstance(message, to_agent.Stop) and self._supervisor.children:
+            self._supervisor.stop(lambda _: None, message.grace)
+        elif isinstance(message, _WHILE_LEAVING):
+            self._obey(message)
 
     def _obey(self, message: to_agent.Message) -> None:
         if isinstance(message, to_agent.Beat):
@@ -188,6 +214,8 @@ class Agent:
             self._loop.background(self._nonces_for(message).remove, lambda _: None)
         elif isinstance(message, to_agent.FindFile):
             self._find_file(message.path)
+        elif isinstance(message, to_agent.FindSaves):
+            self._find_saves()
         elif isinstance(message, to_agent.ListCode):
             self._list_code(message)
         elif isinstance(message, to_agent.Rejoin):
@@ -199,7 +227,11 @@ class Agent:
         elif isinstance(message, to_agent.Start):
             self._start(message)
         elif isinstance(message, to_agent.Signal):
-            self._relay(message.number, message.rank)
+            self._relay(message)
+        elif isinstance(message, to_agent.FindHandlers):
+            self._find_handlers(message)
+        elif isinstance(message, to_agent.SavingElsewhere):
+            self._supervisor.saves.hear_of_another_host(message.is_mid_file)
         elif isinstance(message, to_agent.TakeStacks):
             self._take_stacks(message)
         elif isinstance(message, to_agent.TakeReadings):
@@ -291,7 +323,8 @@ class Agent:
         self._outbox.send(from_agent.Ready(facts, [from_agent.Trouble(error.cause, error.fix) for error in errors]))
         if isinstance(survey, Survey) and not self._leaving:
             self._survey = survey
-            self._supervisor.begin()
+            self._supervisor.begin(survey.spec.grace)
+            self._grace_if_lost = survey.spec.grace
             procs.give_back_memory()
             self._tester = tester.Tester(self._outbox, survey)
             self._starter = Starter(self._supervisor, survey, self._payloads.get(0))
@@ -305,6 +338,14 @@ class Agent:
     def _find_file(self, path: str) -> None:
         self._loop.background_within(
             2, lambda: os.path.exists(path), lambda exists: self._outbox.send(from_agent.FileFound(exists))
+        )
+
+    def _find_saves(self) -> None:
+        since = self._starter.trained_since if self._starter else 0
+        self._loop.background_within(
+            2,
+            lambda: recent_files.any_written_since(".", since),
+            lambda found: self._outbox.send(from_agent.SavesFound(found is not False)),
         )
 
     def _list_code(self, message: to_agent.ListCode) -> None:
@@ -344,18 +385,30 @@ class Agent:
         if not (self._starter and self._tester) or self._supervisor.children:
             raise messages.out_of_turn(message)
         self._tester.finish()
+        self._grace_if_lost = message.grace_if_lost
         self._starter.start(message)
 
-    def _relay(self, number: int, rank: int | None) -> None:
+    def _relay(self, order: to_agent.Signal) -> None:
+        supervisor, number = self._supervisor, order.number
+
         def relay() -> None:
             # `scancel --full` signals every process, so the ranks have had it if this agent has.
-            if not (self._scheduled and self._loop.now - self._signalled_at.get(number, -9) < 1):
-                warning = self._spec.requeue_signal if self._spec else 0
-                self._supervisor.pass_on(number, rank, number in (signal.SIGUSR1, signal.SIGUSR2, warning))
+            if self._scheduled and self._loop.now - self._signalled_at.get(number, -9) < 1:
+                return
+            spared = [] if order.may_kill else supervisor.would_die_of(number)
+            if self._spec and number == self._spec.requeue_signal:  # it must not kill one that is saving already
+                at_risk = supervisor.would_die_of(number)
+                spared += [child for child in at_risk if child.shuts_down or supervisor.already_told]
+            supervisor.pass_on(number, order.rank, spared)
 
         if self._starter:
             self._starter.note_signal(number)
         self._loop.later(0.5 if self._scheduled else 0, relay)
+
+    def _find_handlers(self, question: to_agent.FindHandlers) -> None:
+        at_risk = self._supervisor.would_die_of(question.signal)
+        ranks = [from_agent.Handling(each.rank, each not in at_risk) for each in self._supervisor.running()]
+        self._outbox.send(from_agent.Handlers(question.number, [each for each in ranks if each.rank >= 0]))
 
     def _take_stacks(self, message: to_agent.TakeStacks) -> None:
         def answer(stacks: list[RankStack]) -> None:
@@ -376,20 +429,20 @@ class Agent:
             self._preparer.cancel()
         if self._tester:
             self._tester.finish()
-        supervisor = self._supervisor
+        supervisor, grace = self._supervisor, message.grace
 
-        def idle(survivors: list[int]) -> None:
-            if self._starter:
-                self._starter.end_watch()
-            self._outbox.send(from_agent.Idle(survivors))
-
-        def stop(grace: float) -> None:
-            supervisor.stop(idle, grace, message.signal, message.term_if_handled)
+        def stop(grace: Grace) -> None:
+            supervisor.stop(self._answer_the_stop, grace, message.signal, message.term_if_handled)
 
         if not self._survey:
-            idle([])
-        elif self._scheduled and message.grace > 1 and supervisor.running() and not supervisor.already_told:
+            self._answer_the_stop(from_agent.Idle([]))
+        elif self._scheduled and grace.seconds > 1 and supervisor.running() and not supervisor.already_told:
             # Slurm's own SIGTERM may still be on its way, and a rank must not get two.
-            self._loop.later(0.5, lambda: stop(message.grace - 0.5))
+            self._loop.later(0.5, lambda: stop(Grace(grace.seconds - 0.5, grace.longest - 0.5)))
         else:
-            stop(message.grace)
+            stop(grace)
+
+    def _answer_the_stop(self, idle: from_agent.Idle) -> None:
+        if self._starter:
+            self._starter.end_watch()
+        self._outbox.send(idle)

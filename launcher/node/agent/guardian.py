@@ -11,14 +11,13 @@ import gc
 import os
 import signal
 import sys
-import time
 
 from ..system import procs, strays
 from ..system.private_dir import NodeError, node_dir
 from ..wire.frames import ERRAND, MARKER
 from .link import SharedLink
 
-STUCK_AGENT = 4.0  # how long an agent may outlive its link
+STUCK_AGENT = 4.0  # how long an agent that has lost its link may show no life
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -72,7 +71,7 @@ def main() -> None:
 def _watch(agent: int, link: SharedLink) -> None:
     def end_a_stuck_agent() -> None:
         link.wait_for_its_end()
-        time.sleep(STUCK_AGENT)
+        link.wait_for_silence(STUCK_AGENT)
         procs.send([agent], signal.SIGKILL)
 
     if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket  # `socket` takes longer to import than the guardian may
+import contextlib
 import os
 import select
 import struct
@@ -24,6 +25,18 @@ class SharedLink:
         self._agents_end.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _FD.pack(fd))])
         leave_the_login()
 
+    def show_life(self) -> None:
+        """In an agent that is ending its ranks, which may take long."""
+        with contextlib.suppress(OSError):
+            self._agents_end.send(b"+", _socket.MSG_DONTWAIT)
+
+    def wait_for_silence(self, seconds: float) -> None:
+        """In the guardian: return once the agent has shown no life for that long."""
+        poll = select.poll()
+        poll.register(self._guardians_end.fileno(), select.POLLIN)
+        while poll.poll(1000 * seconds):
+            self._guardians_end.recv(4096)
+
     def wait_for_its_end(self) -> None:
         """In the guardian."""
         while True:
@@ -32,11 +45,11 @@ class SharedLink:
             poll.register(self._guardians_end.fileno(), select.POLLIN)
             if self._guardians_end.fileno() not in dict(poll.poll()):
                 return
-            [(_, _, packed)] = self._guardians_end.recvmsg(1, _socket.CMSG_SPACE(_FD.size))[1]
-            for fd in set(self.fds):
-                os.close(fd)
-            self.fds = _FD.unpack(packed) * 2
-            leave_the_login()
+            for _, _, packed in self._guardians_end.recvmsg(1, _socket.CMSG_SPACE(_FD.size))[1]:
+                for fd in set(self.fds):
+                    os.close(fd)
+                self.fds = _FD.unpack(packed) * 2
+                leave_the_login()
 
 
 def leave_the_login() -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import select
+import time
 from typing import TYPE_CHECKING, Callable
 
 from ..checks.survey import Survey
@@ -36,6 +37,7 @@ class Starter:
         self._handlers: HandlerCheck | None = None
         self._cautions = Cautions(self._outbox, survey)
         self._first_rank = 0
+        self.trained_since = 0.0  # what the last attempt wrote before this time was its own set-up
         if survey.spec.preload and not survey.trouble:
             from ..processes.preload import Preloader
 
@@ -43,6 +45,7 @@ class Starter:
 
     def start(self, layout: to_agent.Start) -> None:
         forensics.gauges.reset()
+        self.trained_since = time.time()
         survey, spec, starts = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, layout.world)
         if spec.requeue_signal:
@@ -51,9 +54,8 @@ class Starter:
         for local in range(survey.ranks):
             rank = layout.first_rank + local
             child = Child(
-                self._outbox, rank, shimmed=spec.mode != "program", grace=spec.grace, payload=self._payload,
-                terminal=spec.terminal,
-            )  # fmt: skip
+                self._outbox, rank, shimmed=spec.mode != "program", payload=self._payload, terminal=spec.terminal
+            )
             if rank == spec.debug_rank:
                 self._stdin = child.open_stdin()
                 self._outbox.send(from_agent.WantsInput())
@@ -79,6 +81,8 @@ class Starter:
     def end_watch(self) -> None:
         if self._watch:
             self._watch.finish()
+            # Its first progress is heard of up to a second late.
+            self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
         self._watch = None
 
     def take_readings(self, done: Callable[[list[Reading]], object]) -> None:

@@ -17,7 +17,7 @@ from ..system.digests import digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.programs import which
 from ..wire.frames import PREPARE
-from ..wire.from_agent import Prepared, Trouble, Waiting
+from ..wire.from_agent import Idle, Prepared, Trouble, Waiting
 from ..wire.spec import PrepareSpec
 from .claims import refresh
 from .folder import SharedFolder, pause_after
@@ -165,9 +165,8 @@ class Preparer:
         shimmed = self.command[:4] == python_command(self._survey.python, "shim")
         spec = self._survey.spec
         child = Child(
-            self._outbox, PREPARE, shimmed=shimmed, grace=spec.grace, payload=self._payload, terminal=spec.terminal,
-            on_exit=self._ran,
-        )  # fmt: skip
+            self._outbox, PREPARE, shimmed=shimmed, payload=self._payload, terminal=spec.terminal, on_exit=self._ran
+        )
         forensics.gauges.reset()
         self._supervisor.children.append(child)
         # The worker holds the lock too, so that it stays taken for as long as the worker lives.
@@ -175,9 +174,14 @@ class Preparer:
 
     def _ran(self, child: Child) -> None:
         if child.returncode == 0 and not child.stopped:
-            self._outbox.loop.post(
-                lambda: self._supervisor.stop(lambda _: self._step(self._finish, skipped=False), grace=0)
-            )
+            self._outbox.loop.post(lambda: self._supervisor.stop(self._all_has_ended, self._supervisor.grace))
+
+    def _all_has_ended(self, idle: Idle) -> None:
+        def refuse() -> str:
+            cause = f"what preprocessing left running was still writing {idle.cut_files[0]} when the grace ran out"
+            raise NodeError(cause, "Have the command wait for it, or raise --grace.")
+
+        self._step(refuse if idle.cut_files else self._finish, skipped=False)
 
     def _finish(self) -> str:
         assert self._folder and self._freshness

@@ -12,7 +12,7 @@ import socket
 from typing import Callable
 
 from ..rank import exceptions, responder, store
-from ..system import forensics, procs
+from ..system import forensics, procs, writes
 from ..wire import from_agent
 from ..wire.evidence import Evidence, MappedFile, Report, ShmReading
 from ..wire.frames import PREPARE, STDERR, STDOUT, VALUE
@@ -37,21 +37,19 @@ def _socket_pair() -> tuple[int, int]:
 
 
 class Child:
-    """One that has raised is killed unless it exits within `grace`."""
-
     def __init__(
-        self, outbox: Outbox, rank: int, *, shimmed: bool, grace: float = 0, payload: int | None = None,
+        self, outbox: Outbox, rank: int, *, shimmed: bool, payload: int | None = None,
         terminal: Terminal | None = None, on_exit: Callable[[Child], object] | None = None,
     ) -> None:  # fmt: skip
         self.rank, self.shimmed = rank, shimmed
         self.pid = 0
         self.returncode: int | None = None
         self.stopped = False  # we signalled it before it had failed
-        self.raised = False
+        self.raised, self.raised_at = False, 0.0
         self.shuts_down = False  # its exit handlers have run, and Python drops its signal handlers next
         self.reported = False  # its exit has been
         self.keeps_store = False  # it counts as exited, and lives on until `release`
-        self._grace, self._cut_short = grace, False
+        self._cut_short = False
         self.answers = Answers()
         self.on_output: Callable[[int, bytes], object] | None = None
         self.error_file = ""
@@ -63,6 +61,8 @@ class Child:
         self._tails = {STDOUT: b"", STDERR: b""}
         self._stderr_at, self._mid_line = 0.0, False
         self._writing: list[str] = []
+        self._cut_files: list[str] = []
+        self._logged = 0  # the size of the logs that it had open
         self._evidence = Evidence(shimmed=shimmed)
         self._report = b""
         self._dump, self._is_still = dumps.Dump(), False
@@ -125,14 +125,27 @@ class Child:
         tails = [self._tails[STDERR]] if self.shimmed else self._tails.values()
         return "\n".join(tail[-size:].decode(errors="replace") for tail in tails)
 
-    def note_files_being_written(self) -> None:
-        if self.pid and self.returncode is None:
-            pids = [self.pid] if self.shimmed else [self.pid, *procs.descendants(self.pid)]
-            self._writing = [path for pid in pids for path in procs.files_being_written(pid)][-20:]
+    def writers(self) -> list[int]:
+        """List the processes that are the rank itself. Behind a wrapper, any may be."""
+        if not self.pid or self.returncode is not None:
+            return []
+        return [self.pid] if self.shimmed else [self.pid, *procs.descendants(self.pid)]
+
+    def note_files_being_written(self, are_cut: bool) -> None:
+        """Call it before a signal. They `are_cut` if that leaves it no chance to finish them."""
+        if pids := self.writers():
+            files = writes.open_files(pids)
+            self._note_logs(files)
+            files = [file for file in files if not file.appends][-20:]
+            self._writing = [file.path for file in files]
+            self._cut_files = [file.path for file in files if are_cut and file.may_be_a_checkpoint]
+
+    def _note_logs(self, files: list[writes.OpenFile]) -> None:
+        self._logged = max(self._logged, writes.size_of_logs(files))
 
     def cut_short(self) -> None:
         if not self._cut_short:
-            self.note_files_being_written()
+            self.note_files_being_written(are_cut=True)
         self._cut_short = True
         self.signal(signal.SIGKILL)
 
@@ -149,9 +162,10 @@ class Child:
 
     def can_dump(self) -> bool:
         """Tell whether the stack signal would reach faulthandler, and that write into our socket."""
-        return procs.catches(self.pid, responder.STACK_SIGNAL) and self._stacks_link in procs.open_files(self.pid)
+        is_ours = self._stacks_link in writes.descriptors(self.pid).values()
+        return is_ours and procs.catches(self.pid, responder.STACK_SIGNAL)
 
-    def ended(self, returncode: int, peak: int = 0) -> None:
+    def ended(self, returncode: int, peak: int = 0, written: int = 0) -> None:
         """Report the exit, after all that the process wrote. A child of its own that holds a pipe delays nothing."""
         self.returncode = returncode
         self._evidence.peak = peak
@@ -168,8 +182,9 @@ class Child:
                 evidence.record = record
             if self.rank >= PREPARE:
                 cut_short = self._cut_short and returncode == -signal.SIGKILL
-                writing = self._writing if returncode else []
-                self._outbox.send(from_agent.Exited(self.rank, returncode, self.stopped, cut_short, evidence, writing))
+                writing, cut_files = (self._writing, self._cut_files) if returncode else ((), ())
+                ending = self.rank, returncode, self.stopped, cut_short, evidence
+                self._outbox.send(from_agent.Exited(*ending, writing, cut_files, written > self._logged + (1 << 20)))
             self.reported = True
             if self._on_exit:
                 self._on_exit(self)
@@ -370,6 +385,7 @@ class Child:
         with contextlib.suppress(ValueError, TypeError):  # the script wrote to the descriptor
             self._evidence.report = load(Report, exceptions.unpack(detail))
         self._drain()
+        self._note_logs(writes.open_files(self.writers()))
         self._evidence.stderr_age = self._loop.now - self._stderr_at
         traceback = self._evidence.report.traceback if self._evidence.report and self.returncode is None else ""
         if re.search(_MAY_BE_SIGBUS, traceback) and "Bus error" not in self._evidence.crash:
@@ -390,10 +406,9 @@ class Child:
         # A debugged rank may stay in a post-mortem session, so only its exit counts.
         report = self._evidence.report
         if report and not report.exiting and not (self.stopped or self._debugged) and self.returncode is None:
-            self.raised = True
+            self.raised, self.raised_at = True, self._loop.now
             self._drain()
             self._outbox.send(from_agent.Raised(self.rank, self._gather()))
-            self._loop.later(max(self._grace, 1), self.cut_short)  # even with no grace, it prints its traceback
         if self._report_fd in self._readers:
             with contextlib.suppress(OSError):
                 os.write(self._report_fd, b"k")

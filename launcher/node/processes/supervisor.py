@@ -1,16 +1,23 @@
-"""The processes of one stage on one node: reaping them, and ending every last one."""
+"""The processes of one stage on one node: reaping them, passing signals on, and ending every last one."""
 
 from __future__ import annotations
 
 import os
 import signal
+from collections import deque
 from typing import Callable
 
-from ..system import procs
+from ..system import procs, writes
+from ..wire import from_agent
 from ..wire.outbox import Outbox
+from ..wire.spec import Grace
 from .child import Child
+from .save_meter import PACE, WINDOW
+from .saves import Saves
+from .shutdown import Shutdown
 
-_LEFTOVER_GRACE = 2.0  # for what a rank leaves behind, such as a logger's uploader
+_BETWEEN_REPORTS = 0.45
+_NO_HARM = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGCONT, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 
 
 class Supervisor:
@@ -18,15 +25,19 @@ class Supervisor:
         self.outbox = outbox
         self.children: list[Child] = []
         self.already_told = False  # the scheduler has sent SIGTERM to every process itself
+        self.grace = Grace(0, 0)  # for a child that has raised, and for what preprocessing leaves running
         self._loop = outbox.loop
         self._kept: list[Child] = []
         self._skipped: set[int] = set()
-        self._when_clear: list[Callable[[list[int]], object]] = []
-        self._kill_at = self._tidy_until = 0.0
-        self._swept = False
+        self.saves = Saves(outbox.loop, self._processes)
+        self._shutdown: Shutdown | None = None
+        self._when_clear: list[Callable[[from_agent.Idle], object]] = []
+        self._written: deque[tuple[float, int]] = deque()  # by its children in all, at recent moments
+        self._reported_at = 0.0
 
-    def begin(self) -> None:
+    def begin(self, grace: Grace) -> None:
         """Take over all reaping. What `--setup` left running stays until the agent ends."""
+        self.grace = grace
         self._skipped = set(procs.offspring())
         self._loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
         self._reap()
@@ -43,50 +54,67 @@ class Supervisor:
         """Silence is no hang while ranks wait for --preload's imports, or one that raised is saving."""
         return bool(self.children) and all(child.pid and not child.raised for child in self.running())
 
-    def pass_on(self, number: int, rank: int | None, to_checkpoint: bool) -> None:
-        """Signal one rank or all. A request to checkpoint must not kill one that is saving, or closing its files."""
-        if number == signal.SIGTERM and self.already_told:
-            return
-        for child in self.running():
-            if child.rank >= 0 and rank in (None, child.rank):
-                only_hurts = child.shuts_down or (self.already_told and procs.would_die_of(child.pid, number))
-                if not (to_checkpoint and only_hurts):
+    def would_die_of(self, number: int) -> list[Child]:
+        """List the ranks that have no handler for a signal that needs one."""
+        ranks = (child for child in self.running() if child.rank >= 0 and number not in _NO_HARM)
+        return [child for child in ranks if not child.pid or child.shuts_down or procs.would_die_of(child.pid, number)]
+
+    def pass_on(self, number: int, rank: int | None, spared: list[Child]) -> None:
+        """Signal one rank or all."""
+        if number != signal.SIGTERM or not self.already_told:
+            for child in self.running():
+                if child.rank >= 0 and rank in (None, child.rank) and child not in spared:
                     child.signal(number)
 
+    def tick(self) -> None:
+        """Call it a few times a second. A child that has raised has its grace to exit, even if no stop comes."""
+        now, raised = self._loop.now, [child for child in self.running() if child.raised]
+        if not self._written or now >= self._written[-1][0] + 1:
+            self._written.append((now, self._written_in_all()))
+            while self._written[0][0] < now - WINDOW:
+                self._written.popleft()
+        if not (raised or self._shutdown):
+            self.saves.start_over()
+            return
+        if self.saves.look_if_due() and now >= self._reported_at + _BETWEEN_REPORTS:
+            began = [child.raised_at for child in raised] + ([self._shutdown.began] if self._shutdown else [])
+            self._report_what_it_waits_for(now - min(began))
+        for child in raised:
+            allowed = self.grace.longest if self.saves.go_on else self.grace.seconds
+            if now >= child.raised_at + max(allowed, 1):  # even with no grace, it prints its traceback
+                child.cut_short()
+
     def stop(
-        self, done: Callable[[list[int]], object], grace: float, number: int = signal.SIGTERM,
+        self, done: Callable[[from_agent.Idle], object], grace: Grace, number: int = signal.SIGTERM,
         term_if_handled: bool = False,
     ) -> None:  # fmt: skip
-        """End everything, then call `done` with the pids that cannot be killed.
-
-        A child that is already on its way out gets no signal until the grace is over.
-        """
-        first = not self._when_clear
+        """End everything, and then call `done`. A further call can only shorten the grace."""
         self._when_clear.append(done)
-        self._kill_at = self._loop.now + grace if first else min(self._kill_at, self._loop.now + grace)
-        if not first:
+        if self._shutdown:
+            self._shutdown.shorten_to(grace)
             return
         self._reap()
-        self._swept = False
-        leaving = [child for child in self.running() if child.is_leaving()]
-        for child in self.children:
-            child.release()
-        if not self.running():
-            self._kill_at = self._loop.now + _LEFTOVER_GRACE
-        for child in self.running():
-            child.stopped = child not in leaving
-            if not child.pid:
-                child.ended(-number)  # still waiting for the zygote
-            elif child.stopped and not self.already_told:
-                chosen = (
-                    signal.SIGTERM if term_if_handled and number != signal.SIGTERM and _wants_term(child) else number
-                )
-                child.note_files_being_written()
-                # A Python rank needs its DataLoader workers while it checkpoints; a shell passes nothing on.
-                # SIGINT goes where a terminal sends it.
-                child.signal(chosen, whole_group=not child.shimmed or chosen == signal.SIGINT)
-                child.signal(signal.SIGCONT, whole_group=True)
-        self._advance(0.002)
+        wrote_lately = bool(self._written) and self._written_in_all() - self._written[0][1] >= PACE
+        self._shutdown = Shutdown(self.outbox, self.children, self.saves, self._processes, grace)
+        self._shutdown.signal_ranks(number, term_if_handled, self.already_told, wrote_lately)
+        self._advance(self._shutdown, 0.001)
+
+    def _processes(self) -> list[int]:
+        return procs.offspring(self._skipped)
+
+    def _written_in_all(self) -> int:
+        return sum(writes.counters(child.pid).to_disks for child in self.running() if child.pid)
+
+    def _report_what_it_waits_for(self, waited: float) -> None:
+        meter, shutdown = self.saves.meter, self._shutdown
+        held_for, leftovers = (shutdown.file_in_progress, shutdown.working_leftovers()) if shutdown else ("", "")
+        if meter.is_saving or held_for or leftovers:
+            self._reported_at = self._loop.now
+            ranks = [child.rank for child in self.children if child.pid in meter.sessions and not leftovers]
+            is_saving = meter.is_saving or bool(held_for)
+            self.outbox.send(
+                from_agent.AtWork(waited, ranks, leftovers, held_for or meter.file, is_saving, bool(held_for))
+            )
 
     def _reap(self) -> None:
         while True:
@@ -99,57 +127,17 @@ class Supervisor:
             self._skipped.discard(pid)
             for child in (*self.children, *self._kept):
                 if child.pid == pid and child.returncode is None:
-                    child.ended(procs.returncode(status), usage.ru_maxrss * 1024)
+                    child.ended(procs.returncode(status), usage.ru_maxrss * 1024, usage.ru_oublock * 512)
 
-    def _advance(self, pause: float) -> None:
+    def _advance(self, shutdown: Shutdown, pause: float) -> None:
         self._reap()
-        now = self._loop.now
-        if not self.running() or now >= self._kill_at:
-            everyone = procs.offspring(self._skipped)
-            released = [child.pid for child in self.children if child.keeps_store]
-            left = [pid for pid in everyone if not (pid in released or procs.tidies_up(pid))]
-            if left or not self._swept:
-                self._tidy_until = now + procs.TIDY_PATIENCE
-            elif everyone and now >= self._tidy_until:
-                procs.send(everyone, signal.SIGKILL)
-            if not everyone and self._swept and all(child.reported for child in self.children):
-                return self._finish([])
-            if now >= (self._kill_at if left or self.running() else self._tidy_until) + procs.KILL_PATIENCE:
-                return self._finish(left or everyone)
-            if now >= self._kill_at:
-                for child in self.running():
-                    child.cut_short()
-                procs.send(left, signal.SIGKILL)
-                pause = min(pause, 0.02)
-            elif not self._swept and (not self.children or any(c.shimmed or not c.stopped for c in self.children)):
-                procs.send(left, signal.SIGTERM)
-                self._kill_at = min(self._kill_at, now + _LEFTOVER_GRACE)
-            elif not self._swept:
-                # Behind a shell wrapper the real rank has had its signal, and keeps its grace.
-                groups = {str(child.pid) for child in self.children}
-                procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
-            self._swept = True
-            if not everyone:
-                pause = 0  # look twice: a scan of /proc can miss a process that forks and exits
-        return self._loop.later(pause, lambda: self._advance(min(pause * 1.5 + 0.001, 0.05)))
-
-    def _finish(self, survivors: list[int]) -> None:
+        if not (answer := shutdown.advance()):
+            self._loop.later(pause, lambda: self._advance(shutdown, min(pause * 1.5 + 0.001, 0.05)))
+            return
         for child in self.children:
             child.close()
-        self.children = []
+        self.children, self._shutdown = [], None
+        self._written.clear()
         waiting, self._when_clear = self._when_clear, []
         for done in waiting:
-            done(survivors)
-
-
-def _wants_term(child: Child) -> bool:
-    """Tell whether the script has a SIGTERM handler. Behind a wrapper, the script is the first Python below it."""
-    if child.shimmed:
-        return procs.catches(child.pid, signal.SIGTERM)
-    for pid in (child.pid, *procs.descendants(child.pid)):
-        # A shell starts `python train.py &` with SIGINT ignored.
-        if procs.catches(pid, signal.SIGTERM) or procs.ignores(pid, signal.SIGINT):
-            return True
-        if "python" in os.path.basename(procs.read_link(f"/proc/{pid}/exe")):
-            break  # what lies below are its workers, and torch gives those a handler
-    return False
+            done(answer)

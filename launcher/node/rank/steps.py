@@ -21,7 +21,8 @@ class StepCounter:
     """A step is one of the script's, in which each of its optimizers may have a turn."""
 
     def __init__(self) -> None:
-        self.steps = self.calls = self.resumed_at = 0
+        self.steps = self.calls = 0
+        self.resumed_at: int | None = None
         self.first_at = self.last_at = 0.0
         self._hooked = False
         self._known: set[object] = set()  # weak references
@@ -44,8 +45,8 @@ class StepCounter:
             caller, key = _called_by(sys._getframe(2)), ref(optimizer)
             if caller == _AN_OPTIMIZER:
                 return
-            if not self.steps:
-                self.resumed_at = max((torch_adapter.steps_taken(optimizer) or 0) - 1, 0)
+            if not self.steps and (taken := torch_adapter.steps_taken(optimizer)):
+                self.resumed_at = taken - 1
             before, self._autograd_count = self._autograd_count, torch_adapter.autograd_count()
             after_a_forward_pass = before is None or before != self._autograd_count
             if caller == _DEEPSPEED and not after_a_forward_pass:

@@ -94,24 +94,9 @@ def read_link(path: str) -> str:
         return ""
 
 
-def open_files(pid: int) -> list[str]:
-    try:
-        return [read_link(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]
-    except OSError:
-        return []
-
-
-def files_being_written(pid: int) -> list[str]:
-    """List what a process has open for writing, but not to append, as a log is. No file system is asked."""
-    found = []
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            path = read_link(f"/proc/{pid}/fd/{fd}")
-            if path.startswith("/") and not path.startswith(("/dev/", "/proc/")) and not path.endswith(" (deleted)"):
-                flags = read_text(f"/proc/{pid}/fdinfo/{fd}").partition("flags:")[2].split()
-                if flags and int(flags[0], 8) & os.O_ACCMODE and not int(flags[0], 8) & os.O_APPEND:
-                    found.append(path)
-    return found
+def started_at(pid: int) -> float:
+    """Return when it did, in seconds since the boot; 0 if it is gone."""
+    return int((stat_fields(pid)[19:20] or ["0"])[0]) / os.sysconf("SC_CLK_TCK")
 
 
 def descendants(root: int, skip: Collection[int] = ()) -> list[int]:

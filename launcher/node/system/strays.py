@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
+import select
 
 from . import procs
 from .private_dir import NodeError, node_dir
 
 VARIABLE = "LAUNCH_AGENT_ID"
 SWEEP = "LAUNCH_SWEEP"  # in a guardian's environment: only clear up after that agent
-_LAST_BREATH = 8.0  # for an agent that has lost its link to end by itself
+_LONGEST_WAIT = 3600  # sshd does not notice a caller whose network has gone
 
 
 def agent_id(pid: int) -> str:
@@ -69,13 +69,18 @@ def _sweep(agent: str) -> bool:
 
 
 def sweep_after(agent: str) -> bool:
-    """Wait for an agent to end, and kill what it leaves. Return whether nothing of it is left."""
-    deadline = time.monotonic() + _LAST_BREATH
-    while not _is_dead(agent):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return _sweep(agent)
+    """Wait for an agent to end, and kill what it leaves. Return whether nothing of it is left.
+
+    Its ranks may be saving, so only the caller, on stdin, limits the wait.
+    """
+    caller = select.poll()
+    caller.register(0, select.POLLRDHUP)
+    for _ in range(_LONGEST_WAIT * 20):
+        if _is_dead(agent):
+            return _sweep(agent)
+        if caller.poll(50):
+            break
+    return False
 
 
 def sweep_after_the_dead() -> int:

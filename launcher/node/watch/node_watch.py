@@ -46,6 +46,11 @@ class NodeWatch:
             return self._first_at is not None
         return any(history.latest and history.latest.steps for history in self.histories.values())
 
+    @property
+    def seconds_of_progress(self) -> float:
+        """Where none has shown, there is no telling."""
+        return float("inf") if self._first_at is None else self._loop.now - self._first_at
+
     def take_sample(self, rank: int, sample: Sample) -> None:
         if not self.histories:
             self._outbox.send(from_agent.HasTorch())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .seal import Seal
 
-VERSION = 4
+VERSION = 5
 MARKER = b"\0launch-agent\0"  # whatever a login script prints comes before this
 NO_SPEC = "launch-agent: the launcher did not answer its login"
 NO_PYTHON_FIX = "Name one that it has with --python, or have --setup install or activate one."
@@ -16,7 +16,6 @@ ERRAND = "LAUNCH_ERRAND"  # in a guardian's environment: start no agent, and ans
 MAX_FRAME = 16 << 20
 MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD, SYNC = range(1, 8)
 PREPARE, PRELOAD, SETUP = -1, -2, -3  # stand where a rank would, for a node's other processes
-ORPHAN_GRACE = 2.0  # from TERM to KILL, on an agent that has lost its controller
 
 _HEADER = struct.Struct("!BiI")
 

@@ -120,6 +120,10 @@ class FileFound(Record):
     exists: Optional[bool]  # None: its file system did not answer
 
 
+class SavesFound(Record):
+    may_have_saved: bool
+
+
 class Prepared(Record):
     token: str
     skipped: bool
@@ -144,6 +148,8 @@ class Exited(Record):
     cut_short: bool  # it was killed when its grace ran out
     evidence: Optional[Evidence]
     writing: Sequence[str] = ()  # the files that it had open for writing when it was signalled
+    cut_files: Sequence[str] = ()  # those of them that look like a checkpoint, if it had no chance to finish them
+    may_have_saved: bool = False  # it has written megabytes more than its logs hold
 
 
 class Stacks(Record):
@@ -155,6 +161,28 @@ class Idle(Record):
     """The answer to a stop."""
 
     survivors: List[int]
+    cut_files: Sequence[str] = ()  # what other processes than ranks were writing when they had to be ended
+
+
+class AtWork(Record):
+    """It comes twice a second while processes that should exit are waited for because they work."""
+
+    waited: float
+    ranks: List[int]
+    leftovers: str  # the names of what its ranks have left running, once those are gone
+    file: str  # one that grows, where that is known
+    is_saving: bool  # else they only compute
+    is_mid_file: bool  # their signal is held back, since it would kill them
+
+
+class Handling(Record):
+    rank: int
+    would_survive: bool
+
+
+class Handlers(Record):
+    number: int
+    ranks: List[Handling]
 
 
 class Note(Record):
@@ -183,6 +211,8 @@ class Fault(Record):
 
 
 class Leaving(Record):
+    """It is ending its processes by itself. `Idle` follows, if the link lasts."""
+
     reason: str
 
 
@@ -226,6 +256,7 @@ Answer = Union[
     NonceLeft,
     NonceFound,
     FileFound,
+    SavesFound,
     Prepared,
     Stacks,
     Idle,
@@ -238,6 +269,8 @@ News = Union[
     HasTorch,
     Matched,
     Readings,
+    Handlers,
+    AtWork,
     Paused,
     Waiting,
     Raised,

@@ -22,6 +22,11 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
+def _with_sleep() -> float:
+    """Read a clock that goes on while the machine sleeps, as time.monotonic() does not on Linux."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
 class Loop:
     """Callbacks on descriptors and timers, all run by the thread that calls `turn`.
 
@@ -31,8 +36,9 @@ class Loop:
 
     def __init__(self) -> None:
         self.now = 0.0
+        self.last_absence = (0.0, 0.0)  # when this process came back from not running, and after how many seconds
         self.on_error: Callable[[Exception], object] = _reraise  # for what a callback raises
-        self._clock = time.monotonic()
+        self._clock = _with_sleep()
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, tuple[Callback | None, Callback | None]] = {}
         self._timers: list[tuple[float, int, Callback]] = []
@@ -114,8 +120,11 @@ class Loop:
             timeout = min(timeout, self._timers[0][0] - self.now)
         timeout = 0 if self._posted else min(max(timeout, 0), 1.0)
         ready = self._selector.select(timeout)
-        clock = time.monotonic()
+        clock = _with_sleep()
         self.now += min(clock - self._clock, timeout + 1.0)
+        back_at, seconds = self.last_absence
+        if clock - self._clock > max(timeout + 1.0, seconds if self.now < back_at + seconds else 0):
+            self.last_absence = self.now, clock - self._clock
         self._clock = clock
         for key, events in ready:
             for side, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):

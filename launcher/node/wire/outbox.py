@@ -14,12 +14,15 @@ from .channel import Channel
 from .evidence import GroupMemory
 from .loop import Loop
 
+_UNREAD_AT_THE_END = 16 << 20
+
 
 class Outbox:
     def __init__(self, loop: Loop, channel: Channel) -> None:
         self.loop = loop
         self._channel = channel
         self._credit = 0
+        self._is_leaving = False
         self._active_at = loop.now
         self._starved: list[Callable[[], object]] = []
 
@@ -39,6 +42,8 @@ class Outbox:
         self.post(from_agent.Note(text, warning))
 
     def output(self, kind: int, rank: int, data: bytes, is_news: bool = True) -> None:
+        if self._is_leaving and self._credit < -_UNREAD_AT_THE_END and self._channel.backed_up:
+            return
         self._credit -= len(data)
         if is_news:
             self.note_activity()
@@ -57,7 +62,12 @@ class Outbox:
 
     @property
     def room(self) -> int:
-        return 1 << 18 if self._channel.closed else min(self._credit, 1 << 18)
+        return 1 << 18 if self._channel.closed or self._is_leaving else min(self._credit, 1 << 18)
+
+    def stop_holding_up(self) -> None:
+        """A rank must not block on its way out. Since nobody may be reading, only so much of its output is kept."""
+        self._is_leaving = True
+        self.grant(0)
 
     def when_room(self, callback: Callable[[], object]) -> None:
         self._starved.append(callback)

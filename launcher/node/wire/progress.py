@@ -18,7 +18,7 @@ class Sample(Record):
     has_peers: bool
     at: str
     is_alone: bool = False  # it trains, and has never made a process group
-    resumed_at: int = 0  # the steps that its optimizer had behind it at the start, where that tells
+    resumed_at: Optional[int] = None  # the steps that its optimizer had behind it at the start, where that tells
     collectives: int = 0  # counted until it steps
     is_last: bool = False
 
@@ -30,7 +30,7 @@ class Reach(Record):
     count: int
     unit: Literal["step", "collective", "progress line"]
     doubt: int = 0  # it may have made so many more since its last sample
-    resumed_at: int = 0
+    resumed_at: Optional[int] = None
 
 
 class Profile(Record):

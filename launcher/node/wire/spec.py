@@ -34,6 +34,16 @@ class Terminal(Record):
     columns: int = 80
 
 
+class Grace(Record):
+    """How long processes have to exit: `seconds`, and for as long as the job is saving, up to `longest`."""
+
+    seconds: float
+    longest: float
+
+    def at_most(self, limit: float) -> "Grace":
+        return Grace(min(self.seconds, limit), min(self.longest, limit))
+
+
 class Spec(Record):
     # The program
     mode: Mode
@@ -93,7 +103,7 @@ class Spec(Record):
     grows: bool
     scheduled: bool  # Slurm signals every process itself
     read_versions: bool
-    grace: float
+    grace: Grace
     node_timeout: float
     beat_period: float
     window: int  # bytes of output that may be in flight

@@ -4,6 +4,7 @@ from typing import Dict, List, Optional, Union, cast
 
 from . import messages
 from .records import Record, Word
+from .spec import Grace
 from .trials import Meeting
 
 
@@ -79,6 +80,10 @@ class FindFile(Record):
     path: str
 
 
+class FindSaves(Record):
+    """Say whether the last attempt may have left a checkpoint in the working folder."""
+
+
 class ListCode(Record):
     stamps: Optional[Dict[str, str]]  # by path. None: the launching machine does not have the project
 
@@ -115,11 +120,20 @@ class Start(Record):
     master_addr: Word
     master_port: int
     own_addr: Word
+    grace_if_lost: Grace  # what its ranks get if it loses the controller
 
 
 class Signal(Record):
     number: int
     rank: Optional[int] = None  # else all
+    may_kill: bool = True  # else a rank that has no handler for it is spared
+
+
+class FindHandlers(Record):
+    """Say which ranks would survive a signal."""
+
+    number: int  # comes back in the answer
+    signal: int
 
 
 class TakeStacks(Record):
@@ -133,9 +147,15 @@ class TakeReadings(Record):
 
 
 class Stop(Record):
-    grace: float
+    grace: Grace
     signal: int
     term_if_handled: bool = False  # a rank with a SIGTERM handler gets that instead
+
+
+class SavingElsewhere(Record):
+    """Another host is saving, and may need this one's ranks to finish that."""
+
+    is_mid_file: bool  # as in `AtWork`
 
 
 # Credit and Rejoin come only from the process that started the agent. The rest may come through a node that follows.
@@ -153,14 +173,17 @@ Order = Union[
     FindNonce,
     RemoveNonce,
     FindFile,
+    FindSaves,
     ListCode,
     Prepare,
     Verify,
     Start,
     Signal,
+    FindHandlers,
     TakeStacks,
     TakeReadings,
     Stop,
+    SavingElsewhere,
 ]
 Message = Union[Order, Credit, Rejoin]
 

@@ -1,0 +1,53 @@
+"""When to signal ranks that would die of it, so that a checkpoint which they are in the middle of is not torn."""
+
+from __future__ import annotations
+
+from ..system.writes import OpenFile
+from .save_meter import WINDOW
+
+_GROWTH = 512 << 10
+_TO_SEE_GROWTH = 2.5  # for a file that is open when the stop comes
+BETWEEN_FILES = 1.0  # of one checkpoint
+_MOST_FILES = 100  # more are a job's steady output
+
+
+class HeldSignal:
+    """It is held until the files that grow are closed, and no next one has followed.
+
+    A script that writes one file again and again, or ever more of them, would hold it for good. That one gets it
+    as soon as it is between two.
+    """
+
+    def __init__(self, files: list[OpenFile], now: float) -> None:
+        self._marks = {file.path: file.position for file in files}  # where each was when it last counted as growing
+        self._undecided = {file.path for file in files if file.may_be_a_checkpoint}
+        self._grew_at: dict[str, float] = {}
+        self._closed: set[str] = set()
+        self._began = self._closed_at = now
+        self._goes_on_for_good = False
+
+    @property
+    def file(self) -> str:
+        """Name one that is being written, if any is."""
+        return next(iter(self._grew_at), "")
+
+    def look(self, files: list[OpenFile], waits_for_storage: bool, now: float) -> None:
+        present = {file.path: file for file in files}
+        for path in (self._undecided | self._grew_at.keys()) - present.keys():
+            self._closed.add(path)
+            self._closed_at = now
+        self._marks = {path: self._marks.get(path, 0) for path in present}
+        self._undecided &= present.keys() if now < self._began + _TO_SEE_GROWTH else set()
+        self._grew_at = {path: at for path, at in self._grew_at.items() if path in present and now < at + WINDOW}
+        for path, file in present.items():
+            is_flushed = waits_for_storage and (path in self._undecided or path in self._grew_at)
+            if is_flushed or (file.may_be_a_checkpoint and file.position >= self._marks[path] + _GROWTH):
+                self._marks[path], self._grew_at[path] = file.position, now
+                self._goes_on_for_good |= path in self._closed or len(self._closed) > _MOST_FILES
+        if waits_for_storage and self._closed and not self._grew_at:  # a file that is being closed is no longer listed
+            self._closed_at = now
+
+    def may_be_sent(self, another_host_writes: bool, now: float) -> bool:
+        if self._grew_at or self._undecided:
+            return False
+        return self._goes_on_for_good or not (another_host_writes or now < self._closed_at + BETWEEN_FILES)

@@ -1,0 +1,48 @@
+"""What ranks leave running, such as an upload of their checkpoint. It is waited for while it works."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..system import procs
+from .save_meter import WINDOW, SaveMeter
+
+_TO_SHOW_WORK, _TO_SHOW_A_SAVE = 1.0, 0.4  # seconds in which a process does nothing before it counts as idle
+_BETWEEN_WRITES = 3.0
+
+
+class Leftovers:
+    """They are judged together, since a shell is idle while its command works.
+
+    Only where `any_work_counts` does computing keep them. Otherwise they are a failed rank's workers, whose results
+    nobody wants.
+    """
+
+    def __init__(self, now: float, any_work_counts: bool) -> None:
+        self.found_at, self._any_work_counts = now, any_work_counts
+
+    def are_working(self, meter: SaveMeter, pids: list[int], now: float) -> bool:
+        if self._any_work_counts and any(procs.stat_fields(pid)[:1] in (["R"], ["D"]) for pid in pids):
+            return True
+        between_writes = WINDOW if meter.has_a_large_file_open else _BETWEEN_WRITES
+        if meter.is_saving or (meter.has_a_large_file_open and now < self.found_at + _BETWEEN_WRITES):
+            return True
+        if not self._any_work_counts:
+            return now < max(self.found_at, meter.moved_at) + _TO_SHOW_A_SAVE
+        return now < max(max(self.found_at, meter.computed_at) + _TO_SHOW_WORK, meter.moved_at + between_writes)
+
+
+def names_of(pids: list[int]) -> str:
+    """Name their programs and scripts, but no argument, which may be a secret."""
+    names = list(dict.fromkeys(filter(None, map(_name_of, pids))))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+
+
+def _name_of(pid: int) -> str:
+    program = procs.read_text(f"/proc/{pid}/comm").strip()
+    if not re.match(r"python|(ba|da)?sh$", program) or procs.stat_fields(pid)[:1] == ["D"]:  # reading on could block
+        return program
+    words = procs.read_text(f"/proc/{pid}/cmdline").split("\0")[1:]
+    scripts = (word for word in words if re.fullmatch(r"\S+\.(py|sh)", word) and not word.endswith("node/entry.py"))
+    return os.path.basename(next(scripts, program))

@@ -1,0 +1,124 @@
+"""Telling processes that save their work from those that are stuck, by what they write and upload.
+
+They are saving while they move 2 MiB in 10 s, which a checkpoint passes on the slowest storage and a log does not.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from typing import NamedTuple
+
+from ..system import procs, traffic, writes
+from ..system.traffic import Traffic
+
+PACE, WINDOW = 2 << 20, 10.0  # bytes, seconds
+_BUSY = 0.05  # of a core. A process that only polls uses less
+
+
+class _Reading(NamedTuple):
+    """One process at one look."""
+
+    session: int
+    cpu: float  # seconds, with those of the children that it has reaped
+    counters: writes.Counters
+    files: dict[str, writes.OpenFile]
+    sockets: dict[str, Traffic]
+
+
+class _Moved(NamedTuple):
+    """Bytes that one process moved between two looks."""
+
+    at: float
+    session: int
+    written: int
+    sent: int
+    received: int
+
+
+class SaveMeter:
+    """It knows nothing until its second look."""
+
+    def __init__(self) -> None:
+        self.is_saving = False
+        self.sessions: set[int] = set()  # of the processes that are
+        self.file = ""  # the last that was seen to grow, while it is open
+        self.has_a_large_file_open = False
+        self.moved_at = self.computed_at = float("-inf")  # when any byte was last written or sent, and a CPU last used
+        self._readings: dict[int, _Reading] | None = None
+        self._recent: deque[_Moved] = deque()
+        self._have_saved: set[int] = set()
+        self._looked_at = 0.0
+
+    def look(self, pids: list[int], now: float) -> None:
+        connections = traffic.by_socket()
+        readings = {pid: reading for pid in pids if (reading := _read(pid, connections))}
+        files = [file for reading in readings.values() for file in reading.files.values()]
+        self.has_a_large_file_open = any(file.may_be_a_checkpoint for file in files)
+        if self._readings is not None:
+            self._compare(self._readings, readings, now)
+        if all(file.path != self.file for file in files):
+            self.file = ""
+        self._readings, self._looked_at = readings, now
+        self._judge(readings, now)
+
+    def _compare(self, earlier: dict[int, _Reading], readings: dict[int, _Reading], now: float) -> None:
+        cpu = 0.0
+        for pid, after in readings.items():
+            before = earlier.get(pid) or _Reading(0, 0, writes.Counters(0, 0), {}, {})
+            moved = _Moved(now, after.session, self._written(before, after), *_carried(before, after))
+            if any(moved[2:]):
+                self._recent.append(moved)
+            if moved.written or moved.sent > 2 * moved.received + 1024:
+                self.moved_at = now
+            cpu += after.cpu - before.cpu
+        if cpu > max(_BUSY * (now - self._looked_at), 0.015):  # the kernel counts in hundredths
+            self.computed_at = now
+
+    def _written(self, before: _Reading, after: _Reading) -> int:
+        """No one counter sees every file system and every way to write, so the largest counts."""
+        growth = {
+            path: max(file.position - (before.files[path].position if path in before.files else 0), 0)
+            for path, file in after.files.items()
+        }
+        if growing := [path for path, file in after.files.items() if growth[path] and file.may_be_a_checkpoint]:
+            self.file = max(growing, key=growth.__getitem__)
+        # Files that came and went between two looks are seen only by their calls.
+        in_calls = after.counters.in_calls - before.counters.in_calls if after.files.keys() - before.files else 0
+        return max(after.counters.to_disks - before.counters.to_disks, sum(growth.values()), in_calls)
+
+    def _judge(self, readings: dict[int, _Reading], now: float) -> None:
+        recent = self._recent
+        while recent and recent[0].at < now - WINDOW:
+            recent.popleft()
+        self.sessions = set()
+        if sum(each.written for each in recent) >= PACE:
+            largest = max(each.written for each in recent)
+            self.sessions |= {each.session for each in recent if each.written > largest / 100}
+        # Collectives receive about as much as they send, and an upload does not.
+        if sum(each.sent - 2 * each.received for each in recent) >= PACE:
+            self.sessions |= {each.session for each in recent if each.sent > 2 * each.received}
+        self._have_saved |= self.sessions
+        for pid, reading in readings.items():
+            has_data = reading.session in self._have_saved or any(f.may_be_a_checkpoint for f in reading.files.values())
+            if has_data and reading.session not in self.sessions and writes.waits_for_storage(pid):
+                self.sessions.add(reading.session)
+        self.is_saving = bool(self.sessions)
+
+
+def _read(pid: int, connections: dict[str, Traffic]) -> _Reading | None:
+    if not (fields := procs.stat_fields(pid)):
+        return None
+    targets = writes.descriptors(pid)
+    return _Reading(
+        session=int(fields[3]),
+        cpu=sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
+        counters=writes.counters(pid),
+        files={file.path: file for file in writes.files_among(pid, targets)},
+        sockets={name: connections[name] for name in targets.values() if name in connections},
+    )
+
+
+def _carried(before: _Reading, after: _Reading) -> Traffic:
+    pairs = [(before.sockets.get(name, Traffic(0, 0)), counts) for name, counts in after.sockets.items()]
+    return Traffic(sum(b.sent - a.sent for a, b in pairs), sum(b.received - a.received for a, b in pairs))

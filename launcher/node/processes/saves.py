@@ -1,0 +1,49 @@
+"""Whether anything of the job is being saved, on this host or another, while its processes are waited for.
+
+The answer is the same for all ranks. One that has written its own shard still has to be there when the last is done,
+or a distributed checkpoint fails.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Callable
+
+from ..wire.loop import Loop
+from .save_meter import SaveMeter
+
+_BETWEEN_LOOKS = 0.25
+_WORD_HOLDS = 3.0  # the controller repeats it each second
+
+
+class Saves:
+    def __init__(self, loop: Loop, processes: Callable[[], list[int]]) -> None:
+        self._loop, self._processes = loop, processes
+        self.meter = SaveMeter()
+        self._next_look = 0.0
+        self._elsewhere_until = self._mid_file_until = 0.0
+
+    def start_over(self) -> None:
+        self.meter, self._next_look = SaveMeter(), 0.0
+
+    def look_if_due(self) -> bool:
+        """Return whether it has looked. With thousands of descriptors that takes a while, and is done less often."""
+        if self._loop.now < self._next_look:
+            return False
+        began = time.monotonic()
+        self.meter.look(self._processes(), self._loop.now)
+        self._next_look = self._loop.now + min(max(_BETWEEN_LOOKS, 5 * (time.monotonic() - began)), 2)
+        return True
+
+    def hear_of_another_host(self, is_mid_file: bool) -> None:
+        self._elsewhere_until = self._loop.now + _WORD_HOLDS
+        if is_mid_file:
+            self._mid_file_until = self._elsewhere_until
+
+    @property
+    def go_on(self) -> bool:
+        return self.meter.is_saving or self._loop.now < self._elsewhere_until
+
+    @property
+    def another_host_is_mid_file(self) -> bool:
+        return self._loop.now < self._mid_file_until

@@ -1,0 +1,203 @@
+"""One stop on one node, from its first signal until no process is left.
+
+1. The ranks get a signal. Those that would die of it in the middle of a checkpoint get it afterwards.
+2. They have their grace, which goes on while the job saves, up to its longest.
+3. What they have left running is waited for while it works, and then gets SIGTERM and 2 s.
+4. All that is left gets SIGKILL. Those that clear /dev/shm come last.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+from typing import Callable
+
+from ..system import procs, writes
+from ..wire import from_agent
+from ..wire.outbox import Outbox
+from ..wire.spec import Grace
+from .child import Child
+from .held_signal import HeldSignal
+from .leftovers import Leftovers, names_of
+from .saves import Saves
+
+LEFTOVER_GRACE = 2.0
+
+
+class Shutdown:
+    """`processes` lists all that has to go."""
+
+    def __init__(
+        self, outbox: Outbox, children: list[Child], saves: Saves, processes: Callable[[], list[int]], grace: Grace
+    ) -> None:
+        self._outbox, self._loop = outbox, outbox.loop
+        self._children, self._saves, self._processes, self._grace = children, saves, processes, grace
+        self.began, self._began_since_boot = self._loop.now, procs.since_boot()
+        self._stuck_at, self._last_moment = self.began + grace.seconds, self.began + grace.longest
+        self._is_hurried = self._has_swept = False
+        self._held: HeldSignal | None = None
+        self._unsignalled: dict[Child, int] = {}
+        self._leftovers: Leftovers | None = None
+        self._left: list[int] = []
+        self._killed_at, self._tidy_until = math.inf, 0.0
+        self._cut_files: list[str] = []
+
+    def signal_ranks(self, number: int, term_if_handled: bool, already_told: bool, wrote_lately: bool) -> None:
+        """A child that is already on its way out gets no signal until the grace is over."""
+        leaving = [child for child in self._running() if child.is_leaving()]
+        for child in self._children:
+            child.release()
+        for child in self._running():
+            child.stopped = child not in leaving
+            if not child.pid:
+                child.ended(-number)  # still waiting for the zygote
+            elif child.stopped and not already_told:
+                chosen = signal.SIGTERM if term_if_handled and _wants_term(child) else number
+                if child.rank < 0 or (chosen != signal.SIGINT and _handles(child, chosen)):
+                    _signal(child, chosen, is_fatal=False)
+                else:
+                    self._unsignalled[child] = chosen
+        files = self._files_of_the_unsignalled()
+        if self._grace.longest and (wrote_lately or any(file.may_be_a_checkpoint for file in files)):
+            self._held = HeldSignal(files, self._loop.now)
+        else:
+            self._signal_the_rest()
+
+    def shorten_to(self, grace: Grace) -> None:
+        self._stuck_at = min(self._stuck_at, self._loop.now + grace.seconds)
+        self._last_moment = min(self._last_moment, self._loop.now + grace.longest)
+        self._is_hurried |= not grace.longest
+
+    def advance(self) -> from_agent.Idle | None:
+        """Do what is due. Return the answer to the stop, once there is one."""
+        if self._held:
+            self._consider_the_held_signal(self._held)
+        if self._running() and not self._time_is_up():
+            return None
+        now, everyone = self._loop.now, self._processes()
+        released = [child.pid for child in self._children if child.keeps_store]
+        left = self._left = [pid for pid in everyone if not (pid in released or procs.tidies_up(pid))]
+        if left or not self._has_swept:
+            self._tidy_until = now + procs.TIDY_PATIENCE
+        elif everyone and now >= self._tidy_until:
+            procs.send(everyone, signal.SIGKILL)
+        # It takes two looks that find nothing: a scan of /proc can miss a process that forks and exits.
+        is_clear = not everyone and self._has_swept and all(child.reported for child in self._children)
+        if is_clear or now >= (self._killed_at if left or self._running() else self._tidy_until) + procs.KILL_PATIENCE:
+            return from_agent.Idle(left or everyone, self._cut_files)
+        if self._running() or self._is_hurried or (self._has_swept and self._time_is_up()):
+            self._kill(left)
+        elif not self._has_swept and not (left and self._waits_for(left)):
+            self._sweep(left)
+        return None
+
+    @property
+    def file_in_progress(self) -> str:
+        """Name the file for whose sake the signal is held."""
+        return self._held.file if self._held else ""
+
+    def working_leftovers(self) -> str:
+        return names_of(self._left) if self._leftovers and not self._has_swept else ""
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.returncode is None]
+
+    def _time_is_up(self) -> bool:
+        goes_on = self._saves.meter.is_saving if self._leftovers else self._saves.go_on or self.file_in_progress
+        return self._loop.now >= (self._last_moment if goes_on else min(self._stuck_at, self._last_moment))
+
+    def _files_of_the_unsignalled(self) -> list[writes.OpenFile]:
+        return writes.open_files(pid for child in self._unsignalled for pid in child.writers())
+
+    def _consider_the_held_signal(self, held: HeldSignal) -> None:
+        now, alive = self._loop.now, [child for child in self._unsignalled if child.returncode is None]
+        held.look(self._files_of_the_unsignalled(), any(writes.waits_for_storage(child.pid) for child in alive), now)
+        if not alive or held.may_be_sent(self._saves.another_host_is_mid_file, now):
+            self._stuck_at = now + self._grace.seconds  # a KeyboardInterrupt may lead to another save
+            self._signal_the_rest()
+
+    def _signal_the_rest(self) -> None:
+        for child, number in self._unsignalled.items():
+            _signal(child, number, is_fatal=True)
+        self._held, self._unsignalled = None, {}
+
+    @property
+    def _were_wrappers(self) -> bool:
+        """Tell whether the real ranks were behind shells, so that they have had their signal and may outlive those."""
+        return bool(self._children) and all(child.stopped and not child.shimmed for child in self._children)
+
+    @property
+    def _ranks_succeeded(self) -> bool:
+        return bool(self._children) and all(not child.stopped and child.returncode == 0 for child in self._children)
+
+    def _waits_for(self, left: list[int]) -> bool:
+        if self._were_wrappers or not self._children:
+            return False
+        if not self._leftovers:
+            self._saves.start_over()
+            self._saves.look_if_due()
+            came_with_the_stop = any(procs.started_at(pid) >= self._began_since_boot - 0.01 for pid in left)
+            self._leftovers = Leftovers(self._loop.now, any_work_counts=self._ranks_succeeded or came_with_the_stop)
+        return not self._time_is_up() and self._leftovers.are_working(self._saves.meter, left, self._loop.now)
+
+    def _sweep(self, left: list[int]) -> None:
+        now, self._has_swept = self._loop.now, True
+        if self._were_wrappers:
+            groups = {str(child.pid) for child in self._children}
+            procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
+            return
+        was_working = self._time_is_up()
+        if was_working:
+            self._note_files_cut(left)
+        if self._ranks_succeeded and (names := names_of(left)):
+            why = "its grace had run out" if was_working else "it was idle"
+            self._outbox.send(from_agent.Note(f"ended what was left running, since {why}: {names}", was_working))
+        procs.send(left, signal.SIGTERM)
+        self._stuck_at, self._last_moment = now + LEFTOVER_GRACE, max(self._last_moment, now + LEFTOVER_GRACE)
+
+    def _kill(self, left: list[int]) -> None:
+        if self._killed_at == math.inf:
+            self._killed_at = self._loop.now
+            ranks = {pid for child in self._running() for pid in child.writers()}
+            self._note_files_cut([pid for pid in left if pid not in ranks])
+        self._held, self._has_swept, self._last_moment = None, True, 0
+        for child in self._running():
+            child.cut_short()
+        procs.send(left, signal.SIGKILL)
+
+    def _note_files_cut(self, pids: list[int]) -> None:
+        paths = (file.path for file in writes.open_files(pids) if file.may_be_a_checkpoint)
+        self._cut_files = list(dict.fromkeys([*self._cut_files, *paths]))[:20]
+
+
+def _signal(child: Child, number: int, is_fatal: bool) -> None:
+    child.note_files_being_written(are_cut=is_fatal)
+    # A Python rank needs its DataLoader workers while it checkpoints; a shell passes nothing on.
+    # SIGINT goes where a terminal sends it.
+    child.signal(number, whole_group=not child.shimmed or number == signal.SIGINT)
+    child.signal(signal.SIGCONT, whole_group=True)
+
+
+def _down_to_the_script(child: Child) -> list[int]:
+    """Behind a wrapper, the script is the first Python. What lies below are its workers, which torch gives handlers."""
+    if child.shimmed:
+        return [child.pid]
+    found = []
+    for pid in (child.pid, *procs.descendants(child.pid)):
+        found.append(pid)
+        if "python" in os.path.basename(procs.read_link(f"/proc/{pid}/exe")):
+            break
+    return found
+
+
+def _handles(child: Child, number: int) -> bool:
+    return any(not procs.would_die_of(pid, number) for pid in _down_to_the_script(child))
+
+
+def _wants_term(child: Child) -> bool:
+    """Tell whether the script has a SIGTERM handler, or is deaf to SIGINT, as a shell's `python train.py &` is."""
+    return any(
+        procs.catches(pid, signal.SIGTERM) or (not child.shimmed and procs.ignores(pid, signal.SIGINT))
+        for pid in _down_to_the_script(child)
+    )

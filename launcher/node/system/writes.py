@@ -1,0 +1,74 @@
+"""What /proc tells of a process's writing. No file system is asked, so a hung one holds nothing up."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Iterable, NamedTuple
+
+from .procs import read_link, read_text, stat_fields
+
+_OF_SOME_SIZE = 64 << 10
+_LOG = r"tfevents|\.(log|out|err|txt|csv|jsonl|wandb)$"
+
+
+class OpenFile(NamedTuple):
+    """A file that is open for writing."""
+
+    path: str
+    position: int
+    appends: bool
+
+    @property
+    def may_be_a_checkpoint(self) -> bool:
+        return self.position >= _OF_SOME_SIZE and not self.appends and not re.search(_LOG, self.path)
+
+
+class Counters(NamedTuple):
+    """Bytes since the process began, with those of the children that it has reaped. See proc_pid_io(5)."""
+
+    to_disks: int  # not to tmpfs, and not to most FUSE mounts
+    in_calls: int  # to any descriptor, so to pipes and sockets too
+
+
+def counters(pid: int) -> Counters:
+    found = dict(re.findall(r"(\w+): (\d+)", read_text(f"/proc/{pid}/io")))
+    return Counters(int(found.get("write_bytes", 0)), int(found.get("wchar", 0)))
+
+
+def descriptors(pid: int) -> dict[str, str]:
+    """Return what each of its descriptors refers to, by number."""
+    try:
+        return {fd: read_link(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")}
+    except OSError:
+        return {}
+
+
+def files_among(pid: int, targets: dict[str, str]) -> list[OpenFile]:
+    """Pick from its `descriptors` the files that are open for writing, less devices and shared memory."""
+    found = []
+    for fd, path in targets.items():
+        if path.startswith("/") and not path.startswith(("/dev/", "/proc/")) and not path.endswith(" (deleted)"):
+            info = re.match(r"pos:\s*(\d+)\s+flags:\s*(\d+)", read_text(f"/proc/{pid}/fdinfo/{fd}"))
+            if info and (flags := int(info[2], 8)) & os.O_ACCMODE:
+                found.append(OpenFile(path, int(info[1]), bool(flags & os.O_APPEND)))
+    return found
+
+
+def open_files(pids: Iterable[int]) -> list[OpenFile]:
+    return [file for pid in pids for file in files_among(pid, descriptors(pid))]
+
+
+def size_of_logs(files: list[OpenFile]) -> int:
+    return sum(file.position for file in files if re.search(_LOG, file.path))
+
+
+def waits_for_storage(pid: int) -> bool:
+    """Tell whether a thread of it does, as in fsync, or in the close that sends a file to its server."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            task = f"{pid}/task/{thread}"
+            if stat_fields(task)[:1] == ["D"] or read_text(f"/proc/{task}/wchan") == "request_wait_answer":  # FUSE's
+                return True
+    return False

@@ -1,0 +1,223 @@
+"""With the default grace, what is being saved is not killed, and what is stuck is."""
+
+import os
+import signal
+import sys
+
+import pytest
+from harness import LAUNCH, parent_of, state_of, wait_until
+from samples import ONE_ATTEMPT_AT_A_TIME, SAVE_SLOWLY, is_complete
+from world import World
+
+from launcher.node.wire.spec import Grace
+
+pytestmark = pytest.mark.slow
+PAST_THE_GRACE = 36
+WAITS = "\n    print('up'); wait_for('never')"
+
+
+def on_sigterm(done):
+    return SAVE_SLOWLY + f"    signal.signal(15, lambda *_: sys.exit(save({done})))" + WAITS
+
+
+def test_a_thread_that_writes_after_its_rank_has_raised(here):
+    thread = f"    import threading; threading.Thread(target=save, args=[after({PAST_THE_GRACE})]).start(); 1 / 0"
+    job = here.launch("--hosts", "localhost,", here.script(SAVE_SLOWLY + thread), status=1)
+    assert is_complete(here / "checkpoint0")
+    assert job.err.count("waiting") == 1
+    assert f"waiting up to 15 min for rank 0 on localhost to write {here / 'checkpoint0'}\n" in job.err
+    assert "incomplete" not in job.err
+
+
+def test_a_save_after_launch_stop_keeps_the_ranks_that_it_needs_on_another_host(hosts):
+    """Rank 1 is done at once, and has to be there for the last part, as in torch's distributed checkpoint."""
+    lab = hosts(2)
+    handler = f"""
+    def handler(*_):
+        if RANK == 0: save(after({PAST_THE_GRACE})); touch("shards")
+        else: wait_for("shards"); touch("metadata")
+        sys.exit()
+    signal.signal(15, handler)"""
+    job = lab.start("--hosts", "node[1-2]", lab.script(SAVE_SLOWLY + handler + WAITS)).sees("] up", 2)
+    lab.command("stop")
+    assert is_complete(lab / "checkpoint0")
+    assert (lab / "metadata").exists()
+    assert job.ends(143).verdict["evidence"] == []
+
+
+def test_an_upload_counts_as_a_save_and_collectives_and_logs_do_not(here):
+    here.script(
+        """
+        import socket
+        server = socket.create_server(("127.0.0.1", 0)); print(server.getsockname()[1], flush=True)
+        connection = server.accept()[0]
+        while connection.recv(1 << 20): pass
+        """,
+        "server.py",
+    )
+    port = here.spawn(sys.executable, "server.py").sees("\n").out.strip()
+    here.script(f"""
+        import socket
+        def upload(*_):
+            with socket.create_connection(("127.0.0.1", {port})) as connection:
+                for _ in range(2 * {PAST_THE_GRACE}): connection.sendall(bytes(1 << 20)); time.sleep(0.5)
+            sys.exit()
+        signal.signal(15, upload); print("up"); wait_for("never")
+    """)
+    stuck = """
+        import socket
+        signal.signal(15, signal.SIG_IGN)
+        server, log = socket.create_server(("127.0.0.1", 0)), open("metrics", "w", buffering=1)
+        ours = socket.create_connection(server.getsockname()); theirs = server.accept()[0]
+        print("up")
+        while True:
+            os.write(ours.fileno(), bytes(50_000)); theirs.recv(1 << 20); print("x" * 200, file=log); time.sleep(0.02)
+    """
+    jobs = [here.start(script).sees("] up") for script in ("train.py", here.script(stuck, "stuck.py"))]
+    for job in jobs:
+        job.signal(signal.SIGTERM)
+    assert [job.ends(143, timeout=120).report["ranks"][0]["returncode"] for job in jobs] == [0, -9]
+    assert "for up to 30 s, or longer if a checkpoint is being written" in jobs[1].err
+
+
+@pytest.mark.parametrize(("options", "signals"), [(("--grace", 2), 1), ((), 2)], ids=["--grace", "second Ctrl-C"])
+def test_a_save_that_the_user_has_cut_is_in_the_verdict(here, options, signals):
+    job = here.start(*options, here.script(on_sigterm("told_to"))).sees("] up")
+    job.signal(signal.SIGINT)
+    wait_until(lambda: (here / "checkpoint0").exists() and (here / "checkpoint0").stat().st_size)
+    if signals == 2:
+        job.signal(signal.SIGINT)
+    [remark] = job.ends(130, timeout=25).verdict["evidence"]
+    assert f"had to end while writing {here / 'checkpoint0'}, which may be incomplete" in remark
+    assert ("Raise --grace" in remark) == bool(options)
+
+
+@pytest.mark.parametrize("ending", ["a peer fails", "Ctrl-C"])
+def test_a_rank_without_a_handler_first_finishes_the_checkpoint_that_it_is_in(here, ending):
+    script = """
+    if RANK: wait_for("fail"); sys.exit(3)
+    save(told_to); save(after(1), "optimizer"); wait_for("never")"""
+    job = here.start("--nproc-per-node", 2, here.script(SAVE_SLOWLY + script))
+    wait_until(lambda: (here / "checkpoint0").exists() and (here / "checkpoint0").stat().st_size)
+    job.signal(signal.SIGINT) if ending == "Ctrl-C" else (here / "fail").touch()
+    job.sees("to write " + str(here / "checkpoint0"))
+    (here / "finish").touch()
+    job.ends(130 if ending == "Ctrl-C" else 3)
+    assert is_complete(here / "checkpoint0")
+    assert is_complete(here / "optimizer")
+    assert "incomplete" not in job.err
+
+
+def test_a_rank_that_saves_all_the_time_is_stopped_between_two_saves(here):
+    script = "\n    print('up')\n    while True: save(after(0.6)); time.sleep(0.4)"
+    job = here.start(here.script(SAVE_SLOWLY + script)).sees("] up")
+    wait_until(lambda: (here / "checkpoint0").exists() and (here / "checkpoint0").stat().st_size)
+    job.signal(signal.SIGTERM)
+    assert job.ends(143, timeout=60).report["ranks"][0]["returncode"] == -15
+    assert is_complete(here / "checkpoint0")
+
+
+@pytest.mark.parametrize("detach", [(), ("--detach",)], ids=["the launcher is killed", "a detached job's host is cut"])
+def test_a_host_that_has_lost_its_launcher_gives_the_same_grace(hosts, detach):
+    lab = hosts(2)
+    lab.script(on_sigterm(f"after({PAST_THE_GRACE})"))
+    job = lab.start("--hosts", "node[1-2]", "--node-timeout", 3, *detach, "train.py")
+    if detach:
+        lab.spawn(LAUNCH, "attach", job.ends().out.strip()).sees("] up", 2)
+        lab.control("cut", "node2")
+    else:
+        job.sees("] up", 2).signal(signal.SIGKILL)
+    lab.assert_clean(timeout=120)
+    assert is_complete(lab / "checkpoint0")
+    assert is_complete(lab / "checkpoint1")
+
+
+def test_after_a_sleep_the_save_completes_and_no_host_is_blamed(hosts):
+    lab = hosts(2)
+    job = lab.start("--hosts", "node[1-2]", "--node-timeout", 4, lab.script(on_sigterm("told_to"))).sees("] up", 2)
+    job.signal(signal.SIGSTOP)
+    wait_until(lambda: (lab / "checkpoint0").exists() and (lab / "checkpoint1").exists())
+    job.signal(signal.SIGCONT)
+    job.popen.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+    job.sees("waiting up to 15 min for rank")
+    (lab / "finish").touch()
+    verdict = job.ends(125).verdict
+    assert is_complete(lab / "checkpoint0")
+    assert is_complete(lab / "checkpoint1")
+    assert (verdict["kind"], verdict["hosts"]) == ("launcher-away", [])
+    assert "--detach" in verdict["advice"][0]
+    lab.assert_clean()
+
+
+def test_a_node_without_ssh_outlasts_its_ranks_save_when_the_first_node_is_lost(hosts):
+    lab = hosts(2)
+    lab.script(on_sigterm("after(9)"))
+    options = ("--nnodes", 2, "--master-addr", "node1", "--node-rank")
+    first, second = (lab.start(*options, n, "train.py", host=f"node{n + 1}") for n in range(2))
+    second.sees("] up")
+    first.signal(signal.SIGKILL)
+    assert second.ends(125).verdict["kind"] == "host-lost"
+    assert is_complete(lab / "checkpoint1")
+
+
+def test_where_a_restart_may_follow_a_lost_hosts_grace_is_not_prolonged_and_is_waited_out(hosts):
+    lab = hosts(3)
+    lab.script(ONE_ATTEMPT_AT_A_TIME + "    if ATTEMPT: sys.exit()" + on_sigterm("lambda: RANK == 0"))
+    job = lab.start("--hosts", "node[1-3]", "--nnodes", 2, "--max-restarts", 1, "--node-timeout", 3, "train.py")
+    job.sees("] up", 2)
+    lab.control("cut", "node2")
+    assert job.ends().report["attempts"] == 2
+    assert not (lab / "overlap").exists()
+    assert (lab / "checkpoint1").stat().st_size > 20 << 20  # far more than 2 s worth
+    lab.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("options", "grace"),
+    [
+        ({}, Grace(30, 900)),
+        ({"max_restarts": 3}, Grace(30, 900)),  # it cannot go on without that host
+        ({"max_restarts": 3, "nnodes": "1:2"}, Grace(30, 30)),
+        ({"grace": 120}, Grace(120, 120)),
+    ],
+)
+def test_the_grace_of_a_host_that_is_lost(options, grace):
+    world = World(None, hosts="n[0-1]:2", **options)
+    world.settle()
+    assert world.graces == {0: grace, 1: grace}
+
+
+def test_what_a_successful_rank_leaves_is_waited_for_while_it_works_and_named_when_idle(here):
+    here.script(SAVE_SLOWLY + "    save(told_to)", "upload.py")
+    here.script("subprocess.Popen([sys.executable, 'upload.py', 'SECRET']); subprocess.Popen(['sleep', '999'])")
+    job = here.start("train.py").sees("for what was left running on ")
+    (here / "finish").touch()
+    job.ends()
+    assert is_complete(here / "checkpoint0")
+    assert "upload.py" in job.err
+    assert "SECRET" not in job.err
+    assert "ended what was left running, since it was idle: sleep\n" in job.err
+    here.assert_clean()
+
+
+def test_a_leftover_that_only_computes_has_the_grace(here):
+    here.script("end = time.monotonic() + 4\nwhile time.monotonic() < end: pass\ntouch('packed')", "pack.py")
+    here.launch(here.script("subprocess.Popen([sys.executable, 'pack.py'])"))
+    assert (here / "packed").exists()
+
+
+def test_preprocessing_is_not_done_while_what_it_left_still_writes(here):
+    here.script(SAVE_SLOWLY + "    if not os.fork(): save(after(4), 'shard')", "make.py")
+    here.script("assert open('shard', 'rb').read().endswith(b'COMPLETE')")
+    here.launch("--prepare", "make.py", "train.py")
+    job = here.launch("--prepare", "make.py", "--grace", 1, "train.py", status=125)
+    assert "was still writing" in job.verdict["summary"]
+
+
+def test_a_frozen_agent_is_still_ended_by_its_guardian(here):
+    job = here.start(here.script(on_sigterm("told_to"))).sees("] up")
+    agent = parent_of(here.rank_pid(0))
+    os.kill(agent, signal.SIGSTOP)
+    wait_until(lambda: state_of(agent) == "T")
+    job.signal(signal.SIGKILL)
+    here.assert_clean(timeout=60)
