@@ -58,9 +58,7 @@ _describe(app.callback(), (_VERSION, *JOB_COMMANDS["run"].own), script=False)
 for _name, _command in JOB_COMMANDS.items():
     _describe(app.command(_name, help=_command.about), (*_command.own, *_command.also), "..." in _command.usage)
 
-Run = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="Its id, either end of that, its name, or its Slurm job.")
-]
+Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Its name, its Slurm job, or its id or either part.")]
 
 
 @app.command()
@@ -89,9 +87,10 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
     rank: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this rank's lines.")] = None,
     tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only the last N lines.")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", "-t", help="Put its time on each line.")] = False,
 ) -> None:
     """Show a run's output."""
-    following.logs(run, follow, rank, tail)
+    raise typer.Exit(following.logs(run, follow, rank, tail, timestamps))
 
 
 @app.command()

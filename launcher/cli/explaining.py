@@ -13,11 +13,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ..console.layout import verdict_text
+from ..diagnosis import kinds
 from ..diagnosis.logs import explain as logs
 from ..diagnosis.logs.lines import Source
 from ..errors import LaunchError
 from ..results import from_report
-from ..runs import store
 from ..text.ansi import printable
 from ..text.words import first_few, plural
 from ..views import catalogue
@@ -31,6 +31,12 @@ _LARGEST_REPORT, _WORTH_A_BAR = 64 << 20, 16 << 20
 
 def explain(paths: list[str], as_json: bool) -> None:
     run = _run_meant(paths)
+    if run and run.record and (array := run.record.slurm_array) and not _names_one_task(paths, run):
+        run, standing = _task_to_explain(array)
+        print(f"launch: {standing}", file=sys.stderr if run or as_json else sys.stdout)
+        if not run:
+            print("null\n" * as_json, end="")
+            return
     if run and run.refresh() in ("succeeded", "failed"):
         paths = [run.report_path]
         if (following := run.next_run()) and following.state == "unfinished":
@@ -60,19 +66,41 @@ def explain(paths: list[str], as_json: bool) -> None:
 def _run_meant(paths: list[str]) -> Run | None:
     """A file of that name wins."""
     if not paths:
-        catalogue.going_on([run for run in catalogue.known() if run.record and run.record.lead])  # brings reports home
-        if not (finished := store.finished()):
+        if not (run := catalogue.last_to_end()):
             raise LaunchError("there is no earlier run to explain. Name a log or a report, or - for stdin.")
-        return Run(finished[-1])
+        return run
     if paths[1:] or paths[0] in ("", "-") or os.path.lexists(paths[0]):
         return None
-    runs = catalogue.known()
-    if failed := [run for run in catalogue.tasks_of(paths[0], runs) if run.state == "failed" and not run.was_requeued]:
-        names = sorted((run.record.slurm_id for run in failed if run.record), key=lambda name: (len(name), name))
-        tasks = first_few(names, 8)
-        print(f"launch: of that array, {tasks} failed. This is run {failed[0].title}", file=sys.stderr)
-        return failed[0]
-    return catalogue.to_look_at(paths[0]) if catalogue.named(paths[0], runs)[0] else None
+    runs, is_shared = catalogue.named(paths[0])
+    if is_shared and runs[0].record and runs[0].record.slurm_array and paths[0] != runs[0].record.slurm_task:
+        return runs[0]  # any task stands for its array
+    return catalogue.to_look_at(paths[0]) if runs else None
+
+
+def _names_one_task(paths: list[str], run: Run) -> bool:
+    return bool(paths and run.record) and paths[0] not in (run.name, run.record and run.record.slurm_array)
+
+
+def _task_to_explain(array: str) -> tuple[Run | None, str]:
+    """Return one that failed or was killed, if any was, and a line on how all of them stand."""
+    tasks = catalogue.tasks_of(array)
+    catalogue.going_on(tasks)
+    groups = {
+        "failed": [run for run in tasks if run.state == "failed" and not run.was_requeued],
+        "ended without a verdict": [run for run in tasks if run.state == "unfinished"],
+        "did not end yet": [run for run in tasks if run.state in MAY_GO_ON or run.was_requeued],
+        "succeeded": [run for run in tasks if run.state == "succeeded"],
+    }
+    parts = []
+    for what, runs in groups.items():
+        names = sorted((run.record.slurm_id for run in runs if run.record), key=lambda name: (len(name), name))
+        parts += [f"{plural(len(runs), 'task') if what == 'succeeded' else first_few(names, 8)} {what}"] if runs else []
+    if (missing := max(run.record.array_size or 0 for run in tasks if run.record) - len(tasks)) > 0:
+        parts.append(f"of {plural(missing, 'task')} there is no record here, since they have not run or failed at once")
+    standing = f"of array {array}, {'; '.join(parts)}"
+    if bad := groups["failed"] or groups["ended without a verdict"]:
+        return bad[0], f"{standing}. This is run {bad[0].title}"
+    return None, standing if missing > 0 or groups["did not end yet"] else f"no failure found: {standing}"
 
 
 def _explain_without_a_report(run: Run, as_json: bool) -> None:
@@ -89,6 +117,8 @@ def _explain_without_a_report(run: Run, as_json: bool) -> None:
         note, verdict = f"run {run.title} is still {run.state}" + (f", but {seen}" if seen else ""), None
     else:
         note = why_unfinished(run)
+        if as_json and not verdict:  # null would read as a success
+            verdict = dataclasses.replace(kinds.UNFINISHED.verdict(note, None), measured=False)
     print(f"launch: {printable(note)}", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(json.dumps(verdict and dataclasses.asdict(verdict), indent=1))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
 import sys
@@ -9,37 +11,62 @@ from collections.abc import Iterable
 
 from ..console.layout import verdict_text
 from ..errors import LaunchError
+from ..links.visit import Unreachable
+from ..node.wire.errands import LogFiles
 from ..views import catalogue
-from ..views.log import Log, keep_a_copy
+from ..views.log import Log, has_times, keep_a_copy
 from ..views.run import MAY_GO_ON, Run
 from .jobs import say
 
 
-def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None) -> None:
-    first = catalogue.to_look_at(wanted)
-    for run in first.through_requeues() if follow else [first]:
-        _show_log(run, follow, rank, tail if run is first else None)
+def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, with_times: bool) -> int:
+    """Show all runs of a job that was requeued. Return 1 if a log is missing."""
+    chosen = catalogue.to_look_at(wanted)
+    runs = [*catalogue.earlier_runs(chosen), *chosen.through_requeues()]
+    logs_of = {run: Log(run, rank, with_times) for run in runs}
+    is_whole = True
+    if tail is not None:
+        is_whole = _show_tail(logs_of, tail, with_times)
+        if not follow:
+            return int(not is_whole)
+        runs = runs[-1:]
+    for run in itertools.chain(runs[:-1], runs[-1].through_requeues() if follow else runs[-1:]):
+        with run.contact:
+            if tail is None or run not in logs_of:
+                keep_a_copy(run)
+                is_whole &= _begin(run, with_times)
+            if rank is not None and run.state == "succeeded" and rank >= (world := len(run.result.ranks)) > 0:
+                raise LaunchError(f"--rank {rank}: run {run.title} had only ranks 0 to {world - 1}.")
+            log = logs_of.get(run) or Log(run, rank, with_times)
+            _show(log.read())
+            if follow:
+                _show(log.follow(say))
+                keep_a_copy(run)
+        if rank is None and run.state not in MAY_GO_ON:
+            _conclude(run)
+    return int(not is_whole)
 
 
-def _show_log(run: Run, follow: bool, rank: int | None, tail: int | None) -> None:
-    with run.contact:
-        _begin(run)
-        if rank is not None and run.state == "succeeded" and rank >= (world := len(run.result.ranks)):
-            raise LaunchError(f"--rank {rank}: run {run.title} had only ranks 0 to {world - 1}.")
-        log = Log(run, rank)
-        _show(log.read() if tail is None else [log.tail(tail)])
-        if follow:
-            _show(log.follow(say))
-            keep_a_copy(run)
-    if rank is None and (follow or tail is None) and run.state not in MAY_GO_ON:
-        _conclude(run)
+def _show_tail(logs_of: dict[Run, Log], count: int, with_times: bool) -> bool:
+    lines: list[bytes] = []
+    is_whole = True
+    for run, log in reversed(logs_of.items()):
+        with run.contact:
+            is_whole &= _begin(run, with_times)
+            lines[:0] = log.tail(count - len(lines))
+        if len(lines) == count:
+            break
+    _show([b"".join(lines)])
+    return is_whole
 
 
 def attach(wanted: str | None) -> int:
     for run in catalogue.to_look_at(wanted).through_requeues():
         try:
             with run.contact:
-                _begin(run)
+                keep_a_copy(run)
+                with contextlib.suppress(Unreachable):  # its report may be here
+                    _begin(run)
                 _show(Log(run).follow(say), own_words_apart=True)
                 keep_a_copy(run)
         except KeyboardInterrupt:
@@ -50,14 +77,28 @@ def attach(wanted: str | None) -> int:
     return status
 
 
-def _begin(run: Run) -> None:
+def _begin(run: Run, with_times: bool = False) -> bool:
+    """Say what there is to know before its log. Return False if it should have one, and has none."""
     if run.state == "unreachable" and not run.contact.has_the_log:
         catalogue.check_that_it_answers(run)
     if run.state == "queued":
         say(f"job {run.title} is in Slurm's queue")
-    elif not run.record:
-        say(f"run {run.title} has no log: it was started by a release that kept none")
-    keep_a_copy(run)
+    files = run.contact.list_log()
+    if not files.sizes and run.state not in MAY_GO_ON and not (run.record and run.record.queued):
+        say(f"run {run.title} has no log: {_why_no_log(run, files)}")
+        return False
+    if with_times and not has_times(files.sizes):
+        say(f"the log of run {run.title} has no times: it was written by a release that kept none")
+    return True
+
+
+def _why_no_log(run: Run, files: LogFiles) -> str:
+    if files.was_pruned:
+        return "it was removed to make room for newer ones"
+    if not run.record and run.has_report and not run.result.log:
+        return "it was started by a release that kept none"
+    where = f"on {run.record.lead.label}" if run.record and run.record.lead else "here"
+    return f"it is no longer kept {where}, or could not be written"
 
 
 def _show(pieces: Iterable[bytes], own_words_apart: bool = False) -> None:
@@ -86,5 +127,11 @@ def why_unfinished(run: Run) -> str:
         return f"Slurm job {record.slurm_id} was requeued, but ended before its next run. It may have been cancelled."
     if record and record.queued:
         return f"Slurm job {record.slurm_job} ended before launch had started the run. See that job's log, and sacct."
-    who = f"its lead on {record.lead.label}" if record and record.lead else "its launcher"
-    return f"run {run.title} has no verdict: {who} was killed, or that machine went down. Its ranks ended with it."
+    if record and record.lead and run.is_unrecorded:
+        return (
+            f"how run {run.title} ended is not known: {record.lead.label}, which led it, has no record of it to give."
+        )
+    if not record:
+        return f"how run {run.title} ended is not known: its record is missing or damaged, and it has no report."
+    who = f"its lead on {record.lead.label}" if record.lead else "its launcher"
+    return f"run {run.title} has no verdict: {who} was killed, or that machine went down. Its ranks were then stopped."

@@ -20,6 +20,7 @@ from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
 from ..node.wire.records import load
+from ..runs import store
 from ..runs.record import timestamp
 from ..runtime import control_socket
 from ..slurm import follow
@@ -37,7 +38,7 @@ def say(text: str) -> None:
 
 
 def ps(everything: bool, as_json: bool) -> None:
-    runs = catalogue.known()
+    runs = catalogue.known() if everything else catalogue.without_an_end()
     alive = catalogue.going_on(runs)
     # A socket that a killed launcher of an early release left is no run.
     runs = [run for run in runs if run.record or run.has_report or run in alive] if everything else alive
@@ -162,18 +163,20 @@ def signal(words: list[str]) -> None:
 
 
 def stop(wanted: str | None, everything: bool, forget: bool) -> None:
-    if everything and wanted:
+    if everything and wanted is not None:
         raise LaunchError("--all stops every job. Give either that or a run.")
     if wanted and _is_in_an_array(wanted):
         runs = _cancel_tasks(wanted)
     else:
-        runs = catalogue.going_on(catalogue.known()) if everything else [catalogue.to_steer(wanted, not forget)]
+        runs = (
+            catalogue.going_on(catalogue.without_an_end()) if everything else [catalogue.to_steer(wanted, not forget)]
+        )
     if everything and not runs:
         say("no job of yours is running from this machine")
 
     def attempt(run: Run) -> str:
         if forget and run.state == "unreachable":
-            run.note_that_it_is_over()
+            run.note_that_it_is_over(store.UNRECORDED)
             say(f"job {run.title} could not be reached, and counts as ended from now on")
             return ""
         try:
@@ -191,18 +194,17 @@ def stop(wanted: str | None, everything: bool, forget: bool) -> None:
 
 def _is_in_an_array(wanted: str) -> bool:
     array, underscore, index = wanted.partition("_")
-    if underscore and not index.isdigit():
+    if not array.isdigit() or (underscore and not index.isdigit()):
         return False
-    runs = catalogue.known()
-    queued = (run.record.slurm_job for run in runs if run.record and run.record.queued)
-    return bool(catalogue.tasks_of(array, runs) or (index and array in queued))
+    queued = (run.record.slurm_job for run in catalogue.named(array)[0] if run.record and run.record.queued)
+    return bool(catalogue.tasks_of(array) or (index and array in queued))
 
 
 def _cancel_tasks(wanted: str) -> list[Run]:
     """Those that wait have no run yet, and would start as soon as the others stop. Return those that do run."""
 
     def running() -> list[Run]:
-        return catalogue.going_on(catalogue.named(wanted, catalogue.known())[0])
+        return catalogue.going_on(catalogue.named(wanted)[0])
 
     if "_" not in wanted:
         _cancel(wanted, "--state=PENDING")

@@ -22,7 +22,10 @@ def text(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    return os.path.expanduser(text(value))
+    expanded = os.path.expanduser(text(value))
+    if expanded.partition("/")[0] == "~":
+        raise ValueError("a path without ~, since you have no home folder here")
+    return expanded
 
 
 def run_name(value: Any) -> str:

@@ -35,6 +35,8 @@ def record_of(job: Job, run_id: str, hosts: list[Host], size: int) -> RunRecord:
         ),
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         slurm_task=allocation.job_id(os.environ) if "SLURM_ARRAY_TASK_ID" in os.environ else None,
+        requeues=allocation.requeues(os.environ),
+        array_size=int(count) if (count := os.environ.get("SLURM_ARRAY_TASK_COUNT", "")).isdigit() else None,
     )
 
 

@@ -249,6 +249,9 @@ LAUNCHER_AWAY = _kind(
     "With --detach, the job does not need this machine. Or start it from one that stays awake.",
     exit_status=125, restart_helps=False,
     meaning="launch was suspended for longer than --node-timeout, so the hosts ended their ranks")
+UNFINISHED = _kind(
+    "unfinished", "it has no verdict", exit_status=125, restart_helps=False,
+    meaning="launch explain: the run ended without a report, as when its launcher is killed")
 LAUNCHER_ERROR = _kind(
     "launcher-error", "launch itself failed",
     "Start the job again, and send launch's maintainers the report, which has the traceback.",

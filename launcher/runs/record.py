@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 import time
 
 from ..errors import LaunchError
@@ -49,11 +50,22 @@ class RunRecord(Record):
     slurm_task: str | None = None  # in an array, as in 1234_7
     queued: bool = False
     next_run: str | None = None  # of a Slurm job that was requeued
+    requeues: int = 0  # how often that has been so far
+    array_size: int | None = None  # the number of tasks in its array
 
     @property
     def slurm_id(self) -> str:
         """Name its job alone, where `slurm_job` may name a whole array."""
         return self.slurm_task or self.slurm_job or ""
+
+    @property
+    def slurm_array(self) -> str | None:
+        return self.slurm_task and self.slurm_task.partition("_")[0]
+
+    @property
+    def program(self) -> list[str]:
+        """Its script without the arguments, one of which may name the latest checkpoint."""
+        return shlex.split(self.script)[:1]
 
 
 def encode(record: RunRecord) -> bytes:

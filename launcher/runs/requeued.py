@@ -24,14 +24,11 @@ def announce(earlier: RunRecord) -> None:
 
 
 def claim(slurm_id: str, script: str) -> str | None:
-    """Return the id that was announced for this job. Of several launches in it, the first of that script gets it.
-
-    The script's arguments do not count, since one of them may name the latest checkpoint.
-    """
-    for run_id in filter(is_unclaimed, store.run_ids()):
+    """Return the id that was announced for this job. Of several launches in it, the first of that script gets it."""
+    for run_id in store.times_of(store.UNCLAIMED, store.run_ids()):
         with contextlib.suppress(OSError, ValueError, LaunchError):
             record = records.read(run_id)
-            fits = record and record.slurm_id == slurm_id and shlex.split(record.script)[:1] == shlex.split(script)[:1]
+            fits = record and record.slurm_id == slurm_id and record.program == shlex.split(script)[:1]
             if fits and not os.path.exists(run_path(run_id, store.OVER)):
                 os.unlink(run_path(run_id, store.UNCLAIMED))
                 return run_id

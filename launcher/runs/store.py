@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import errno
 import json
 import os
 import time
+from collections.abc import Iterable
 
-from ..node.errands.run_files import LOG, OLDER_LOG, RECORD, REPORT, run_path, state_dir
+from ..node.errands.run_files import RECORD, REPORT, log_sizes, run_path, state_dir
 from ..node.system.private_dir import write_whole
 from ..results import Result, to_report
 
-KEEP = 200
-LOGS_KEPT = 512 << 20
-FORGOTTEN_AFTER = 30 * 86400  # a run that has shown neither an end nor a sign of life
-OVER = "over"  # an empty file, for a run that is known to have ended without a report
-UNCLAIMED = "unclaimed"  # another, for the next run of a requeued job until it starts
+OVER = "over"  # a file for a run that is known to have ended without a report. It is empty, or holds `UNRECORDED`
+UNRECORDED = b"unrecorded"  # its lead's host has nothing of it any more
+UNCLAIMED = "unclaimed"  # an empty file, for the next run of a requeued job until it starts
+RESERVE, _RESERVED = "report.reserve", 64 << 10  # room for the report, in case the job fills the disk
 
 
 def new_run_id() -> str:
@@ -39,7 +41,7 @@ def write_private(run_id: str, name: str, content: bytes) -> None:
     write_whole(os.path.join(make_folder(run_id), name), content, 0o600)
 
 
-def _encode(result: Result) -> bytes:
+def encode_report(result: Result) -> bytes:
     content = bytearray()
     for piece in json.JSONEncoder(indent=1).iterencode(to_report(result)):  # dumps() would hold every piece
         content += piece.encode()
@@ -50,15 +52,50 @@ def _encode(result: Result) -> bytes:
 def write_report(path: str, result: Result) -> None:
     if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
         with open(path, "ab" if path.startswith("/dev/") else "wb") as file:
-            file.write(_encode(result))
+            file.write(encode_report(result))
     else:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        write_whole(path, _encode(result))
+        write_whole(path, encode_report(result))
 
 
-def store(run_id: str, result: Result) -> str:
-    write_private(run_id, REPORT, _encode(result))
+def reserve_room_for_the_report(run_id: str) -> None:
+    write_private(run_id, RESERVE, os.urandom(_RESERVED))  # zeros take no room on a file system that compresses
+
+
+def shrink_the_reserve(run_id: str, size: int) -> None:
+    with contextlib.suppress(OSError):
+        os.truncate(run_path(run_id, RESERVE), min(size, _RESERVED))
+
+
+def give_up_the_reserve(run_id: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(run_path(run_id, RESERVE))
+
+
+def store(run_id: str, result: Result, content: bytes = b"") -> str:
+    """`content` is its report, if the caller has that already."""
+    content = content or encode_report(result)
+    try:
+        write_private(run_id, REPORT, content)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not os.path.exists(run_path(run_id, RESERVE)):
+            raise
+        with open(run_path(run_id, RESERVE), "r+b") as file:
+            file.write(content if len(content) <= _RESERVED else encode_report(_essence(result)))
+            file.truncate()
+        os.rename(run_path(run_id, RESERVE), report_path(run_id))
+    give_up_the_reserve(run_id)
     return report_path(run_id)
+
+
+def _essence(result: Result) -> Result:
+    """Leave out of a report what grows with the job."""
+    verdict = result.verdict and dataclasses.replace(
+        result.verdict, ranks=result.verdict.ranks[:500], hosts=result.verdict.hosts[:200],
+        traceback=(result.verdict.traceback or "")[-8000:] or None,
+        evidence=[*result.verdict.evidence[:10], "the disk was full, so this report lacks `ranks` and `history`"],
+    )  # fmt: skip
+    return dataclasses.replace(result, verdict=verdict, ranks=[], history=[])
 
 
 def run_ids() -> list[str]:
@@ -68,42 +105,37 @@ def run_ids() -> list[str]:
         return []
 
 
-def _stat(path: str) -> os.stat_result | None:
-    try:
-        return os.stat(path)
-    except OSError:
-        return None
+def lacking(name: str, run_ids: Iterable[str]) -> list[str]:
+    """Keep the runs that have no such file."""
+    top = run_path("")
+    return [run_id for run_id in run_ids if not os.access(f"{top}{run_id}/{name}", os.F_OK)]
 
 
-def finished() -> list[str]:
-    """List the runs that have a report, oldest first."""
-    found = ((_stat(report_path(run_id)), run_id) for run_id in run_ids())
-    return [run_id for _, run_id in sorted((report.st_mtime_ns, run_id) for report, run_id in found if report)]
+def times_of(name: str, run_ids: Iterable[str]) -> dict[str, float]:
+    """Return when that file was written, for the runs that have it."""
+    top, times = run_path(""), {}
+    for run_id in run_ids:
+        try:
+            times[run_id] = os.stat(f"{top}{run_id}/{name}").st_mtime
+        except OSError:
+            continue
+    return times
 
 
-def prune() -> None:
-    """Drop the oldest runs. One that may still go on stays: its record can be the only way to reach it."""
-    ended, room = finished(), LOGS_KEPT
-    for run_id in set(run_ids()).difference(ended):
-        folder = _stat(run_path(run_id))
-        if folder and folder.st_mtime < time.time() - FORGOTTEN_AFTER:
-            _remove(run_id)
-    for run_id in ended[:-KEEP]:
-        _remove(run_id)
-    for run_id in reversed(ended[-KEEP:]):
-        logs = [run_path(run_id, name) for name in (LOG, OLDER_LOG)]
-        room -= sum(found.st_size for found in map(_stat, logs) if found)
-        if room < 0:
-            _unlink(logs)
+def last_written(run_id: str) -> float:
+    """Return when its record or its log last was."""
+    return max(times_of(name, [run_id]).get(run_id, 0) for name in (RECORD, *log_sizes(run_id)))
 
 
-def _remove(run_id: str) -> None:
-    _unlink([run_path(run_id, name) for name in (RECORD, LOG, OLDER_LOG, OVER, UNCLAIMED, REPORT)])
-    with contextlib.suppress(OSError):  # another run was quicker, or the user keeps files there
-        os.rmdir(run_path(run_id))
-
-
-def _unlink(paths: list[str]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+def holding(name: str, *texts: bytes) -> list[str]:
+    """List the runs whose file of that name holds any of these."""
+    top, found = run_path(""), []
+    for run_id in run_ids():
+        try:
+            with open(f"{top}{run_id}/{name}", "rb", 0) as file:
+                content = file.readall()
+        except OSError:
+            continue
+        if any(text in content for text in texts):
+            found.append(run_id)
+    return found

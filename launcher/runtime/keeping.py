@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -15,7 +14,7 @@ from ..events import Notice
 from ..node.errands.run_files import LOG, run_path
 from ..node.wire.loop import Loop
 from ..results import Result
-from ..runs import git, store
+from ..runs import git, pruning, store
 from ..runs.record import RunRecord, timestamp
 from ..runs.recorder import Recorder
 
@@ -42,7 +41,7 @@ class Keeping:
         if self.recorder:
             self.recorder.start()
             self.ask_git(code)
-            self._loop.later(_BEFORE_PRUNING, lambda: self._loop.background(_prune, lambda _: None))
+            self._loop.later(_BEFORE_PRUNING, lambda: self._loop.background(pruning.prune_if_due, lambda _: None))
 
     def ask_git(self, code: str | None) -> None:
         """`code` is the folder whose commit counts, unless that is known."""
@@ -129,12 +128,6 @@ class Keeping:
         self._close()
 
 
-def _prune() -> None:
-    """Beside the job: it looks at hundreds of files, which a verdict should not wait for."""
-    with contextlib.suppress(OSError):
-        store.prune()
-
-
 def _store(recorder: Recorder, result: Result) -> None:
     """The report comes last: whoever finds it takes the rest for complete."""
     recorder.finish()
@@ -142,7 +135,7 @@ def _store(recorder: Recorder, result: Result) -> None:
         from ..runs import requeued
 
         requeued.announce(recorder.record)
-    store.store(recorder.record.run_id, result)
+    recorder.store_report(result)
 
 
 def ensure_folder(folder: str, flag: str) -> None:

@@ -1,26 +1,32 @@
-"""All of this user's runs, and which of them a command means."""
+"""All of this user's runs, and which of them a command means.
+
+There may be tens of thousands. So a record is parsed only if its run can be the one that is looked for.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import LaunchError
-from ..node.errands.run_files import RECORD, run_path
+from ..node.errands.run_files import RECORD, REPORT
 from ..runs import store
 from ..runs.record import RunRecord
 from ..text.words import first_few, suggest
 from .contact import led_here
 from .run import MAY_GO_ON, Run
 
+_DATE_AND_TIME, _RANDOM_PART = len("1231-2359"), 4  # the two ends of an id
+_RECENT = 200
 
-def known() -> list[Run]:
+
+def _opened(run_ids: Iterable[str]) -> list[Run]:
     """List them, newest first. No host is asked yet."""
-    stored = (each for each in store.run_ids() if _has_files(each))
     runs = []
-    for run_id in {*stored, *led_here()}:
+    for run_id in run_ids:
         try:
             runs.append(Run(run_id))
         except LaunchError as error:
@@ -28,8 +34,26 @@ def known() -> list[Run]:
     return sorted(runs, key=lambda run: run.started, reverse=True)
 
 
-def _has_files(run_id: str) -> bool:
-    return os.path.exists(run_path(run_id, RECORD)) or os.path.exists(store.report_path(run_id))
+def _all_ids() -> set[str]:
+    without_a_record = store.lacking(RECORD, store.run_ids())
+    return set(store.run_ids()).difference(store.lacking(REPORT, without_a_record)).union(led_here())
+
+
+def known() -> list[Run]:
+    return _opened(_all_ids())
+
+
+def _recent() -> list[Run]:
+    """A record is written as its run starts, and seldom again."""
+    times = store.times_of(RECORD, store.run_ids())
+    times |= store.times_of(REPORT, set(store.run_ids()) - times.keys())
+    return _opened({*sorted(times, key=times.__getitem__)[-_RECENT:], *led_here()})
+
+
+def without_an_end() -> list[Run]:
+    """List those that are not known to have ended."""
+    run_ids = store.lacking(store.OVER, store.lacking(REPORT, store.run_ids()))
+    return _opened({*store.times_of(RECORD, run_ids), *store.lacking(REPORT, led_here())})
 
 
 def going_on(runs: Sequence[Run]) -> list[Run]:
@@ -45,18 +69,50 @@ def going_on(runs: Sequence[Run]) -> list[Run]:
         return [run for run, goes_on in zip(unfinished, pool.map(may_go_on, unfinished), strict=True) if goes_on]
 
 
+def last_to_end() -> Run | None:
+    """A run that was killed counts too, by its last sign of life."""
+    going_on(unreported := without_an_end())  # which brings reports home
+    times = store.times_of(REPORT, store.run_ids())
+    killed = {run.run_id for run in unreported if run.state == "unfinished"}
+    killed |= store.times_of(store.OVER, store.lacking(REPORT, store.run_ids())).keys()
+    times |= {run_id: store.last_written(run_id) for run_id in killed - times.keys()}
+    return Run(max(times, key=times.__getitem__)) if times else None
+
+
 def _names(record: RunRecord) -> tuple[str | None, ...]:
-    """A task of an array also goes by the array's id."""
-    return record.name, record.slurm_job, record.slurm_task, record.slurm_task and record.slurm_task.partition("_")[0]
+    return record.name, record.slurm_job, record.slurm_task, record.slurm_array
 
 
-def named(wanted: str, runs: Sequence[Run]) -> tuple[list[Run], bool]:
+def _called(wanted: str) -> list[Run]:
+    """List the runs that have that name or Slurm id."""
+    quoted = json.dumps(wanted).encode()
+    found = store.holding(RECORD, quoted, *([quoted[:-1] + b"_"] if wanted.isdigit() else []))
+    return [run for run in _opened(found) if run.record and wanted in _names(run.record)]
+
+
+def named(wanted: str) -> tuple[list[Run], bool]:
     """Return the runs that a word can mean, and whether it is a name or a Slurm job that they share."""
-    if exact := [run for run in runs if run.run_id == wanted]:
+    if wanted in (run_ids := {*store.run_ids(), *led_here()}) and (exact := _real(_opened([wanted]))):
         return exact, False
-    if shared := [run for run in runs if run.record and wanted in _names(run.record)]:
+    if wanted and (shared := _called(wanted)):
         return shared, True
-    return [run for run in runs if run.run_id.startswith(wanted) or run.run_id.endswith(wanted)], False
+    begins = {each for each in run_ids if len(wanted) >= _DATE_AND_TIME and each.startswith(wanted)}
+    ends = {each for each in run_ids if len(wanted) >= _RANDOM_PART and each.endswith(wanted)}
+    return _real(_opened(begins | ends)), False
+
+
+def _real(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.record or run.has_report or run.run_id in led_here()]
+
+
+def _no_such_run(wanted: str) -> LaunchError:
+    recent, alive = _recent(), going_on(without_an_end())
+    if not wanted or any(run.run_id.startswith(wanted) or run.run_id.endswith(wanted) for run in recent):
+        hint = " Of an id, give its date and time, or its last four characters."
+    else:
+        hint = suggest(wanted, filter(None, (run.name for run in recent)))
+    listed = f" Running now: {_titles(alive)}." if alive else " See launch ps -a."
+    return LaunchError(f"there is no run called {wanted or repr(wanted)}.{hint}{listed}")
 
 
 def _begun(runs: Sequence[Run]) -> list[Run]:
@@ -64,18 +120,36 @@ def _begun(runs: Sequence[Run]) -> list[Run]:
     return [run for run in runs if not run.is_unclaimed] or list(runs)
 
 
-def tasks_of(array: str, runs: Sequence[Run]) -> list[Run]:
+def tasks_of(array: str) -> list[Run]:
     """List the runs of a Slurm array's tasks, newest first: a requeued one's latest, and none of those that wait."""
-    latest: dict[str, Run] = {}
-    for run in _begun(runs):
-        if run.record and (task := run.record.slurm_task) and task.partition("_")[0] == array:
-            latest.setdefault(task, run)
+    latest: dict[str | None, Run] = {}
+    for run in _begun(_called(array)):
+        if run.record and run.record.slurm_array == array:
+            latest.setdefault(run.record.slurm_task, run)
     return list(latest.values())
+
+
+def earlier_runs(run: Run) -> list[Run]:
+    """List the runs that its Slurm job has had before it was requeued, oldest first."""
+    others = _called(run.record.slurm_id) if run.record and run.record.slurm_id else []
+    chain = [run]
+    while before := next((each for each in others if each not in chain and _leads_to(each, chain[0])), None):
+        chain.insert(0, before)
+    return chain[:-1]
+
+
+def _leads_to(earlier: Run, later: Run) -> bool:
+    """A run that was killed, as with its node, has not named the next."""
+    assert earlier.record and later.record
+    if earlier.record.next_run:
+        return earlier.record.next_run == later.run_id
+    is_alike = (earlier.record.slurm_id, earlier.record.program) == (later.record.slurm_id, later.record.program)
+    return is_alike and earlier.record.requeues < later.record.requeues and earlier.started < later.started
 
 
 def reported_status(slurm_job: str) -> int | None:
     """Return the exit status of the run of a Slurm job that ended last: one may have launched another."""
-    runs = [run for run in known() if run.record and run.record.slurm_job == slurm_job]
+    runs = [run for run in _called(slurm_job) if run.record and run.record.slurm_job == slurm_job]
     if not runs or not all(run.has_report for run in runs):
         return None
     return max(runs, key=lambda run: os.path.getmtime(run.report_path)).result.exit_code
@@ -83,17 +157,15 @@ def reported_status(slurm_job: str) -> int | None:
 
 def to_look_at(wanted: str | None) -> Run:
     """Where several fit, take the only one that runs, else the latest, and say which."""
-    everything = known()
-    runs, may_choose = named(wanted, everything) if wanted else (everything, True)
+    runs, may_choose = (_recent(), True) if wanted is None else named(wanted)
     if not runs:
-        if not wanted:
+        if wanted is None:
             raise LaunchError("no job of yours is running, and none has run from this machine.")
-        hint = suggest(wanted, filter(None, (run.name for run in everything))) or " See launch ps -a."
-        raise LaunchError(f"there is no run called {wanted}.{hint}")
+        raise _no_such_run(wanted)
     runs = _begun(runs)
     if wanted and len(runs) == 1:
         return runs[0]
-    running = [run for run in going_on(runs) if run.state == "running"]
+    running = [run for run in going_on(runs if wanted else without_an_end()) if run.state == "running"]
     if len(running) != 1 and not may_choose:
         raise LaunchError(f"{wanted} fits several runs. Name one: {_titles(runs)}.")
     run, why = (running[0], "the only one that is running") if len(running) == 1 else (runs[0], "the latest")
@@ -103,8 +175,9 @@ def to_look_at(wanted: str | None) -> Run:
 
 def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
     """Never guess between jobs."""
-    everything = known()
-    runs = named(wanted, everything)[0] if wanted else everything
+    runs = without_an_end() if wanted is None else named(wanted)[0]
+    if wanted is not None and not runs:
+        raise _no_such_run(wanted)
     if len(runs) == 1:
         runs = list(runs[0].through_requeues())[-1:]
     alive = going_on(runs)
@@ -112,8 +185,7 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
     busy = {run.record.slurm_id for run in alive if run.record and not run.record.queued}
     alive = [run for run in alive if not (run.record and run.record.queued and run.record.slurm_id in busy)]
     if not alive:
-        called = f" called {wanted}" if wanted else ""
-        ended = f" Run {runs[0].title} has ended." if wanted and runs else ""
+        called, ended = (f" called {wanted}", f" Run {runs[0].title} has ended.") if wanted else ("", "")
         raise LaunchError(f"no job of yours{called} is running from this machine.{ended} See launch ps.")
     if alive[1:]:
         are = "may be" if any(run.state == "unreachable" for run in alive) else "are"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import socket
@@ -11,10 +12,10 @@ from ..errors import LaunchError
 from ..links.visit import Visit
 from ..node.errands import job_socket
 from ..node.errands.answers import answer
-from ..node.errands.run_files import LOG, run_path
+from ..node.errands.run_files import LOG, read_piece, run_path
 from ..node.system.private_dir import NodeError
 from ..node.wire import errands, messages
-from ..node.wire.errands import AskJob, JobSaid, LogPiece, Look, ReadLog, Seen
+from ..node.wire.errands import AskJob, JobSaid, ListLog, LogFiles, LogPiece, Look, ReadLog, Seen
 from ..node.wire.records import Word
 from ..runs.record import Login, RunRecord
 from ..runtime.control_socket import Request
@@ -50,15 +51,20 @@ class Contact:
     @property
     def has_the_log(self) -> bool:
         """A detached job's is with its lead, unless it has been copied, or the two share a home folder."""
-        return not (self._record and self._record.lead) or os.path.exists(run_path(self._run_id, LOG))
+        is_here = (os.path.exists(run_path(self._run_id, name)) for name in (LOG, "output.log"))  # of format 2, or 1
+        return not (self._record and self._record.lead) or any(is_here)
 
     def look_at_the_lead(self) -> Seen:
         return cast(Seen, self._call(Look(self._run_id)))
 
-    def read_log(self, position: int) -> tuple[int, bytes]:
-        question = ReadLog(self._run_id, position)
-        piece = cast(LogPiece, answer(question) if self.has_the_log else self._call(question))
-        return piece.position, piece.data.encode("latin-1")
+    def list_log(self) -> LogFiles:
+        question = ListLog(self._run_id)
+        return cast(LogFiles, answer(question) if self.has_the_log else self._call(question))
+
+    def read_log(self, name: str, offset: int) -> bytes:
+        if self.has_the_log:
+            return read_piece(self._run_id, name, offset)
+        return base64.b64decode(cast(LogPiece, self._call(ReadLog(self._run_id, Word(name), offset))).data)
 
     def ask(self, request: Request, timeout: float, only_here: bool = False) -> Any:
         """Return the launcher's answer as parsed JSON, or None if it has ended. Raises TimeoutError."""

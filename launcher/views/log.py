@@ -1,54 +1,61 @@
-"""A run's log as whole lines: all that is kept, its end, or as it grows."""
+"""A run's log as whole lines: all of it, its end, or as it grows. runs/log_format.py describes its files."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from ..links.visit import Unreachable
-from ..node.errands.run_files import CONTINUED, LOG, PIECE
-from ..runs import store
+from ..node.errands.run_files import LOG, PIECE, run_path
+from ..runs import log_format, store
+from ..runs.log_format import Block, Damaged
 from ..text.words import show_size
 from .run import MAY_GO_ON, Run
 
 _PAUSE, _BETWEEN_LOOKS, _BETWEEN_LOGINS = 0.1, 0.5, 2.0
+# Format 1 is plain text without times, in two files. One that does not begin the log has this line first.
+_PLAIN_FILES = ("output.log.1", "output.log")
+_PLAIN_HEADING = rb"launch: this log goes on from byte (\d+)\n"
 
 
 class Log:
-    def __init__(self, run: Run, rank: int | None = None) -> None:
-        self._run = run
+    def __init__(self, run: Run, rank: int | None = None, with_times: bool = False) -> None:
+        self._run, self._with_times = run, with_times
         self._of_the_rank = None if rank is None else re.compile(rb"^\[\S+:%d\] .*\n" % rank, re.M)
-        self._position = 0
-        self._unfinished = b""
+        self._file, self._offset = "", 0  # where reading goes on
 
     def read(self) -> Iterator[bytes]:
         """Yield what has been written since the last call."""
-        while True:
-            start, data = self._run.contact.read_log(self._position)
-            if not data:
-                return
-            if start > self._position >= 0:
-                yield f"launch: {show_size(start - self._position)} of output are no longer kept here\n".encode()
-            if start != self._position:
-                self._unfinished = b""
-            lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
-            lines += newline
-            if self._position < 0 < start:
-                lines = lines.partition(b"\n")[2]  # it may begin anywhere
-            self._position = start + len(data)
-            yield b"".join(self._of_the_rank.findall(lines)) if self._of_the_rank else lines
+        sizes = self._run.contact.list_log().sizes
+        if self._file and self._file not in sizes and _is_packed(self._file):
+            yield b"launch: some output is left out here: the log reached its bound while it was being read\n"
+        for name in sorted(sizes, key=_place):
+            if self._file and _place(name) < _place(self._file):
+                continue
+            is_the_first = not self._file
+            if name != self._file:
+                self._file, self._offset = name, 0
+            if self._offset < sizes[name]:
+                yield from map(self._show, self._read_packed() if _is_packed(name) else self._read_plain(is_the_first))
 
-    def tail(self, count: int) -> bytes:
-        """A look at the last piece is mostly enough, which matters on a slow link."""
-        for self._position in (-PIECE, 0):
-            self._unfinished = b""
-            last = deque((line for lines in self.read() for line in lines.split(b"\n")[:-1]), maxlen=count)
-            if len(last) == count:
-                break
-        return b"".join(line + b"\n" for line in last)
+    def tail(self, count: int) -> list[bytes]:
+        """Return its last lines. Only as much is read as that takes, and `read` then goes on behind them."""
+        sizes = self._run.contact.list_log().sizes
+        if not all(map(_is_packed, sizes)):
+            return list(deque((line for lines in self.read() for line in _lines(lines)), maxlen=count))
+        last: deque[bytes] = deque()
+        for name in sorted(sizes, key=_place, reverse=True):
+            for block, end in self._backwards(name, sizes[name]):
+                if not self._file:
+                    self._file, self._offset = name, end
+                last.extendleft(reversed(_lines(self._show(block))))
+                if len(last) >= count:
+                    return list(last)[len(last) - count :]
+        return list(last)
 
     def follow(self, say: Callable[[str], object]) -> Iterator[bytes]:
         """Yield lines until the run has ended. A lead that drops out of reach is waited for."""
@@ -72,15 +79,97 @@ class Log:
             lost = bool(trouble)
             time.sleep(_BETWEEN_LOGINS if lost else _PAUSE)
 
+    def _show(self, block: Block) -> bytes:
+        def chosen(lines: bytes) -> bytes:
+            return b"".join(self._of_the_rank.findall(lines)) if self._of_the_rank and not block.is_notice else lines
+
+        if not (self._with_times and block.times):
+            return chosen(block.text)
+        return b"".join(_timed(moment, chosen(lines)) for moment, lines in block.pieces())
+
+    def _read_packed(self) -> Iterator[Block]:
+        """A member that is not whole yet is read again next time."""
+        data, has_told = bytearray(), False
+        while piece := self._run.contact.read_log(self._file, self._offset + len(data)):
+            data += piece
+            while True:
+                try:
+                    if not (found := log_format.decode(data, 0)):
+                        break
+                    block, end = found
+                    has_told = False
+                except Damaged:  # as by a crash of the machine
+                    end = data.find(log_format.SIGNATURE, 1)
+                    end = end if end > 0 else len(data) - len(log_format.SIGNATURE)
+                    block = Block(b"" if has_told else b"launch: the log is damaged here\n", [], is_notice=True)
+                    has_told = True
+                del data[:end]
+                self._offset += end
+                yield block
+
+    def _backwards(self, name: str, size: int) -> Iterator[tuple[Block, int]]:
+        """Yield a file's members, the last first, each with the offset of its end."""
+        data, offset = b"", size
+        while offset > 0:
+            count, offset = min(PIECE // 4, offset), max(offset - PIECE // 4, 0)
+            data = self._run.contact.read_log(name, offset)[:count] + data
+            start = len(data)
+            while (start := data.rfind(log_format.SIGNATURE, 0, start)) >= 0:
+                with contextlib.suppress(Damaged):
+                    if found := log_format.decode(data, start):
+                        yield found[0], offset + found[1]
+                        data = data[:start]
+
+    def _read_plain(self, is_the_first: bool) -> Iterator[Block]:
+        data = b""
+        while piece := self._run.contact.read_log(self._file, self._offset + len(data)):
+            lines, newline, data = (data + piece).rpartition(b"\n")
+            heading = re.match(_PLAIN_HEADING, lines + newline) if not self._offset else None
+            self._offset += len(lines + newline)
+            if heading and is_the_first:
+                lost = f"launch: {show_size(int(heading[1]))} of output are no longer kept here\n"
+                yield Block(lost.encode(), [], is_notice=True)
+            yield Block((lines + newline)[heading.end() if heading else 0 :], [])
+
+
+def has_times(sizes: dict[str, int]) -> bool:
+    return all(map(_is_packed, sizes))
+
+
+def _is_packed(name: str) -> bool:
+    return name not in _PLAIN_FILES
+
+
+def _place(name: str) -> int:
+    return log_format.number_of(name) if _is_packed(name) else _PLAIN_FILES.index(name) - len(_PLAIN_FILES)
+
+
+def _lines(text: bytes) -> list[bytes]:
+    return [line + b"\n" for line in text.split(b"\n")[:-1]]  # splitlines() would break at a carriage return
+
+
+def _timed(moment: float, lines: bytes) -> bytes:
+    stamp = b"%s.%03d " % (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)).encode(), moment % 1 * 1000)
+    return (stamp + lines.replace(b"\n", b"\n" + stamp))[: -len(stamp)]
+
 
 def keep_a_copy(run: Run) -> None:
     """Bring home the log of a detached job that has ended: the rented machine may be gone tomorrow."""
     if run.state in MAY_GO_ON or run.contact.has_the_log:
         return
-    with contextlib.suppress(Unreachable, OSError):
-        first, data = run.contact.read_log(0)
-        pieces, position = [], first
-        while data:
-            pieces.append(data)
-            position, data = run.contact.read_log(position + len(data))
-        store.write_private(run.run_id, LOG, b"".join([CONTINUED % first if first else b"", *pieces]))
+    drafts: dict[str, str] = {}
+    try:
+        for name, size in run.contact.list_log().sizes.items():
+            drafts[name] = os.path.join(store.make_folder(run.run_id), f"{os.urandom(6).hex()}.tmp")
+            with open(os.open(drafts[name], os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                while file.tell() < size:
+                    if not file.write(run.contact.read_log(name, file.tell())):
+                        return  # it has just been pruned there
+        for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):  # those stand for the whole
+            os.replace(drafts.pop(name), run_path(run.run_id, name))
+    except (Unreachable, OSError):
+        pass  # it can still be read where it is
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                os.unlink(draft)

@@ -156,8 +156,6 @@ class Run:
 
     def _ask_the_lead(self, being_handed_over: bool | None) -> State:
         if self._ask_for_status(only_here=False):
-            with contextlib.suppress(OSError):
-                os.utime(run_path(self.run_id))  # so that it is not pruned
             return "running"
         seen = self.contact.look_at_the_lead()
         if seen.report:
@@ -165,7 +163,7 @@ class Run:
         elif seen.alive or being_handed_over:
             return "running"
         else:
-            self.note_that_it_is_over()
+            self.note_that_it_is_over(b"" if seen.has_a_record else store.UNRECORDED)
         return "unfinished"
 
     def _keep_report(self, text: str) -> None:
@@ -188,7 +186,14 @@ class Run:
                 self.note_that_it_is_over()
         return state
 
-    def note_that_it_is_over(self) -> None:
+    def note_that_it_is_over(self, how: bytes = b"") -> None:
         """Then nobody has to be asked again."""
         with contextlib.suppress(OSError):
-            store.write_private(self.run_id, store.OVER, b"")
+            store.write_private(self.run_id, store.OVER, how)
+
+    @property
+    def is_unrecorded(self) -> bool:
+        """Tell whether its lead's host was found to have nothing of it, or was given up."""
+        with contextlib.suppress(OSError), open(run_path(self.run_id, store.OVER), "rb") as file:
+            return file.read() == store.UNRECORDED
+        return False

@@ -1,31 +1,19 @@
 """What is recorded of a run, and the bounds on that."""
 
-import os
+import gzip
 import subprocess
-import threading
-import time
 
 import pytest
-from harness import wait_until
 
 from launcher.config.job import build
-from launcher.config.recording import record_of
 from launcher.errors import LaunchError
-from launcher.node.errands.run_files import read_log, run_path
-from launcher.results import Result
-from launcher.runs import record, recorder, store
+from launcher.runs import record, store
 
 
 @pytest.fixture
 def state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     return tmp_path / "launch/runs"
-
-
-def recording(run_id="run"):
-    made = recorder.Recorder(record_of(build("t.py", [], {}), run_id, [], 0))
-    made.start()
-    return made
 
 
 def test_the_record_is_private_and_names_the_commit(here):
@@ -43,9 +31,10 @@ def test_the_record_is_private_and_names_the_commit(here):
     assert job.report["command"].endswith(" --env KEY --setup 'export token=...; A=... true' train.py lr=3")
     folder = (here / job.report["log"]).parent
     assert {path.name: path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {
-        folder.name: 0o700, "record.json": 0o600, "output.log": 0o600, "report.json": 0o600,
+        folder.name: 0o700, "record.json": 0o600, "output.log.gz": 0o600, "report.json": 0o600,
     }  # fmt: skip
-    assert not any("hush" in path.read_text() for path in folder.iterdir())
+    assert not any("hush" in path.read_text() for path in folder.glob("*.json"))
+    assert b"hush" not in gzip.decompress((folder / "output.log.gz").read_bytes())
     here.script("pass")
     assert here.launch("train.py").report["commit"] == commit + "-dirty"
 
@@ -56,35 +45,6 @@ def test_the_librarys_command():
         build(print, [1], options).command
         == "launch --env KEY --hosts a:1,b:2 --nnodes 1:2 --quiet --prepare 'len()' 'print()'"
     )
-
-
-def test_a_log_keeps_its_end_and_positions_stay_true(state, monkeypatch):
-    monkeypatch.setattr(recorder, "LOG_SIZE", 1000)
-    monkeypatch.setattr(recorder, "_WORTH_WAKING", 0)
-    writer = recording()
-    for number in range(10):
-        line = b"%d" % number * 395 + b"\n"
-        writer.add(b"[a] ", line)
-        wait_until(lambda: read_log("run", 400 * number) == (400 * number, b"[a] " + line))  # noqa: B023
-    writer.finish()
-    writer.close()
-    assert read_log("run", 0)[0] == 2400
-    assert read_log("run", -3) == (3997, b"99\n")
-    assert sum(path.stat().st_size for path in state.glob("run/output*")) < 2000
-
-
-def test_a_slow_disk_costs_the_oldest_lines_and_the_gap_is_marked(state, monkeypatch):
-    answers, make_folder = threading.Event(), store.make_folder
-    monkeypatch.setattr(store, "make_folder", lambda run_id: answers.wait() and make_folder(run_id))
-    writer = recording()
-    for number in range(20):
-        writer.add(b"", b"%d " % number + b"x" * (1 << 20) + b"\n")
-    answers.set()
-    writer.finish()
-    writer.close()
-    first, *lines = (state / "run/output.log").read_text().splitlines()
-    assert first == "launch: 13 MiB of output are missing here: the log did not keep up"
-    assert [line.split()[0] for line in lines] == [str(number) for number in range(13, 20)]
 
 
 @pytest.mark.slow
@@ -100,18 +60,28 @@ def test_a_hung_disk_under_the_record_holds_up_nothing(hosts):
     assert job.ends().report["ok"]
 
 
-def test_pruning_spares_what_may_still_run(state, monkeypatch):
-    monkeypatch.setattr(store, "KEEP", 3)
-    monkeypatch.setattr(store, "LOGS_KEPT", 250)
-    for name in ("forgotten", "running", "0", "1", "2", "3"):
-        store.write_private(name, "record.json", b"{}")
-        store.write_private(name, "output.log", b"x" * 100)
-    os.utime(run_path("forgotten"), (0, time.time() - store.FORGOTTEN_AFTER - 1))
-    for number in range(4):
-        os.utime(store.store(str(number), Result(str(number))), (number, number))
-    store.prune()
-    assert {path.name for path in state.iterdir()} == {"running", "1", "2", "3"}
-    assert {path.parent.name for path in state.glob("*/output.log")} == {"running", "2", "3"}
+def test_a_user_without_a_home_gets_no_folder_called_tilde(hosts):
+    lab = hosts(1)
+    lab.script("")
+    nobody = "unshare --map-user 54321 env -u HOME -u XDG_STATE_HOME launch {}"  # who has no entry in /etc/passwd
+    lab.sh("head", nobody.format("--name homeless train.py"))
+    assert "homeless" in lab.sh("head", nobody.format("ps -a"))
+    assert "no home folder" in lab.spawn("sh", "-c", nobody.format('--log-dir "~/logs" train.py')).ends(2).err
+    assert not (lab / "~").exists()
+
+
+@pytest.mark.parametrize("detach", [(), ("--detach",)])
+def test_a_job_that_fills_the_disk_under_its_record_still_gets_its_verdict(hosts, detach):
+    lab = hosts(1)
+    lab.sh("head", "mkdir small; mount -t tmpfs -o size=1m none small")
+    lab.env["XDG_STATE_HOME"] = str(lab / "small")
+    lab.script("wait_for('go'); open('small/checkpoint', 'wb').write(bytes(2 << 20))")
+    job = lab.start(*detach, "--name", "full", "train.py")
+    lab.sh("head", "until ls small/launch/runs/*/report.reserve && launch logs | grep starting; do sleep 0.1; done")
+    (lab / "go").touch()
+    job.wait()
+    assert "kind      disk-full" in lab.command("attach", "full", status=1).err
+    assert "No space left" in lab.command("logs", "full").out
 
 
 def test_a_damaged_record_is_passed_over_and_a_newer_one_is_named(state):

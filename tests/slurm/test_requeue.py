@@ -97,6 +97,13 @@ def test_a_requeued_job_is_known_while_it_waits_and_is_followed_to_its_end(slurm
     rows = lab.command("ps", "-a").out.splitlines()[1:]
     assert [re.search(r"\w+ \(\d+\)", row)[0] for row in rows] == ["failed (3)", "requeued (143)"]
     assert rows[0].startswith(waiting["run_id"])
+    for word in (1, "long", waiting["run_id"]):
+        assert re.findall(r"launch: starting|\] up", lab.command("logs", word).out) == [
+            "launch: starting",
+            "] up",
+            "launch: starting",
+        ]
+    assert "] up" in lab.command("logs", 1, "--tail", 1, "--rank", 0).out
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`ps`, `logs`, `attach`, `explain`, `signal` and `stop`, as views of a run's record."""
 
+import gzip
 import json
 import os
 import re
@@ -35,7 +36,7 @@ def test_a_run_from_its_start_to_its_verdict(here):
     assert "failed (3)" in here.command("ps", "-a").out
     assert re.fullmatch(r"(\[\S+:1\] .*\n){2}", here.command("logs", run["run_id"][-4:], "--rank", 1).out)
     assert json.loads(here.command("explain", "--json", "big one").out) == job.verdict
-    assert "out 0" in (here / job.report["log"]).read_text()
+    assert "out 0" in gzip.decompress((here / job.report["log"]).read_bytes()).decode()
     assert job.report["started"] == run["started"] < job.report["ended"]
 
 
@@ -48,6 +49,20 @@ def test_a_killed_launcher_leaves_an_unfinished_run_with_its_log(here):
     assert run["state"] == "unfinished"
     assert "has no verdict" in here.command("attach", status=125).err
     assert "has no verdict" in here.command("explain", run["run_id"]).out
+    assert json.loads(here.command("explain", "--json").out)["kind"] == "unfinished"
+
+
+def test_a_word_that_is_too_short_to_be_meant_hits_no_job(here):
+    job = here.start(here.script("signal.signal(10, lambda *_: print('got it'))\n" + IDLE)).sees("] up")
+    [run] = listed(here)
+    run_id = run["run_id"]
+    for word in (run_id[:1], run_id[:2], run_id[:8], run_id[-3:], ""):
+        assert f"Running now: {run_id}" in here.command("stop", word, status=2).err
+    assert f"Running now: {run_id}" in here.command("signal", run_id[:2], "USR1", status=2).err
+    here.command("signal", run_id[:9], "USR1")
+    assert job.sees("got it").out.count("got it") == 1
+    here.command("stop", run_id[-4:])
+    job.ends(143)
 
 
 def test_signal_and_stop_never_guess(here):
@@ -89,8 +104,8 @@ def test_runs_that_a_release_stored_are_listed(here):
     shutil.copytree(ROOT / "tests/released/af99b28/state", here / ".state")
     assert sorted(run["state"] for run in listed(here, "-a")) == ["failed"] * 3 + ["succeeded"]
     assert "1226-0838-4dfs" in here.command("ps", "-a").out
-    assert "kept none" in here.command("logs", "4dfs").err
-    assert "fits several runs" in here.command("logs", "1226", status=2).err
+    assert "kept none" in here.command("logs", "4dfs", status=1).err
+    assert "fits several runs" in here.command("logs", "1226-0838", status=2).err
 
 
 @pytest.mark.slow

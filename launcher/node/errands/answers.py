@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import base64
+import os
+
 from ..system import folder_use
-from ..wire.errands import Answer, AskJob, LogPiece, Look, Question, Seen
+from ..wire.errands import Answer, AskJob, ListLog, LogFiles, LogPiece, Look, Question, Seen
 from . import job_socket
-from .run_files import REPORT, read_log, run_path
+from .run_files import PRUNED, RECORD, REPORT, log_sizes, read_piece, run_path
 
 
 def answer(question: Question) -> Answer:
@@ -13,8 +16,9 @@ def answer(question: Question) -> Answer:
         return job_socket.ask(question)
     if isinstance(question, Look):
         return _look(question.run_id)
-    position, data = read_log(question.run_id, question.position)
-    return LogPiece(position, data.decode("latin-1"))
+    if isinstance(question, ListLog):
+        return LogFiles(log_sizes(question.run_id), os.path.exists(run_path(question.run_id, PRUNED)))
+    return LogPiece(base64.b64encode(read_piece(question.run_id, question.name, question.offset)).decode())
 
 
 def _look(run_id: str) -> Seen:
@@ -22,6 +26,6 @@ def _look(run_id: str) -> Seen:
     alive = bool(folder_use.is_held(run_path(run_id))) or run_id in job_socket.listening()
     try:
         with open(run_path(run_id, REPORT)) as file:
-            return Seen(alive, file.read())
+            return Seen(alive, file.read(), has_a_record=True)
     except FileNotFoundError:
-        return Seen(alive, None)
+        return Seen(alive, None, os.path.exists(run_path(run_id, RECORD)))

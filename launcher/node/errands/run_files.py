@@ -1,4 +1,4 @@
-"""Where a run's files lie, and reading its log."""
+"""Where a run's files lie, and reading those of its log."""
 
 from __future__ import annotations
 
@@ -6,35 +6,40 @@ import contextlib
 import os
 import re
 
-RECORD, REPORT, LOG, OLDER_LOG = "record.json", "report.json", "output.log", "output.log.1"
-# A position in a log counts every byte that was ever written to it, except these first lines of its files.
-CONTINUED = b"launch: this log goes on from byte %d\n"
+from ..system.private_dir import node_dir
+
+RECORD, REPORT, LOG = "record.json", "report.json", "output.log.gz"
+PRUNED = "log-pruned"  # an empty file in the place of a log that was removed to make room
+_LOG_FILE = r"output(\.\d+)?\.log\.gz|output\.log(\.1)?"  # the latter are of format 1
 PIECE = 1 << 20
 
 
 def state_dir() -> str:
+    """A user without a home, as in many containers, gets the private folder under /tmp."""
     base = os.environ.get("XDG_STATE_HOME", "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "launch")
+    base = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
+    return os.path.join(base, "launch") if os.path.isabs(base) else node_dir("state")
 
 
 def run_path(run_id: str, *name: str) -> str:
     return os.path.join(state_dir(), "runs", run_id, *name)
 
 
-def read_log(run_id: str, position: int) -> tuple[int, bytes]:
-    """Return the next piece that is still kept, and where it begins. A negative position counts from the end."""
-    with contextlib.ExitStack() as stack:
-        parts = []
-        for name in (LOG, OLDER_LOG):  # in this order, a turn-over between the two leaves no hole
-            with contextlib.suppress(FileNotFoundError):
-                file = stack.enter_context(open(run_path(run_id, name), "rb"))
-                heading = re.match(CONTINUED.replace(b"%d", rb"(\d+)"), file.readline(80))
-                start, skipped = (int(heading[1]), heading.end()) if heading else (0, 0)
-                parts.append((start, start + os.fstat(file.fileno()).st_size - skipped, skipped, file.fileno()))
-        if position < 0:
-            position = max(max((end for _, end, _, _ in parts), default=0) + position, 0)
-        for start, end, skipped, fd in sorted(parts):
-            if position < end:
-                position = max(position, start)
-                return position, os.pread(fd, PIECE, skipped + position - start)
-    return position, b""
+def log_sizes(run_id: str) -> dict[str, int]:
+    """Return the size of each file of its log, by name."""
+    sizes = {}
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for name in os.listdir(run_path(run_id)):
+            if re.fullmatch(_LOG_FILE, name):
+                with contextlib.suppress(FileNotFoundError), open(run_path(run_id, name), "rb", 0) as file:
+                    sizes[name] = os.fstat(file.fileno()).st_size  # without an open, NFS would give an old size
+    return sizes
+
+
+def read_piece(run_id: str, name: str, offset: int) -> bytes:
+    """Return nothing of a file that has been removed meanwhile."""
+    try:
+        with open(run_path(run_id, name), "rb", 0) as file:
+            return os.pread(file.fileno(), PIECE, offset)
+    except FileNotFoundError:
+        return b""

@@ -24,16 +24,26 @@ class Look(Record):
 class Seen(Record):
     alive: bool
     report: Optional[str]
+    has_a_record: bool
+
+
+class ListLog(Record):
+    run_id: Word
+
+
+class LogFiles(Record):
+    sizes: Dict[str, int]  # by name
+    was_pruned: bool
 
 
 class ReadLog(Record):
     run_id: Word
-    position: int
+    name: Word
+    offset: int
 
 
 class LogPiece(Record):
-    position: int
-    data: str  # bytes, as Latin-1
+    data: str  # as Base64
 
 
 class Pack(Record):
@@ -69,6 +79,6 @@ class Refusal(Record):
     reason: str
 
 
-Question = Union[AskJob, Look, ReadLog]
-Answer = Union[JobSaid, Seen, LogPiece]
+Question = Union[AskJob, Look, ListLog, ReadLog]
+Answer = Union[JobSaid, Seen, LogFiles, LogPiece]
 Request = Union[Question, Pack, StartLead]

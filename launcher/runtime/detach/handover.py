@@ -32,9 +32,10 @@ class Listening(Record):
 
 
 class Go(Record):
-    """Every agent has left its login. Until this comes, the lead and the agents end when the launcher does."""
+    """Every agent has left its login. Until this comes, the lead and the agents end when the launcher does.
 
-    log: str  # so far, as Latin-1
+    The run's log so far comes just before it, in PAYLOAD frames.
+    """
 
 
 class Running(Record):

@@ -19,13 +19,14 @@ from ...errors import LaunchError
 from ...events import Event, Notice
 from ...links.direct import Direct
 from ...links.visit import Unreachable, Visit
-from ...node.errands.run_files import LOG, OLDER_LOG, PIECE, read_log, run_path
+from ...node.errands.run_files import log_sizes, run_path
 from ...node.location import NODE_FOLDER
 from ...node.system.private_dir import read_code
 from ...node.wire import from_agent, to_agent
 from ...node.wire.errands import StartLead
 from ...node.wire.records import Word
 from ...results import Result
+from ...runs import log_format, store
 from ...runs import record as records
 from ...runs.recorder import Recorder
 from ..briefing import window
@@ -97,7 +98,8 @@ class Detaching(Session):
         log = self._give_up_the_log(recorder)
         self._let_go()
         try:
-            visit.send(Go(log.decode("latin-1")), log_in=False)
+            visit.send_bytes(log)
+            visit.send(Go(), log_in=False)
             visit.receive(Running)
         except Unreachable as error:
             cause = f"{error.problem.cause}, just as it was taking over, so job {self.run_id} may or may not be running"
@@ -139,11 +141,13 @@ class Detaching(Session):
             recorder.finish()
             if records.read(self.run_id) != recorder.record:
                 return None
-            start, log = read_log(self.run_id, -PIECE)
-            for name in (LOG, OLDER_LOG):
-                with contextlib.suppress(OSError):
-                    os.unlink(run_path(self.run_id, name))
-            return log.partition(b"\n")[2] if start else log
+            log = b""
+            for name in sorted(log_sizes(self.run_id), key=log_format.number_of):
+                with open(run_path(self.run_id, name), "rb") as file:
+                    log += file.read()
+                os.unlink(file.name)
+            store.give_up_the_reserve(self.run_id)
+            return log
 
         taken: list[bytes | None] = []
         self.loop.background_within(FOR_THE_DISK, take, taken.append)

@@ -76,7 +76,8 @@ class _Leading(Session):
     def go(self, log: bytes) -> None:
         self.loop.run_until(lambda: self.dialled.complete, self.job.node_timeout)
         self.dialled.stop_listening()
-        self._keeping.log(b"", log)
+        assert self._keeping.recorder
+        self._keeping.recorder.begin_with(log)
         self._answer_once_reachable(self.loop.now + _FOR_THE_RECORD)
 
     def _answer_once_reachable(self, deadline: float) -> None:
@@ -113,7 +114,8 @@ def main() -> None:
         login.channel.send(Refusal(str(error)))
         return
     login.channel.send(Listening(session.dialled.port))
-    go = messages.decode(login.next_frame(), Go)
+    log = b"".join(iter(login.next_frame, b""))
+    messages.decode(login.next_frame(), Go)
     leave_the_login()
-    session.go(go.log.encode("latin-1"))
+    session.go(log)
     attend(session)

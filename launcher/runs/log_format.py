@@ -1,0 +1,81 @@
+"""Format 2 of a run's log: gzip files whose members each hold whole lines, and in their header the lines' times.
+
+So `zcat` shows the plain text. The header's extra field (RFC 1952, 2.3.1.1) has one subfield, "L\\x02", which holds the
+member's size, whether it is a notice, the time of its first line, and then pairs of an offset in its text and the
+milliseconds since that time. All numbers are little-endian.
+
+A log is `output.log.gz`, and past half of its bound also `output.2.log.gz` and so on. When the oldest of those are
+removed, `output.1.log.gz` holds what is kept of them.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..node.errands.run_files import LOG
+
+EXCERPTS = 1  # the number of that file
+MOST_TIMES = 4000  # in a member: the extra field has 64 KiB
+SIGNATURE = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff"  # gzip, with an extra field and nothing else
+_SUBFIELD = b"L\x02"
+_HEADER = struct.Struct("<10sH2sHI?d")
+_OWN_FIELDS = 13  # the bytes of its last three fields
+_TIME, _TRAILER = struct.Struct("<Ii"), struct.Struct("<II")
+
+
+class Block(NamedTuple):
+    """One member."""
+
+    text: bytes
+    times: Sequence[tuple[int, float]]  # the lines from each offset on came at that time
+    is_notice: bool = False  # it says that something is missing, which goes for each rank
+
+    def pieces(self) -> Iterator[tuple[float, bytes]]:
+        ends = [*(offset for offset, _ in self.times[1:]), len(self.text)]
+        return ((moment, self.text[offset:end]) for (offset, moment), end in zip(self.times, ends, strict=True))
+
+
+class Damaged(Exception):
+    """No member begins there."""
+
+
+def file_name(number: int) -> str:
+    return f"output.{number}.log.gz" if number else LOG
+
+
+def number_of(name: str) -> int:
+    return 0 if name == LOG else int(name.split(".")[1])
+
+
+def notice(text: str, moment: float) -> Block:
+    return Block(f"launch: {text}\n".encode(), [(0, moment)], is_notice=True)
+
+
+def encode(block: Block, level: int = 1) -> bytes:
+    began = block.times[0][1]
+    times = b"".join(_TIME.pack(offset, round(1000 * (moment - began))) for offset, moment in block.times)
+    packer = zlib.compressobj(level, wbits=-15)
+    body = packer.compress(block.text) + packer.flush()
+    size, length = _HEADER.size + len(times) + len(body) + _TRAILER.size, _OWN_FIELDS + len(times)
+    header = _HEADER.pack(SIGNATURE, length + 4, _SUBFIELD, length, size, block.is_notice, began)
+    return b"".join((header, times, body, _TRAILER.pack(zlib.crc32(block.text), len(block.text))))
+
+
+def decode(data: bytes | bytearray, start: int) -> tuple[Block, int] | None:
+    """Return the member that begins there and its end, or None while some of it is missing."""
+    if len(data) < start + _HEADER.size:
+        return None
+    signature, _, subfield, length, size, is_notice, began = _HEADER.unpack_from(data, start)
+    if (signature, subfield) != (SIGNATURE, _SUBFIELD):
+        raise Damaged
+    if len(data) < start + size:
+        return None
+    try:
+        times = _TIME.iter_unpack(data[start + _HEADER.size : start + _HEADER.size + length - _OWN_FIELDS])
+        text = zlib.decompress(data[start : start + size], wbits=31)
+    except (zlib.error, struct.error):
+        raise Damaged from None
+    return Block(text, [(offset, began + later / 1000) for offset, later in times], is_notice), start + size
