@@ -274,5 +274,15 @@ def test_a_large_log_takes_bounded_memory(here, unit):
     assert json.loads(job.out)["kind"] == "sigbus"
 
 
+@pytest.mark.slow
+def test_a_log_with_a_new_rank_on_each_line_takes_bounded_memory_and_still_shows_the_odd_one(here):
+    lines = [f"[rank{rank}]: RuntimeError: Connection closed by peer [10.0.0.1]:{rank}\n" for rank in range(120_000)]
+    lines[100_000] = "[rank100000]: KeyError: 'label'\n"
+    (here / "log").write_text("".join(lines))
+    verdict = json.loads(here.spawn("bash", "-c", "ulimit -d 200000; launch explain --json log").ends().out)
+    assert verdict["ranks"] == [100_000]
+    assert "the log names over 16,384 ranks" in verdict["evidence"][-1]
+
+
 def test_no_rule_has_an_unbounded_gap():
     assert [each for rule in rules.RULES for each in rule.patterns if re.search(r"(?<!\\)[*+]|,\}", each)] == []

@@ -10,6 +10,7 @@ from ...results import Verdict
 from ..judge import judge
 from .lines import Source
 from .records import to_run
+from .runs import MOST_RANKS
 from .scanner import Scanner
 from .selection import select
 
@@ -39,6 +40,9 @@ def explain(logs: Iterable[Log]) -> Explanation:
         verdict = judge(to_run(parts, selection))
         if selection.earlier_runs:
             failures, line = failures + 1, 0
+        if verdict and any(part.is_crowded for part in parts):
+            crowd = f"the log names over {MOST_RANKS:,} ranks, so further ones may have failed in the same way"
+            verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, crowd])
     earlier = ""
     if failures:
         which = "an earlier run" if failures == 1 else f"{failures} earlier runs"

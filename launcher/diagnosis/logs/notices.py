@@ -103,6 +103,9 @@ class Exit(NamedTuple):
     said_last: str = ""  # the job's last line before it
 
 
+_MOST_TABLES = 1 << 14  # that are being written at once
+
+
 class NoticeReader:
     def __init__(self) -> None:
         self._about: dict[tuple[Source, str], Source] = {}  # by where the table is written, and by whom
@@ -113,6 +116,8 @@ class NoticeReader:
         return self._about.get((source, by.name), source)
 
     def exits(self, text: str, source: Source) -> Iterator[Exit]:
+        if len(self._about) + len(self._in_root_cause) > _MOST_TABLES:
+            self._about, self._in_root_cause = {}, set()
         if "Root Cause (first" in text:
             self._in_root_cause.add(source)
         elif about := _ABOUT.search(text):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from ...results import Verdict
@@ -12,7 +13,9 @@ from . import notices
 from .lines import Source
 from .notices import Exit
 
-_KEPT_OF_ONE, _KEPT_OF_MANY, _MOST_EXITS = 16, 2000, 1 << 20  # errors of a rank; of a stream that ranks share
+_KEPT_OF_ONE, _KEPT_OF_MANY = 16, 2000  # errors of a rank; of a stream that ranks share
+MOST_RANKS = 1 << 14  # of further ones, only errors and exits of a new shape are kept
+_MOST_SHAPES = 2000
 _NEXT_TO_NOTHING, _A_FEW_LINES, _MANY_STEPS = 4, 40, 500
 
 
@@ -42,8 +45,23 @@ class Part:
         self.verdict: Verdict | None = None  # launch's own
         self.succeeded = False
         self.is_over = False  # a launcher has said so, after its processes were gone
+        self.is_crowded = False  # it has more ranks than are kept
+        self._shapes: set[object] = set()
+
+    def add_exit(self, record: Exit) -> None:
+        if len(self.exits) < 2 * MOST_RANKS or self._is_new((record.by, record.returncode, record.first)):
+            self.exits.append(record)
+
+    def _is_new(self, shape: object) -> bool:
+        self.is_crowded = True
+        is_new = shape not in self._shapes and len(self._shapes) < _MOST_SHAPES
+        self._shapes.update([shape] if is_new else [])
+        return is_new
 
     def add(self, found: Found) -> None:
+        is_one_too_many = found.source not in self.errors and len(self.errors) >= MOST_RANKS
+        if is_one_too_many and not self._is_new(re.sub(r"\d+", "0", str(found.error.chain[-1])[:200])):
+            return
         kept = self.errors.setdefault(found.source, [])
         kept.append(found)
         most = _KEPT_OF_MANY if found.source.rank is None else _KEPT_OF_ONE
@@ -65,7 +83,9 @@ class Part:
     def absorb(self, later: Part) -> None:
         for found in (found for kept in later.errors.values() for found in kept):
             self.add(found)
-        self.exits += later.exits
+        for record in later.exits:
+            self.add_exit(record)
+        self.is_crowded |= later.is_crowded
         self.endings += later.endings
         self.ranks |= later.ranks
         self.ended, self.world = later.ended, max(self.world, later.world)
@@ -127,8 +147,7 @@ class Runs:
     def add_exit(self, record: Exit) -> None:
         if record.by.first_only and record.by.waits and self.current.is_over:
             self.begin()
-        if len(self.current.exits) < _MOST_EXITS:
-            self.current.exits.append(record)
+        self.current.add_exit(record)
         if record.returncode:
             self.current.is_over |= record.by.waits
             self._note_notice()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 
 from ..errors import Error, Gravity
@@ -12,7 +12,7 @@ from ..output import STEPS_TO_SURVIVE, ErrorReader, Work
 from . import notices
 from .lines import Line, Source, Splitter
 from .own_verdict import OwnVerdictReader
-from .runs import Found, Part, Runs
+from .runs import MOST_RANKS, Found, Part, Runs
 from .sieve import Sieve, without_chatter
 
 _NOTICE = re.compile("|".join(map(re.escape, notices.SIGNS)))
@@ -20,7 +20,7 @@ _WRAPPED_BY_OPEN_MPI = re.compile(r"process rank \d[^.]{0,300}?(signal \d|improp
 _CHUNK = 32 << 10
 # In lines: how far to read back from a sign, on after one, and on after an error that may have been the end.
 _BEFORE, _AFTER, _AFTER_THE_WORST = 20, 100, 200_000
-_OPENING_LINES, _MOST_STREAMS = 12, 1 << 19
+_OPENING_LINES = 12
 
 
 class Scanner:
@@ -31,7 +31,7 @@ class Scanner:
         self._sieve = Sieve()
         self._notices = notices.NoticeReader()
         self._own = OwnVerdictReader(self.runs)
-        self._readers: dict[Source, ErrorReader] = {}
+        self._readers: OrderedDict[Source, ErrorReader] = OrderedDict()
         self._recorded: dict[Source, Source] = {}  # whose traceback each torchrun is quoting in its table
         self._opening: set[str] = set()
         self._passed: deque[str] = deque(maxlen=_BEFORE)
@@ -109,7 +109,7 @@ class Scanner:
             self._splitter.is_ours = True
             self._note_trouble(is_a_failure=self.runs.current.verdict is not None)
             return
-        if source.rank is not None:
+        if source.rank is not None and len(self.runs.current.ranks) < 8 * MOST_RANKS:
             self.runs.current.ranks.add(source.rank)
         is_notice = bool(_NOTICE.search(text.lower())) and self._take_notices(text, source)
         source, text, hooked = self._as_recorded(line)
@@ -121,14 +121,14 @@ class Scanner:
 
     def _reader(self, source: Source) -> ErrorReader:
         if source not in self._readers:
-            if len(self._readers) >= _MOST_STREAMS:
-                self._readers.pop(next(iter(self._readers))).close()
+            if len(self._readers) >= MOST_RANKS:
+                self._readers.popitem(last=False)[1].close()
             self._readers[source] = ErrorReader(functools.partial(self._found, source))
         return self._readers[source]
 
     def _as_recorded(self, line: Line) -> Line:
         """With @record, torchrun's table holds each rank's traceback, indented."""
-        if re.match(r"\s*traceback : Traceback", line.text):
+        if re.match(r"\s*traceback : Traceback", line.text) and len(self._recorded) < MOST_RANKS:
             self._recorded[line.source] = self._notices.subject(line.source)._replace(process="table")
             return Line(self._recorded[line.source], line.text.partition(": ")[2], True)
         if line.source in self._recorded and line.text[:2] in ("  ", ""):
