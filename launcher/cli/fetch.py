@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from concurrent import futures
+from typing import TypeVar
 
+from ..config import parsers
+from ..config.job import parse_option
 from ..errors import LaunchError
 from ..node.wire.errands import Packed
+from ..runs import fetched
 from ..text.ranges import fold
-from ..text.words import plural, show_size
+from ..text.words import first_few, plural, show_size
 from ..views import catalogue
-from ..views.fetching import Fetch
+from ..views.fetching import Fetch, Stamps
 from ..views.log import keep_a_copy
 from .jobs import say
+
+T = TypeVar("T")
 
 
 def fetch(words: list[str], target: str | None) -> int:
@@ -24,11 +31,20 @@ def fetch(words: list[str], target: str | None) -> int:
     if not record or record.queued:
         why = "has not started" if record else "was started by a release that did not record its hosts"
         raise LaunchError(f"run {run.title} {why}, so there is nothing to fetch from.")
-    target = os.path.expanduser(target or f"fetched-{run.run_id}")
-    fetches = [Fetch(record, host, path, target) for host in record.hosts]
-    outcomes = _side_by_side(fetches)
+    target = parse_option("to", parsers.path, target or f"fetched-{run.run_id}")
+    brought = fetched.read(run.run_id)
+    fetches = [Fetch(record, host, path, target, brought) for host in record.hosts]
+    try:
+        outcomes = _fetch_from_all(fetches)
+    finally:
+        for each in fetches:
+            each.close()
+        if any(each.files for each in fetches):
+            fetched.write(run.run_id, brought)
     lacking, failed = [], False
     for place, (each, outcome) in enumerate(zip(fetches, outcomes, strict=True)):
+        if each.set_aside:
+            say(f"what was in the way is kept as {first_few(each.set_aside, 3)}")
         if isinstance(outcome, LaunchError):
             say(str(outcome))
             failed = failed or place < record.size  # a spare that is gone may never have run
@@ -39,6 +55,11 @@ def fetch(words: list[str], target: str | None) -> int:
             say(f"{each.host.label}: {plural(each.files, 'file')}, {show_size(each.bytes)}{unchanged}")
             for problem in outcome.unreadable:
                 say(f"{each.host.label}: cannot read {problem}")
+                failed = True
+            if names := first_few([name or path for name in outcome.growing], 3):
+                say(f"{each.host.label}: fetched as far as the job has got with them: {names}")
+            if names := first_few([name or path for name in outcome.unsettled], 3):
+                say(f"{each.host.label}: not fetched, since the job was still writing: {names}. Try again after that.")
                 failed = True
     if not any(isinstance(outcome, Packed) and outcome.found for outcome in outcomes):
         if lacking:
@@ -54,10 +75,27 @@ def fetch(words: list[str], target: str | None) -> int:
     return int(failed)
 
 
-def _side_by_side(fetches: list[Fetch]) -> list[Packed | LaunchError]:
-    def attempt(each: Fetch) -> Packed | LaunchError:
+def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
+    written: Stamps = {}
+    errors: dict[Fetch, LaunchError] = {}
+    for each, found in zip(fetches, _side_by_side(fetches, Fetch.find_writers), strict=True):
+        if isinstance(found, LaunchError):
+            errors[each] = found
+        else:
+            written |= found
+
+    def bring(each: Fetch) -> Packed:
+        if each in errors:
+            raise errors[each]
+        return each.run(written)
+
+    return _side_by_side(fetches, bring)
+
+
+def _side_by_side(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | LaunchError]:
+    def attempt(each: Fetch) -> T | LaunchError:
         try:
-            return each.run()
+            return work(each)
         except LaunchError as error:
             return error
 
@@ -69,9 +107,11 @@ def _side_by_side(fetches: list[Fetch]) -> list[Packed | LaunchError]:
             if live:
                 print(f"\rfetching: {show_size(sum(each.bytes for each in fetches))}\x1b[K", end="", file=sys.stderr)
         return [each.result() for each in running]
-    finally:
+    except BaseException:
         for each in fetches:
             each.cancelled = True
+        raise
+    finally:
         pool.shutdown(cancel_futures=True)
         if live:
             print("\r\x1b[K", end="", file=sys.stderr)

@@ -9,10 +9,10 @@ import sys
 
 from ..system.private_dir import NodeError, node_dir, store
 from ..wire import messages
-from ..wire.errands import Pack, Refusal, Request, StartLead
+from ..wire.errands import FindWriters, Pack, Refusal, Request, StartLead
 from ..wire.frames import MARKER, Decoder
 from .answers import answer
-from .packing import pack
+from .packing import Packing, being_written_below
 
 _PATIENCE = 60  # sshd does not notice a caller whose network has gone
 _LEAD = "import sys; sys.path.insert(0, sys.argv[1]); from launcher.runtime.detach.lead import main; main()"
@@ -34,8 +34,10 @@ def main() -> None:
 
 def _serve(request: Request) -> None:
     if isinstance(request, Pack):
-        for piece in pack(request):
+        for piece in Packing(request).frames():
             _send(piece)
+    elif isinstance(request, FindWriters):
+        _send(messages.encode(being_written_below(request.path)))
     elif isinstance(request, StartLead):
         _become_the_lead(request)
     else:

@@ -1,52 +1,118 @@
-"""`launch fetch`, on a host: everything below a path, as frames."""
+"""`launch fetch`, on a host: everything below a path, as frames. A file is sent whole, or not at all.
+
+It counts as whole if no process here has it open for writing, and it did not change while it was read. A writer on
+another host cannot be seen, so one that has just changed also has to stay as it is for a moment.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
+import time
 from typing import Iterator
 
-from ..wire.errands import Entry, Pack, Packed
+from ..system import writes
+from ..wire.errands import Entry, Pack, Packed, Writers
 from ..wire.frames import PAYLOAD, header
 from ..wire.messages import encode
 
 _PIECE = 1 << 18
+_SETTLED_AFTER, _PATIENCE, _FRESH_LOOK = 2.0, 15.0, 0.05
+_MOST_NAMED = 100
 
 
-def pack(request: Pack) -> Iterator[bytes]:
+def stamp_of(found: os.stat_result) -> list[int]:
+    return [found.st_size, found.st_mtime_ns]
+
+
+def being_written_below(path: str) -> Writers:
+    top, found = os.path.realpath(path), {}
+    for each in _being_written():
+        if (each + "/").startswith(top.rstrip("/") + "/") and os.path.isfile(each):
+            found[os.path.relpath(each, top) if each != top else ""] = stamp_of(os.stat(each))
+    return Writers(found)
+
+
+def _being_written() -> set[str]:
+    return {file.path for file in writes.open_files(int(name) for name in os.listdir("/proc") if name.isdigit())}
+
+
+class Packing:
     """The path itself may be a link, as to a larger disk. Links below it are sent as links."""
-    top = os.path.realpath(request.path)
-    waiting = [""] if os.path.lexists(top) else []
-    summary = Packed(found=bool(waiting), unchanged=0, unreadable=[])
-    while waiting:
-        name = waiting.pop()
-        path = os.path.join(top, name) if name else top
-        try:
-            found = os.lstat(path)
-            if stat.S_ISDIR(found.st_mode):
-                yield encode(Entry(name, "folder", found.st_mode, found.st_mtime_ns))
-                waiting += (os.path.join(name, each) for each in os.listdir(path))
-            elif stat.S_ISLNK(found.st_mode):
-                yield encode(Entry(name, "link", found.st_mode, found.st_mtime_ns, os.readlink(path)))
-            elif request.have.get(name) == [found.st_size, found.st_mtime_ns]:
-                summary.unchanged += 1
-            elif stat.S_ISREG(found.st_mode):
-                yield from _file(name, path)
-        except FileNotFoundError:
-            continue  # the job has just removed it
-        except OSError as error:
-            summary.unreadable.append(f"{path}: {error.strerror}")
-    summary.unreadable = summary.unreadable[:100]
-    yield encode(summary)
 
+    def __init__(self, request: Pack) -> None:
+        self._request, self._top = request, os.path.realpath(request.path)
+        self._summary = Packed(os.path.lexists(self._top), unchanged=0, unreadable=[], unsettled=[], growing=[])
+        self._open: set[str] = set()
+        self._looked_at = float("-inf")
+        self._written_here: set[str] = set()  # files whose writer has been seen, so that its end can be
+        self._first_seen: dict[str, tuple[list[int], float]] = {}
 
-def _file(name: str, path: str) -> Iterator[bytes]:
-    """A file that still grows is sent as far as it had got. An empty frame says that it is complete."""
-    with open(path, "rb") as file:
-        found = os.fstat(file.fileno())
-        yield encode(Entry(name, "file", found.st_mode, found.st_mtime_ns))
-        left = found.st_size
-        while piece := file.read(min(left, _PIECE)):
-            left -= len(piece)
-            yield header(PAYLOAD, 0, len(piece)) + piece
-    yield header(PAYLOAD, 0, 0)
+    def frames(self) -> Iterator[bytes]:
+        summary = self._summary
+        yield from self._walk([""] if summary.found else [])
+        deadline = time.monotonic() + _PATIENCE
+        while summary.unsettled and time.monotonic() < deadline:
+            time.sleep(_FRESH_LOOK)
+            again, summary.unsettled = summary.unsettled, []
+            yield from self._walk(again)
+        for names in (summary.unreadable, summary.unsettled, summary.growing):
+            del names[_MOST_NAMED:]
+        yield encode(summary)
+
+    def _walk(self, waiting: list[str]) -> Iterator[bytes]:
+        while waiting:
+            name = waiting.pop()
+            path = os.path.join(self._top, name) if name else self._top
+            try:
+                found = os.lstat(path)
+                if stat.S_ISDIR(found.st_mode):
+                    yield encode(Entry(name, "folder", found.st_mode, found.st_mtime_ns))
+                    waiting += (os.path.join(name, each) for each in os.listdir(path))
+                elif stat.S_ISLNK(found.st_mode):
+                    yield encode(Entry(name, "link", found.st_mode, found.st_mtime_ns, os.readlink(path)))
+                elif self._request.have.get(name) == stamp_of(found):
+                    self._summary.unchanged += 1
+                elif stat.S_ISREG(found.st_mode):
+                    yield from self._file(name, path)
+            except FileNotFoundError:
+                continue  # the job has just removed it
+            except OSError as error:
+                self._summary.unreadable.append(f"{path}: {error.strerror}")
+
+    def _file(self, name: str, path: str) -> Iterator[bytes]:
+        """An empty frame says that it is complete. A log that still grows is sent as far as it had got."""
+        with open(path, "rb") as file:
+            found = os.fstat(file.fileno())
+            is_a_log = writes.is_named_as_a_log(path)
+            is_open = self._is_open(path, found) or self._request.written_elsewhere.get(name) == stamp_of(found)
+            if not (is_a_log and is_open) and (is_open or not self._has_settled(path, found, is_a_log)):
+                self._summary.unsettled.append(name)
+                return
+            yield encode(Entry(name, "file", found.st_mode, found.st_mtime_ns))
+            left = found.st_size
+            while piece := file.read(min(left, _PIECE)):
+                left -= len(piece)
+                yield header(PAYLOAD, 0, len(piece)) + piece
+            after = os.fstat(file.fileno())
+        has_changed = stamp_of(after) != stamp_of(found)
+        if left or (has_changed and not (is_a_log and after.st_size > found.st_size)):
+            self._summary.unsettled.append(name)
+            return
+        if is_open or has_changed:
+            self._summary.growing.append(name)
+        yield header(PAYLOAD, 0, 0)
+
+    def _is_open(self, path: str, found: os.stat_result) -> bool:
+        """Looking takes a while, and an earlier look still holds for a file that has not changed since."""
+        if found.st_ctime > self._looked_at - _FRESH_LOOK or path in self._open:
+            self._looked_at, self._open = time.time(), _being_written()
+            self._written_here |= self._open
+        return path in self._open
+
+    def _has_settled(self, path: str, found: os.stat_result, is_a_log: bool) -> bool:
+        if is_a_log or path in self._written_here or time.time() - found.st_mtime > _SETTLED_AFTER:
+            return True
+        if self._first_seen.get(path, ([], 0))[0] != stamp_of(found):  # its time may be another machine's
+            self._first_seen[path] = stamp_of(found), time.monotonic()
+        return time.monotonic() - self._first_seen[path][1] > _SETTLED_AFTER

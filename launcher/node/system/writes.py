@@ -13,6 +13,10 @@ _OF_SOME_SIZE = 64 << 10
 _LOG = r"tfevents|\.(log|out|err|txt|csv|jsonl|wandb)$"
 
 
+def is_named_as_a_log(path: str) -> bool:
+    return bool(re.search(_LOG, os.path.basename(path)))
+
+
 class OpenFile(NamedTuple):
     """A file that is open for writing."""
 
@@ -22,7 +26,7 @@ class OpenFile(NamedTuple):
 
     @property
     def may_be_a_checkpoint(self) -> bool:
-        return self.position >= _OF_SOME_SIZE and not self.appends and not re.search(_LOG, self.path)
+        return self.position >= _OF_SOME_SIZE and not self.appends and not is_named_as_a_log(self.path)
 
 
 class Counters(NamedTuple):
@@ -61,7 +65,7 @@ def open_files(pids: Iterable[int]) -> list[OpenFile]:
 
 
 def size_of_logs(files: list[OpenFile]) -> int:
-    return sum(file.position for file in files if re.search(_LOG, file.path))
+    return sum(file.position for file in files if is_named_as_a_log(file.path))
 
 
 def waits_for_storage(pid: int) -> bool:

@@ -46,11 +46,20 @@ class LogPiece(Record):
     data: str  # as Base64
 
 
+class FindWriters(Record):
+    path: str
+
+
+class Writers(Record):
+    files: Dict[str, List[int]]  # the size and time of those below the path that are open for writing
+
+
 class Pack(Record):
     """Send a file or a folder: an `Entry` for each thing in it, each file's bytes behind that, and then `Packed`."""
 
     path: str
     have: Dict[str, List[int]]  # the size and time of what need not come again, by its path below `path`
+    written_elsewhere: Dict[str, List[int]]  # what other hosts have said in `Writers`
 
 
 class Entry(Record):
@@ -65,6 +74,8 @@ class Packed(Record):
     found: bool
     unchanged: int
     unreadable: List[str]
+    unsettled: List[str]  # files that were not sent, since they were being written
+    growing: List[str]  # logs that were sent as far as they had got
 
 
 class StartLead(Record):
@@ -81,4 +92,4 @@ class Refusal(Record):
 
 Question = Union[AskJob, Look, ListLog, ReadLog]
 Answer = Union[JobSaid, Seen, LogFiles, LogPiece]
-Request = Union[Question, Pack, StartLead]
+Request = Union[Question, FindWriters, Pack, StartLead]
