@@ -75,7 +75,7 @@ def _command(job: Job) -> str:
 def _what_syncs(job: Job) -> str:
     from ..sync.snapshot import Snapshot
 
-    files = [item for item in Snapshot(working_folder(), job.cwd).items if item.kind != "folder"]
+    files = [item for item in Snapshot(working_folder(), job.cwd, job.env_file).items if item.kind != "folder"]
     counts = Counter("".join(item.path.partition("/")[:2]) for item in files)
     names = [f"{name} ({count})" if name.endswith("/") else name for name, count in counts.items()]
     total = f"{plural(len(files), 'file')}, {show_size(sum(item.size for item in files))}"

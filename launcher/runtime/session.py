@@ -100,7 +100,7 @@ class Session:
             return None
         from ..sync.snapshot import Snapshot
 
-        snapshot = Snapshot(working_folder(), self.job.cwd)
+        snapshot = Snapshot(working_folder(), self.job.cwd, self.job.env_file)
         self._warnings += snapshot.warnings()
         return snapshot
 

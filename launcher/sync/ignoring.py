@@ -18,6 +18,10 @@ from ..text.files import read_lines
 OWN_FILE = ".launchignore"
 _BY_DEFAULT = ("__pycache__", ".ssh")
 _FETCHED = "fetched-"
+_CREDENTIALS = re.compile(
+    r"\.env(rc|\.(?!example$|sample$|template$).+)?|.+\.env|[._]netrc|\.(aws|azure|kube|docker|gnupg|git-credentials)"
+    r"|\.(pypirc|npmrc|pgpass|s3cfg|boto|huggingface|kaggle|secrets?)|(kaggle|credentials|secrets)\.(json|ya?ml|toml)"
+)
 _NOT_LITERAL = re.compile(r"\\.|\[.*\]|[*?/!\s]")
 _ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")
 
@@ -46,15 +50,15 @@ def _spec_of(lines: tuple[str, ...], for_folders: bool) -> pathspec.GitIgnoreSpe
 
 
 class Ignoring:
-    """Paths count from `root`. Ask about a folder before what it holds."""
+    """Paths count from `root`. Ask about a folder before what it holds. `env_files` are the job's."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, env_files: Iterable[str] = ()) -> None:
+        self.credentials: dict[str, None] = {}  # what is left out only because it usually holds some
+        self._env_files = {os.path.relpath(os.path.realpath(path), os.path.realpath(root)) for path in env_files}
         self._root = os.path.realpath(root).rstrip("/") + "/"
         self._own = _Rules(self._root, self._root + OWN_FILE)
         self._rules = {"": [_Rules(self._root, self._root + ".gitignore"), *self._outer_rules()]}
-        listed = (
-            git.git(root, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") if git.top_of(root) else b""
-        )
+        listed = git.git(root, "ls-files", "-z", "--cached") if git.top_of(root) else b""
         self._tracked = set(os.fsdecode(listed).split("\0"))
         asked_for = (line[1:].strip().strip("/") for line in self._own.lines if line.startswith("!"))
         self._on_the_way = {folder for path in (*self._tracked, *asked_for) for folder in folders_above(path)}
@@ -78,11 +82,19 @@ class Ignoring:
             return own
         if name in _BY_DEFAULT or (holds is not None and (is_an_environment(holds) or path.startswith(_FETCHED))):
             return True
-        if folder in self._taken_back:
-            self._taken_back.add(path)
+        is_ignored = folder not in self._taken_back and (
+            folder in self._passed_through or _ignore(self._rules_in(folder), full)
+        )
+        if path in self._tracked:
             return False
-        if path in self._tracked or not (folder in self._passed_through or _ignore(self._rules_in(folder), full)):
-            return False
+        if not is_ignored:
+            if folder in self._taken_back:
+                self._taken_back.add(path)
+            if not (_CREDENTIALS.fullmatch(name) or path in self._env_files):
+                return False
+            self._taken_back.discard(path)
+            if path not in self._on_the_way:
+                self.credentials[path] = None
         if path in self._on_the_way:
             self._passed_through.add(path)
         return path not in self._on_the_way

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from ..errors import LaunchError
@@ -16,7 +16,7 @@ from ..node.system.paths import is_home_or_root
 from ..node.wire import manifest
 from ..node.wire.frames import MAX_FRAME
 from ..node.wire.manifest import Item
-from ..text.words import show_size
+from ..text.words import first_few, show_size
 from .ignoring import OWN_FILE, Ignoring
 
 MOST_BYTES, MOST_FILES = 512 << 20, 100_000
@@ -27,16 +27,17 @@ _FIX = f"List data and outputs in {OWN_FILE} or .gitignore."
 class Snapshot:
     """Raises LaunchError."""
 
-    def __init__(self, root: str, target: str) -> None:
+    def __init__(self, root: str, target: str, env_files: Iterable[str] = ()) -> None:
         self.root = root
         if is_home_or_root(root):
             raise LaunchError(f"--sync copies the current folder, and that is all of {root}. Go to the project's.")
         self.items: list[Item] = []
         self.contents: list[bytes] = []
         self._keys: list[str] = []
+        self._left_out: list[str] = []
         self._links_out: list[str] = []
         try:
-            self._ignoring = Ignoring(root)
+            self._ignoring = Ignoring(root, env_files)
             found = dict(islice(self._walk(), MOST_FILES + 1))
             _check_size(found)
             _check_target(found, os.path.relpath(os.path.realpath(target), os.path.realpath(root)))
@@ -45,13 +46,17 @@ class Snapshot:
         except OSError as error:
             fix = f"Make it readable, or list it in {OWN_FILE}."
             raise LaunchError(f"--sync cannot read {error.filename}: {error.strerror}. {fix}") from None
-        self.packed_items = manifest.pack_items(self.items)
-        if len(self.packed_items) > MAX_FRAME - 100:
+        self.project = manifest.Project(os.path.realpath(root), self.items, [*self._left_out, *self._keys])
+        self.packed_project = manifest.pack_project(self.project)
+        if len(self.packed_project) > MAX_FRAME - 100:
             raise LaunchError(f"--sync: the names of {len(self.items):,} files are too much to send. {_FIX}")
 
     def warnings(self) -> Iterator[Notice]:
         if keys := ", ".join(self._keys[:5]):
             yield Notice(f"--sync leaves out private keys: {keys}. To send one, put !NAME in {OWN_FILE}.", True)
+        if names := first_few(list(self._ignoring.credentials), 5):
+            fix = f"Pass variables with --env-file, or put !NAME in {OWN_FILE} to send one."
+            yield Notice(f"--sync leaves out what usually holds secrets: {names}. {fix}", True)
         if links := ", ".join(self._links_out[:5]):
             yield Notice(f"--sync sends these links, but not what they point to outside this folder: {links}", True)
 
@@ -62,14 +67,16 @@ class Snapshot:
             for path in (os.path.join(folder, name) for name in sorted(names)):
                 try:
                     status = os.lstat(os.path.join(self.root, path))
-                    if not stat.S_ISDIR(status.st_mode):
-                        if not self._ignoring.skips(path):
-                            yield path, status
-                    elif not self._ignoring.skips(path, ()):  # an ignored folder is not even listed
+                    is_a_folder = stat.S_ISDIR(status.st_mode)
+                    skipped = self._ignoring.skips(path, () if is_a_folder else None)
+                    if is_a_folder and not skipped:  # an ignored folder is not even listed
                         inside = os.listdir(os.path.join(self.root, path))
-                        if not self._ignoring.skips(path, inside):
-                            yield path, status
+                        if not (skipped := self._ignoring.skips(path, inside)):
                             waiting.append((path, inside))
+                    if skipped:
+                        self._left_out += [path] if len(self._left_out) < MOST_FILES else []
+                    else:
+                        yield path, status
                 except FileNotFoundError:  # an editor's swap file
                     continue
 

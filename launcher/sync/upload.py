@@ -78,7 +78,7 @@ class Upload(CodeKeeper):
         def offer(nonce: str) -> None:
             self._disk_calls -= 1
             self._nonces[host] = path
-            channel.send_frame(SYNC, 0, manifest.pack(nonce, self._snapshot.packed_items))
+            channel.send_frame(SYNC, 0, manifest.pack(nonce, self._snapshot.packed_project))
             if host not in self._transfers:
                 self._take_back_nonce(host)
 
@@ -144,7 +144,7 @@ class Upload(CodeKeeper):
 
     def _note(self, host: str, synced: from_agent.Synced) -> None:
         sent = [f"{plural(synced.files, 'file')} sent ({show_size(synced.size)})"] if synced.files else []
-        removed = [f"{plural(synced.removed, 'file')} removed"] if synced.removed else []
+        removed = [f"{plural(synced.removed, 'file')} removed to {manifest.STATE}/replaced-*"] if synced.removed else []
         what = "this same folder, so left alone" if synced.shared else ", ".join(sent + removed) or "up to date"
         self._done.setdefault(what, []).append(host)
         if synced.set_aside_count:

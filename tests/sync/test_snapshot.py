@@ -109,3 +109,14 @@ def test_the_home_folder_and_a_copy_into_itself_are_refused(project):
         taken(project.parent)
     with pytest.raises(LaunchError, match="into its own src/"):
         Snapshot(str(project), str(project / "src"))
+
+
+def test_credentials_are_left_out_and_named_unless_tracked_or_asked_for(project):
+    secret = [".env", ".env.local", ".netrc", ".aws/credentials", "deep/.env", "tokens.txt"]
+    fill(project, ["a.py", ".env.example", "tracked/.env", *secret])
+    subprocess.run("git init -q; git add -f tracked/.env", shell=True, cwd=project, check=True)
+    snapshot = Snapshot(str(project), "/elsewhere", env_files=[str(project / "tokens.txt")])
+    assert {item.path for item in snapshot.items if item.kind == "file"} == {"a.py", ".env.example", "tracked/.env"}
+    assert "secrets: .aws, .env, .env.local, .netrc, tokens.txt and 1 more" in next(snapshot.warnings()).text
+    fill(project, {".launchignore": "!/.env\n!.aws/credentials"})
+    assert taken(project) & set(secret) == {".env", ".aws/credentials", "tokens.txt"}

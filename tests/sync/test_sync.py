@@ -88,15 +88,15 @@ def test_an_edit_on_the_host_stops_it_until_it_is_forced(here):
     assert ("ours" in job.out, str(kept.parent) in job.err, kept.read_text()) == (True, True, "print('edited')")
 
 
-def mirror(place, force=False, meanwhile=lambda: None):
-    snapshot = Snapshot(str(place / "project"), "/elsewhere")
+def mirror(place, force=False, meanwhile=lambda: None, project="project"):
+    snapshot = Snapshot(str(place / project), "/elsewhere")
     contents = {item.path: content for item, content in zip(snapshot.items, snapshot.contents, strict=True)}
 
     def fetch(files):
         meanwhile()
         return (contents[item.path] for item in files)
 
-    return Mirror(str(place / "there"), snapshot.items, force).run(fetch)
+    return Mirror(str(place / "there"), snapshot.project, force).run(fetch)
 
 
 def put(path, kind, outside):
@@ -165,6 +165,31 @@ def test_a_trial_run_on_the_laptop_does_not_replace_the_hosts_checkpoint(here, s
     here.write("project/last.pt", "step 2")
     with pytest.raises(NodeError, match="may be an output"):
         mirror(here)
+
+
+def set_aside(place):
+    return {path.name: path.read_text() for path in place.path.glob("there/.launch/sync/replaced-*/**/*.*")}
+
+
+def test_what_is_ignored_after_it_was_synced_stays_and_what_was_deleted_is_set_aside(here):
+    for name in ("data/shard.bin", "old.py", "train.py"):
+        here.write(f"project/{name}", name)
+    mirror(here)
+    here.write("project/.launchignore", "data/")
+    here.write("project/train.py", "edited")
+    (here / "project/old.py").unlink()
+    mirror(here)
+    assert (here / "there/data/shard.bin").exists()
+    assert set_aside(here) == {"old.py": "old.py"}
+
+
+def test_another_project_in_the_same_folder_destroys_nothing_of_the_first(here):
+    for name in ("model.py", "train.py"):
+        here.write(f"project/{name}", "first")
+    here.write("other/train.py", "second")
+    mirror(here)
+    assert mirror(here, project="other").set_aside == ["train.py"]
+    assert set_aside(here) == {"model.py": "first", "train.py": "first"}
 
 
 def test_a_script_given_by_its_full_path_runs_as_its_copy(here):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import Collection
 
+from ..system.paths import folders_above
 from ..wire.manifest import Item, digest_of
 from .ledger import Line
 
@@ -12,7 +14,7 @@ _LARGEST = 512 << 20  # no sync sends more, so a larger file need not be read
 
 
 class Changes:
-    def __init__(self, root: str, items: list[Item], ledger: dict[str, Line]) -> None:
+    def __init__(self, root: str, items: list[Item], ledger: dict[str, Line], left_out: Collection[str] = ()) -> None:
         self._root, self._ledger = root, ledger
         self._real_folders = {"": True}
         self.write: list[Item] = []
@@ -25,7 +27,9 @@ class Changes:
         kinds = {item.path: item.kind for item in items}
         for path, line in ledger.items():
             is_unwanted = line.ours and kinds.get(path, "folder") == "folder"
-            if is_unwanted and self._version(path, self._lstat(path)) in line.versions:
+            if path not in kinds and any(each in left_out for each in (path, *folders_above(path))):
+                self.after[path] = line  # it was ignored since it is there now, as data may be
+            elif is_unwanted and self._version(path, self._lstat(path)) in line.versions:
                 self.remove.append(path)
         self._removed = set(self.remove)
         self._with_content = {os.path.dirname(path) for path in kinds}

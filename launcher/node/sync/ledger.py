@@ -19,17 +19,23 @@ class Line(NamedTuple):
     ours: bool  # a sync put it there, so a sync may remove it
 
 
-def read(root: str) -> dict[str, Line]:
+class Ledger(NamedTuple):
+    files: dict[str, Line]
+    project: str | None  # its folder on the machine that synced it last. Earlier releases did not note that
+
+
+def read(root: str) -> Ledger:
     """One that is damaged counts as empty, which only makes a sync more careful."""
     try:
         with open(os.path.join(root, STATE, _NAME), "rb") as file:
             stored = json.load(file)
         if stored["version"] > VERSION:
             raise NodeError(f"{root} was last synced by a newer launch", "Upgrade, or name another folder with --cwd.")
-        return {path: Line(*line) for path, line in stored["files"].items() if stays_inside(path)}
+        files = {path: Line(*line) for path, line in stored["files"].items() if stays_inside(path)}
+        return Ledger(files, stored.get("project"))
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return {}
+        return Ledger({}, None)
 
 
-def write(root: str, lines: dict[str, Line]) -> None:
-    write_whole(os.path.join(root, STATE, _NAME), json.dumps({"version": VERSION, "files": lines}).encode())
+def write(root: str, ledger: Ledger) -> None:
+    write_whole(os.path.join(root, STATE, _NAME), json.dumps({"version": VERSION, **ledger._asdict()}).encode())

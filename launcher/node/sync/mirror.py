@@ -15,26 +15,28 @@ from ..system import folder_use
 from ..system.paths import folders_above
 from ..system.private_dir import NodeError, write_whole
 from ..wire.from_agent import Synced
-from ..wire.manifest import STATE, Item
+from ..wire.manifest import STATE, Item, Project
 from . import ledger
 from .changes import Changes
-from .ledger import Line
+from .ledger import Ledger, Line
 
 _LAST_JOB = 2.0  # for the agent of a job that has just ended to let go of the folder
 Fetch = Callable[["list[Item]"], Iterator[bytes]]  # yields those files' contents
 
 
 class Mirror:
-    def __init__(self, root: str, items: list[Item], force: bool) -> None:
-        self._root, self._items, self._force = root, items, force
+    """It deletes nothing but an earlier version of one of this project's files. All else is set aside."""
+
+    def __init__(self, root: str, project: Project, force: bool) -> None:
+        self._root, self._project, self._items, self._force = root, project, project.items, force
         self._state = os.path.join(root, STATE)
         self._staging = os.path.join(self._state, "staging-" + os.urandom(6).hex())
         self._aside = os.path.join(self._state, time.strftime("replaced-%Y%m%d-%H%M%S-") + os.urandom(2).hex())
 
     def run(self, fetch: Fetch) -> Synced:
         with self._alone():
-            before = ledger.read(self._root)
-            changes = Changes(self._root, self._items, before)
+            before, last_project = ledger.read(self._root)
+            changes = Changes(self._root, self._items, before, set(self._project.left_out))
             self._check(changes)
             files = [item for item in changes.write if item.kind != "folder"]
             self._stage(files, fetch)
@@ -42,11 +44,12 @@ class Mirror:
                 self._look_again(changes, before)
                 self._check(changes)
             if files:
-                ledger.write(self._root, _either(before, changes.after))
-            self._apply(changes)
-            if changes.after != before or files:
-                ledger.write(self._root, changes.after)
-        aside = [*changes.older, *changes.conflicts]
+                ledger.write(self._root, Ledger(_either(before, changes.after), last_project))
+            may_be_anothers = changes.replaced if last_project != self._project.folder else []
+            self._apply(changes, [path for path in may_be_anothers if path not in changes.conflicts])
+            if (after := Ledger(changes.after, self._project.folder)) != (before, last_project) or files:
+                ledger.write(self._root, after)
+        aside = [*changes.older, *changes.conflicts, *(may_be_anothers if last_project else ())]
         size = sum(item.size for item in files)
         return Synced(len(files), size, len(changes.remove), aside[:3], len(aside), self._aside if aside else "")
 
@@ -109,10 +112,13 @@ class Mirror:
                 os.fchmod(file.fileno(), item.mode)
                 os.utime(file.fileno(), ns=(item.modified, item.modified))
 
-    def _apply(self, changes: Changes) -> None:
-        for path in (*changes.older, *changes.conflicts):
-            os.makedirs(os.path.dirname(os.path.join(self._aside, path)), exist_ok=True)
-            shutil.move(os.path.join(self._root, path), os.path.join(self._aside, path))
+    def _set_aside(self, path: str) -> None:
+        os.makedirs(os.path.dirname(os.path.join(self._aside, path)), exist_ok=True)
+        shutil.move(os.path.join(self._root, path), os.path.join(self._aside, path))
+
+    def _apply(self, changes: Changes, of_another_project: list[str]) -> None:
+        for path in (*changes.older, *changes.conflicts, *of_another_project):
+            self._set_aside(path)
         for path in changes.disturbs:
             self._drop_bytecode(path)
         self._remove([path for path in changes.remove if not changes.conflicts.keys() & folders_above(path)])
@@ -139,7 +145,7 @@ class Mirror:
 
     def _remove(self, paths: list[str]) -> None:
         for path in paths:
-            os.unlink(os.path.join(self._root, path))
+            self._set_aside(path)
         emptied = {folder for path in paths for folder in folders_above(path)}
         wanted = {item.path for item in self._items if item.kind == "folder"}
         for folder in sorted(emptied - wanted, reverse=True):

@@ -20,7 +20,8 @@ class Receiver:
         self._numbers: dict[str, int] = {}
 
     def run(self, root: str, force: bool) -> None:
-        nonce, items = manifest.unpack(self._inbox.get())
+        nonce, project = manifest.unpack(self._inbox.get())
+        items = project.items
         if nonce and os.path.lexists(os.path.join(root, nonce)):
             self._send(from_agent.Synced(shared=True))
             return
@@ -29,7 +30,7 @@ class Receiver:
         self._numbers = {item.path: number for number, item in enumerate(items)}
         try:
             with self._inbox.reading:
-                self._send(Mirror(root, items, force).run(self._fetch))
+                self._send(Mirror(root, project, force).run(self._fetch))
         except OSError as error:
             where = error.filename2 or error.filename or root
             where = root if manifest.STATE + "/" in where else where

@@ -22,24 +22,30 @@ class Item(NamedTuple):
         return f"{self.kind}:{self.digest}"
 
 
+class Project(NamedTuple):
+    folder: str  # where it lies on the launching machine
+    items: List[Item]
+    left_out: List[str]  # files and folders that it has, and does not send
+
+
 class Manifest(NamedTuple):
     nonce: str  # a file that lies in the source for the moment: a host that sees it shares that folder
-    items: List[Item]
+    project: Project
 
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def pack_items(items: List[Item]) -> bytes:
-    return zlib.compress(json.dumps(items, separators=(",", ":")).encode(), 1)
+def pack_project(project: Project) -> bytes:
+    return zlib.compress(json.dumps(project, separators=(",", ":")).encode(), 1)
 
 
-def pack(nonce: str, packed_items: bytes) -> bytes:
-    return nonce.encode() + b"\n" + packed_items
+def pack(nonce: str, packed_project: bytes) -> bytes:
+    return nonce.encode() + b"\n" + packed_project
 
 
 def unpack(body: bytes) -> Manifest:
     nonce, _, packed = body.partition(b"\n")
-    items = [Item(*row) for row in json.loads(zlib.decompress(packed))]
-    return Manifest(nonce.decode(), items)
+    folder, rows, left_out = json.loads(zlib.decompress(packed))
+    return Manifest(nonce.decode(), Project(folder, [Item(*row) for row in rows], left_out))
