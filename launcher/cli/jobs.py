@@ -30,6 +30,7 @@ from ..text.words import plural, show_duration, signal_name
 from ..views import catalogue
 from ..views.run import MAY_GO_ON, Run
 
+_MOST_ROWS = 1000
 _MEANT_TO_END = {signals.SIGTERM, signals.SIGKILL, signals.SIGINT, signals.SIGQUIT, signals.SIGABRT, signals.SIGHUP}
 
 
@@ -38,8 +39,11 @@ def say(text: str) -> None:
 
 
 def ps(everything: bool, as_json: bool) -> None:
-    runs = catalogue.known() if everything else catalogue.without_an_end()
+    runs = catalogue.known() if everything and as_json else catalogue.without_an_end()
     alive = catalogue.going_on(runs)
+    if everything and not as_json:
+        by_id = {run.run_id: run for run in (*catalogue.recent(_MOST_ROWS), *alive)}
+        runs = sorted(by_id.values(), key=lambda run: run.started, reverse=True)
     # A socket that a killed launcher of an early release left is no run.
     runs = [run for run in runs if run.record or run.has_report or run in alive] if everything else alive
     entries = [_entry(run) for run in runs]
@@ -53,6 +57,8 @@ def ps(everything: bool, as_json: bool) -> None:
     else:
         past = "" if everything else ". launch ps -a lists past ones"
         say(f"no job of yours {'has run' if everything else 'is running'} from this machine{past}")
+    if everything and not as_json and len(runs) >= _MOST_ROWS:
+        say(f"these are the latest {_MOST_ROWS:,} runs. With --json, all are listed")
     for run in alive:
         if run.state == "unreachable" and not as_json:
             say(f"run {run.title}: {run.trouble} {run.how_to_forget}")
@@ -196,8 +202,8 @@ def _is_in_an_array(wanted: str) -> bool:
     array, underscore, index = wanted.partition("_")
     if not array.isdigit() or (underscore and not index.isdigit()):
         return False
-    queued = (run.record.slurm_job for run in catalogue.named(array)[0] if run.record and run.record.queued)
-    return bool(catalogue.tasks_of(array) or (index and array in queued))
+    records = [run.record for run in catalogue.named(array)[0] if run.record]
+    return any(each.slurm_array == array or (index and each.queued and each.slurm_job == array) for each in records)
 
 
 def _cancel_tasks(wanted: str) -> list[Run]:

@@ -20,7 +20,7 @@ from .contact import led_here
 from .run import MAY_GO_ON, Run
 
 _DATE_AND_TIME, _RANDOM_PART = len("1231-2359"), 4  # the two ends of an id
-_RECENT = 200
+_LIKELY_LATEST = 50
 
 
 def _opened(run_ids: Iterable[str]) -> list[Run]:
@@ -43,11 +43,11 @@ def known() -> list[Run]:
     return _opened(_all_ids())
 
 
-def _recent() -> list[Run]:
-    """A record is written as its run starts, and seldom again."""
+def recent(count: int) -> list[Run]:
+    """List the latest so many. A record is written as its run starts, and seldom again."""
     times = store.times_of(RECORD, store.run_ids())
     times |= store.times_of(REPORT, set(store.run_ids()) - times.keys())
-    return _opened({*sorted(times, key=times.__getitem__)[-_RECENT:], *led_here()})
+    return _opened({*sorted(times, key=times.__getitem__)[-count:], *led_here()})
 
 
 def without_an_end() -> list[Run]:
@@ -106,11 +106,11 @@ def _real(runs: list[Run]) -> list[Run]:
 
 
 def _no_such_run(wanted: str) -> LaunchError:
-    recent, alive = _recent(), going_on(without_an_end())
-    if not wanted or any(run.run_id.startswith(wanted) or run.run_id.endswith(wanted) for run in recent):
+    alive = going_on(without_an_end())
+    if not wanted or any(each.startswith(wanted) or each.endswith(wanted) for each in store.run_ids()):
         hint = " Of an id, give its date and time, or its last four characters."
     else:
-        hint = suggest(wanted, filter(None, (run.name for run in recent)))
+        hint = suggest(wanted, filter(None, (run.name for run in recent(200))))
     listed = f" Running now: {_titles(alive)}." if alive else " See launch ps -a."
     return LaunchError(f"there is no run called {wanted or repr(wanted)}.{hint}{listed}")
 
@@ -157,7 +157,7 @@ def reported_status(slurm_job: str) -> int | None:
 
 def to_look_at(wanted: str | None) -> Run:
     """Where several fit, take the only one that runs, else the latest, and say which."""
-    runs, may_choose = (_recent(), True) if wanted is None else named(wanted)
+    runs, may_choose = (recent(_LIKELY_LATEST), True) if wanted is None else named(wanted)
     if not runs:
         if wanted is None:
             raise LaunchError("no job of yours is running, and none has run from this machine.")
