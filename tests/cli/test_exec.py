@@ -18,7 +18,8 @@ def test_each_host_runs_to_its_own_end_and_has_its_status(hosts):
     job = lab.spawn(LAUNCH, "exec", "--hosts", "node[1-3]:8,nowhere", "--", "sh", lab.write("each.sh", script))
     lab.sh("head", "until [ -e failed ]; do sleep 0.05; done; touch go")
     assert job.ends(137).out == "[node3] done\n"
-    statuses = [" ".join(line.split()) for line in job.err.splitlines()]
+    leftovers, *statuses = [" ".join(line.split()) for line in job.err.splitlines()]
+    assert leftovers == "launch: node3: ended what was left running, since it was idle: sleep"
     assert statuses[:3] == ["launch: node1: exit status 3", "launch: node2: killed by SIGKILL", "launch: node3: ok"]
     assert statuses[3].startswith("launch: nowhere: its name does not resolve.")
     lab.assert_clean()

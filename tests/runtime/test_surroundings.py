@@ -100,8 +100,11 @@ def test_a_rank_that_a_hung_file_system_keeps_alive_only_delays_the_restart(host
     assert job.ends().report["attempts"] == 2
 
 
-@pytest.mark.parametrize("harm", ["head -c 2m /dev/zero >disk/full || true", "mount -o remount,ro disk"])
-def test_a_full_or_read_only_disk_costs_only_its_files(hosts, harm):
+@pytest.mark.parametrize(
+    ("harm", "stored"), [("head -c 2m /dev/zero >disk/full || true", 1), ("mount -o remount,ro disk", 0)]
+)
+def test_a_full_or_read_only_disk_costs_only_its_files(hosts, harm, stored):
+    """On a full disk the run's own report has its reserve. That of --report may find what is left of it."""
     lab = hosts(1)
     lab.sh("head", "mkdir disk; mount -t tmpfs -o size=1m none disk")
     options = ("--hosts", "node1:1", "--log-dir", "disk/logs", "--report", "disk/report.json")
@@ -110,7 +113,10 @@ def test_a_full_or_read_only_disk_costs_only_its_files(hosts, harm):
     wait_until(lambda: lab.sh("head", "cat disk/logs/*/*/* || true"), "the first line to be logged")
     lab.sh("head", harm)
     (lab / "go").touch()
-    assert (job.ends().err.count("cannot write the report"), job.err.count("will have gaps")) == (2, 1)
+    assert job.ends().err.count("will have gaps") == 1
+    reports = lab.sh("head", "find disk -name report.json -size +0").split()
+    assert len(set(reports) - {"disk/report.json"}) == stored
+    assert job.err.count("cannot write the report") == 2 - len(reports)
 
 
 # Records what the thread that owes heartbeats opens or imports, once the ranks are up.

@@ -149,9 +149,11 @@ class Agent:
         if reason:
             self._outbox.send(from_agent.Leaving(reason))
         self._outbox.stop_holding_up()
+        is_awaited = bool(reason or (self._survey and self._supervisor.children))
 
         def finish(idle: from_agent.Idle) -> None:
-            self._answer_the_stop(idle)
+            if is_awaited:
+                self._answer_the_stop(idle)
             if self._sync:
                 self._sync.close()
             if self._preparer:
