@@ -83,7 +83,9 @@ class Listener:
 
     def _consider(self, channel: Channel, nonces: list[str], join: Join) -> None:
         if not handshake.proves(join.proof, self._token, "join", *nonces, join.introduction):
-            self._turn_away(channel, "the nodes have different values of LAUNCH_TOKEN")
+            self._turn_away(
+                channel, "the nodes have different values of LAUNCH_TOKEN, or without it, different scripts"
+            )
             return
         try:
             introduction = loads(Introduction, join.introduction)

@@ -26,6 +26,7 @@ from ..node.wire.records import Word, is_word
 from ..text.words import show_duration
 from .connector import PARTING, Arrival, Connector
 from .direct import Direct
+from .identity import difference, identity_of
 from .listener import Listener, Ruling
 
 JOIN_TIMEOUT = 900.0
@@ -52,17 +53,6 @@ def may_lead(job: Job, plan: Plan) -> bool:
     return any(each in own or network.is_loopback(each) for each in resolved)
 
 
-def _identity(job: Job, plan: Plan) -> dict[str, str]:
-    """What the nodes of one job agree on. Their arguments may differ."""
-    named = job.dialect.rdzv_id not in ("", "none")
-    return {
-        "--rdzv-id" if named else "script": job.dialect.rdzv_id if named else os.path.basename(job.title)[:200],
-        "--nnodes": str(plan.size),
-        "--grow": str(plan.grows),
-        "--prepare": f"{bool(job.prepare)} {bool(job.prepare_dir)}",
-    }
-
-
 class RendezvousServer(Connector):
     def __init__(self, job: Job, plan: Plan, loop: Loop) -> None:
         super().__init__(loop, plan.size)
@@ -81,6 +71,7 @@ class RendezvousServer(Connector):
         self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
         self._listener = Listener(loop, server, self._rendezvous.token, self._judge)
+        self._identity = identity_of(job, plan)
         self._absent: dict[int, None] = {}
         self._channels: dict[int, Channel] = {}
         self._labels = {0: plan.hosts[0].label}
@@ -95,10 +86,8 @@ class RendezvousServer(Connector):
             self._absent[index] = None
 
     def _judge(self, introduction: Introduction) -> Ruling:
-        ours, theirs = _identity(self._job, self._plan), introduction.job or {}
-        if ours != theirs:
-            differing = [key for key in ours if theirs.get(key) != ours[key]]
-            return f"they belong to different jobs: {', '.join(differing)} is not the same"
+        if why := difference(self._identity, introduction.job) if introduction.job else "it has not said which":
+            return f"they belong to different jobs: {why}"
         index = introduction.node_rank if self._rendezvous.node_rank is not None else next(iter(self._absent), None)
         if self.is_stopping():
             return handshake.Occupied("the job there is stopping")
@@ -168,7 +157,7 @@ class RendezvousClient:
         self.told = ""  # why the first node has put this one off
         own = plan.hosts[self._rendezvous.node_rank or 0].label
         name = own if is_word(own) else this_machine().label
-        introduction = Introduction(Word(name), self._rendezvous.node_rank, _identity(job, plan))
+        introduction = Introduction(Word(name), self._rendezvous.node_rank, identity_of(job, plan))
 
         def done(outcome: handshake.Connection | Problem) -> None:
             if isinstance(outcome, Problem):
@@ -190,7 +179,7 @@ class RendezvousClient:
             except handshake.NotYet as refusal:
                 reason = self.told = str(refusal)
             except handshake.WrongJob as refusal:
-                fix = "Give every node the same command and LAUNCH_TOKEN, its own node rank, and each job its own port."
+                fix = "Give every node the same command, script and LAUNCH_TOKEN, and each job its own port."
                 return Problem(
                     kinds.HOST_UNREACHABLE, f"the controller on port {port} and this node disagree: {refusal}", fix
                 )

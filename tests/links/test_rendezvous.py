@@ -126,6 +126,39 @@ def test_strays_other_jobs_and_wrong_tokens_are_turned_away(hosts):
     assert [job.ends().report["ok"] for job in (first, second)] == [True, True]
 
 
+def test_another_experiment_is_turned_away_and_an_equal_name_settles_it(hosts):
+    lab = hosts(2)
+    lab.script("print(sys.argv[1:])")
+    first = node(lab, 0, "train.py", "--lr", "0.1", "--out", "logs/node1/0")
+    refused = node(lab, 1, "train.py", "--lr", "0.2", "--out", "logs/node2/1").ends(125).verdict["summary"]
+    assert "one has 0.1 where the other has 0.2" in refused
+    node(lab, 1, "train.py", "--lr", "0.1", "--out", "logs/node2/1").ends()
+    first.ends()
+    for job in [node(lab, rank, "--name", "both", "train.py", role) for rank, role in enumerate(("lead", "serve"))]:
+        job.ends()
+
+
+def test_an_elastic_job_is_not_stopped_for_another_experiment(hosts):
+    lab = hosts(2)
+    lab.script(IDLE)
+    words = "torchrun", "--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "node1:1234"
+    first = lab.start(*words, "--rdzv-conf", "last_call_timeout=1", "train.py", "A", host="node1").sees("] up")
+    for host in ("node1", "node2"):
+        assert "different jobs" in lab.launch(*words, "train.py", "B", host=host, status=125).err
+    (lab / "go").touch()
+    assert first.ends().report["attempts"] == 1
+
+
+def test_without_a_token_it_takes_the_script_to_join(hosts):
+    lab = hosts(2)
+    lab.script("print('ours')")
+    lab.script("print('a guess')", "stranger/train.py")
+    first = node(lab, 0, "train.py")
+    assert "different scripts" in node(lab, 1, "stranger/train.py").ends(125).verdict["summary"]
+    node(lab, 1, "train.py").ends()
+    assert "anybody" not in first.ends().err
+
+
 def test_a_node_that_comes_while_the_job_stops_waits_for_the_next(hosts):
     lab = hosts(3)
     lab.script("signal.signal(15, lambda *_: print('saving'))\n" + IDLE)
@@ -144,15 +177,18 @@ def test_a_node_that_comes_while_the_job_stops_waits_for_the_next(hosts):
 
 IMPOSTOR = """
     import socket
+    from launcher.config.job import build
+    from launcher.links.identity import secret_from_the_code
     from launcher.node.wire import handshake, messages
+    token = secret_from_the_code(build('train.py', [], {}))
     caller = socket.create_server(("", 29500)).accept()[0]
     theirs = json.loads(caller.recv(999)[9:])["nonce"]
     caller.sendall(messages.encode(handshake.Challenge("n")))
-    caller.recv(999)
-    caller.sendall(messages.encode(handshake.Welcome(handshake.proof("", "welcome", theirs, "n"))))
+    caller.recv(9999)
+    caller.sendall(messages.encode(handshake.Welcome(handshake.proof(token, "welcome", theirs, "n"))))
     class Spec(handshake.Record): setup: str; target: str
     frame = messages.encode(Spec("touch owned", "owned.py"))
-    caller.sendall(frame + handshake.seals("", theirs, "n")[1].next(frame))
+    caller.sendall(frame + handshake.seals(token, theirs, "n")[1].next(frame))
     time.sleep(999)
 """
 
@@ -160,6 +196,7 @@ IMPOSTOR = """
 @pytest.mark.parametrize(("env", "reason"), [({"LAUNCH_TOKEN": "x"}, "does not know"), ({}, "unknown message")])
 def test_a_controller_must_prove_the_token_and_cannot_send_code(hosts, env, reason):
     lab = hosts(2)
+    lab.script("")
     lab.spawn(sys.executable, lab.script(IMPOSTOR, "impostor.py"), host="node1")
-    assert reason in node(lab, 1, lab.script(""), env=env).ends(125).verdict["summary"]
+    assert reason in node(lab, 1, "train.py", env=env).ends(125).verdict["summary"]
     assert not (lab / "owned").exists()

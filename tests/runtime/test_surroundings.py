@@ -174,9 +174,12 @@ def test_setup_is_shown_as_it_goes(here):
 def test_an_open_port_is_announced_and_a_crowd_at_it_uses_up_nothing(hosts):
     lab = hosts(2)
     lab.script(IDLE)
-    words = 'launch --report "$0" --nnodes 2 --node-rank $1 --master-addr node1 --log-dir logs train.py'
+    words = 'launch --report "$0" --nnodes 2 --node-rank $1 --master-addr node1 --log-dir logs -m train'
+    (lab / "installed").mkdir()  # so that it is no script of this job's own
+    (lab / "train.py").rename(lab / "installed/train.py")
+    lab.env["PYTHONPATH"] = str(lab / "installed")
     first = lab.spawn("bash", "-c", f"ulimit -n 256; exec {words}", REPORT, 0, host="node1")
-    first.sees("anybody who reaches port 29500 can join or stop this job. Set LAUNCH_TOKEN")
+    first.sees("anybody who reaches port 29500 and knows the command line can join or stop this job. Set LAUNCH_TOKEN")
     lab.spawn(sys.executable, "-u", lab.script(CROWD, "crowd.py")).sees("crowded")
     assert len(list((lab / f"/proc/{first.pid}/fd").iterdir())) < 128
     second = lab.spawn("bash", "-c", words, REPORT, 1, host="node2").sees("] up")

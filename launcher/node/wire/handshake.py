@@ -13,7 +13,10 @@ from .messages import decode, encode, out_of_turn
 from .records import Record, Word, dumps
 from .seal import Seal
 
-LIMIT = 4096  # the largest frame that a stranger may send
+if TYPE_CHECKING:
+    from .tunnel import Tunnel
+
+LIMIT = 32 << 10  # the largest frame that a stranger may send
 
 
 class Address(Record):
@@ -24,10 +27,21 @@ class Address(Record):
     token: str
 
 
+class Identity(Record):
+    """What a node that started itself says of its job. links/identity.py compares two."""
+
+    options: Dict[str, str]
+    rdzv_id: str
+    name: str
+    words: List[str]  # the script's name, and its arguments
+    own_numbers: List[int]  # of the node, by which those may differ
+    own_names: List[str]
+
+
 class Introduction(Record):
     name: Word
     node_rank: Optional[int] = None
-    job: Optional[Dict[str, str]] = None  # what the nodes of one job agree on, by option
+    job: Optional[Identity] = None
 
 
 # Knock and Refused stay as they are, so that any two releases can tell each other that they differ.
@@ -108,7 +122,7 @@ def dial(host: str, port: int, token: str, introduction: Introduction) -> Connec
         theirs = _receive(connection, Challenge).nonce
         connection.sendall(encode(Join(text, proof(token, "join", ours, theirs, text))))
         if not proves(_receive(connection, Welcome).proof, token, "welcome", ours, theirs):
-            raise WrongJob("it does not know this job's LAUNCH_TOKEN")
+            raise WrongJob("it does not know this job's secret")
     except BaseException:
         connection.close()
         raise

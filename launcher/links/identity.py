@@ -1,0 +1,108 @@
+"""What makes nodes that were each started by someone else one job, and the secret by which they prove it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shlex
+import socket
+
+from ..config.job import Job
+from ..config.plan import Plan
+from ..node.system import network
+from ..node.wire.handshake import Identity
+from ..text.words import shorten
+
+_ROOM, _LONGEST_WORD = 8000, 300  # what is past these has to be exactly the same
+_OWN_NUMBER = ("SLURM_NODEID", "SLURM_PROCID", "JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
+_LARGEST_SCRIPT = 16 << 20
+
+
+def identity_of(job: Job, plan: Plan) -> Identity:
+    """It crosses the network, so its arguments are masked."""
+    assert plan.rendezvous
+    words = [_shortened(job.secrets.mask(str(word))) for word in (os.path.basename(job.title), *job.args)]
+    while len(json.dumps(words)) > _ROOM:
+        half = len(words) // 2
+        words[half:] = [_digest(json.dumps(words[half:]))]
+    own, rank = plan.hosts[plan.rendezvous.node_rank or 0].name, plan.rendezvous.node_rank
+    numbers = [rank] if rank is not None else [int(n) for n in map(os.getenv, _OWN_NUMBER) if n and n.isdigit()]
+    names = {own, socket.gethostname(), socket.gethostname().partition(".")[0], *list(network.interfaces())[:16]}
+    return Identity(
+        options={
+            "--nnodes": str(plan.size),
+            "--grow": str(plan.grows),
+            "--prepare": f"{bool(job.prepare)} {bool(job.prepare_dir)}",
+        },
+        rdzv_id=_digest(job.dialect.rdzv_id) if job.dialect.rdzv_id not in ("", "none") else "",
+        name=job.name or "",
+        words=words,
+        own_numbers=numbers,
+        own_names=sorted(filter(None, names)),
+    )
+
+
+def difference(ours: Identity, theirs: Identity) -> str:
+    """Say why these are two jobs, or nothing if they are one."""
+    if differing := [option for option, value in ours.options.items() if theirs.options.get(option) != value]:
+        return f"{', '.join(differing)} is not the same"
+    if ours.rdzv_id != theirs.rdzv_id:
+        return "--rdzv-id is not the same"
+    if ours.rdzv_id or (ours.name and ours.name == theirs.name):
+        return ""
+    if not _is_alike(ours.name, theirs.name, ours, theirs):
+        return "--name is not the same"
+    settle = "If they are one job all the same, give each node the same --name"
+    if len(ours.words) != len(theirs.words):
+        return f"their scripts have different numbers of arguments. {settle}"
+    for our_word, their_word in zip(ours.words, theirs.words, strict=True):
+        if not _is_alike(our_word, their_word, ours, theirs):
+            one, other = (shorten(shlex.quote(word), 60) for word in (our_word, their_word))
+            return f"one has {one} where the other has {other}. {settle}"
+    return ""
+
+
+def _is_alike(our_word: str, their_word: str, ours: Identity, theirs: Identity) -> bool:
+    """Tell whether they differ only where each has its own node's number or name."""
+    names = sorted(filter(None, {*ours.own_names, *theirs.own_names}), key=len, reverse=True)
+    whole_name = "|".join(rf"{re.escape(name)}(?!\d)" for name in names) or "(?!)"
+    # A name may also be read as a word and a number, as node1 is by the node whose number is 1.
+    for piece in (rf"{whole_name}|\d+(?:\.\d+)?(?:e-?\d+)?|.", r"\d+(?:\.\d+)?(?:e-?\d+)?|."):
+        left, right = (re.findall(piece, word, re.S) for word in (our_word, their_word))
+        if len(left) == len(right) and all(_fits(*pair, ours, theirs) for pair in zip(left, right, strict=True)):
+            return True
+    return False
+
+
+def _fits(left: str, right: str, ours: Identity, theirs: Identity) -> bool:
+    if left == right or (left in ours.own_names and right in theirs.own_names):
+        return True
+    are_numbers = left.isdecimal() and right.isdecimal() and len(left + right) < 20
+    return are_numbers and int(left) in ours.own_numbers and int(right) in theirs.own_numbers
+
+
+def secret_from_the_code(job: Job) -> str:
+    """Return a digest of the job's own script, or nothing if it has none that others do not have too."""
+    if job.mode == "module":
+        stem = job.title.replace(".", "/")
+        paths = [f"{top}{stem}{ending}" for top in ("", "src/") for ending in (".py", "/__main__.py")]
+    elif job.mode == "program":  # as in: bash run.sh
+        paths = [word for word in (job.title, *job.args) if word.endswith((".py", ".sh")) or word.startswith("./")]
+    else:
+        paths = [job.title, f"{job.title}/__main__.py"]
+    for path in (os.path.join(job.cwd, each) for each in paths):
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                return hashlib.sha256(b"launch-token\0" + file.read(_LARGEST_SCRIPT)).hexdigest()
+    return ""
+
+
+def _shortened(word: str) -> str:
+    return word if len(word) <= _LONGEST_WORD else word[: _LONGEST_WORD - 40] + _digest(word[_LONGEST_WORD - 40 :])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]

@@ -1,0 +1,50 @@
+"""Which command lines are one job's."""
+
+import shlex
+
+import pytest
+
+from launcher.config.job import build
+from launcher.config.plan import make_plan
+from launcher.links.identity import difference, identity_of
+from launcher.node.wire import handshake, records
+
+
+def identity(rank, host, line, **options):
+    job = build("train.py", shlex.split(line), {"nnodes": 12, "node_rank": rank, "master_addr": "a", **options})
+    found = identity_of(job, make_plan(job, {}))
+    found.own_names = [host]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "is_one_job"),
+    [
+        ("--lr 0.1", "--lr 0.1", True),
+        ("--node 0 --seed 0", "--node 11 --seed 0", True),
+        ("--out run11/part-000.bin", "--out run11/part-011.bin", True),
+        ("--log gpu1.txt --master gpu1", "--log gpu12.txt --master gpu1", True),
+        ("--shard gpu0", "--shard gpu11", True),
+        ("--hub_token first-secret", "--hub_token second-secret", True),
+        ("--lr 0.0", "--lr 0.11", False),
+        ("--seed 1", "--seed 12", False),
+        ("--seed 0", "--seed 2", False),
+        ("--model small", "--model large", False),
+        ("--fp16", "", False),
+        ("x " * 5000 + "a", "x " * 5000 + "b", False),
+    ],
+    ids=range(12),
+)
+def test_arguments_may_differ_only_by_the_nodes_own_number_or_name(first, other, is_one_job):
+    assert (difference(identity(0, "gpu1", first), identity(11, "gpu12", other)) == "") == is_one_job
+
+
+def test_different_names_are_different_jobs():
+    assert "--name" in difference(identity(0, "a", "", name="small"), identity(1, "b", "", name="large"))
+
+
+def test_a_long_command_line_fits_the_handshake_and_shows_no_secret():
+    line = "--hub_token hunter2hunter2 " + " ".join(f"'--é{number}=\"{'é' * 400}\"'" for number in range(300))
+    text = records.dumps(handshake.Join(records.dumps(identity(0, "a", line)), "0" * 64))
+    assert len(text) < handshake.LIMIT
+    assert "hunter2" not in text
