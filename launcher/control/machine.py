@@ -63,6 +63,11 @@ class Machine:
     def pace(self) -> Pace | None:
         return self._attempt.pace if self._attempt and self._attempt.running else None
 
+    @property
+    def has_begun_its_work(self) -> bool:
+        """Tell whether ranks or preprocessing have been started, so that all warnings of the set-up are out."""
+        return self._attempt is not None or bool(self._preparation.outcomes.each)
+
     def step(self, now: float) -> list[Action]:
         exchange = self.exchange
         exchange.now, exchange.wake = now, math.inf

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import ssl
 
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem, closed_link
 from ..node.system import network
+from ..node.system.private_dir import anonymous_file
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.handshake import Introduction
 from ..node.wire.loop import Loop
+from ..node.wire.tunnel import Tunnel
 from .connector import PARTING, Arrival, Connector
 from .listener import Admit, Listener
 
@@ -34,8 +37,11 @@ class _Waiting:
 
 
 class Dialled(Connector):
-    def __init__(self, loop: Loop, hosts: int, token: str, beat_period: float) -> None:
+    def __init__(self, loop: Loop, hosts: int, token: str, key_and_certificate: str, beat_period: float) -> None:
         super().__init__(loop, hosts)
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with open(anonymous_file(key_and_certificate.encode()), "rb") as file:  # ssl reads them only from a file
+            self._tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._absent = set(range(hosts))
         self._channels: dict[int, Channel] = {}
         self._waiting: dict[int, _Waiting] = {}
@@ -62,6 +68,7 @@ class Dialled(Connector):
 
     def _admit(self, index: int, channel: Channel) -> None:
         self._absent.discard(index)
+        channel.tunnel = Tunnel(self._tls, is_the_server=True)
         self._channels[index], self._waiting[index] = channel, _Waiting(channel)
         channel.on_close = lambda _: None
 

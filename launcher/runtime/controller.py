@@ -23,6 +23,7 @@ from ..node.wire.frames import MESSAGE
 from ..node.wire.loop import Loop
 from ..node.wire.records import unreachable
 from ..results import Result
+from ..runs.masking import masked_verdict
 from ..sync.keeper import CodeKeeper
 from ..text.ranges import fold
 from ..text.words import show_duration
@@ -61,6 +62,7 @@ class Controller(Frontend):
         self.connector.is_stopping = lambda: bool(machine.exchange.stop or machine.result)
         self.on_signalled: Callable[[StopRequest], object] = self.stop
         self.on_trouble: Callable[[AttemptFailed | StallWarning], object] = lambda _: None
+        self.on_warning: Callable[[str], object] = lambda _: None
         self.on_restart: Callable[[], object] = lambda: None
         self.on_rejoined: Callable[[int, from_agent.Rejoined], object] = lambda *_: None
         self._reported = "", 0.0
@@ -140,11 +142,15 @@ class Controller(Frontend):
     def _emit(self, event: Event) -> None:
         if isinstance(event, StageStarted) and self.job.verbose:
             self.trace(f"stage {event.stage} of attempt {event.attempt}, on {fold(event.hosts)}")
+        if isinstance(event, AttemptFailed):
+            event = AttemptFailed(event.attempt, masked_verdict(event.verdict, self.job.secrets))
         self.console.emit(event)
         if isinstance(event, AttemptFailed | StallWarning):
             self.on_trouble(event)
         if isinstance(event, StageStarted) and event.stage == "train" and event.attempt:
             self.on_restart()
+        if isinstance(event, Notice) and event.warning:
+            self.on_warning(event.text)
         if isinstance(event, Notice):
             self._tell_followers(to_follower.Say(event.text, event.warning))
         elif isinstance(event, AttemptFailed):

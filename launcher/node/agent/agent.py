@@ -361,9 +361,13 @@ class Agent:
         self._loop.background(listing, self._outbox.send)
 
     def _rejoin(self, order: to_agent.Rejoin) -> None:
+        warnings: list[str] = []
+
         def dial() -> Connection | str:
             from .dial_back import dial_the_lead
 
+            if self._starter and not order.is_a_spare:
+                warnings.extend(self._starter.cautions.ahead_of_detaching(order.run_id))
             return dial_the_lead(order)
 
         def switch(outcome: Connection | str) -> None:
@@ -375,7 +379,7 @@ class Agent:
             self._channel.on_frame, self._channel.on_close = self._on_frame, self._leave
             self._outbox.switch_to(self._channel, order.window)
             self._beat()
-            login.send(from_agent.Rejoined())
+            login.send(from_agent.Rejoined(warnings=warnings))
             login.close_when_sent()
 
         if not self._may_rejoin:

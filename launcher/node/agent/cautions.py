@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from typing import Iterator
 
 from ..checks.survey import Survey
 from ..code import training
@@ -22,35 +23,51 @@ class Cautions:
     def __init__(self, outbox: Outbox, survey: Survey) -> None:
         self._outbox, self._survey, self._spec = outbox, survey, survey.spec
         self._digests: dict[str, str] | None = None
+        self._given: list[str] = []
+
+    def ahead_of_detaching(self, run_id: str) -> list[str]:
+        """Return the first attempt's warnings now, which may be hours before it. They are not given again."""
+        with contextlib.suppress(OSError, NodeError):
+            self._given += self._neighbours(run_id)
+        if self._spec.not_forwarded:
+            self._given += self._read_the_code_first()
+            self._digests = None  # an edit until then is none between attempts
+        return self._given
 
     def before_an_attempt(self, layout: Start) -> None:
         """A large project takes longer to read than its ranks should wait."""
         if self._spec.each_host:
             return
         with contextlib.suppress(OSError, NodeError):
-            self._look_for_neighbours(layout.run_id)
+            for text in self._neighbours(layout.run_id):
+                self._warn(text)
         if self._spec.not_forwarded or layout.max_restarts:
             reader = threading.Thread(target=self._read_code, daemon=True)
             reader.start()
             reader.join(_WORTH_WAITING)
 
     def _warn(self, text: str) -> None:
-        self._outbox.note(text, warning=True)
+        if text not in self._given:
+            self._outbox.note(text, warning=True)
 
     def _read_code(self) -> None:
-        spec, survey = self._spec, self._survey
-        if self._digests is not None:
-            if edited := training.edited_since(self._digests):
-                self._warn(f"{edited} changed since the last attempt began, and this one runs the new version")
-            self._digests = training.digests(list(self._digests))
+        if self._digests is None:
+            for text in self._read_the_code_first():
+                self._warn(text)
             return
+        if edited := training.edited_since(self._digests):
+            self._warn(f"{edited} changed since the last attempt began, and this one runs the new version")
+        self._digests = training.digests(list(self._digests))
+
+    def _read_the_code_first(self) -> list[str]:
+        spec, survey = self._spec, self._survey
         with contextlib.suppress(OSError, NodeError):
             paths = training.files_of(spec.mode, spec.target, spec.args, survey.python, survey.env)
             self._digests = training.digests(paths)
-            if lacking := training.what_is_lacking(spec.not_forwarded, paths, survey.env):
-                self._warn(lacking)
+            return list(filter(None, [training.what_is_lacking(spec.not_forwarded, paths, survey.env)]))
+        return []
 
-    def _look_for_neighbours(self, run_id: str) -> None:
+    def _neighbours(self, run_id: str) -> Iterator[str]:
         """Ours is written first, so that of two jobs that start at once, at least one sees the other."""
         ours, scratch = self._survey.shares, self._survey.upkeep.scratch
         if not ours:
@@ -61,4 +78,4 @@ class Cautions:
             if other != run_id and (both := [each for each in ours if each in theirs]):
                 kind, numbers = both[0].split()[0], ",".join(each.split()[1] for each in both)
                 fix = "Choose others with --include or --exclude, or see launch ps"
-                self._warn(f"run {other} is already using {kind}{'s' if both[1:] else ''} {numbers}. {fix}")
+                yield f"run {other} is already using {kind}{'s' if both[1:] else ''} {numbers}. {fix}"

@@ -25,7 +25,18 @@ def dial_back() -> Connection:
 
 
 def dial_the_lead(order: Rejoin) -> Connection | str:
-    return _dial(order.address, order.port, order.token, Introduction(Word(""), order.index))
+    try:
+        from ..wire.tunnel import Tunnel
+    except ImportError:
+        return "its Python has no ssl module, and the job's output is not sent in the clear"
+    outcome = _dial(order.address, order.port, order.token, Introduction(Word(""), order.index))
+    if isinstance(outcome, str):
+        return outcome
+    try:
+        return outcome._replace(tunnel=Tunnel.to_the_holder_of(order.certificate, outcome.socket))
+    except OSError as error:
+        outcome.socket.close()
+        return str(error)
 
 
 def _dial(host: str, port: int, token: str, introduction: Introduction, tries: int = 10) -> Connection | str:

@@ -35,7 +35,7 @@ class Starter:
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
         self._handlers: HandlerCheck | None = None
-        self._cautions = Cautions(self._outbox, survey)
+        self.cautions = Cautions(self._outbox, survey)
         self._first_rank = 0
         self.trained_since = 0.0  # what the last attempt wrote before this time was its own set-up
         if survey.spec.preload and not survey.trouble:
@@ -130,7 +130,7 @@ class Starter:
             return from_agent.Trouble(f"cannot put back its agent's code: {error}", fix)
         except NodeError as error:
             return from_agent.Trouble(error.cause, error.fix)
-        self._cautions.before_an_attempt(layout)
+        self.cautions.before_an_attempt(layout)
         return None
 
     def _spawn(self, starts: list[tuple[Child, Command]], trouble: from_agent.Trouble | None) -> None:

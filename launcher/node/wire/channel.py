@@ -13,6 +13,7 @@ from .records import Record
 
 if TYPE_CHECKING:
     from .seal import Seal
+    from .tunnel import Tunnel
 
 
 class Channel:
@@ -26,6 +27,7 @@ class Channel:
         self.decoder = Decoder()
         self.heard = loop.now
         self.closed = False
+        self.tunnel: Tunnel | None = None  # all that is written and read from now on goes through it
         self.noise = b""  # the end of what came before the marker
         self.awaiting_marker = await_marker
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
@@ -54,6 +56,10 @@ class Channel:
     def write(self, *pieces: bytes | memoryview) -> None:
         if self.closed:
             return
+        if self.tunnel:
+            for piece in pieces:
+                self.tunnel.send(piece)
+            pieces = (self.tunnel.take_outgoing(),)
         was_idle = not self._unsent
         self._unsent.extend(memoryview(piece) for piece in pieces if piece)
         if was_idle:
@@ -98,6 +104,12 @@ class Channel:
             if count:
                 self._unsent[0] = self._unsent[0][count:]
 
+    def _take_in(self, data: bytes) -> None:
+        if self.tunnel:
+            data = self.tunnel.receive(data)
+            self.write()  # its handshake may have an answer
+        self.decoder.feed(data)
+
     def _read(self) -> None:
         try:
             data = os.read(self._read_fd, 1 << 20)
@@ -117,9 +129,11 @@ class Channel:
                 return
             self.awaiting_marker = False
             self.on_marker()
-        self.decoder.feed(data)
         while not self.closed:
             try:
+                if data:
+                    fresh, data = data, b""
+                    self._take_in(fresh)
                 if not (frame := self.decoder.next()):
                     return
                 self.on_frame(*frame)

@@ -242,6 +242,7 @@ class CodeListed(Record):
 
 class Rejoined(Record):
     error: str = ""
+    warnings: Sequence[str] = ()  # those of a start, while the user is still there to see them
 
 
 AboutCode = Union[Wanted, Received, Synced, CodeListed]

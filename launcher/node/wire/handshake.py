@@ -4,7 +4,7 @@ import hmac
 import json
 import os
 import socket
-from typing import Dict, NamedTuple, Optional, Tuple, Type, TypeVar, Union
+from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Tuple, Type, TypeVar, Union
 
 from .channel import Channel
 from .frames import VERSION, Decoder
@@ -90,10 +90,12 @@ class Connection(NamedTuple):
     socket: socket.socket
     to_controller: Seal
     from_controller: Seal
+    tunnel: Optional["Tunnel"] = None
 
     def channel(self, loop: Loop) -> Channel:
         channel = Channel(loop, self.socket.detach())
         channel.seal(self.to_controller, self.from_controller)
+        channel.tunnel = self.tunnel
         return channel
 
 

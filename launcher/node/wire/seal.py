@@ -1,4 +1,4 @@
-"""On a connection that was dialled, each frame ends in a MAC over its number and its bytes. Nothing is encrypted."""
+"""On a connection that was dialled, each frame ends in a MAC over its number and its bytes."""
 
 from __future__ import annotations
 

@@ -94,8 +94,11 @@ class Rejoin(Record):
     address: str
     port: int
     token: str
+    certificate: str  # the lead's
     index: int
     window: int
+    run_id: Word
+    is_a_spare: bool
 
 
 class Prepare(Record):

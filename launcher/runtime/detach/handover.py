@@ -24,6 +24,7 @@ class Brief(NamedTuple):
     record: RunRecord
     facts: list[Facts]
     token: str
+    key_and_certificate: str
     changes: list[HostChange]
 
 
@@ -40,3 +41,5 @@ class Go(Record):
 
 class Running(Record):
     """Commands can reach the job."""
+
+    warnings: list[str]  # that the lead has given so far

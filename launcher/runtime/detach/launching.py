@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Callable
 
 from ...config.job import Job
+from ...config.plan import Plan
 from ...control.exchange import Failed
 from ...control.roster import Node
 from ...control.vetting import Vetting
@@ -32,6 +33,7 @@ from ...runs.recorder import Recorder
 from ..briefing import window
 from ..keeping import FOR_THE_DISK
 from ..session import Session
+from .certificate import make_credentials
 from .handover import Awake, Brief, Go, Listening, Running
 
 _FOR_DIALLING = 60.0
@@ -87,20 +89,21 @@ class Detaching(Session):
         changed = {"hosts": logins, "size": plan.size, "lead": logins[0]}
         record = records.RunRecord(**{**vars(recorder.record), **changed})
         facts = [node.facts for node in nodes if node.facts]
-        token = os.urandom(32).hex()
+        token, credentials = os.urandom(32).hex(), make_credentials()
         digest = hashlib.sha256("".join(self._code.values()).encode()).hexdigest()[:16]
         visit.ask(StartLead(facts[0].lead_python, Word(digest), self._code), Awake)
-        brief = Brief(self.job, plan, record, facts, token, self._vetting.assembly.changes)
+        brief = Brief(self.job, plan, record, facts, token, "".join(credentials), self._vetting.assembly.changes)
         visit.send_bytes(pickle.dumps(brief, protocol=4))
         port = visit.receive(Listening).port
-        self._have_all_dial(nodes, port, token, window(plan))
+        self._have_all_dial(nodes, plan, port, token, credentials.certificate)
         recorder.update(**changed)
         log = self._give_up_the_log(recorder)
         self._let_go()
         try:
             visit.send_bytes(log)
             visit.send(Go(), log_in=False)
-            visit.receive(Running)
+            for text in visit.receive(Running).warnings:
+                self._console.emit(Notice(text, warning=True))
         except Unreachable as error:
             cause = f"{error.problem.cause}, just as it was taking over, so job {self.run_id} may or may not be running"
             lost = Problem(kinds.HOST_LOST, cause, "See launch ps.")
@@ -109,12 +112,16 @@ class Detaching(Session):
             Notice(f"detached, and {nodes[0].label} leads the job. To follow it: launch attach {self.run_id}")
         )
 
-    def _have_all_dial(self, nodes: list[Node], port: int, token: str, credit: int) -> None:
+    def _have_all_dial(self, nodes: list[Node], plan: Plan, port: int, token: str, certificate: str) -> None:
         controller = self.controller
         assert controller and isinstance(controller.connector, Direct)
         direct, waiting = controller.connector, {node.index: node for node in nodes}
+        warned: set[str] = set()
 
         def answered(index: int, answer: from_agent.Rejoined) -> None:
+            for text in set(answer.warnings) - warned:  # many hosts may have the same to say
+                warned.add(text)
+                self._console.emit(Notice(f"{waiting[index].label}: {text}", warning=True))
             if answer.error:
                 cause = f"it cannot connect to the lead, {nodes[0].label}, on port {port}: {answer.error}"
                 waiting[index].problem = Problem(kinds.CHECK_FAILED, cause, "Let the hosts reach each other's ports.")
@@ -125,7 +132,10 @@ class Detaching(Session):
         controller.on_rejoined = answered
         for place, node in enumerate(nodes):
             address = self._vetting.address if place else "127.0.0.1"
-            controller.links[node.index].channel.send(to_agent.Rejoin(address, port, token, place, credit))
+            order = to_agent.Rejoin(
+                address, port, token, certificate, place, window(plan), Word(self.run_id), is_a_spare=place >= plan.size
+            )
+            controller.links[node.index].channel.send(order)
         exchange = self._vetting.exchange
         self.loop.run_until(lambda: all(node.problem for node in waiting.values()) or exchange.stop, _FOR_DIALLING)
         if exchange.stop:

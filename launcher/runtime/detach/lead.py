@@ -46,9 +46,14 @@ class _Login:
 class _Leading(Session):
     def __init__(self, brief: Brief, loop: Loop, login: _Login) -> None:
         self._brief, self._login = brief, login
-        self.dialled = Dialled(loop, len(brief.plan.hosts), brief.token, beat_period(brief.job))
+        self.dialled = Dialled(
+            loop, len(brief.plan.hosts), brief.token, brief.key_and_certificate, beat_period(brief.job)
+        )
+        self._early_warnings: list[str] = []
         super().__init__(brief.job, plan=brief.plan, run_id=brief.record.run_id, loop=loop)
         self._warnings.clear()  # the launching machine has given them
+        assert self.controller
+        self.controller.on_warning = self._early_warnings.append
 
     def _new_connector(self) -> Dialled:
         return self.dialled
@@ -82,8 +87,11 @@ class _Leading(Session):
 
     def _answer_once_reachable(self, deadline: float) -> None:
         recorder, socket = self._keeping.recorder, self._control_socket
-        if (socket and socket.listening and recorder and recorder.has_written) or self.loop.now > deadline:
-            self._login.channel.send(Running())
+        is_reachable = socket and socket.listening and recorder and recorder.has_written
+        assert self.controller
+        if (is_reachable and self.controller.machine.has_begun_its_work) or self.loop.now > deadline:
+            self._login.channel.send(Running(self._early_warnings))
+            self.controller.on_warning = lambda _: None
             self._login.channel.close()
         else:
             self.loop.later(0.005, lambda: self._answer_once_reachable(deadline))
