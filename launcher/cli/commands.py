@@ -7,7 +7,7 @@ import os
 import re
 import sys
 
-from ..config import interpreter
+from ..config import hidden_words, interpreter
 from ..config.job import OPTIONS, Job, Option, build
 from ..config.parsers import switch
 from ..errors import LaunchError
@@ -26,7 +26,7 @@ CHECK_OPTIONS = {
 
 def run(words: list[str]) -> int:
     try:
-        line = flags.read(words, OPTIONS, CONFIG_OPTIONS)
+        line = flags.read(hidden_words.restore(words), OPTIONS, CONFIG_OPTIONS)
     except flags.UnknownFlag as error:
         from .dialects import owner_of
 
@@ -125,6 +125,7 @@ def sbatch(words: list[str]) -> int:
         )
         job = choices.build(_script(line._replace(options=[own])), line.args)
         composed = batch.compose(job, own, for_slurm)
+    _keep_out_of_ps(job)
     if job.active_python:
         print(f"launch: warning: {interpreter.advice(job.interpreter, job.active_python)}", file=sys.stderr)
     if job.dry_run:
@@ -182,7 +183,14 @@ def _script(line: flags.Line) -> str | None:
     return line.script
 
 
+def _keep_out_of_ps(job: Job) -> None:
+    values = {*(each for each in job.env if "=" in each), job.setup, job.notify}
+    words = (word for word in sys.argv[1:] if word in values or word.partition("=")[2] in values)
+    hidden_words.blank_out(list(words), job.secrets.sure)
+
+
 def _launch(job: Job) -> int:
+    _keep_out_of_ps(job)
     if job.dry_run:
         from ..runtime.dry_run import dry_run
 

@@ -7,7 +7,15 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
+from ..text.secrets import Secrets
+
 _ASSIGNMENT = r"""((?:(?<![\w.=-])[A-Z_][A-Z0-9_]*|\bexport +\w+)=)(?:"[^"]*"?|'[^']*'?|[^\s;&|"'])+"""
+
+
+def assignments_in(text: str) -> list[tuple[str, str]]:
+    """List the names and values of the variables that a shell's command sets."""
+    found = re.finditer(_ASSIGNMENT, text) if "=" in text else ()
+    return [(each[1].split()[-1][:-1], re.sub("[\"']", "", each[0][len(each[1]) :])) for each in found]
 
 
 def without_values(text: str) -> str:
@@ -34,6 +42,7 @@ def words_for(flag: str, value: object) -> list[str]:
     return [flag, without_values(text)]
 
 
-def compose(options: Mapping[str, object], program: Iterable[str]) -> str:
+def compose(options: Mapping[str, object], program: Iterable[str], secrets: Secrets) -> str:
     """`options` are by flag."""
-    return shlex.join(["launch", *(word for each in options.items() for word in words_for(*each)), *program])
+    words = ["launch", *(word for each in options.items() for word in words_for(*each)), *program]
+    return shlex.join(map(secrets.mask, words))

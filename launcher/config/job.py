@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..errors import LaunchError
 from ..node.wire.spec import Grace, Mode, Setting
-from ..text.words import suggest
+from ..text import secrets
+from ..text.secrets import Secrets
+from ..text.words import show_size, suggest
 from . import command_line, interpreter, variables
 from . import parsers as v
 from .dialect import Dialect
@@ -47,6 +49,7 @@ def _option(
 HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
 WATCHING, RUNS = "Watching", "Runs"
 _LONGEST_SAVE = 900.0
+_LONGEST_WORD, _ALL_WORDS = 128 << 10, 2 << 20  # Linux starts no process with more: MAX_ARG_STRLEN and ARG_MAX
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -61,6 +64,7 @@ class Job:
     each_host: bool = False  # `launch exec`
     active_python: str | None = None  # one that the user may have meant
     grace_is_given: bool = False
+    secrets: Secrets = field(default=Secrets())
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
 
     # fmt: off
@@ -222,9 +226,11 @@ class Job:
 
     @property
     def title_with_args(self) -> str:
+        """Its secrets are masked."""
         if self.prepare_only:
             return "--prepare-only"
-        return shlex.join([self.title, *self.args]) if isinstance(self.target, str) else self.title
+        words = map(self.secrets.mask, [self.title, *self.args])
+        return shlex.join(words) if isinstance(self.target, str) else self.title
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Job) if each.metadata}
@@ -275,9 +281,11 @@ def build(
     settings += variables.from_options(given.get("env", ()), os.environ)
     typed = {flag(aliases.get(key, key)): value for key, value in options.items() if value is not None}
     program = [target, *map(str, args)] if isinstance(target, str) else [getattr(target, "__name__", "") + "()"]
-    command = command_line.compose(typed, program if target else [])
+    _refuse_too_much(settings, program)
+    found = _secrets_of(program, settings, given)
+    command = command_line.compose(typed, program if target else [], found)
     sources = tuple(
-        (shlex.join(words), origin)
+        (shlex.join(map(found.mask, words)), origin)
         for name, origin in (origins or {}).items()
         if (words := command_line.words_for(flag(name), options[name]))
     )
@@ -285,10 +293,33 @@ def build(
     active = None if is_chosen else interpreter.active_elsewhere(os.environ)
     job = Job(
         target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
-        active_python=active, origins=sources, grace_is_given="grace" in given, **given,
+        active_python=active, origins=sources, grace_is_given="grace" in given, secrets=found, **given,
     )  # fmt: skip
     _refuse_contradictions(job, given)
     return job
+
+
+def _refuse_too_much(settings: list[Setting], program: list[str]) -> None:
+    sizes = {f"the variable {each.name}": len(os.fsencode(f"{each.name}={each.value}")) + 1 for each in settings}
+    sizes |= {f"argument {number}": len(os.fsencode(word)) + 1 for number, word in enumerate(program)}
+    fix = "Put the data in a file, and pass its path."
+    for what, size in sizes.items():
+        if size > _LONGEST_WORD:
+            raise LaunchError(f"{what} has {show_size(size)}, and Linux takes {show_size(_LONGEST_WORD)}. {fix}")
+    if (total := sum(sizes.values()) + 8 * len(sizes)) > _ALL_WORDS:
+        what = "the job's variables and arguments"
+        raise LaunchError(f"{what} have {show_size(total)}, and the limit is {show_size(_ALL_WORDS)}. {fix}")
+
+
+def _secrets_of(program: list[str], settings: list[Setting], given: Mapping[str, Any]) -> Secrets:
+    prepare = given.get("prepare")
+    commands = [program, prepare if isinstance(prepare, tuple) else ()]
+    found = [each for words in commands for each in secrets.in_words(words)]
+    shell = [given[name] for name in ("setup", "notify") if name in given]
+    found += (each for text in shell for each in secrets.in_text(text))
+    assigned = [(each.name, each.value) for each in settings]
+    assigned += (pair for text in shell for pair in command_line.assignments_in(text))
+    return Secrets(found, assigned, os.environ)
 
 
 def working_folder() -> str:

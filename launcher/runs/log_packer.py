@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from ..text.secrets import Secrets
 from . import log_format
 from .log_excerpts import Excerpts, Piece
 from .log_format import Block
@@ -18,8 +19,8 @@ _SAME_TIME = 0.01
 class Packer:
     """`take` gets each member with its number, and the size of its text."""
 
-    def __init__(self, excerpts: Excerpts, take: Callable[[int, bytes, int], object]) -> None:
-        self._excerpts, self._take = excerpts, take
+    def __init__(self, excerpts: Excerpts, secrets: Secrets, take: Callable[[int, bytes, int], object]) -> None:
+        self._excerpts, self._secrets, self._take = excerpts, secrets, take
         self._waiting: list[Piece] = []
         self._backlog = self._count = 0
         self._changed = threading.Condition()
@@ -46,8 +47,9 @@ class Packer:
                 pieces, self._waiting = self._waiting, []
             for batch in _batches(pieces):
                 self._count += 1
-                self._excerpts.note(self._count, batch)
-                block = block_of(batch)
+                masked = [Piece(moment, prefix, self._secrets.mask_lines(lines)) for moment, prefix, lines in batch]
+                self._excerpts.note(self._count, masked)
+                block = block_of(masked)
                 self._take(self._count, log_format.encode(block), len(block.text))
                 with self._changed:
                     self._backlog -= sum(len(piece.lines) + _OVERHEAD for piece in batch)

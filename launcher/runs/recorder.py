@@ -10,6 +10,7 @@ import time
 from ..node.errands.run_files import RECORD, run_path
 from ..node.system import folder_use
 from ..results import Result
+from ..text.secrets import Secrets
 from . import pruning, store
 from . import record as records
 from .log_excerpts import Excerpts
@@ -22,12 +23,12 @@ _PAUSE = 0.5
 
 
 class Recorder:
-    def __init__(self, record: RunRecord) -> None:
+    def __init__(self, record: RunRecord, secrets: Secrets) -> None:
         self.record = record
         self._written: RunRecord | None = None
         excerpts = Excerpts()
         self._log = LogWriter(record.run_id, excerpts)
-        self._packer = Packer(excerpts, self._take_member)
+        self._packer = Packer(excerpts, secrets, self._take_member)
         self._wake = threading.Event()
         self._finishing = False
         self._held: list[int] = []

@@ -85,10 +85,12 @@ class Briefing:
     def _spec(self, host: Host, missing: dict[str, str] | None) -> Spec:
         job, plan, dialect = self._job, self._plan, self._job.dialect
         given = {setting.name for setting in job.settings[len(dialect.settings) :]}
+        words = *job.args, *(self._prepare.words if self._prepare else ())
         return Spec(
             mode=job.mode,
             target=job.target if isinstance(job.target, str) else "",
             args=[] if callable(job.target) else list(job.args),
+            secret_words=[word for word in words if isinstance(word, str) and job.secrets.are_in(word)],
             cwd=job.cwd,
             needs_cwd=self._needs_cwd,
             sync=job.syncs,

@@ -17,6 +17,7 @@ from ..results import Result
 from ..runs import git, pruning, store
 from ..runs.record import RunRecord, timestamp
 from ..runs.recorder import Recorder
+from ..text.secrets import Secrets
 
 FOR_THE_DISK = 10.0
 _FOR_GIT = 2.0
@@ -26,9 +27,9 @@ _BEFORE_PRUNING = 1.0  # so that it takes nothing from the job's start
 class Keeping:
     """A job without a `record`, such as a check, has at most the report that the user asked for."""
 
-    def __init__(self, loop: Loop, record: RunRecord | None, report: str | None) -> None:
+    def __init__(self, loop: Loop, record: RunRecord | None, report: str | None, secrets: Secrets) -> None:
         self._loop, self._report = loop, report
-        self.recorder = Recorder(record) if record else None
+        self.recorder = Recorder(record, secrets) if record else None
         self._close = self.recorder.close if self.recorder else lambda: None
         self._unwritten: set[str] = set()
         self._asking_git = False

@@ -17,11 +17,13 @@ from ..config.job import Job
 from ..events import Notice
 from ..node.wire.loop import Loop
 from ..results import Result, to_report
+from ..text.ansi import printable
 from ..text.words import shorten, show_duration
 
 Occasion = Literal["failure", "stall", "end"]
 TIME_LIMIT = 30.0
 _MOST_WAITING = 10
+_COMMAND = "LAUNCH_NOTIFY"  # as an argument, it would show in `ps`, with the address of its hook
 
 
 class Notifier:
@@ -34,14 +36,16 @@ class Notifier:
         self.busy = False
 
     def notify(self, occasion: Occasion, message: str, result: Result) -> None:
+        message = printable(self._job.secrets.mask_message(message))
         report = {**to_report(result), "event": occasion, "message": message}
         if occasion != "end":
             report.update(ok=False if result.verdict else None, exit_code=None)
         variables = {
             **{setting.name: setting.value for setting in self._job.settings},
             "LAUNCH_RUN_ID": result.run_id,
+            _COMMAND: self._job.notify or "",
             "LAUNCH_EVENT": occasion,
-            "LAUNCH_MESSAGE": shorten(message, 4000).replace("\0", "").encode(errors="replace").decode(),
+            "LAUNCH_MESSAGE": shorten(message, 4000).encode(errors="replace").decode(),
         }
         if occasion == "end" and self._waiting:  # the job's end waits for this, and its report has them all
             self._waiting = deque(list(self._waiting)[-2:])
@@ -61,7 +65,7 @@ class Notifier:
         try:
             with tempfile.TemporaryFile() as output:
                 process = self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", self._job.notify or ""], stdin=subprocess.PIPE, stdout=output, stderr=output,
+                    ["/bin/sh", "-c", f'eval "${_COMMAND}"'], stdin=subprocess.PIPE, stdout=output, stderr=output,
                     env={**os.environ, **variables}, start_new_session=True,
                 )  # fmt: skip
                 try:

@@ -18,6 +18,7 @@ from ..links.connector import Connector
 from ..node.wire.loop import Loop
 from ..results import Result
 from ..runs import store
+from ..runs.masking import masked
 from ..runs.record import RunRecord
 from .keeping import FOR_THE_DISK, Keeping, check_report_path, ensure_folder
 
@@ -32,6 +33,15 @@ if TYPE_CHECKING:
     from .frontend import Frontend
 
 
+def _with_a_token(job: Job, plan: Plan) -> Plan:
+    """Without LAUNCH_TOKEN, nodes that start themselves prove that they have the same script."""
+    if not plan.rendezvous or plan.rendezvous.token:
+        return plan
+    from ..links.identity import secret_from_the_code
+
+    return plan._replace(rendezvous=plan.rendezvous._replace(token=secret_from_the_code(job)))
+
+
 class Session:
     """Creating one raises LaunchError for bad input. From then on, every failure is a verdict."""
 
@@ -41,7 +51,7 @@ class Session:
         self, job: Job, on_event: Callable[[Event], object] | None = None, *, plan: Plan | None = None,
         run_id: str | None = None, loop: Loop | None = None,
     ) -> None:  # fmt: skip
-        self.job, self.plan = job, plan or make_plan(job)
+        self.job, self.plan = job, plan or _with_a_token(job, make_plan(job))
         is_recorded = not (job.only_checks or job.each_host)
         self.run_id = run_id or (queued_run_id(job) if is_recorded else None) or store.new_run_id()
         # These look at disks, so before any heartbeat is owed.
@@ -68,9 +78,10 @@ class Session:
                 self.frontend = Follower(job, self.plan, self.run_id, self.loop, self._console)
             undo.pop_all()
         if self.controller and self.plan.rendezvous and not self.plan.rendezvous.token:
-            risk = f"anybody who reaches port {self.plan.rendezvous.port} can join or stop this job"
+            who = f"anybody who reaches port {self.plan.rendezvous.port} and knows the command line"
+            risk = f"{who} can join or stop this job"
             self._warnings.append(Notice(f"{risk}. Set LAUNCH_TOKEN to the same secret on every node.", True))
-        self._keeping = Keeping(self.loop, self._new_record() if is_recorded else None, report)
+        self._keeping = Keeping(self.loop, self._new_record() if is_recorded else None, report, job.secrets)
         self._console.to_the_record = self._keeping.log
         if self.controller and not job.syncs:  # a restart runs the files as they are by then
             self.controller.on_restart = lambda: self._keeping.ask_git(self._code_folder())
@@ -155,7 +166,7 @@ class Session:
     def _notify_of(self, trouble: AttemptFailed | StallWarning) -> None:
         assert self._notifier and self.controller
         failed = trouble if isinstance(trouble, AttemptFailed) else None
-        result = self._keeping.described(self.controller.machine.so_far(failed), ended=False)
+        result = self._keeping.described(masked(self.controller.machine.so_far(failed), self.job.secrets), ended=False)
         if isinstance(trouble, AttemptFailed):
             self._notifier.notify("failure", trouble.verdict.summary, result)
         else:
@@ -233,6 +244,7 @@ class Session:
             self._console.say(f"{own_errors.describe(error)}launch: launch itself failed after the job: {outcome}\n")
 
         self.loop.on_error = confess
+        result = masked(result, self.job.secrets)
         try:
             if self._slurm:
                 result = self._slurm.conclude(result)

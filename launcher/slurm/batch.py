@@ -11,7 +11,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from ..config import queued_code
+from ..config import hidden_words, queued_code
 from ..config.command_line import words_for
 from ..config.job import OPTIONS, FlagValues, Job, flag, working_folder
 from ..config.recording import QUEUED_RUN, record_of
@@ -39,6 +39,10 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     # Submitted from inside another job, ours must not inherit that one's shape.
     inherited = r"SLURM(?!_CONF\b|_CLUSTERS\b)D?_.*|SRUN_.*" if "SLURM_JOB_ID" in os.environ else ""
     env = {n: value for n, value in os.environ.items() if not (re.fullmatch(inherited, n) or is_set_by_launch(n))}
+
+    def shown(word: str, is_a_shell_command: bool = False) -> str:
+        return hidden_words.hide(word, env) if is_a_shell_command or job.secrets.are_in(word) else word
+
     options = {name: value for name, value in options.items() if name not in ("dry_run", "hosts")}
     if "nodes" in given and (nnodes := request.node_range(job, given)):
         job, options["nnodes"] = dataclasses.replace(job, nnodes=nnodes), "{}:{}".format(*nnodes)
@@ -56,11 +60,13 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
             if OPTIONS[name].secret and isinstance(each, str) and "=" in each:
                 each, _, secret = each.partition("=")
                 env[VALUE_PREFIX + each] = secret
-            words = [flag(name), str(each)] if OPTIONS[name].metavar else words_for(flag(name), each)
-            lines.append(shlex.join(words))
+            if OPTIONS[name].metavar:
+                lines.append(shlex.join([flag(name), shown(str(each), name in ("setup", "notify"))]))
+            else:
+                lines.append(shlex.join(words_for(flag(name), each)))
     end_of_options = ["--"] if job.title.startswith("-") else []
     if job.target is not None:
-        lines.append(shlex.join([*end_of_options, job.title, *job.args]))
+        lines.append(shlex.join([*end_of_options, job.title, *map(shown, job.args)]))
     directives = request.directives(job, given)
     for name in ("SBATCH_WAIT", *request.overruled_variables(directives)):  # with that, sbatch gives the id too late
         env.pop(name, None)
@@ -68,7 +74,11 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     script = ["#!/bin/bash", *(each.line for each in (*named, *directives)), ""]
     if any(name.startswith(VALUE_PREFIX) for name in env):
         script.append(f"# Values for --env travel in sbatch's environment, as {VALUE_PREFIX}NAME.")
-    script += (f"# From {origin}: {option!r}" for option, origin in job.origins if origin != "the command line")
+    if any(name.startswith(hidden_words.PREFIX) for name in env):
+        script.append(f"# So that no secret stands here, each @{hidden_words.PREFIX}N travels in sbatch's environment.")
+    for option, origin in job.origins:
+        if origin != "the command line":
+            script.append(f"# From {origin}: {'--setup ...' if option.startswith('--setup ') else option!r}")
     script.append("# exec, so that Slurm's signals reach the launcher.")
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives)
 

@@ -28,3 +28,16 @@ def test_env_files(tmp_path):
         with pytest.raises(launcher.LaunchError, match="line 2") as caught:
             variables.from_file(str(tmp_path / "env"))
         assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal"),
+    [
+        (lambda: "A=" + "x" * 15_000_000, "the variable A has 14.3 MiB, and Linux takes 128 KiB"),
+        (lambda: "".join(f"A{number}={'x' * 1000}\n" for number in range(15_000)), "and the limit is 2 MiB"),
+    ],
+    ids=["one", "many"],
+)
+def test_more_variables_than_a_process_can_have_are_refused(here, text, refusal):
+    (here / "big.env").write_text(text())
+    assert refusal in here.command("--env-file", "big.env", here.script(""), status=2).err

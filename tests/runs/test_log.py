@@ -16,6 +16,7 @@ from launcher.config.job import build
 from launcher.config.recording import record_of
 from launcher.runs import log_writer, store
 from launcher.runs.recorder import Recorder
+from launcher.text.secrets import Secrets
 from launcher.views.log import Log
 from launcher.views.run import Run
 
@@ -28,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def recorder(folder):
-    made = Recorder(record_of(build("t.py", [], {}), "run", [], 0))
+    made = Recorder(record_of(build("t.py", [], {}), "run", [], 0), Secrets())
     yield made
     made.close()
 

@@ -62,4 +62,4 @@ def command(survey: Survey, layout: Start, local: int, error_file: str) -> Comma
         args = [f"--local_rank={local}", *args]
     program = spec.mode == "program"
     argv = [spec.target] if program else python_command(survey.python, "shim", spec.mode, spec.target)
-    return Command(argv, env, args, survey.cpus[local] if survey.cpus else ())
+    return Command(argv, env, args, survey.cpus[local] if survey.cpus else (), secret_words=spec.secret_words)

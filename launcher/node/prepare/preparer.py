@@ -170,7 +170,8 @@ class Preparer:
         forensics.gauges.reset()
         self._supervisor.children.append(child)
         # The worker holds the lock too, so that it stays taken for as long as the worker lives.
-        child.spawn(Command(self.command, dict(self._survey.env), inherit=(self._folder.lock_fd,)))
+        env, lock = dict(self._survey.env), self._folder.lock_fd
+        child.spawn(Command(self.command, env, inherit=(lock,), secret_words=spec.secret_words))
 
     def _ran(self, child: Child) -> None:
         if child.returncode == 0 and not child.stopped:

@@ -7,7 +7,7 @@ import os
 from typing import Sequence
 
 from ..location import ENTRY
-from ..rank import descriptors
+from ..rank import arguments, descriptors
 from ..system import procs
 from ..system.private_dir import anonymous_file
 
@@ -35,9 +35,10 @@ def memory_file(content: bytes = b"") -> int:
 class Command:
     def __init__(
         self, argv: list[str], env: dict[str, str], args: Sequence[str] = (), cpus: Sequence[int] = (),
-        inherit: Sequence[int] = (),
+        inherit: Sequence[int] = (), secret_words: Sequence[str] = (),
     ) -> None:  # fmt: skip
         self.argv, self.env, self.args, self.cpus, self.inherit = argv, env, list(args), list(cpus), inherit
+        self._secret_words = secret_words
 
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
         """Return the pid, without waiting for a program that may lie on a hung file system."""
@@ -53,6 +54,7 @@ class Command:
 
     def _become(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
         try:
+            words = self.argv + self.args
             os.setsid()
             procs.die_with(parent)
             procs.let_look(parent)
@@ -68,9 +70,10 @@ class Command:
             if shimmed:
                 for_shim = {name: fd for name, fd in fds.items() if name not in ("stdout", "stderr")}
                 self.env[descriptors.VARIABLE] = descriptors.hand_over(for_shim)
+                words = arguments.hide(words, self._secret_words, self.env)
             if self.cpus:
                 os.sched_setaffinity(0, self.cpus)
-            os.execvpe(self.argv[0], self.argv + self.args, self.env)
+            os.execvpe(self.argv[0], words, self.env)
         except BaseException as error:
             os.write(2, os.fsencode(f"cannot run {self.argv[0]}: {getattr(error, 'strerror', error)}\n"))
         finally:

@@ -11,14 +11,15 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import descriptors, exceptions, gloo, responder
+from . import arguments, descriptors, exceptions, gloo, responder
 from .crashes import Crashes
 from .store import StoreKeeper
 from .watcher import Watcher
 
 
 def main() -> None:
-    run(sys.argv[1], sys.argv[2], sys.argv[3:])
+    mode, target, *args = arguments.restored(sys.argv[1:])
+    run(mode, target, args)
 
 
 def search_path(mode: str, target: str) -> list[str]:

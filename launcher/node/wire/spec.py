@@ -49,6 +49,7 @@ class Spec(Record):
     mode: Mode
     target: str
     args: List[str]
+    secret_words: List[str]  # those of its arguments, and of preprocessing's, that `ps` is not to show
     cwd: str
     needs_cwd: bool
     sync: bool  # SYNC frames follow

@@ -1,0 +1,34 @@
+"""A job's result without its secrets, which an exception's message may have quoted."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..results import Result, Verdict
+from ..text.secrets import Secrets
+
+
+def masked(result: Result, secrets: Secrets) -> Result:
+    changes = [
+        dataclasses.replace(change, cause=change.cause and secrets.mask_message(change.cause))
+        for change in result.host_changes
+    ]
+    return dataclasses.replace(
+        result,
+        verdict=result.verdict and masked_verdict(result.verdict, secrets),
+        history=[masked_verdict(verdict, secrets) for verdict in result.history],
+        host_changes=changes,
+    )
+
+
+def masked_verdict(verdict: Verdict, secrets: Secrets) -> Verdict:
+    """`at` is found in the traceback by its text, so the two are masked alike."""
+    mask = secrets.mask_message
+    return dataclasses.replace(
+        verdict,
+        summary=mask(verdict.summary),
+        at=verdict.at and mask(verdict.at),
+        evidence=[*map(mask, verdict.evidence)],
+        advice=[*map(mask, verdict.advice)],
+        traceback=verdict.traceback and mask(verdict.traceback),
+    )

@@ -1,0 +1,123 @@
+"""Recognising a job's secrets, and masking them in what launch stores or passes on.
+
+A secret is known by its name, as in `--hub_token X` or `HF_TOKEN=X`, or by a well-known shape. Other values of `--env`
+may be secrets too, so they are masked in verdicts. Not in the log, which would lose its settings and paths.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+MASK = "..."
+_NAME = (
+    r"(?i)(^|[\W_])(token|secrets?|password|passwd|pass|passphrase|credentials?|auth|authorization|webhook(.url)?|dsn"
+    r"|(api|access|secret|private|license|auth|account|wandb|hub|hf|openai).?key(.id)?)$"
+)
+_OF_A_TOKENIZER = (
+    r"(?i)(^|[\W_])(eos|bos|eot|pad|unk|sep|cls|mask|image|special|stop|start|end|new|per|next)[\W_]token$"
+)
+_SHAPES = (
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|xox[a-z]-[\w-]{10,}|AKIA[A-Z0-9]{16})"
+    r"|https://(?:hooks\.slack\.com|discord\.com/api/webhooks)/[\w/-]+"
+    r"|://[^\s/:@]*:(?P<password>[^\s/@]+)@|\b(?:[Bb]earer|wandb login) +(?P<argument>\w[\w.~+/=-]{7,})"
+)
+_SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"  # the verdicts' advice names these
+_NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"
+_SHORTEST, _SHORTEST_UNNAMED, _TELLTALE = 4, 6, 8
+
+
+def is_named_as_a_secret(name: str) -> bool:
+    by_its_end = re.search(_NAME, name) or (name.isupper() and re.search(r"(^|_)KEY$", name))
+    return bool(by_its_end) and not re.search(_OF_A_TOKENIZER, name)
+
+
+def _could_be_one(value: str) -> bool:
+    return (
+        len(value) >= _SHORTEST and not value.startswith(("/", "./", "~/", "$")) and not re.fullmatch(_NO_SECRET, value)
+    )
+
+
+def in_words(words: Sequence[str]) -> Iterator[str]:
+    """Yield those of a command line: `--name X`, `--name=X`, `name=X`, a key of JSON, and the shapes."""
+    for before, word in zip(["", *words], words, strict=False):
+        if before.startswith("-") and "=" not in before and is_named_as_a_secret(before) and word[:2] != "--":
+            yield from filter(_could_be_one, [word])
+        name, equals, value = word.partition("=")
+        if equals and " " not in name and is_named_as_a_secret(name):
+            yield from filter(_could_be_one, [value])
+        else:
+            yield from in_text(word)
+
+
+def in_text(text: str) -> Iterator[str]:
+    """The same for a shell's command, or any other text."""
+    value = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&|"',}]+))"""
+    for found in re.finditer(rf"""(?<![\w.-])(?=(-[\w.-]{{1,99}} +|[\w.-]{{1,99}}(?:=|["']: *)){value})""", text):
+        if is_named_as_a_secret(found[1].rstrip("=:\"' ")) and not (found[4] or "").startswith("--"):
+            yield from filter(_could_be_one, [found[2] or found[3] or found[4] or ""])
+    yield from _by_shape(text)
+
+
+class Secrets:
+    """Those of one job. `variables` are what the user set for it, and `environ` is the launcher's own."""
+
+    def __init__(
+        self, found: Iterable[str] = (), variables: Iterable[tuple[str, str]] = (), environ: Mapping[str, str] = {}
+    ) -> None:
+        sure, doubtful = dict.fromkeys(found, MASK), {}
+        for name, value in environ.items():
+            if len(value) >= _TELLTALE and is_named_as_a_secret(name) and _could_be_one(value):
+                sure[value] = f"${{{name}}}"
+        for name, value in variables:
+            sure |= dict.fromkeys(in_text(value), MASK)
+            if is_named_as_a_secret(name) and _could_be_one(value):
+                sure[value] = f"${{{name}}}"
+            elif len(value) >= _SHORTEST_UNNAMED and _could_be_one(value) and not re.fullmatch(_SETTINGS, name):
+                doubtful[value] = f"${{{name}}}"
+        self.sure, self._doubtful = _longest_first(sure), _longest_first(doubtful)
+        in_a_log = (value for value in self.sure if len(value) >= _TELLTALE and "\n" not in value)
+        self._encoded = [(os.fsencode(value), self.sure[value].encode()) for value in in_a_log]
+
+    def are_in(self, text: str) -> bool:
+        return any(value in text for value in self.sure)
+
+    def mask(self, text: str) -> str:
+        """Hide those that surely are secrets."""
+        for value, mask in self.sure.items():
+            text = text.replace(value, mask) if len(value) >= _TELLTALE else _replace_word(text, value, mask)
+        return text
+
+    def mask_lines(self, lines: bytes) -> bytes:
+        """A short one is left in a log, where it may well be another word."""
+        for value, mask in self._encoded:
+            lines = lines.replace(value, mask)
+        return lines
+
+    def mask_message(self, text: str) -> str:
+        """Hide all that may be one, also where the message was cut in the middle of it."""
+        for value, mask in self._doubtful.items():
+            text = _replace_word(text, value, mask)
+        text = self.mask(text)
+        for value, mask in (*self.sure.items(), *self._doubtful.items()):
+            if (start := text.rfind(value[:_TELLTALE])) >= 0:
+                end = start + len(os.path.commonprefix([text[start:], value]))  # noqa: RUF071  (no path)
+                text = text[:start] + mask + text[end:] if text.startswith("...", end) else text
+        for value in set(_by_shape(text)):
+            text = text.replace(value, MASK)
+        return text
+
+
+def _replace_word(text: str, word: str, mask: str) -> str:
+    return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", mask, text) if word in text else text
+
+
+def _by_shape(text: str) -> Iterator[str]:
+    for shaped in re.finditer(_SHAPES, text):
+        yield from filter(_could_be_one, [shaped["password"] or shaped["argument"] or shaped[0]])
+
+
+def _longest_first(masks: dict[str, str]) -> dict[str, str]:
+    """One may be a part of another."""
+    return dict(sorted(masks.items(), key=lambda pair: -len(pair[0])))
