@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 
 import pytest
@@ -67,11 +68,11 @@ def test_an_upload_counts_as_a_save_and_collectives_and_logs_do_not(here):
     stuck = """
         import socket
         signal.signal(15, signal.SIG_IGN)
-        server, log = socket.create_server(("127.0.0.1", 0)), open("metrics", "w", buffering=1)
+        server, log = socket.create_server(("127.0.0.1", 0)), open("debug.log", "w", buffering=1)
         ours = socket.create_connection(server.getsockname()); theirs = server.accept()[0]
         print("up")
         while True:
-            os.write(ours.fileno(), bytes(50_000)); theirs.recv(1 << 20); print("x" * 200, file=log); time.sleep(0.02)
+            os.write(ours.fileno(), bytes(50_000)); theirs.recv(1 << 20); print("x" * 9999, file=log); time.sleep(0.02)
     """
     jobs = [here.start(script).sees("] up") for script in ("train.py", here.script(stuck, "stuck.py"))]
     for job in jobs:
@@ -106,6 +107,38 @@ def test_a_rank_without_a_handler_first_finishes_the_checkpoint_that_it_is_in(he
     assert is_complete(here / "checkpoint0")
     assert is_complete(here / "optimizer")
     assert "incomplete" not in job.err
+
+
+def test_ctrl_c_waits_for_the_program_that_writes_a_ranks_checkpoint(here):
+    here.script(SAVE_SLOWLY + "    save(told_to)", "copy_it.py")
+    job = here.start(here.script("subprocess.run([sys.executable, 'copy_it.py']); wait_for('never')"))
+    wait_until(lambda: (here / "checkpoint0").exists() and (here / "checkpoint0").stat().st_size)
+    job.signal(signal.SIGINT)
+    job.sees("to write " + str(here / "checkpoint0"))
+    (here / "finish").touch()
+    job.ends(130)
+    assert is_complete(here / "checkpoint0")
+
+
+def test_what_a_handler_starts_after_a_long_save_has_a_grace_of_its_own_though_it_pauses(here):
+    upload = "subprocess.Popen('sleep 5; touch uploaded', shell=True)"
+    handler = f"    signal.signal(15, lambda *_: (save(after({PAST_THE_GRACE})), {upload}, sys.exit()))"
+    job = here.start(here.script(SAVE_SLOWLY + handler + WAITS)).sees("] up")
+    job.signal(signal.SIGTERM)
+    job.ends(143, timeout=120)
+    assert (here / "uploaded").exists()
+
+
+def test_a_leftover_that_waits_for_its_server_is_not_idle(here):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        here.script(
+            f"import socket; s = socket.create_connection({server.getsockname()}); s.recv(1); touch('sent')", "up.py"
+        )
+        job = here.start(here.script("subprocess.Popen([sys.executable, 'up.py'])"))
+        job.sees("for what was left running on ")
+        server.accept()[0].close()
+        job.ends()
+    assert (here / "sent").exists()
 
 
 def test_a_rank_that_saves_all_the_time_is_stopped_between_two_saves(here):

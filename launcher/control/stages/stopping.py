@@ -87,7 +87,7 @@ class Stopping:
         was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
         was_meant = (self.hurry or not self._job.grace) and exchange.now > exchange.heard_of_work_at + WORTH_A_WORD
         if (who := outcomes.name_cut_short()) and not (was_meant or was_warned):
-            unfinished = f"what it was saving may be incomplete{fix}"
+            unfinished = f"if it was saving, that may be incomplete{fix}"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
 
     def remark_on_cut_leftovers(self, node: Node, reply: from_agent.Idle, fix: str = "") -> None:

@@ -125,15 +125,15 @@ class Child:
         tails = [self._tails[STDERR]] if self.shimmed else self._tails.values()
         return "\n".join(tail[-size:].decode(errors="replace") for tail in tails)
 
-    def writers(self) -> list[int]:
-        """List the processes that are the rank itself. Behind a wrapper, any may be."""
+    def writers(self, whole_group: bool = False) -> list[int]:
+        """List the processes that are the rank itself, or that a signal to its group may reach."""
         if not self.pid or self.returncode is not None:
             return []
-        return [self.pid] if self.shimmed else [self.pid, *procs.descendants(self.pid)]
+        return [self.pid] if self.shimmed and not whole_group else [self.pid, *procs.descendants(self.pid)]
 
-    def note_files_being_written(self, are_cut: bool) -> None:
+    def note_files_being_written(self, are_cut: bool, whole_group: bool = False) -> None:
         """Call it before a signal. They `are_cut` if that leaves it no chance to finish them."""
-        if pids := self.writers():
+        if pids := self.writers(whole_group):
             files = writes.open_files(pids)
             self._note_logs(files)
             files = [file for file in files if not file.appends][-20:]

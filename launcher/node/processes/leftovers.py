@@ -16,13 +16,15 @@ class Leftovers:
     """They are judged together, since a shell is idle while its command works.
 
     Only where `any_work_counts` does computing keep them. Otherwise they are a failed rank's workers, whose results
-    nobody wants.
+    nobody wants. Those `for_the_stop` were started by a rank in answer to its signal, and are never idle.
     """
 
-    def __init__(self, now: float, any_work_counts: bool) -> None:
-        self.found_at, self._any_work_counts = now, any_work_counts
+    def __init__(self, now: float, any_work_counts: bool, for_the_stop: set[int]) -> None:
+        self.found_at, self._any_work_counts, self.for_the_stop = now, any_work_counts, for_the_stop
 
     def are_working(self, meter: SaveMeter, pids: list[int], now: float) -> bool:
+        if self.for_the_stop.intersection(pids):
+            return True
         if self._any_work_counts and any(procs.stat_fields(pid)[:1] in (["R"], ["D"]) for pid in pids):
             return True
         between_writes = WINDOW if meter.has_a_large_file_open else _BETWEEN_WRITES
@@ -30,6 +32,8 @@ class Leftovers:
             return True
         if not self._any_work_counts:
             return now < max(self.found_at, meter.moved_at) + _TO_SHOW_A_SAVE
+        if meter.has_a_connection and now < max(self.found_at, meter.moved_at) + WINDOW:  # its server may be slow
+            return True
         return now < max(max(self.found_at, meter.computed_at) + _TO_SHOW_WORK, meter.moved_at + between_writes)
 
 

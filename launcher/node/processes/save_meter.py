@@ -43,7 +43,7 @@ class SaveMeter:
         self.is_saving = False
         self.sessions: set[int] = set()  # of the processes that are
         self.file = ""  # the last that was seen to grow, while it is open
-        self.has_a_large_file_open = False
+        self.has_a_large_file_open = self.has_a_connection = False
         self.moved_at = self.computed_at = float("-inf")  # when any byte was last written or sent, and a CPU last used
         self._readings: dict[int, _Reading] | None = None
         self._recent: deque[_Moved] = deque()
@@ -55,6 +55,7 @@ class SaveMeter:
         readings = {pid: reading for pid in pids if (reading := _read(pid, connections))}
         files = [file for reading in readings.values() for file in reading.files.values()]
         self.has_a_large_file_open = any(file.may_be_a_checkpoint for file in files)
+        self.has_a_connection = any(reading.sockets for reading in readings.values())
         if self._readings is not None:
             self._compare(self._readings, readings, now)
         if all(file.path != self.file for file in files):
@@ -85,7 +86,9 @@ class SaveMeter:
             self.file = max(growing, key=growth.__getitem__)
         # Files that came and went between two looks are seen only by their calls.
         in_calls = after.counters.in_calls - before.counters.in_calls if after.files.keys() - before.files else 0
-        return max(after.counters.to_disks - before.counters.to_disks, sum(growth.values()), in_calls)
+        logged = sum(size for path, size in growth.items() if writes.is_surely_a_log(path))
+        written = max(after.counters.to_disks - before.counters.to_disks, sum(growth.values()), in_calls)
+        return max(written - logged, min(written, 1))  # a log is work, but no save
 
     def _judge(self, readings: dict[int, _Reading], now: float) -> None:
         recent = self._recent

@@ -108,7 +108,8 @@ class Shutdown:
         return self._loop.now >= (self._last_moment if goes_on else min(self._stuck_at, self._last_moment))
 
     def _files_of_the_unsignalled(self) -> list[writes.OpenFile]:
-        return writes.open_files(pid for child in self._unsignalled for pid in child.writers())
+        reached = (child.writers(_goes_to_the_group(child, number)) for child, number in self._unsignalled.items())
+        return writes.open_files(pid for pids in reached for pid in pids)
 
     def _consider_the_held_signal(self, held: HeldSignal) -> None:
         now, alive = self._loop.now, [child for child in self._unsignalled if child.returncode is None]
@@ -137,9 +138,16 @@ class Shutdown:
         if not self._leftovers:
             self._saves.start_over()
             self._saves.look_if_due()
-            came_with_the_stop = any(procs.started_at(pid) >= self._began_since_boot - 0.01 for pid in left)
-            self._leftovers = Leftovers(self._loop.now, any_work_counts=self._ranks_succeeded or came_with_the_stop)
+            self._leftovers = self._find_leftovers(left)
+            self._stuck_at = max(self._stuck_at, self._loop.now + self._grace.seconds)  # the ranks may have used it up
         return not self._time_is_up() and self._leftovers.are_working(self._saves.meter, left, self._loop.now)
+
+    def _find_leftovers(self, left: list[int]) -> Leftovers:
+        late = {pid for pid in left if procs.started_at(pid) >= self._began_since_boot - 0.01}
+        has_answered = any(child.stopped and (child.returncode or 0) >= 0 for child in self._children)
+        parents = set(map(str, left))
+        for_the_stop = {pid for pid in late if has_answered and parents.isdisjoint(procs.stat_fields(pid)[1:2])}
+        return Leftovers(self._loop.now, self._ranks_succeeded or bool(late), for_the_stop)
 
     def _sweep(self, left: list[int]) -> None:
         now, self._has_swept = self._loop.now, True
@@ -150,7 +158,8 @@ class Shutdown:
         was_working = self._time_is_up()
         if was_working:
             self._note_files_cut(left)
-        if self._ranks_succeeded and (names := names_of(left)):
+        may_be_missed = self._ranks_succeeded or (self._leftovers and self._leftovers.for_the_stop.intersection(left))
+        if may_be_missed and (names := names_of(left)):
             why = "its grace had run out" if was_working else "it was idle"
             self._outbox.send(from_agent.Note(f"ended what was left running, since {why}: {names}", was_working))
         procs.send(left, signal.SIGTERM)
@@ -171,11 +180,18 @@ class Shutdown:
         self._cut_files = list(dict.fromkeys([*self._cut_files, *paths]))[:20]
 
 
+def _goes_to_the_group(child: Child, number: int) -> bool:
+    """A Python rank needs its DataLoader workers while it checkpoints, and a shell passes nothing on.
+
+    SIGINT goes where a terminal sends it.
+    """
+    return not child.shimmed or number == signal.SIGINT
+
+
 def _signal(child: Child, number: int, is_fatal: bool) -> None:
-    child.note_files_being_written(are_cut=is_fatal)
-    # A Python rank needs its DataLoader workers while it checkpoints; a shell passes nothing on.
-    # SIGINT goes where a terminal sends it.
-    child.signal(number, whole_group=not child.shimmed or number == signal.SIGINT)
+    whole_group = _goes_to_the_group(child, number)
+    child.note_files_being_written(is_fatal, whole_group)
+    child.signal(number, whole_group=whole_group)
     child.signal(signal.SIGCONT, whole_group=True)
 
 

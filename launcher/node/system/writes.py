@@ -10,11 +10,16 @@ from typing import Iterable, NamedTuple
 from .procs import read_link, read_text, stat_fields
 
 _OF_SOME_SIZE = 64 << 10
-_LOG = r"tfevents|\.(log|out|err|txt|csv|jsonl|wandb)$"
+_LOG = r"tfevents|\.(log|out|err|wandb)$"
+_LOG_OR_RESULTS = (".txt", ".csv", ".jsonl")
+
+
+def is_surely_a_log(path: str) -> bool:
+    return bool(re.search(_LOG, os.path.basename(path)))
 
 
 def is_named_as_a_log(path: str) -> bool:
-    return bool(re.search(_LOG, os.path.basename(path)))
+    return is_surely_a_log(path) or path.endswith(_LOG_OR_RESULTS)
 
 
 class OpenFile(NamedTuple):
