@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable
 
 from ..console.layout import verdict_text
@@ -18,9 +19,11 @@ from ..views.log import Log, has_times, keep_a_copy
 from ..views.run import MAY_GO_ON, Run
 from .jobs import say
 
+_UNTIL_THE_FIRST_LINE = 60.0
+
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, with_times: bool) -> int:
-    """Show all runs of a job that was requeued. Return 1 if a log is missing."""
+    """Show all runs of a job that was requeued. Return 1 if a log, or a part of one, is missing."""
     chosen = catalogue.to_look_at(wanted)
     runs = [*catalogue.earlier_runs(chosen), *chosen.through_requeues()]
     logs_of = {run: Log(run, rank, with_times) for run in runs}
@@ -42,6 +45,9 @@ def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, w
             if follow:
                 _show(log.follow(say))
                 keep_a_copy(run)
+        if is_cut := log.ends_torn and run.state not in MAY_GO_ON:
+            say(f"the log of run {run.title} is cut off here")
+        is_whole &= not (is_cut or log.is_damaged)
         if rank is None and run.state not in MAY_GO_ON:
             _conclude(run)
     return int(not is_whole)
@@ -84,7 +90,8 @@ def _begin(run: Run, with_times: bool = False) -> bool:
     if run.state == "queued":
         say(f"job {run.title} is in Slurm's queue")
     files = run.contact.list_log()
-    if not files.sizes and run.state not in MAY_GO_ON and not (run.record and run.record.queued):
+    is_too_early = run.state in MAY_GO_ON and time.time() < run.started + _UNTIL_THE_FIRST_LINE
+    if not (files.sizes or is_too_early or (run.record and run.record.queued)):
         say(f"run {run.title} has no log: {_why_no_log(run, files)}")
         return False
     if with_times and not has_times(files.sizes):

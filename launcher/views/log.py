@@ -27,6 +27,7 @@ class Log:
         self._run, self._with_times = run, with_times
         self._of_the_rank = None if rank is None else re.compile(rb"^\[\S+:%d\] .*\n" % rank, re.M)
         self._file, self._offset = "", 0  # where reading goes on
+        self.is_damaged = self.ends_torn = False  # the latter is also so while a member is being written
 
     def read(self) -> Iterator[bytes]:
         """Yield what has been written since the last call."""
@@ -102,10 +103,11 @@ class Log:
                     end = data.find(log_format.SIGNATURE, 1)
                     end = end if end > 0 else len(data) - len(log_format.SIGNATURE)
                     block = Block(b"" if has_told else b"launch: the log is damaged here\n", [], is_notice=True)
-                    has_told = True
+                    has_told = self.is_damaged = True
                 del data[:end]
                 self._offset += end
                 yield block
+        self.ends_torn = bool(data)
 
     def _backwards(self, name: str, size: int) -> Iterator[tuple[Block, int]]:
         """Yield a file's members, the last first, each with the offset of its end."""

@@ -130,6 +130,13 @@ def test_what_a_crash_leaves_of_a_log_is_read(recorder, folder):
     assert Log(Run("run")).tail(1) == [b"[a:0] " + noise(3)]
 
 
+def test_a_log_that_was_cut_off_is_no_success(here):
+    run_id = here.launch(here.script("print(os.urandom(500).hex())")).report["run_id"]
+    log = here / f".state/launch/runs/{run_id}/output.log.gz"
+    os.truncate(log, log.stat().st_size - 10)
+    assert "is cut off here" in here.command("logs", status=1).err
+
+
 def test_a_log_that_82e3b72_wrote(here):
     shutil.copytree(ROOT / "tests/released/82e3b72/state", here / ".state")
     [log] = here.path.glob(".state/launch/runs/*/output.log")
