@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from concurrent import futures
@@ -13,11 +15,13 @@ from ..config.job import parse_option
 from ..errors import LaunchError
 from ..node.wire.errands import Packed
 from ..runs import fetched
+from ..text.ansi import printable
 from ..text.ranges import fold
 from ..text.words import first_few, plural, show_size
 from ..views import catalogue
 from ..views.fetching import Fetch, Stamps
 from ..views.log import keep_a_copy
+from ..views.run import Run
 from .jobs import say
 
 T = TypeVar("T")
@@ -68,11 +72,22 @@ def fetch(words: list[str], target: str | None) -> int:
         return 1
     if lacking:
         say(f"{fold(lacking)}: no {path} there")
+    for remark in _saves_cut_in(run, os.path.normpath(os.path.join(record.cwd, path))):
+        say(f"warning: {remark}")
     print(target)
     if not failed:
         with run.contact:
             keep_a_copy(run)
     return int(failed)
+
+
+def _saves_cut_in(run: Run, path: str) -> list[str]:
+    """Return what its verdict says of files at or below that path. Nobody writes them now, so they look whole."""
+    with contextlib.suppress(LaunchError):  # the report is damaged
+        if run.has_report and (verdict := run.result.verdict):
+            names_it = rf"had to end while writing (.*, )?{re.escape(path)}[/, ]"
+            return [printable(remark) for remark in verdict.evidence if re.search(names_it, remark)]
+    return []
 
 
 def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
