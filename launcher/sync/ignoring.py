@@ -21,6 +21,7 @@ _FETCHED = "fetched-"
 _CREDENTIALS = re.compile(
     r"\.env(rc|\.(?!example$|sample$|template$).+)?|.+\.env|[._]netrc|\.(aws|azure|kube|docker|gnupg|git-credentials)"
     r"|\.(pypirc|npmrc|pgpass|s3cfg|boto|huggingface|kaggle|secrets?)|(kaggle|credentials|secrets)\.(json|ya?ml|toml)"
+    r"|\.?(hf|wandb|openai|github|api|access|auth)[_-](api[_-])?(token|key)(\.txt)?"
 )
 _NOT_LITERAL = re.compile(r"\\.|\[.*\]|[*?/!\s]")
 _ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")

@@ -20,7 +20,9 @@ from ..text.words import first_few, show_size
 from .ignoring import OWN_FILE, Ignoring
 
 MOST_BYTES, MOST_FILES = 512 << 20, 100_000
-_PRIVATE_KEY = re.compile(rb"\s*(-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----|PuTTY-User-Key-File-)")
+_PRIVATE_KEY = re.compile(  # alone in its file, or in that of a cloud's service account
+    rb'\s*(\{[^{}]{0,999}"private_key": *")?(-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----|PuTTY-User-Key-File-)'
+)
 _FIX = f"List data and outputs in {OWN_FILE} or .gitignore."
 
 

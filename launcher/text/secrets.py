@@ -29,6 +29,7 @@ _SHORTEST, _SHORTEST_UNNAMED, _TELLTALE = 4, 6, 8
 
 
 def is_named_as_a_secret(name: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # as in wandbApiKey
     by_its_end = re.search(_NAME, name) or (name.isupper() and re.search(r"(^|_)KEY$", name))
     return bool(by_its_end) and not re.search(_OF_A_TOKENIZER, name)
 

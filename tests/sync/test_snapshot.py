@@ -120,3 +120,9 @@ def test_credentials_are_left_out_and_named_unless_tracked_or_asked_for(project)
     assert "secrets: .aws, .env, .env.local, .netrc, tokens.txt and 1 more" in next(snapshot.warnings()).text
     fill(project, {".launchignore": "!/.env\n!.aws/credentials"})
     assert taken(project) & set(secret) == {".env", ".aws/credentials", "tokens.txt"}
+
+
+def test_a_service_accounts_key_and_a_token_file_are_left_out(project):
+    key = '{\n  "type": "service_account",\n  "private_key": "-----BEGIN PRIVATE KEY-----\\nabc"\n}'
+    fill(project, {"cloud-4f2a.json": key, "hf_token.txt": "x", "tokens.txt": "x", "config.json": "{}"})
+    assert taken(project) == {"tokens.txt", "config.json"}

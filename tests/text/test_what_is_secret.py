@@ -13,6 +13,7 @@ from launcher.config.job import build
         "--hub_token SECRET", "--hub-token=SECRET", "wandb.api_key=SECRET", "+db.password=SECRET", "--wandb_key SECRET",
         "--aws_secret_access_key SECRET", "--url https://ann:SECRET@example.invalid/x",
         "--config '{\"token\": \"SECRET\"}'",
+        "--wandbApiKey SECRET",
         "--anything hf_SECRETabcdefghijklmnopqrstuv", "--header 'Authorization: Bearer SECRETabcdef'",
     ],
 )  # fmt: skip
@@ -25,7 +26,7 @@ def test_an_argument_that_is_one(line):
 def test_arguments_that_are_none():
     line = (
         "--max_tokens 4096 --tokenizer llama --pad_token '<pad>' --text_key content --use_auth_token True"
-        " --token --verbose --credentials /etc/creds.json sort_key=length"
+        " --eosToken '</s>' --token --verbose --credentials /etc/creds.json sort_key=length"
     )
     assert build("train.py", shlex.split(line), {}).command == f"launch train.py {line}"
 
