@@ -19,6 +19,7 @@ from ..text.words import shorten
 _ROOM, _LONGEST_WORD = 8000, 300  # what is past these has to be exactly the same
 _OWN_NUMBER = ("SLURM_NODEID", "SLURM_PROCID", "JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
 _LARGEST_SCRIPT = 16 << 20
+_SETTINGS_FILE, _MOST_SETTINGS = r"[ -~]{1,200}\.(py|ya?ml|toml|gin|cfg|ini|json)", 8
 
 
 def identity_of(job: Job, plan: Plan) -> Identity:
@@ -40,9 +41,22 @@ def identity_of(job: Job, plan: Plan) -> Identity:
         rdzv_id=_digest(job.dialect.rdzv_id) if job.dialect.rdzv_id not in ("", "none") else "",
         name=job.name or "",
         words=words,
+        settings=_settings_of(job),
         own_numbers=numbers,
         own_names=sorted(filter(None, names)),
     )
+
+
+def _settings_of(job: Job) -> dict[str, str]:
+    """Two experiments may be two folders, each with a config.yaml of its own."""
+    paths = (job.secrets.mask(str(word)).rpartition("=")[2] for word in job.args)
+    digests: dict[str, str] = {}
+    for path in paths:
+        full = os.path.join(job.cwd, path)
+        if re.fullmatch(_SETTINGS_FILE, path) and len(digests) < _MOST_SETTINGS and os.path.isfile(full):
+            with contextlib.suppress(OSError), open(full, "rb") as file:
+                digests[path] = hashlib.sha256(file.read(_LARGEST_SCRIPT)).hexdigest()[:32]
+    return digests
 
 
 def difference(ours: Identity, theirs: Identity) -> str:
@@ -58,10 +72,14 @@ def difference(ours: Identity, theirs: Identity) -> str:
     settle = "If they are one job all the same, give each node the same --name"
     if len(ours.words) != len(theirs.words):
         return f"their scripts have different numbers of arguments. {settle}"
-    for our_word, their_word in zip(ours.words, theirs.words, strict=True):
+    for before, our_word, their_word in zip(["", *ours.words], ours.words, theirs.words, strict=False):
         if not _is_alike(our_word, their_word, ours, theirs):
             one, other = (shorten(shlex.quote(word), 60) for word in (our_word, their_word))
-            return f"one has {one} where the other has {other}. {settle}"
+            option = f"{shorten(before, 60)} " if before.startswith("-") and not our_word.startswith("-") else ""
+            return f"one has {option}{one} where the other has {option}{other}. {settle}"
+    for path, digest in ours.settings.items():
+        if theirs.settings.get(path, digest) != digest:
+            return f"their copies of {path} differ. {settle}"
     return ""
 
 

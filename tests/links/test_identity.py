@@ -39,6 +39,20 @@ def test_arguments_may_differ_only_by_the_nodes_own_number_or_name(first, other,
     assert (difference(identity(0, "gpu1", first), identity(11, "gpu12", other)) == "") == is_one_job
 
 
+def test_two_folders_with_settings_of_their_own_are_two_jobs(tmp_path):
+    def node(rank, settings, **options):
+        (tmp_path / "c.yaml").write_text(settings)
+        return identity(rank, f"gpu{rank}", "--config=c.yaml", cwd=str(tmp_path), **options)
+
+    assert difference(node(0, "lr: 1"), node(1, "lr: 1")) == ""
+    assert "their copies of c.yaml differ" in difference(node(0, "lr: 1"), node(1, "lr: 2"))
+    assert difference(node(0, "lr: 1", name="one"), node(1, "lr: 2", name="one")) == ""
+
+
+def test_a_difference_is_shown_with_its_option():
+    assert "--lr 5 where the other has --lr 6" in difference(identity(0, "a", "--lr 5"), identity(1, "b", "--lr 6"))
+
+
 def test_different_names_are_different_jobs():
     assert "--name" in difference(identity(0, "a", "", name="small"), identity(1, "b", "", name="large"))
 

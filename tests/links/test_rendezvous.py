@@ -131,7 +131,7 @@ def test_another_experiment_is_turned_away_and_an_equal_name_settles_it(hosts):
     lab.script("print(sys.argv[1:])")
     first = node(lab, 0, "train.py", "--lr", "0.1", "--out", "logs/node1/0")
     refused = node(lab, 1, "train.py", "--lr", "0.2", "--out", "logs/node2/1").ends(125).verdict["summary"]
-    assert "one has 0.1 where the other has 0.2" in refused
+    assert "one has --lr 0.1 where the other has --lr 0.2" in refused
     node(lab, 1, "train.py", "--lr", "0.1", "--out", "logs/node2/1").ends()
     first.ends()
     for job in [node(lab, rank, "--name", "both", "train.py", role) for rank, role in enumerate(("lead", "serve"))]:

@@ -34,6 +34,7 @@ class Identity(Record):
     rdzv_id: str
     name: str
     words: List[str]  # the script's name, and its arguments
+    settings: Dict[str, str]  # a digest of each settings file that those name
     own_numbers: List[int]  # of the node, by which those may differ
     own_names: List[str]
 
