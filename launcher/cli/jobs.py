@@ -162,9 +162,8 @@ def signal(words: list[str]) -> None:
             f"no rank of job {run.title} has a handler for {name}, so it would kill them, and nothing was sent."
             " Install one with signal.signal(), or end the job with launch stop."
         )
-    spared = (
-        f". It would have killed the rest, which have no handler: {fold_numbers(done.spared)}" if done.spared else ""
-    )
+    rest = f"rank{'s' if done.spared[1:] else ''} {fold_numbers(done.spared)}"
+    spared = f", but not to {rest}, which it would have killed for want of a handler" if done.spared else ""
     say(f"sent {name} to {plural(done.ranks, 'rank')} of job {run.title}{spared}")
 
 

@@ -189,7 +189,8 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
         raise LaunchError(f"no job of yours{called} is running from this machine.{ended} See launch ps.")
     if alive[1:]:
         are = "may be" if any(run.state == "unreachable" for run in alive) else "are"
-        raise LaunchError(f"several jobs {are} running. Name one: {_titles(alive)}.")
+        called = f" called {wanted}" if wanted else ""
+        raise LaunchError(f"several jobs{called} {are} running. Name one by its id: {_titles(alive)}.")
     if has_to_answer:
         check_that_it_answers(alive[0])
     return alive[0]

@@ -132,7 +132,7 @@ def test_a_signal_reaches_only_the_ranks_that_survive_it_unless_it_is_meant_to_e
     script = "RANK or signal.signal(signal.SIGUSR2, lambda *_: print('saved'))\n" + IDLE
     job = here.start("--nproc-per-node", 2, here.script(script)).sees("] up", 2)
     assert "has a handler for SIGUSR1, so it would kill them" in here.command("signal", "USR1", status=2).err
-    assert "the rest, which have no handler: 1" in here.command("signal", "USR2").err
+    assert "but not to rank 1, which it would have killed" in here.command("signal", "USR2").err
     job.sees("saved").signal(signal.SIGUSR1)
     job.sees("SIGUSR1 was not passed to ranks 0-1")
     here.command("signal", "TERM")
