@@ -28,9 +28,10 @@ def stored_verdict(place, run):
     return json.loads((place / f"{run}.json").read_text())["verdict"]
 
 
-def test_names_signatures_and_flags(release):
-    today = release.spawn(sys.executable, HERE / "surface.py").ends().out.splitlines()
-    assert [fact for fact in (release / "surface.txt").read_text().splitlines() if fact not in today] == []
+@pytest.mark.parametrize("commit", ["af99b28", "82e3b72"])
+def test_names_signatures_and_flags(here, commit):
+    today = here.spawn(sys.executable, HERE / "surface.py").ends().out.splitlines()
+    assert [fact for fact in (HERE / commit / "surface.txt").read_text().splitlines() if fact not in today] == []
 
 
 def test_the_installed_commands_entry_point(here):
