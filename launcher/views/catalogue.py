@@ -35,8 +35,9 @@ def _opened(run_ids: Iterable[str]) -> list[Run]:
 
 
 def _all_ids() -> set[str]:
-    without_a_record = store.lacking(RECORD, store.run_ids())
-    return set(store.run_ids()).difference(store.lacking(REPORT, without_a_record)).union(led_here())
+    stored = store.run_ids()
+    without_a_record = store.lacking(RECORD, stored)
+    return set(stored).difference(store.lacking(REPORT, without_a_record)).union(led_here())
 
 
 def known() -> list[Run]:
@@ -45,8 +46,9 @@ def known() -> list[Run]:
 
 def recent(count: int) -> list[Run]:
     """List the latest so many. A record is written as its run starts, and seldom again."""
-    times = store.times_of(RECORD, store.run_ids())
-    times |= store.times_of(REPORT, set(store.run_ids()) - times.keys())
+    stored = store.run_ids()
+    times = store.times_of(RECORD, stored)
+    times |= store.times_of(REPORT, set(stored) - times.keys())
     return _opened({*sorted(times, key=times.__getitem__)[-count:], *led_here()})
 
 
@@ -72,9 +74,10 @@ def going_on(runs: Sequence[Run]) -> list[Run]:
 def last_to_end() -> Run | None:
     """A run that was killed counts too, by its last sign of life."""
     going_on(unreported := without_an_end())  # which brings reports home
-    times = store.times_of(REPORT, store.run_ids())
+    stored = store.run_ids()
+    times = store.times_of(REPORT, stored)
     killed = {run.run_id for run in unreported if run.state == "unfinished"}
-    killed |= store.times_of(store.OVER, store.lacking(REPORT, store.run_ids())).keys()
+    killed |= store.times_of(store.OVER, set(stored) - times.keys()).keys()
     times |= {run_id: store.last_written(run_id) for run_id in killed - times.keys()}
     return Run(max(times, key=times.__getitem__)) if times else None
 

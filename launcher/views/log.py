@@ -46,7 +46,7 @@ class Log:
     def tail(self, count: int) -> list[bytes]:
         """Return its last lines. Only as much is read as that takes, and `read` then goes on behind them."""
         sizes = self._run.contact.list_log().sizes
-        if not all(map(_is_packed, sizes)):
+        if not has_times(sizes):
             return list(deque((line for lines in self.read() for line in _lines(lines)), maxlen=count))
         last: deque[bytes] = deque()
         for name in sorted(sizes, key=_place, reverse=True):

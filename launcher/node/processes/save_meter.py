@@ -40,8 +40,7 @@ class SaveMeter:
     """It knows nothing until its second look."""
 
     def __init__(self) -> None:
-        self.is_saving = False
-        self.sessions: set[int] = set()  # of the processes that are
+        self.sessions: set[int] = set()  # of the processes that are saving
         self.file = ""  # the last that was seen to grow, while it is open
         self.has_a_large_file_open = self.has_a_connection = False
         self.moved_at = self.computed_at = float("-inf")  # when any byte was last written or sent, and a CPU last used
@@ -49,6 +48,10 @@ class SaveMeter:
         self._recent: deque[_Moved] = deque()
         self._have_saved: set[int] = set()
         self._looked_at = 0.0
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self.sessions)
 
     def look(self, pids: list[int], now: float) -> None:
         connections = traffic.by_socket()
@@ -106,7 +109,6 @@ class SaveMeter:
             has_data = reading.session in self._have_saved or any(f.may_be_a_checkpoint for f in reading.files.values())
             if has_data and reading.session not in self.sessions and writes.waits_for_storage(pid):
                 self.sessions.add(reading.session)
-        self.is_saving = bool(self.sessions)
 
 
 def _read(pid: int, connections: dict[str, Traffic]) -> _Reading | None:
