@@ -107,7 +107,7 @@ def check(words: list[str]) -> int:
 
 
 def sbatch(words: list[str]) -> int:
-    from ..slurm import batch, follow, request
+    from ..schedulers.slurm import batch, follow, request
 
     try:
         line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..config.job import OPTIONS, Option, flag
-from ..slurm.request import BATCH_OPTIONS
+from ..schedulers.slurm.request import BATCH_OPTIONS
 from .commands import CHECK_OPTIONS
 from .dialects import accelerate, deepspeed, torchrun
 from .each_host import EXEC_OPTIONS

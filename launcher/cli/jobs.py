@@ -23,7 +23,7 @@ from ..node.wire.records import load
 from ..runs import store
 from ..runs.record import timestamp
 from ..runtime import control_socket
-from ..slurm import follow
+from ..schedulers.slurm import follow
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import plural, show_duration, signal_name

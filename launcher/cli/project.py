@@ -76,7 +76,7 @@ def _as_list(value: str | bool | list[str]) -> list[str]:
 def _read() -> FlagValues:
     if not (table := _table()):
         return {}
-    from ..slurm.request import BATCH_OPTIONS
+    from ..schedulers.slurm.request import BATCH_OPTIONS
 
     known = OPTIONS | BATCH_OPTIONS
     names = {spelling[2:]: name for name, option in known.items() for spelling in (flag(name), *option.aliases)}

@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple
 
 from ..errors import LaunchError
 from ..node.system.programs import which
+from ..schedulers import kubeflow as pod
+from ..schedulers.slurm import environment as allocation
+from ..schedulers.slurm.client import Grant, grant
 from ..text import ranges
 from ..text.words import plural
-from . import allocation, pod
 from .hosts import hostfile, selection
 from .hosts.hostfile import Host
 from .job import Job
-from .scontrol import Grant, grant
 
 DEFAULT_PORT = 29500
 MOST_RANKS = 1 << 19

@@ -7,7 +7,7 @@ import socket
 import time
 
 from ..runs.record import VERSION, Login, Route, RunRecord
-from . import allocation
+from ..schedulers.slurm import environment as allocation
 from .hosts.hostfile import Host
 from .job import Job, working_folder
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # `spawning` has to load before any of these
 
 def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
     if plan.reach == "srun":
-        from .srun import Srun
+        from ..schedulers.slurm.srun import Srun
 
         return Srun(job, plan, loop)
     if plan.reach == "rendezvous":

@@ -14,7 +14,6 @@ from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, working_folder
 from ..config.plan import Plan, make_plan, planned_ranks
-from ..config.warnings import warnings_for
 from ..console.layout import table
 from ..errors import LaunchError
 from ..results import RankResult, Result
@@ -22,7 +21,8 @@ from ..runs import store
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import first_few, plural, show_size
-from .keeping import check_report_path
+from .run_keeper import check_report_path
+from .warnings import warnings_for
 
 
 def dry_run(job: Job) -> Result:

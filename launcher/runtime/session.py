@@ -10,7 +10,6 @@ from ..config.hosts.selection import is_this_machine, this_machine
 from ..config.job import Job, working_folder
 from ..config.plan import Plan, make_plan
 from ..config.recording import queued_run_id, record_of
-from ..config.warnings import warnings_for
 from ..diagnosis import own_errors
 from ..events import AttemptFailed, Event, Finished, Notice
 from ..links import connector_for
@@ -20,7 +19,8 @@ from ..results import Result
 from ..runs import store
 from ..runs.masking import masked
 from ..runs.record import RunRecord
-from .keeping import FOR_THE_DISK, Keeping, check_report_path, ensure_folder
+from .run_keeper import FOR_THE_DISK, Keeping, check_report_path, ensure_folder
+from .warnings import warnings_for
 
 # The rest is imported once the local agent is on its way, so that the two start up side by side.
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Session:
             self.controller.on_trouble = self._notify_of
         self._slurm = None
         if self.plan.scheduled and self.controller:
-            from ..slurm.ending import Ending
+            from ..schedulers.slurm.ending import Ending
 
             controller = self.controller
             self._slurm = Ending(job, controller.machine, controller.connector, self.loop, controller.stop)

@@ -22,7 +22,7 @@ from ..runs import record as records
 from ..runs import requeued, store
 from ..runs.recorder import HEARTBEAT
 from ..runtime.control_socket import JobStatus, Status
-from ..slurm import follow
+from ..schedulers.slurm import follow
 from .contact import Contact
 
 State = Literal["queued", "running", "succeeded", "failed", "unfinished", "unreachable"]

@@ -31,7 +31,7 @@ from ...runs import log_format, store
 from ...runs import record as records
 from ...runs.recorder import Recorder
 from ..briefing import window
-from ..keeping import FOR_THE_DISK
+from ..run_keeper import FOR_THE_DISK
 from ..session import Session
 from .certificate import make_credentials
 from .handover import Awake, Brief, Go, Listening, Running

@@ -7,13 +7,13 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from ..config import parsers as v
-from ..config.hosts.hostfile import Host
-from ..config.job import SLURM, FlagValues, Job, Option, flag, parse_option
-from ..config.plan import make_plan
-from ..config.scontrol import seconds_in
-from ..errors import LaunchError
-from ..text.words import signal_name
+from ...config import parsers as v
+from ...config.hosts.hostfile import Host
+from ...config.job import SLURM, FlagValues, Job, Option, flag, parse_option
+from ...config.plan import make_plan
+from ...errors import LaunchError
+from ...text.words import signal_name
+from .client import seconds_in
 
 
 class Directive(NamedTuple):

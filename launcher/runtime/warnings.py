@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 
+from ..config import interpreter
+from ..config.job import Job, flag
+from ..config.plan import Plan
 from ..diagnosis.hosts import low_disk
 from ..events import Notice
 from ..node.system.programs import which
-from . import allocation, interpreter
-from .job import Job, flag
-from .plan import Plan
+from ..schedulers.slurm import environment as allocation
 
 
 def warnings_for(job: Job, plan: Plan) -> Iterator[Notice]:
@@ -19,7 +20,7 @@ def warnings_for(job: Job, plan: Plan) -> Iterator[Notice]:
     if job.active_python:
         yield Notice(interpreter.advice(job.interpreter, job.active_python), True)
     if "SLURM_JOB_ID" in os.environ:
-        from . import queued_code
+        from ..config import queued_code
 
         if edited := queued_code.edited(job):
             yield Notice(f"{edited} changed since the job was submitted, and it runs the new version", True)

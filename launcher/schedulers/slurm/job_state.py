@@ -7,7 +7,7 @@ import math
 import re
 import time
 
-from ..config.scontrol import pre_empts_by_requeueing, release, scontrol
+from .client import pre_empts_by_requeueing, release, scontrol
 
 # Only these lines: others hold the user's own text.
 _LINES = "JobState", "StartTime", "PreemptEligibleTime", "PreemptTime", "Requeue", "Partition", "Priority"

@@ -13,22 +13,23 @@ import re
 import signal
 import socket
 
-from ..config import scontrol
-from ..config.job import Job
-from ..config.plan import Plan
-from ..diagnosis import kinds
-from ..diagnosis.hosts import Problem, closed_link
-from ..errors import LaunchError
-from ..node.system import network
-from ..node.wire import to_agent
-from ..node.wire.channel import Channel
-from ..node.wire.handshake import Address, Introduction
-from ..node.wire.loop import Loop
-from ..node.wire.records import dumps
-from ..text.ranges import expand
-from . import bundle, steps
-from .connector import PARTING, Arrival, Connector, LinkProcess
-from .listener import Admit, Listener
+from ...config.job import Job
+from ...config.plan import Plan
+from ...diagnosis import kinds
+from ...diagnosis.hosts import Problem, closed_link
+from ...errors import LaunchError
+from ...links import bundle
+from ...links.connector import PARTING, Arrival, Connector, LinkProcess
+from ...links.listener import Admit, Listener
+from ...node.system import network
+from ...node.wire import to_agent
+from ...node.wire.channel import Channel
+from ...node.wire.handshake import Address, Introduction
+from ...node.wire.loop import Loop
+from ...node.wire.records import dumps
+from ...text.ranges import expand
+from . import client as scontrol
+from . import steps
 
 _TIMEOUT = 300.0  # a prolog may run first
 _OPTIONS = (

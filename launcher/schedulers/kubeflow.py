@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from ..config import parsers
+from ..config.variables import in_a_rank, in_kubernetes, parsed
 from ..errors import LaunchError
 from ..node.wire.records import Record
-from . import parsers
-from .variables import in_a_rank, in_kubernetes, parsed
 
 
 class Pod(Record):

@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..errors import LaunchError
-from ..node.errands.run_files import state_dir
-from ..text import ranges
-from ..text.words import plural
-from .variables import in_a_rank, parsed
+from ...config.variables import in_a_rank, parsed
+from ...errors import LaunchError
+from ...node.errands.run_files import state_dir
+from ...text import ranges
+from ...text.words import plural
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # the batch, interactive and extern steps
 

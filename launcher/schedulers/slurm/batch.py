@@ -11,16 +11,16 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from ..config import hidden_words, queued_code
-from ..config.command_line import words_for
-from ..config.job import OPTIONS, FlagValues, Job, flag, working_folder
-from ..config.recording import QUEUED_RUN, record_of
-from ..config.variables import VALUE_PREFIX
-from ..errors import LaunchError
-from ..node.checks.own_variables import is_set_by_launch
-from ..node.errands.run_files import RECORD, run_path
-from ..runs import record as records
-from ..runs import store
+from ...config import hidden_words, queued_code
+from ...config.command_line import words_for
+from ...config.job import OPTIONS, FlagValues, Job, flag, working_folder
+from ...config.recording import QUEUED_RUN, record_of
+from ...config.variables import VALUE_PREFIX
+from ...errors import LaunchError
+from ...node.checks.own_variables import is_set_by_launch
+from ...node.errands.run_files import RECORD, run_path
+from ...runs import record as records
+from ...runs import store
 from . import request
 
 

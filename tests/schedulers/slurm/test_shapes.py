@@ -6,7 +6,7 @@ import pytest
 from harness import BIN, LAUNCH
 from samples import SHOW_ENV
 
-from launcher.config.scontrol import read_grant
+from launcher.schedulers.slurm.client import read_grant
 
 SHOW_SIZE = "print(json.dumps([os.environ['WORLD_SIZE']]))"  # short, since srun mixes lines of over 1 KiB
 

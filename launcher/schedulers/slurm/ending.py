@@ -11,19 +11,19 @@ import signal
 import stat
 from collections.abc import Callable
 
-from ..config import allocation
-from ..config.job import Job
-from ..config.scontrol import kill_wait, times
-from ..control.exchange import StopRequest
-from ..control.machine import Machine
-from ..diagnosis import kinds
-from ..diagnosis.kinds import Kind
-from ..diagnosis.schedulers import find_ending
-from ..links.connector import Connector
-from ..node.wire.loop import Loop
-from ..results import Result
+from ...config.job import Job
+from ...control.exchange import StopRequest
+from ...control.machine import Machine
+from ...diagnosis import kinds
+from ...diagnosis.kinds import Kind
+from ...diagnosis.schedulers import find_ending
+from ...links.connector import Connector
+from ...node.wire.loop import Loop
+from ...results import Result
+from . import environment as allocation
+from .client import kill_wait, times
+from .job_state import Standing
 from .requeueing import Requeueing
-from .standing import Standing
 
 _BETWEEN_LOOKS = 600.0
 _FOR_ALL_AGENTS = 0.5  # to report the same signal, so that Slurm is not asked once for each

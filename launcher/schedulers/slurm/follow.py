@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from ..config.scontrol import scontrol
+from .client import scontrol
 
 OVER = {
     "COMPLETED": 0, "FAILED": 1, "CANCELLED": 143, "TIMEOUT": 143, "PREEMPTED": 143, "DEADLINE": 143,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..config import allocation
-from ..config.plan import Plan
-from ..errors import LaunchError
+from ...config.plan import Plan
+from ...errors import LaunchError
+from . import environment as allocation
 
 
 class Step(NamedTuple):

@@ -7,8 +7,8 @@ import os
 import re
 import subprocess
 
-from ..node.wire.records import Record
-from ..text import ranges
+from ...node.wire.records import Record
+from ...text import ranges
 
 
 class Grant(Record):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from ..config import allocation
-from ..config.scontrol import scontrol
-from ..diagnosis import kinds
-from ..diagnosis.kinds import Kind
-from .standing import Standing
+from ...diagnosis import kinds
+from ...diagnosis.kinds import Kind
+from . import environment as allocation
+from .client import scontrol
+from .job_state import Standing
 
 
 class Requeueing:

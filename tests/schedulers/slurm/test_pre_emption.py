@@ -7,7 +7,7 @@ from harness import LAUNCH
 from requeueing import SAVES, await_the_next_second, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
-from launcher.config import scontrol
+from launcher.schedulers.slurm import client as scontrol
 
 DEAF = "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE
 

@@ -1,0 +1,1 @@
+"""The schedulers that a job can run under."""
