@@ -1,16 +1,18 @@
-"""The entry point: picks the command, and turns a LaunchError into one line and exit status 2."""
+"""The `launch` program. It picks the command from the first word, and turns an error into one line and a status.
+
+Each command's module is imported only when that command is run, so that starting a job does not load typer or rich.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import os
 import sys
 
+from .. import __version__
 from ..errors import LaunchError
-from ..links.spawning import an_agent_ahead
-from .names import LATER_COMMANDS, VIEW_COMMANDS
+from .names import VIEW_COMMANDS
 
 _OTHER_NAMES = {"ds": "deepspeed", "accelerate-launch": "accelerate"}
 _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
@@ -20,20 +22,10 @@ def main() -> None:
     sys.exit(_run())
 
 
-def program() -> None:
-    """The installed `launch`. All is written and closed by now, and taking the interpreter apart only takes time."""
-    status = _run()
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()  # what came before an error
-    os._exit(status)
-
-
 def _run() -> int:
-    gc.set_threshold(100_000)  # importing makes many objects and no garbage, and every job waits for it
     _secure_streams()
     try:
-        with an_agent_ahead() if _looks_local(sys.argv[1:]) else contextlib.nullcontext():
-            status = _dispatch(sys.argv[1:])
+        status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except LaunchError as error:
         _complain(f"launch: {error}\n")
@@ -53,7 +45,10 @@ def _run() -> int:
 
 
 def _secure_streams() -> None:
-    """A closed descriptor would be taken by our first socket. What holds its place fails as a closed one does."""
+    """Fill any closed standard descriptor, which our first socket would otherwise take.
+
+    It is filled with /dev/null, opened for reading, so that a write to it still fails as it would have.
+    """
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         try:
             os.fstat(fd)
@@ -67,7 +62,7 @@ def _secure_streams() -> None:
 
 
 def _silence(fd: int) -> None:
-    """Or the interpreter would try to flush it again at its exit, and say so."""
+    """Point a broken stream at /dev/null. Otherwise Python would try to flush it again at its exit, and complain."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
@@ -80,21 +75,8 @@ def _complain(text: str) -> None:
         _silence(2)
 
 
-def _is_a_script(path: str) -> bool:
-    return os.path.isfile(path) or os.path.isfile(os.path.join(path, "__main__.py"))
-
-
-def _looks_local(words: list[str]) -> bool:
-    """A guess, made before the options are read. A wrong one costs a little time."""
-    elsewhere = ("--host", "-H", "--dry", "--help", "--detach", "sbatch")
-    has_a_script = any(word.endswith(".py") for word in words)
-    return has_a_script and "SLURM_JOB_ID" not in os.environ and not any(word.startswith(elsewhere) for word in words)
-
-
 def _dispatch(words: list[str]) -> int:
     if words == ["--version"]:
-        from .. import __version__
-
         print(f"launch {__version__}")
         return 0
     if words[:1] in ([], ["--help"], ["-h"]) and "_LAUNCH_COMPLETE" not in os.environ:
@@ -102,12 +84,11 @@ def _dispatch(words: list[str]) -> int:
 
         print(first_page(), end="")
         return 0 if words else 2
-    is_script = words and words[0] in LATER_COMMANDS and _is_a_script(words[0])
-    if words and (is_script or words[0] not in _FOR_TYPER):
+    if words and words[0] not in _FOR_TYPER:
         from .commands import JOB_COMMANDS
         from .flags import HelpWanted
 
-        name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS and not is_script else ("run", words)
+        name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS else ("run", words)
         if name == "run" and words[0] in _OTHER_NAMES and not os.path.exists(words[0]):
             name, rest = _OTHER_NAMES[words[0]], words[1:]
         try:

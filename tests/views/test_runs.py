@@ -95,7 +95,8 @@ def test_mistakes(here):
     assert "Did you mean llama?" in here.command("logs", "lama", status=2).err
     assert "has ended" in here.command("stop", "llama", status=2).err
     here.write("logs/__main__.py", "print('mine')")
-    assert "mine" in here.command("logs").out
+    assert "mine" not in here.command("logs").out
+    assert "mine" in here.command("./logs").out
     here.write("llama", 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nValueError: the file\'s')
     assert "the file's" in here.command("explain", "llama").out
 
