@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:  # `spawning` has to load before any of these
-    from ..config.job import Job
-    from ..config.plan import Plan
-    from ..node.wire.loop import Loop
-    from .connector import Connector
+from ..config.job import Job
+from ..config.plan import Plan
+from ..node.wire.loop import Loop
+from .connector import Connector
 
 
 def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
@@ -22,6 +20,4 @@ def connector_for(job: Job, plan: Plan, loop: Loop) -> Connector:
     from .direct import Direct
 
     local = job.hosts is None or job.node_rank is not None
-    direct = Direct(job, plan.hosts, loop, local)
-    direct.start_ahead(1 if local else plan.size)
-    return direct
+    return Direct(job, plan.hosts, loop, local)

@@ -1,4 +1,8 @@
-"""What every way of reaching agents has in common."""
+"""What all ways of reaching agents have in common.
+
+An agent is launch's process on a host, and a link is the connection to it. A `Connector` opens the links of a job.
+`LinkProcess` is the child process, such as ssh, whose stdin and stdout carry a link.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import contextlib
 import os
 import resource
 import signal
+import socket
 import subprocess
 import threading
 from collections.abc import Callable, Mapping
@@ -15,24 +20,28 @@ from ..diagnosis.hosts import Problem
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..node.wire.records import Record
-from .spawning import spawn
 
-PARTING = 6.0  # how long an agent may take to clean up and close its link
+PARTING_TIMEOUT = 6.0  # how long an agent may take to clean up and close its link
+_SEND_BUFFER = 1 << 20  # with the usual room for one frame, agent and controller would take turns
 
 
 class Arrival(Record):
-    """`missing` is as in `Briefing.send`. A `briefed` agent has its spec already: ours, if it is `trusted`."""
+    """The news that a host's agent has been reached."""
 
     node: int
     channel: Channel
-    missing: dict[str, str] | None = None
-    label: str | None = None
-    briefed: bool = False
-    trusted: bool = True
+    missing: dict[str, str] | None = None  # if it inherits the launcher's environment: the variables lost on the way
+    label: str | None = None  # its name, if the plan could not know that
+    briefed: bool = False  # it has its spec already
+    trusted: bool = True  # that spec came from this launcher, and not from a launcher on its own node
 
 
 class Connector(abc.ABC):
-    """For each `open` it reports an arrival or a failure, and after an arrival, perhaps the link's loss."""
+    """One way of reaching the agents of a job's hosts, which it knows by their index in the plan.
+
+    Each `open` is answered by a call of `on_arrival` or of `on_failure`. If a link is lost after its arrival,
+    `on_failure` is called too.
+    """
 
     def __init__(self, loop: Loop, hosts: int) -> None:
         self.on_arrival: Callable[[Arrival], object] = lambda _: None
@@ -45,6 +54,7 @@ class Connector(abc.ABC):
 
     @property
     def scheduler_said(self) -> str:
+        """What a scheduler's program has printed while it carried the links. That may tell why a job was ended."""
         return ""
 
     @abc.abstractmethod
@@ -62,7 +72,7 @@ class Connector(abc.ABC):
 
 
 class LinkProcess:
-    """A child process that carries a link: the agent itself, ssh or srun. `fd` is its stdin and stdout."""
+    """A child process that carries a link: the agent itself, or a remote shell. `fd` is its stdin and stdout."""
 
     def __init__(
         self,
@@ -74,7 +84,15 @@ class LinkProcess:
     ) -> None:
         self._loop = loop
         self._said = b""
-        self._process, self.fd = spawn(argv, env, program, folder)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+            # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
+            self._process = subprocess.Popen(
+                argv, executable=program, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE,
+                env=env, cwd=folder, start_new_session=True,
+            )  # fmt: skip
+            self.fd = ours.detach()
         assert self._process.stderr
         self._stderr = self._process.stderr
         os.set_blocking(self._stderr.fileno(), False)
@@ -106,7 +124,7 @@ class LinkProcess:
             self._stderr.close()
 
     def let_go(self) -> None:
-        """It may outlive us. If it does not, it must not stay a zombie in a program that goes on."""
+        """Leave it running. A thread waits for it, so that it does not stay a zombie in a program that goes on."""
         self._close_stderr()
         threading.Thread(target=self._process.wait, daemon=True).start()
 

@@ -14,7 +14,7 @@ from ..node.wire.channel import Channel
 from ..node.wire.handshake import Introduction
 from ..node.wire.loop import Loop
 from ..node.wire.tunnel import Tunnel
-from .connector import PARTING, Arrival, Connector
+from .connector import PARTING_TIMEOUT, Arrival, Connector
 from .listener import Admit, Listener
 
 _LOST_FIX = "Check that host and its network. It ends its own ranks."
@@ -96,6 +96,6 @@ class Dialled(Connector):
         self.stop_listening()
         for channel in self._channels.values():
             channel.send(to_agent.Bye())
-        self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING)
+        self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING_TIMEOUT)
         for channel in self._channels.values():
             channel.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -14,15 +15,16 @@ from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
+from ..node.location import ENTRY
 from ..node.system.programs import which
 from ..node.wire import to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.frames import NO_SPEC
 from ..node.wire.loop import Loop
 from . import bundle, ssh
-from .connector import PARTING, Arrival, Connector, LinkProcess
-from .spawning import LOCAL_COMMAND
+from .connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
 
+_LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
 _HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
 _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
 _TRIES = 6
@@ -75,14 +77,8 @@ class Direct(Connector):
         earlier = self._links.get(index)
         if earlier and earlier.over and isinstance(earlier.transport, LinkProcess) and not earlier.transport.ended:
             earlier.transport.let_go()
-        if not earlier or earlier.over:  # else it has had a head start
-            self._queue.append((index, tries))
-            self._admit()
-
-    def start_ahead(self, count: int) -> None:
-        """The first logins run while the caller imports the rest."""
-        for index in range(min(count, _HANDSHAKES)):
-            self.open(index)
+        self._queue.append((index, tries))
+        self._admit()
 
     def _admit(self, finished: _Link | None = None) -> None:
         if finished:
@@ -97,7 +93,7 @@ class Direct(Connector):
     def _connect(self, index: int, tries: int, settings: dict[str, str]) -> _Link:
         host, local = self._hosts[index], self._is_local(self._hosts[index])
         if local:
-            transport: Transport = LinkProcess(self._loop, LOCAL_COMMAND, {**os.environ, **settings})
+            transport: Transport = LinkProcess(self._loop, _LOCAL_COMMAND, {**os.environ, **settings})
         else:
             transport = self._remote(host)
         link = _Link(self._loop, index, transport, local, tries)
@@ -197,7 +193,7 @@ class Direct(Connector):
                 self._loop.later(0.002, lambda: None)  # a process's exit does not wake the loop
             return not leaving
 
-        self._loop.run_until(all_gone, PARTING)
+        self._loop.run_until(all_gone, PARTING_TIMEOUT)
         for link in links:
             link.channel.close()
             link.transport.end(signal.SIGTERM if link.local else signal.SIGKILL)

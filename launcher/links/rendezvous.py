@@ -24,7 +24,7 @@ from ..node.wire.handshake import Introduction
 from ..node.wire.loop import Loop
 from ..node.wire.records import Word, is_word
 from ..text.words import show_duration
-from .connector import PARTING, Arrival, Connector
+from .connector import PARTING_TIMEOUT, Arrival, Connector
 from .direct import Direct
 from .identity import difference, identity_of
 from .listener import Listener, Ruling
@@ -139,7 +139,7 @@ class RendezvousServer(Connector):
     def close(self) -> None:
         self._listener.close()
         self._own.close()
-        self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING)
+        self._loop.run_until(lambda: all(channel.closed for channel in self._channels.values()), PARTING_TIMEOUT)
         for channel in self._channels.values():
             channel.close()
 
