@@ -35,12 +35,6 @@ _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
 
 
-def _needs_diagnosis(message: from_agent.Message) -> bool:
-    if isinstance(message, from_agent.Exited):
-        return message.evidence is not None
-    return isinstance(message, from_agent.Raised | from_agent.Matched | from_agent.Stacks | from_agent.Unable)
-
-
 def _describe(stage: str, nodes: list[Node]) -> str:
     busy = fold(node.label for node in nodes if not node.waits_for)
     awaited = dict.fromkeys(node.waits_for for node in nodes if node.waits_for)
@@ -92,7 +86,7 @@ class Controller(Frontend):
 
     def stop(self, request: StopRequest) -> None:
         self.trace(f"asked to stop, by signal {request.signal}")
-        self._in_turn(lambda: self.machine.request_stop(request), bad_news=False)
+        self.machine.request_stop(request)
 
     def kill(self) -> None:
         self.machine.kill()
@@ -176,7 +170,7 @@ class Controller(Frontend):
         self.trace(f"gave up on {self.machine.roster.nodes[index].label}: {problem.cause}")
         heard = self.loop.now if not link else math.inf if link.lease.open_ended else link.channel.heard
         tell = self.machine.hear_that_it_leaves if is_still_heard else self.machine.lose
-        self._in_turn(lambda: tell(index, problem, self.loop.now, heard), bad_news=True)
+        tell(index, problem, self.loop.now, heard)
 
     def _own_absence(self) -> Problem | None:
         """If we have just been away for about as long as the hosts wait, their loss is our doing."""
@@ -211,7 +205,7 @@ class Controller(Frontend):
                     self._tell_followers(to_follower.Memory(message.memory))
                 if isinstance(message, from_agent.Ready):
                     self._code.checked(link.label, link.channel, healthy=not message.trouble)
-                self._in_turn(lambda: self.machine.receive(index, message, self.loop.now), _needs_diagnosis(message))
+                self.machine.receive(index, message, self.loop.now)
 
     def _is_in_use(self, index: int) -> bool:
         return self.machine.roster.nodes[index] in self.machine.roster.active

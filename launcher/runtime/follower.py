@@ -51,7 +51,7 @@ class Follower(Frontend):
     def run(self) -> Result:
         self.loop.every(beat_period(self.job), self._beat)
         self.loop.later(10, self._explain_the_wait)
-        while not self._result or self._held:
+        while not self._result:
             self.loop.call(self._repay)
             self.console.progress(None if self._upstream else lambda: f"waiting for {self._address}")
             self.loop.turn()
@@ -154,9 +154,9 @@ class Follower(Frontend):
     def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
         match message := to_follower.decode(body):
             case to_follower.Say(text=text, warning=warning):
-                self._in_turn(lambda: self.console.emit(Notice(text, warning)), bad_news=False)
+                self.console.emit(Notice(text, warning))
             case to_follower.Restarting(attempt=attempt, verdict=verdict):
-                self._in_turn(lambda: self.console.emit(AttemptFailed(attempt, verdict)), bad_news=True)
+                self.console.emit(AttemptFailed(attempt, verdict))
             case to_follower.Memory(reading=reading):
                 self._leaders_memory = reading
             case to_follower.Finish(result=result):

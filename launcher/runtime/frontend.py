@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import abc
-import importlib
 import math
 import os
 import select
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +18,8 @@ from ..console.console import Console
 from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
-from ..diagnosis import own_errors
+from ..diagnosis import judge, live, own_errors, stalls  # noqa: F401
+from ..diagnosis.gist import gist_of
 from ..events import Notice
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
@@ -35,18 +34,6 @@ from .briefing import Briefing, window
 
 _AT_THE_END = 64 << 20
 _ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
-
-
-def _import_diagnosis() -> Exception | None:
-    try:
-        importlib.import_module("..diagnosis.judge", __package__)
-        importlib.import_module("..diagnosis.live", __package__)
-        importlib.import_module("..diagnosis.gist", __package__)
-        importlib.import_module("..diagnosis.stalls", __package__)
-        importlib.import_module("traceback")
-    except Exception as error:
-        return error
-    return None
 
 
 class Overview(NamedTuple):
@@ -85,11 +72,9 @@ class Frontend(abc.ABC):
         self.resumed_at = -math.inf  # after Ctrl-Z
         self._debugged: AgentLink | None = None
         self._ending = False  # ranks may be saving, and must not be held up in a print
-        self._held: deque[Callable[[], object]] = deque()
-        self._diagnosis_loading = self._diagnosis_loaded = False
         self._done = threading.Event()
         loop.on_error = lambda error: self.abort(own_errors.describe(error))
-        loop.later(1, self._load_diagnosis)  # while the disk still answers
+        console.folder.gist_of = gist_of
         console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
 
     @abc.abstractmethod
@@ -196,31 +181,6 @@ class Frontend(abc.ABC):
     def _take_keyboard(self) -> None:
         if self._debugged and self.console.ranks_see.stdin and not self._done.is_set():
             self.console.keyboard.take()
-
-    def _load_diagnosis(self) -> None:
-        """On another thread, since this package may lie on a file system that hangs, and the loop owes heartbeats."""
-        if not self._diagnosis_loading:
-            self._diagnosis_loading = True
-            self.loop.background(_import_diagnosis, self._release_held)
-
-    def _release_held(self, error: Exception | None) -> None:
-        self._diagnosis_loaded = True
-        if error:
-            self.loop.on_error(error)
-        else:
-            from ..diagnosis.gist import gist_of
-
-            self.console.folder.gist_of = gist_of
-        while self._held:
-            self.loop.call(self._held.popleft())
-
-    def _in_turn(self, action: Callable[[], object], bad_news: bool) -> None:
-        """Do it now, unless it or something before it has to wait for the diagnosis to be imported."""
-        if self._diagnosis_loaded or not (bad_news or self._held):
-            action()
-        else:
-            self._held.append(action)
-            self._load_diagnosis()
 
     def _send(self, link: AgentLink, message: to_agent.Order) -> None:
         if isinstance(message, to_agent.Start | to_agent.Prepare | to_agent.Stop):

@@ -19,7 +19,7 @@ from ...diagnosis import kinds
 from ...diagnosis.hosts import Problem, closed_link
 from ...errors import LaunchError
 from ...links import bundle
-from ...links.connector import PARTING, Arrival, Connector, LinkProcess
+from ...links.connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
 from ...links.listener import Admit, Listener
 from ...node.system import network
 from ...node.wire import to_agent
@@ -154,7 +154,7 @@ class Srun(Connector):
             else:
                 channel.close()
         self._loop.every(0.01, lambda: None)  # a process's exit does not wake the loop
-        patience = PARTING if len(self._channels) == len(self._indexes) else 1
+        patience = PARTING_TIMEOUT if len(self._channels) == len(self._indexes) else 1
         self._loop.run_until(lambda: all(srun.ended for srun in self._steps), patience)
         for channel in (*(channel for _, channel in self._steps.values()), *self._channels.values()):
             channel.close()
