@@ -59,13 +59,16 @@ def here(request, machines):
 
 @pytest.fixture
 def hosts(request, machines):
-    """`hosts(N)` starts a cluster of head and node1..nodeN for this test alone."""
+    """`hosts(N)` starts a cluster of head and node1..nodeN for this test alone.
+
+    `slurm=True` or `sge=True` adds that scheduler. The test is skipped if a program named in `needs` is missing.
+    """
     with contextlib.ExitStack() as stack:
 
-        def start(nodes, **options):
+        def start(nodes, needs=(), **options):
             if request.config.option.nfs:
                 return stack.enter_context(OnNfs(machines()))
-            if reason := why_no_cluster(options.get("slurm", False)):
+            if reason := why_no_cluster(options.get("slurm", False), options.get("sge", False), needs):
                 pytest.skip(reason)
             return stack.enter_context(Cluster(nodes, **options))
 
@@ -83,3 +86,12 @@ def slurm(hosts):
         return lab
 
     return start
+
+
+@pytest.fixture
+def sge(hosts):
+    """Two nodes with a real Grid Engine, and no sshd. Its parallel environment is called `mpi`."""
+    lab = hosts(2, sge=True)
+    for host in ("node1", "node2"):
+        os.kill(lab.sshd(host), signal.SIGTERM)
+    return lab

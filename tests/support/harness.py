@@ -230,8 +230,10 @@ class Place:
         self.close()
 
 
-def why_no_cluster(slurm=False):
-    tools = ["ip", "sshd", "nsenter", "nft", *["slurmctld", "slurmd", "munged"] * slurm]
+def why_no_cluster(slurm=False, sge=False, needs=()):
+    """Say why this machine cannot start such a cluster, if it cannot. `needs` names more programs."""
+    tools = ["ip", "sshd", "nsenter", "nft", *needs]
+    tools += ["slurmctld", "slurmd", "munged"] * slurm + ["sge_qmaster", "sge_execd", "qrsh"] * sge
     missing = [tool for tool in tools if not shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin:/sbin")]
     if os.geteuid():
         return "test hosts need root"
@@ -241,7 +243,7 @@ def why_no_cluster(slurm=False):
 class Cluster(Place):
     """The same, with commands run on `head` or another host of a cluster of its own."""
 
-    def __init__(self, nodes, slurm=False, slurm_conf=""):
+    def __init__(self, nodes, slurm=False, slurm_conf="", sge=False):
         super().__init__()
         del self.env["LAUNCH_NODE_DIR"]
         self.name = f"t{os.getpid()}x{next(_serial)}"
@@ -250,14 +252,14 @@ class Cluster(Place):
         self._control["SSHD_EXTRA"] = "SetEnv XDG_STATE_HOME=/run/state"  # a lead must not write to the real home
         self._inits = {}
         try:
-            self._start(nodes, slurm)
+            self._start(nodes, slurm, sge)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, nodes, slurm):
+    def _start(self, nodes, slurm, sge):
         """Slurm 24.11's daemons have, very rarely, not come up. That is before launch is involved."""
-        argv = [ROOT / "scripts/cluster", "up", str(nodes), *["--slurm"] * slurm]
+        argv = [ROOT / "scripts/cluster", "up", str(nodes), *["--slurm"] * slurm, *["--sge"] * sge]
         if subprocess.run(argv, env=self._control, check=not slurm).returncode:
             warnings.warn("the test cluster's Slurm did not come up, and is started again", stacklevel=1)
             self.control("down")
