@@ -135,7 +135,7 @@ class Session:
 
     def _new_machine(self) -> Machine:
         if self.job.each_host:
-            from ..control.each_host import EachHost
+            from ..control.lives.each_host import EachHost
 
             return EachHost(self.job, self.plan, self.run_id)
         from ..control.machine import Machine

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from ...config.job import Job
 from ...config.plan import Plan
 from ...control.exchange import Failed
+from ...control.lives.checking_for_a_lead import Vetting
 from ...control.roster import Node
-from ...control.vetting import Vetting
 from ...diagnosis import hosts, kinds, own_errors
 from ...diagnosis.hosts import Problem
 from ...errors import LaunchError

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from ..config.job import Job
-from ..config.plan import Plan
-from ..diagnosis.hosts import Problem
-from ..diagnosis.outcome import Outcome
-from ..node.wire import from_agent, to_agent
-from ..node.wire.records import Word
-from ..results import RankResult, Result
-from .exchange import Step, Stopped
-from .machine import Machine
-from .outcomes import Outcomes
-from .roster import Node
-from .stages import checking
+from ...config.job import Job
+from ...config.plan import Plan
+from ...diagnosis.hosts import Problem
+from ...diagnosis.outcome import Outcome
+from ...node.wire import from_agent, to_agent
+from ...node.wire.records import Word
+from ...results import RankResult, Result
+from ..exchange import Step, Stopped
+from ..machine import Machine
+from ..outcomes import Outcomes
+from ..roster import Node
+from ..stages import checking
 
 
 class EachHost(Machine):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..config.job import Job
-from ..config.plan import Plan
-from ..diagnosis import hosts, kinds
-from ..diagnosis.hosts import Problem
-from ..results import Result, Verdict
-from .exchange import Failed, Step, Stopped
-from .machine import Machine
+from ...config.job import Job
+from ...config.plan import Plan
+from ...diagnosis import hosts, kinds
+from ...diagnosis.hosts import Problem
+from ...results import Result, Verdict
+from ..exchange import Failed, Step, Stopped
+from ..machine import Machine
 
 
 class Vetting(Machine):
