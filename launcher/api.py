@@ -20,6 +20,7 @@ from .node.wire.evidence import RankStack
 from .node.wire.frames import PREPARE
 from .options import Options, Path
 from .results import Result
+from .runtime.opening import open_session
 from .runtime.session import Session
 
 if TYPE_CHECKING:
@@ -57,12 +58,7 @@ class RunningJob:
             self.run_id: str = self._outcome.run_id
             self._ended.set()
             return
-        kind: Callable[..., Session] = Session
-        if job.detach:
-            from .runtime.detach.launching import Detaching
-
-            kind = Detaching
-        self._session = kind(job, _noting_its_thread(on_event) if on_event else None)
+        self._session = open_session(job, _noting_its_thread(on_event) if on_event else None)
         self.run_id = self._session.run_id
         atexit.register(self._at_exit)
         threading.Thread(target=self._run, args=(self._session,), daemon=True, name="launch").start()
@@ -132,7 +128,9 @@ class RunningJob:
 
     def _run(self, session: Session) -> None:
         try:
-            self._outcome = self._unpack(session.run(), session.frontend.returned)
+            with session:
+                result = session.run()
+            self._outcome = self._unpack(result, session.frontend.returned)
         except BaseException as error:
             self._outcome = error
         finally:

@@ -58,7 +58,9 @@ _describe(app.callback(), (_VERSION, *JOB_COMMANDS["run"].own), script=False)
 for _name, _command in JOB_COMMANDS.items():
     _describe(app.command(_name, help=_command.about), (*_command.own, *_command.also), "..." in _command.usage)
 
-Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Its name, its Slurm job, or its id or either part.")]
+Run = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="Its name, its scheduler's job id, or its id or either part.")
+]
 
 
 @app.command()

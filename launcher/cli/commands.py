@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 import sys
+import time
 
+from .. import schedulers
 from ..config import hidden_words, interpreter
 from ..config.job import OPTIONS, Job, Option, build
 from ..config.parsers import switch
 from ..errors import LaunchError
-from ..runtime.session import Session
-from ..runtime.signals import attend
+from ..node.system import procs
+from ..runtime.opening import open_session
+from ..runtime.signals import run_in_the_foreground
+from ..schedulers.base import SurplusCopy
 from ..text.words import suggest
 from . import flags
 from .names import VIEW_COMMANDS
@@ -33,7 +38,7 @@ def run(words: list[str]) -> int:
         if owner := owner_of(error.word):
             raise LaunchError(f"{error.word} is {owner}'s option. Put launch in front: launch {owner} ...") from None
         raise
-    fit = OPTIONS.keys() - (() if "SLURM_JOB_ID" in os.environ else ("requeue",))
+    fit = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
     choices = Choices(*line.options, fit=fit)
     line = line._replace(options=[choices.options])
     script = _script(line) or ""
@@ -90,8 +95,8 @@ def check(words: list[str]) -> int:
         job = choices.build(None, (), prepare_only=None, deep_check=is_deep)
         if job.dry_run:
             return _launch(job)
-        session = Session(job)
-    result = attend(session)
+        session = open_session(job)
+    result = run_in_the_foreground(session)
     nodes = session.controller.machine.roster.nodes if session.controller else []
     measured = session.controller.machine.assembly.measured if session.controller else None
     found = findings.collect(nodes, job.min_shm, measured)
@@ -132,13 +137,13 @@ def sbatch(words: list[str]) -> int:
         sys.stdout.buffer.write(os.fsencode(composed.script))
         return 0
     batch.check_files(job)
-    job_id = batch.submit(composed, job)
+    job_id = batch.submit(composed, job).job_id
     waiting, parsable = ("wait" in for_slurm), ("parsable" in for_slurm)
     try:
         if parsable:
             print(job_id, flush=True)
-        logs = follow.log_paths(job_id, follow.describe(job_id))
         if not parsable:
+            logs = follow.log_paths(job_id)
             submitted = f"Submitted batch job {job_id}\nlog: {', '.join(logs)}"
             print(submitted, file=sys.stderr if waiting else sys.stdout, flush=True)
         if not waiting:
@@ -146,9 +151,9 @@ def sbatch(words: list[str]) -> int:
         from ..views.catalogue import reported_status
 
         with contextlib.redirect_stdout(sys.stderr) if parsable else contextlib.nullcontext():
-            return follow.follow(job_id, logs, reported_status)
+            return follow.follow(job_id, reported_status)
     except KeyboardInterrupt:
-        print(f"\nlaunch: detached, and job {job_id} goes on. To end it: scancel {job_id}", file=sys.stderr)
+        print(f"\nlaunch: detached, and job {job_id} goes on. To end it: {follow.how_to_end(job_id)}", file=sys.stderr)
         return 130
 
 
@@ -189,18 +194,28 @@ def _keep_out_of_ps(job: Job) -> None:
     hidden_words.blank_out(list(words), job.secrets.sure)
 
 
+def _wait_for_the_launcher(pid: int) -> int:
+    """Outlast the launcher that does this task's work. It gets the same signals, and gives mpirun the job's status."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    while procs.stat_fields(pid)[:1] not in ([], ["Z"]):
+        time.sleep(0.2)
+    return 0
+
+
 def _launch(job: Job) -> int:
     _keep_out_of_ps(job)
-    if job.dry_run:
-        from ..runtime.dry_run import dry_run
+    try:
+        if job.dry_run:
+            from ..runtime.dry_run import dry_run
 
-        return dry_run(job).exit_code
-    if not job.detach:
-        return attend(Session(job)).exit_code
-    from ..runtime.detach.launching import Detaching
-
+            return dry_run(job).exit_code
+        if not job.detach:
+            return run_in_the_foreground(open_session(job)).exit_code
+    except SurplusCopy as surplus:
+        return _wait_for_the_launcher(surplus.pid)
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the run's id alone
-        result = attend(Detaching(job))
+        result = run_in_the_foreground(open_session(job))
     if result.ok:
         print(result.run_id)
     return result.exit_code

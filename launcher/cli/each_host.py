@@ -12,8 +12,8 @@ from ..control.roster import Node
 from ..errors import LaunchError
 from ..results import RankResult
 from ..runtime.dry_run import dry_run
-from ..runtime.session import Session
-from ..runtime.signals import attend
+from ..runtime.opening import open_session
+from ..runtime.signals import run_in_the_foreground
 from ..text.ansi import printable
 from ..text.ranges import fold
 from ..text.words import signal_name
@@ -46,8 +46,8 @@ def run(words: list[str]) -> int:
     job = dataclasses.replace(job, each_host=True)
     if job.dry_run:
         return dry_run(job).exit_code
-    session = Session(job)
-    result = attend(session)
+    session = open_session(job)
+    result = run_in_the_foreground(session)
     if session.controller and not (result.verdict or (job.quiet and result.exit_code == 0)):
         sys.stderr.write(_statuses(session.controller.machine.roster.active, result.ranks))
     return result.exit_code

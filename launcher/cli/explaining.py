@@ -20,18 +20,19 @@ from ..errors import LaunchError
 from ..results import from_report
 from ..text.ansi import printable
 from ..text.words import first_few, plural
-from ..views import catalogue
+from ..views import arrays, catalogue
+from ..views.arrays import Array
 from ..views.log import Log
-from ..views.run import MAY_GO_ON, Run
+from ..views.run import Run
+from ..views.run_state import MAY_GO_ON
 from . import log_files
-from .following import why_unfinished
 
 _LARGEST_REPORT, _WORTH_A_BAR = 64 << 20, 16 << 20
 
 
 def explain(paths: list[str], as_json: bool) -> None:
     run = _run_meant(paths)
-    if run and run.record and (array := run.record.slurm_array) and not _names_one_task(paths, run):
+    if run and run.record and run.record.array_id and (array := arrays.meant_by(next(iter(paths), None), run)):
         run, standing = _task_to_explain(array)
         print(f"launch: {standing}", file=sys.stderr if run or as_json else sys.stdout)
         if not run:
@@ -40,7 +41,7 @@ def explain(paths: list[str], as_json: bool) -> None:
     if run and run.refresh() in ("succeeded", "failed"):
         paths = [run.report_path]
         if (following := run.next_run()) and following.state == "unfinished":
-            print(f"launch: {printable(why_unfinished(following))}", file=sys.stderr)
+            print(f"launch: {printable(following.why_unfinished())}", file=sys.stderr)
     elif run:
         _explain_without_a_report(run, as_json)
         return
@@ -72,18 +73,14 @@ def _run_meant(paths: list[str]) -> Run | None:
     if paths[1:] or paths[0] in ("", "-") or os.path.lexists(paths[0]):
         return None
     runs, is_shared = catalogue.named(paths[0])
-    if is_shared and runs[0].record and runs[0].record.slurm_array and paths[0] != runs[0].record.slurm_task:
+    if is_shared and runs[0].record and runs[0].record.array_id and paths[0] != runs[0].record.task_id:
         return runs[0]  # any task stands for its array
     return catalogue.to_look_at(paths[0]) if runs else None
 
 
-def _names_one_task(paths: list[str], run: Run) -> bool:
-    return bool(paths and run.record) and paths[0] not in (run.name, run.record and run.record.slurm_array)
-
-
-def _task_to_explain(array: str) -> tuple[Run | None, str]:
-    """Return one that failed or was killed, if any was, and a line on how all of them stand."""
-    tasks = catalogue.tasks_of(array)
+def _task_to_explain(array: Array) -> tuple[Run | None, str]:
+    """Return the first task that failed or was killed, if any was, and a line on how all of them stand."""
+    tasks = array.tasks()
     catalogue.going_on(tasks)
     groups = {
         "failed": [run for run in tasks if run.state == "failed" and not run.was_requeued],
@@ -93,14 +90,15 @@ def _task_to_explain(array: str) -> tuple[Run | None, str]:
     }
     parts = []
     for what, runs in groups.items():
-        names = sorted((run.record.slurm_id for run in runs if run.record), key=lambda name: (len(name), name))
+        names = sorted((run.record.own_job_id for run in runs if run.record), key=lambda name: (len(name), name))
         parts += [f"{plural(len(runs), 'task') if what == 'succeeded' else first_few(names, 8)} {what}"] if runs else []
-    if (missing := max(run.record.array_size or 0 for run in tasks if run.record) - len(tasks)) > 0:
+    if missing := array.count_missing(tasks):
         parts.append(f"of {plural(missing, 'task')} there is no record here, since they have not run or failed at once")
-    standing = f"of array {array}, {'; '.join(parts)}"
+    standing = f"of array {array.array_id}, {'; '.join(parts)}"
     if bad := groups["failed"] or groups["ended without a verdict"]:
-        return bad[0], f"{standing}. This is run {bad[0].title}"
-    return None, standing if missing > 0 or groups["did not end yet"] else f"no failure found: {standing}"
+        first = min(bad, key=arrays.ended_at)
+        return first, f"{standing}. This is run {first.title}"
+    return None, standing if missing or groups["did not end yet"] else f"no failure found: {standing}"
 
 
 def _explain_without_a_report(run: Run, as_json: bool) -> None:
@@ -116,7 +114,7 @@ def _explain_without_a_report(run: Run, as_json: bool) -> None:
         seen = f"an attempt has failed: {verdict.summary}" if verdict else earlier and "an attempt has failed"
         note, verdict = f"run {run.title} is still {run.state}" + (f", but {seen}" if seen else ""), None
     else:
-        note = why_unfinished(run)
+        note = run.why_unfinished()
         if as_json and not verdict:  # null would read as a success
             verdict = dataclasses.replace(kinds.UNFINISHED.verdict(note, None), measured=False)
     print(f"launch: {printable(note)}", file=sys.stderr if as_json else sys.stdout)

@@ -1,4 +1,4 @@
-"""`launch logs` and `launch attach`."""
+"""`launch logs`, which shows the stored output of a run, and `launch attach`, which follows it to its verdict."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from ..console.layout import verdict_text
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.errands import LogFiles
-from ..views import catalogue
+from ..views import arrays, catalogue
+from ..views.arrays import Array
 from ..views.log import Log, has_times, keep_a_copy
-from ..views.run import MAY_GO_ON, Run
+from ..views.run import Run
+from ..views.run_state import MAY_GO_ON
 from .jobs import say
 
 _UNTIL_THE_FIRST_LINE = 60.0
@@ -67,20 +69,47 @@ def _show_tail(logs_of: dict[Run, Log], count: int, with_times: bool) -> bool:
 
 
 def attach(wanted: str | None) -> int:
-    for run in catalogue.to_look_at(wanted).through_requeues():
-        try:
-            with run.contact:
-                keep_a_copy(run)
-                with contextlib.suppress(Unreachable):  # its report may be here
-                    _begin(run)
-                _show(Log(run).follow(say), own_words_apart=True)
-                keep_a_copy(run)
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-            say(f"detached, and job {run.title} goes on. To end it: launch stop {run.run_id}")
-            return 130
-        status = _conclude(run)
-    return status
+    """Follow a job through its requeues, or all tasks of an array, and return its exit status."""
+    run, why = catalogue.choose(wanted)
+    array = arrays.meant_by(wanted, run)
+    if why and not array:
+        say(f"run {run.title}, {why}")
+    try:
+        return _attach_to_all(array) if array else [_attach_to(each) for each in run.through_requeues()][-1]
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        title, word = (array.array_id,) * 2 if array else (run.title, run.run_id)
+        say(f"detached, and job {title} goes on. To end it: launch stop {word}")
+        return 130
+
+
+def _attach_to(run: Run) -> int:
+    with run.contact:
+        keep_a_copy(run)
+        with contextlib.suppress(Unreachable):  # its report may be here
+            _begin(run)
+        _show(Log(run).follow(say), own_words_apart=True)
+        keep_a_copy(run)
+    return _conclude(run)
+
+
+def _attach_to_all(array: Array) -> int:
+    """Show the tasks one after another, in the order in which they started. The first to fail gives the status."""
+    shown: set[str] = set()
+    say(f"job {array.array_id} is an array, and all of its tasks are waited for")
+    while True:
+        is_over = array.is_over()  # first, since a task may start and end between the two looks
+        for run in array.tasks():
+            if run.run_id not in shown and run.record:
+                shown.add(run.run_id)
+                say(f"task {run.record.task_id} is run {run.title}")
+                _attach_to(run)
+        if is_over:
+            break
+        time.sleep(0.5)
+    failure = array.first_failure()
+    say(failure.summary if failure else f"all tasks of job {array.array_id} succeeded")
+    return failure.status if failure else 0
 
 
 def _begin(run: Run, with_times: bool = False) -> bool:
@@ -88,7 +117,7 @@ def _begin(run: Run, with_times: bool = False) -> bool:
     if run.state == "unreachable" and not run.contact.has_the_log:
         catalogue.check_that_it_answers(run)
     if run.state == "queued":
-        say(f"job {run.title} is in Slurm's queue")
+        say(f"job {run.title} is in {run.scheduler.name}'s queue")
     files = run.contact.list_log()
     is_too_early = run.state in MAY_GO_ON and time.time() < run.started + _UNTIL_THE_FIRST_LINE
     if not (files.sizes or is_too_early or (run.record and run.record.queued)):
@@ -120,25 +149,9 @@ def _show(pieces: Iterable[bytes], own_words_apart: bool = False) -> None:
 
 def _conclude(run: Run) -> int:
     if not run.has_report:
-        say(why_unfinished(run))
+        say(run.why_unfinished())
         return 125
     if verdict := run.result.verdict:
         coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         sys.stderr.write(verdict_text(verdict, run.report_path, coloured))
     return run.result.exit_code
-
-
-def why_unfinished(run: Run) -> str:
-    record = run.record
-    if record and run.is_unclaimed:
-        return f"Slurm job {record.slurm_id} was requeued, but ended before its next run. It may have been cancelled."
-    if record and record.queued:
-        return f"Slurm job {record.slurm_job} ended before launch had started the run. See that job's log, and sacct."
-    if record and record.lead and run.is_unrecorded:
-        return (
-            f"how run {run.title} ended is not known: {record.lead.label}, which led it, has no record of it to give."
-        )
-    if not record:
-        return f"how run {run.title} ended is not known: its record is missing or damaged, and it has no report."
-    who = f"its lead on {record.lead.label}" if record.lead else "its launcher"
-    return f"run {run.title} has no verdict: {who} was killed, or that machine went down. Its ranks were then stopped."

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import datetime
 import json
+import re
 import signal as signals
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,15 +20,16 @@ from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
 from ..node.wire.records import load
-from ..runs import store
 from ..runs.record import timestamp
 from ..runtime import control_socket
-from ..schedulers.slurm import follow
+from ..schedulers.slurm.scheduler import Slurm
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import plural, show_duration, signal_name
-from ..views import catalogue
-from ..views.run import MAY_GO_ON, Run
+from ..views import arrays, catalogue, stopping
+from ..views.arrays import Array
+from ..views.run import Run
+from ..views.run_state import MAY_GO_ON
 
 _MOST_ROWS = 1000
 _MEANT_TO_END = {signals.SIGTERM, signals.SIGKILL, signals.SIGINT, signals.SIGQUIT, signals.SIGABRT, signals.SIGHUP}
@@ -39,13 +40,12 @@ def say(text: str) -> None:
 
 
 def ps(everything: bool, as_json: bool) -> None:
-    runs = catalogue.known() if everything and as_json else catalogue.without_an_end()
-    alive = catalogue.going_on(runs)
-    if everything and not as_json:
-        by_id = {run.run_id: run for run in (*catalogue.recent(_MOST_ROWS), *alive)}
+    runs = catalogue.going_on(catalogue.without_an_end())
+    alive = {run.run_id: run for run in runs}
+    if everything:
+        listed = catalogue.known() if as_json else catalogue.recent(_MOST_ROWS)
+        by_id = {run.run_id: run for run in listed if run.record or run.has_report} | alive
         runs = sorted(by_id.values(), key=lambda run: run.started, reverse=True)
-    # A socket that a killed launcher of an early release left is no run.
-    runs = [run for run in runs if run.record or run.has_report or run in alive] if everything else alive
     entries = [_entry(run) for run in runs]
     if as_json:
         print(json.dumps(entries, indent=1))
@@ -59,7 +59,7 @@ def ps(everything: bool, as_json: bool) -> None:
         say(f"no job of yours {'has run' if everything else 'is running'} from this machine{past}")
     if everything and not as_json and len(runs) >= _MOST_ROWS:
         say(f"these are the latest {_MOST_ROWS:,} runs. With --json, all are listed")
-    for run in alive:
+    for run in alive.values():
         if run.state == "unreachable" and not as_json:
             say(f"run {run.title}: {run.trouble} {run.how_to_forget}")
 
@@ -83,7 +83,9 @@ def _entry(run: Run) -> dict[str, Any]:
         "ranks": (status.ranks if status else len(result.ranks) if result else 0) or None,
         "lead": record and record.lead and record.lead.label,
         "pid": status.pid if status and not (record and record.lead) else None,
-        "slurm_job": record and record.slurm_job,
+        "slurm_job": record.job_id if record and record.scheduler == Slurm.name else None,
+        "scheduler": record and record.scheduler,
+        "job_id": (record and record.own_job_id) or None,
         "exit_code": result and result.exit_code,
         "summary": result and result.verdict and result.verdict.summary,
     }
@@ -117,7 +119,7 @@ def _show_age(seconds: float) -> str:
 def ask(run: Run, request: control_socket.Request) -> Any:
     """Return the answer, or None if the job has just ended."""
     if run.state == "queued":
-        raise LaunchError(f"job {run.title} is still in Slurm's queue.")
+        raise LaunchError(f"job {run.title} is still in {run.scheduler.name}'s queue.")
     try:
         return run.contact.ask(request, timeout=30)
     except TimeoutError:
@@ -153,7 +155,7 @@ def signal(words: list[str]) -> None:
     if not answer:
         raise LaunchError(f"job {run.title} has ended.")
     done, name = load(control_socket.Signalled, answer), signal_name(number)
-    if done.stage != "train":
+    if done.stage not in control_socket.STAGES_WITH_RANKS:
         raise LaunchError(f"job {run.title} has no running rank: its stage is {done.stage}. Nothing was sent.")
     if not done.is_led_here:
         raise LaunchError(f"job {run.title} is led by its first node. Send the signal there.")
@@ -170,22 +172,22 @@ def signal(words: list[str]) -> None:
 def stop(wanted: str | None, everything: bool, forget: bool) -> None:
     if everything and wanted is not None:
         raise LaunchError("--all stops every job. Give either that or a run.")
-    if wanted and _is_in_an_array(wanted):
-        runs = _cancel_tasks(wanted)
+    if everything:
+        runs = catalogue.going_on(catalogue.without_an_end())
+    elif wanted and (array := _array_in(wanted)):
+        runs = _cancel_tasks(array, wanted)
     else:
-        runs = (
-            catalogue.going_on(catalogue.without_an_end()) if everything else [catalogue.to_steer(wanted, not forget)]
-        )
+        runs = [catalogue.to_steer(wanted, not forget)]
     if everything and not runs:
         say("no job of yours is running from this machine")
 
     def attempt(run: Run) -> str:
         if forget and run.state == "unreachable":
-            run.note_that_it_is_over(store.UNRECORDED)
+            run.forget()
             say(f"job {run.title} could not be reached, and counts as ended from now on")
             return ""
         try:
-            _stop(run)
+            stopping.stop(run)
         except LaunchError as error:
             return str(error)
         say(f"job {run.title} has stopped")
@@ -197,62 +199,24 @@ def stop(wanted: str | None, everything: bool, forget: bool) -> None:
         raise LaunchError("\nlaunch: ".join(errors))
 
 
-def _is_in_an_array(wanted: str) -> bool:
-    array, underscore, index = wanted.partition("_")
-    if not array.isdigit() or (underscore and not index.isdigit()):
-        return False
-    records = [run.record for run in catalogue.named(array)[0] if run.record]
-    return any(each.slurm_array == array or (index and each.queued and each.slurm_job == array) for each in records)
+def _array_in(wanted: str) -> Array | None:
+    """Return the array that a word names, by its id or its --name, or of which it names a task, as 1234_7 does."""
+    word = task[1] if (task := re.fullmatch(r"(\d+)_\d+", wanted)) else wanted
+    runs, is_shared = catalogue.named(word)
+    array = arrays.meant_by(word, runs[0]) if is_shared else None
+    others = [
+        run for run in runs if array and run.record and array.array_id not in (run.record.array_id, run.record.job_id)
+    ]
+    return None if catalogue.going_on(others) else array
 
 
-def _cancel_tasks(wanted: str) -> list[Run]:
-    """Those that wait have no run yet, and would start as soon as the others stop. Return those that do run."""
-
-    def running() -> list[Run]:
-        return catalogue.going_on(catalogue.named(wanted)[0])
-
-    if "_" not in wanted:
-        _cancel(wanted, "--state=PENDING")
-        say(f"no task of job {wanted} waits in Slurm's queue any more")
-    elif not running():
-        _cancel(wanted)  # with --state, Slurm 22.05 would cancel its siblings too
-        say(f"job {wanted} is no longer in Slurm's queue")
-    return running()
-
-
-def _stop(run: Run) -> None:
-    """Return once it is gone."""
-    catalogue.check_that_it_answers(run)
-    if run.record and run.record.queued:
-        _cancel(run.record.slurm_id)
-    with run.contact:
-        while run.state in MAY_GO_ON:
-            try:
-                run.contact.ask(control_socket.Stop(), timeout=20)  # its socket closes when all is over
-            except TimeoutError:
-                continue
-            except Unreachable:
-                if run.refresh() in MAY_GO_ON and not _see_out_if_slurm_is_ending_it(run):
-                    raise
-            if run.refresh() in MAY_GO_ON:
-                time.sleep(0.2)
-    if following := run.next_run():
-        _stop(following)
-
-
-def _see_out_if_slurm_is_ending_it(run: Run) -> bool:
-    """No step reaches such a job any more, and it may be on its way back into the queue."""
-    job_id = run.record.slurm_id if run.record else ""
-    if not job_id or (follow.describe(job_id) or {}).get("JobState") != "COMPLETING":
-        return False
-    _cancel(job_id)
-    while run.refresh() in MAY_GO_ON:
-        time.sleep(0.2)
-    return True
-
-
-def _cancel(job_id: str, *options: str) -> None:
-    try:
-        subprocess.run(["scancel", "--quiet", *options, "--", job_id], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise LaunchError(f"scancel {job_id} failed: {getattr(error, 'stderr', '').strip() or error}") from None
+def _cancel_tasks(array: Array, wanted: str) -> list[Run]:
+    """Take the tasks that are meant out of the queue, if they wait there. Return the runs of those that do not."""
+    queue = f"{array.scheduler.name}'s queue"
+    if not wanted.startswith(array.array_id + "_"):
+        running = stopping.cancel_waiting_tasks(array)
+        say(f"no task of job {array.array_id} waits in {queue} any more")
+    elif not (running := catalogue.going_on(catalogue.named(wanted)[0])):
+        array.scheduler.cancel(wanted)  # asked to cancel it only if it waits, Slurm 22.05 would cancel its siblings too
+        say(f"job {wanted} is no longer in {queue}")
+    return running

@@ -17,7 +17,8 @@ from ..runtime import control_socket
 from ..runtime.control_socket import Snapshot
 from ..text.words import plural, show_duration, show_rate, show_size
 from ..views import catalogue
-from ..views.run import MAY_GO_ON, Run, State
+from ..views.run import Run
+from ..views.run_state import MAY_GO_ON, RunState
 from .jobs import ask
 
 _PERIOD = 1.0
@@ -46,7 +47,7 @@ def _take(run: Run) -> Snapshot | None:
 
 def _at_its_end(run: Run) -> Snapshot:
     if run.refresh() in MAY_GO_ON:
-        raise LaunchError(f"job {run.title} is just starting or ending, or was started by a release without top.")
+        raise LaunchError(f"job {run.title} is just starting or ending. Try again.")
     progress = (run.result.progress if run.has_report else None) or Progress()
     return Snapshot(run.state, progress.steps, progress.steps_per_second, None, [], progress.slow or [])
 
@@ -102,7 +103,7 @@ def _rows(run: str, snapshot: Snapshot, most: int | None = None) -> list[str]:
 
 
 def _headline(run: str, snapshot: Snapshot) -> str:
-    stage = snapshot.stage if snapshot.stage in get_args(State) else f"stage {snapshot.stage}"
+    stage = snapshot.stage if snapshot.stage in get_args(RunState) else f"stage {snapshot.stage}"
     parts = [plural(len(snapshot.ranks), "rank") if snapshot.stage == "train" else stage]
     if snapshot.steps:
         rate = snapshot.steps_per_second

@@ -10,8 +10,8 @@ from ..node.wire.spec import Setting
 
 class Dialect(NamedTuple):
     spares: bool = True
-    allocation: bool = True  # whether a Slurm allocation supplies the hosts
-    hostfile_by_srun: bool = False  # in an allocation, srun reaches the hosts of a hostfile too
+    allocation: bool = True  # whether a scheduler supplies the hosts
+    hostfile_in_allocation: bool = False  # the batch system reaches the hosts of a hostfile too
     frees_port: bool = False  # once the nodes have met, rank 0 may listen where they did
     port_may_move: bool = False  # if it is taken
     rdzv_id: str = ""

@@ -1,6 +1,6 @@
 """Keeping words of launch's own command line from other users, who can read a batch script and `ps`.
 
-A batch script has a reference in a word's place, and the word travels in sbatch's environment.
+A batch script has a reference in a word's place, and the word travels in the job's environment.
 """
 
 from __future__ import annotations

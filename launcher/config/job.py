@@ -46,15 +46,18 @@ def _option(
     return field(default=default, metadata={"option": option})
 
 
-HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, SLURM = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
+HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, BATCH = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
 WATCHING, RUNS = "Watching", "Runs"
 _LONGEST_SAVE = 900.0
 _LONGEST_WORD, _ALL_WORDS = 128 << 10, 2 << 20  # Linux starts no process with more: MAX_ARG_STRLEN and ARG_MAX
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
+@dataclass(frozen=True, repr=False)  # a repr would show its secrets
 class Job:
-    """Each field from `hosts` on is an option: a flag, and a keyword of the library."""
+    """All that the user has asked for, checked and frozen.
+
+    Each field from `hosts` on is an option: a flag of the command line, and a keyword of the library.
+    """
 
     target: str | Callable[..., object] | None = None  # None: only check the hosts, or prepare them
     args: tuple[Any, ...] = ()
@@ -63,14 +66,14 @@ class Job:
     command: str = ""  # as the run's record keeps it
     each_host: bool = False  # `launch exec`
     active_python: str | None = None  # one that the user may have meant
-    grace_is_given: bool = False
+    given: frozenset[str] = frozenset()  # the names of the options that the user gave
     secrets: Secrets = field(default=Secrets())
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
 
     # fmt: off
     hosts: str | tuple[str, ...] | None = _option(
         None, HOSTS, "FILE", v.host_list,
-        "A hostfile, or a list such as 'node[1-4]:8,gpu9:4'. Default: the Slurm allocation, else this machine.",
+        "A hostfile, or a list such as 'node[1-4]:8,gpu9:4'. Default: the scheduler's allocation, else this machine.",
         "--hostfile", "-H", only_once=True)
     nproc_per_node: int | str | None = _option(
         None, HOSTS, "N", v.slots, "Ranks on each host. Default: its slots, else one per GPU, else 1.", "--num-gpus")
@@ -156,10 +159,10 @@ class Job:
     report: str | None = _option(None, OUTPUT, "FILE", v.path, "Write the JSON report here too.")
     dry_run: bool = _option(False, OUTPUT, "", v.switch, "Print the plan, and contact no host.")
 
-    requeue: bool = _option(False, SLURM, "", v.switch, "Before the time limit, warn the ranks and requeue the job.")
-    requeue_signal: int = _option(int(signal.SIGUSR1), SLURM, "SIGNAL", v.signal_number, "The warning. Default: USR1.")
-    requeue_before: float = _option(120.0, SLURM, "TIME", v.timeout, "How long before the limit. Default: 2m.")
-    max_requeues: int = _option(10, SLURM, "N", v.integer(0), "How often at most. Default: 10.")
+    requeue: bool = _option(False, BATCH, "", v.switch, "Before the time limit, warn the ranks and requeue the job.")
+    requeue_signal: int = _option(int(signal.SIGUSR1), BATCH, "SIGNAL", v.signal_number, "The warning. Default: USR1.")
+    requeue_before: float = _option(120.0, BATCH, "TIME", v.timeout, "How long before the limit. Default: 2m.")
+    max_requeues: int = _option(10, BATCH, "N", v.integer(0), "How often at most. Default: 10.")
 
     stall_warning: float | None = _option(
         None, WATCHING, "TIME", v.duration, "Say who holds up whom after this long without progress. Default: 2m.")
@@ -179,10 +182,6 @@ class Job:
         None, RUNS, "SHELL", v.text, "Run after a failed attempt, a stall and the end, with the report on stdin.")
     # fmt: on
 
-    def __init__(self, **values: object) -> None:
-        """One that names each field takes milliseconds to compile. The class holds the defaults."""
-        vars(self).update(values)
-
     @property
     def mode(self) -> Mode:
         if callable(self.target):
@@ -197,13 +196,18 @@ class Job:
     def trains(self) -> bool:
         return self.target is not None and not self.prepare_only
 
-    def forwarded(self, environ: Mapping[str, str]) -> dict[str, str]:
-        picked = variables.forwarded(environ, self.dialect.forwards_all)
+    def forwarded(self, environ: Mapping[str, str], in_a_batch_job: bool) -> dict[str, str]:
+        """Pick the variables that go to other hosts. A batch job's nodes are alike, so they get nearly all."""
+        picked = variables.forwarded(environ, self.dialect.forwards_all or in_a_batch_job)
         return {name: value for name, value in picked.items() if name not in self.dialect.not_forwarded}
 
     @property
     def syncs(self) -> bool:
         return self.sync or self.sync_force
+
+    @property
+    def grace_is_given(self) -> bool:
+        return "grace" in self.given
 
     @property
     def full_grace(self) -> Grace:
@@ -215,7 +219,7 @@ class Job:
         return self.python or sys.executable
 
     def is_warned_by(self, number: int) -> bool:
-        """SIGTERM may be scancel's, so it is a warning only once Slurm has been asked."""
+        """Tell whether this signal is surely the warning of --requeue. SIGTERM never is: it may be a cancellation."""
         return self.requeue and number == self.requeue_signal != signal.SIGTERM
 
     @property
@@ -293,7 +297,7 @@ def build(
     active = None if is_chosen else interpreter.active_elsewhere(os.environ)
     job = Job(
         target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
-        active_python=active, origins=sources, grace_is_given="grace" in given, secrets=found, **given,
+        active_python=active, origins=sources, given=frozenset(given), secrets=found, **given,
     )  # fmt: skip
     _refuse_contradictions(job, given)
     return job

@@ -1,4 +1,4 @@
-"""What a run's record says of its job."""
+"""Making the record of a run from its job. `runs/record.py` has the record's format."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import os
 import socket
 import time
 
-from ..runs.record import VERSION, Login, Route, RunRecord
-from ..schedulers.slurm import environment as allocation
+from ..runs import requeued
+from ..runs.record import VERSION, BatchJob, Login, Route, RunRecord
 from .hosts.hostfile import Host
 from .job import Job, working_folder
 
-QUEUED_RUN = "LAUNCH_QUEUED_RUN"  # the id that `launch sbatch` gave the run
+QUEUED_RUN = "LAUNCH_QUEUED_RUN"  # holds the id that the run was given when its job was submitted
 
 
-def record_of(job: Job, run_id: str, hosts: list[Host], size: int) -> RunRecord:
+def record_of(job: Job, run_id: str, hosts: list[Host], size: int, batch: BatchJob | None = None) -> RunRecord:
     return RunRecord(
         version=VERSION,
         run_id=run_id,
@@ -24,7 +24,7 @@ def record_of(job: Job, run_id: str, hosts: list[Host], size: int) -> RunRecord:
         cwd=job.cwd,
         started=time.time(),
         machine=socket.gethostname(),
-        hosts=[login_of(host) for host in hosts],
+        hosts=[Login(host.label, host.name, host.user, host.port) for host in hosts],
         size=size,
         route=Route(
             transport=job.transport if job.hosts else "auto",
@@ -33,26 +33,19 @@ def record_of(job: Job, run_id: str, hosts: list[Host], size: int) -> RunRecord:
             python=job.interpreter,
             node_dir=os.environ.get("LAUNCH_NODE_DIR"),
         ),
-        slurm_job=os.environ.get("SLURM_JOB_ID"),
-        slurm_task=allocation.job_id(os.environ) if "SLURM_ARRAY_TASK_ID" in os.environ else None,
-        requeues=allocation.requeues(os.environ),
-        array_size=int(count) if (count := os.environ.get("SLURM_ARRAY_TASK_COUNT", "")).isdigit() else None,
+        scheduler=batch.scheduler if batch else None,
+        job_id=batch.job_id if batch else None,
+        task_id=batch.task_id if batch else None,
+        requeues=batch.requeues if batch else 0,
+        array_size=batch.array_size if batch else None,
     )
 
 
-def login_of(host: Host) -> Login:
-    return Login(host.label, host.name, host.user, host.port)
+def claim_queued_run(job: Job, batch: BatchJob) -> str | None:
+    """Return the id under which this batch job has waited in the queue, if launch has put it there.
 
-
-def queued_run_id(job: Job) -> str | None:
-    """Return the id under which this Slurm job has waited. Of an array's tasks, only the first has the array's."""
-    environ = os.environ
-    if "SLURM_JOB_ID" not in environ:
-        return None
-    if allocation.requeues(environ):
-        from ..runs import requeued
-
-        leads = environ.get("SLURM_PROCID", "0") == "0"  # under srun, each node has a run
-        return requeued.claim(allocation.job_id(environ), job.title_with_args) if leads else None
-    is_first = environ.get("SLURM_ARRAY_TASK_ID") == environ.get("SLURM_ARRAY_TASK_MIN")
-    return (os.path.basename(environ.get(QUEUED_RUN, "")) or None) if is_first else None
+    An array waits under one id, which its first task takes.
+    """
+    if batch.requeues:
+        return requeued.claim(batch.task_id or batch.job_id, job.title_with_args)
+    return (os.path.basename(os.environ.get(QUEUED_RUN, "")) or None) if batch.is_first_task else None

@@ -13,6 +13,7 @@ from ..text.files import read_lines
 
 T = TypeVar("T")
 VALUE_PREFIX = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
+SIGNS_OF_A_RANK = frozenset({"LAUNCH_RUN_ID", "LAUNCH_PREPARE_DIR", "TORCHELASTIC_RUN_ID", "CROSS_RANK"})
 _FORWARDED = (
     r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|VIRTUAL_ENV|LOGLEVEL|LAUNCH_NODE_DIR"
     r"|(HTTPS?|NO|ALL)_PROXY|(https?|no|all)_proxy"
@@ -54,7 +55,7 @@ def parsed(environ: Mapping[str, str], parse: Callable[[str], T], *names: str) -
 
 def in_a_rank(environ: Mapping[str, str]) -> bool:
     """Tell whether a launcher has started us. LOCAL_RANK is no sign of that: enroot sets it for every task."""
-    return bool(environ.keys() & {"LAUNCH_RUN_ID", "LAUNCH_PREPARE_DIR", "TORCHELASTIC_RUN_ID", "CROSS_RANK"})
+    return bool(environ.keys() & SIGNS_OF_A_RANK)
 
 
 def in_kubernetes(environ: Mapping[str, str]) -> bool:

@@ -63,11 +63,18 @@ Reply = TypeVar("Reply", bound=from_agent.Answer | Linked)
 
 
 class StopRequest(NamedTuple):
-    """`origin` is the host that got the signal, unless the launcher did. 0 is a call of `stop()`."""
+    """A request to stop the job."""
 
-    signal: int
-    origin: str = ""
-    warning: bool = False  # Slurm's notice that time is running out
+    signal: int  # 0 for a call of `stop()`
+    origin: str = ""  # the host that got the signal, unless the launcher did
+    warning: bool = False  # a scheduler is going to end the job, so the ranks are to checkpoint first
+    pre_empted: bool = False  # that warning is for pre-emption, and not for the time limit
+    undecided: bool = False  # the scheduler is being asked whether this is a warning. Another request will follow
+
+    @property
+    def weight(self) -> int:
+        """A request replaces one of less weight."""
+        return 0 if self.undecided else 3 if not self.warning else 2 if self.pre_empted else 1
 
     def verdict(self, stage: str) -> Verdict:
         number = self.signal or signal.SIGTERM
@@ -118,6 +125,10 @@ class Exchange:
     def send(self, node: Node, message: to_agent.Order) -> None:
         if node.linked:
             self.actions.append(Send(node.index, message))
+
+    def send_to_all(self, message: to_agent.Order) -> None:
+        for node in self.roster.active:
+            self.send(node, message)
 
     def emit(self, event: Event) -> None:
         self.actions.append(Emit(event))

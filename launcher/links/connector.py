@@ -63,6 +63,10 @@ class Connector(abc.ABC):
     @abc.abstractmethod
     def drop(self, index: int) -> None: ...
 
+    def release(self, index: int) -> None:
+        """End a link, and leave its agent running."""
+        self.drop(index)
+
     def sweep(self, index: int, agent_id: str, swept: Callable[[], object]) -> None:  # noqa: B027
         """Reach a lost agent's host again, if there is a way, and call `swept` once nothing of that agent is left."""
 

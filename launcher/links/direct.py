@@ -1,14 +1,19 @@
-"""Agents that the controller starts one by one: on this machine, through OpenSSH, or through fabric."""
+"""The connector that starts each host's agent by a process of its own.
+
+That process is the agent itself on this machine. For another host it is OpenSSH's client, fabric, or a scheduler's
+remote shell. The agent's code goes over its stdin, which then carries the link.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Protocol
 
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
@@ -30,7 +35,18 @@ _SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whol
 _TRIES = 6
 
 
+class RemoteShell(NamedTuple):
+    """A scheduler's way to run a command on a host, in place of plain ssh."""
+
+    command: Callable[[Host], list[str]]  # which has `sh` run `bundle.REMOTE_SCRIPT` there
+    env: Mapping[str, str]
+    how_to_test: str  # advice for when it fails in a way that is not known
+    is_fragile: bool = False  # killing it has the scheduler kill the whole job, so it is left to end with its stdin
+
+
 class Transport(Protocol):
+    """What carries a link: a `LinkProcess`, or fabric's stand-in for one."""
+
     fd: int
 
     @property
@@ -48,14 +64,18 @@ class _Link:
 
 
 class Direct(Connector):
-    """`settings` go into each agent's environment, and ssh runs in `folder`."""
+    """Logs in to the hosts, a limited number at a time, and tries again where a busy sshd has dropped a login.
+
+    With `local`, every host is this machine. `settings` go into each agent's environment, and the `withheld`
+    variables are kept out of a local agent's. ssh runs in `folder`, unless there is a `shell` to take its place.
+    """
 
     def __init__(
         self, job: Job, hosts: list[Host], loop: Loop, local: bool = False, settings: dict[str, str] | None = None,
-        folder: str | None = None,
+        folder: str | None = None, withheld: Collection[str] = (), shell: RemoteShell | None = None,
     ) -> None:  # fmt: skip
         super().__init__(loop, len(hosts))
-        self._settings, self._folder = settings or {}, folder
+        self._settings, self._folder, self._withheld, self._shell = settings or {}, folder, withheld, shell
         self._job, self._hosts, self._all_local = job, hosts, local
         self._timeout = job.connect_timeout or ssh.CONNECT_TIMEOUT
         self._queue: deque[tuple[int, int]] = deque()
@@ -68,8 +88,8 @@ class Direct(Connector):
         self._ssh = None if local else which("ssh", dict(os.environ)) or None
         self._bundle = None if all(map(self._is_local, hosts)) else bundle.Bundle(job)
         self._fabric = None
-        if not local and (job.transport == "fabric" or (job.transport == "auto" and not self._ssh)):
-            from .fabric_link import Fabric
+        if not (local or shell) and (job.transport == "fabric" or (job.transport == "auto" and not self._ssh)):
+            from .fabric_link import Fabric  # here, since a lead has only the standard library
 
             self._fabric = Fabric(self._options, self._timeout)
 
@@ -93,7 +113,8 @@ class Direct(Connector):
     def _connect(self, index: int, tries: int, settings: dict[str, str]) -> _Link:
         host, local = self._hosts[index], self._is_local(self._hosts[index])
         if local:
-            transport: Transport = LinkProcess(self._loop, _LOCAL_COMMAND, {**os.environ, **settings})
+            env = {name: value for name, value in os.environ.items() if name not in self._withheld}
+            transport: Transport = LinkProcess(self._loop, _LOCAL_COMMAND, {**env, **settings})
         else:
             transport = self._remote(host)
         link = _Link(self._loop, index, transport, local, tries)
@@ -102,6 +123,8 @@ class Direct(Connector):
         return link
 
     def _remote(self, host: Host) -> Transport:
+        if self._shell:
+            return LinkProcess(self._loop, self._shell.command(host), self._shell.env)
         if self._fabric:
             return self._fabric.start(host)
         argv = ssh.command(host, self._options, self._timeout, self._job.node_timeout)
@@ -117,9 +140,8 @@ class Direct(Connector):
         try:
             link = self._links[index] = self._connect(index, tries, self._settings)
         except OSError as error:
-            fix = (
-                "Raise `ulimit -n`." if error.errno == 24 else "Install the OpenSSH client, or use --transport fabric."
-            )
+            fix = self._shell.how_to_test if self._shell else "Install the OpenSSH client, or use --transport fabric."
+            fix = "Raise `ulimit -n`." if error.errno == errno.EMFILE else fix
             self.on_failure(index, Problem(kinds.HOST_UNREACHABLE, f"cannot start its link: {error}", fix))
             return
         self._shaking.add(link)
@@ -157,17 +179,23 @@ class Direct(Connector):
             pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
         else:
-            self.on_failure(
-                link.index, ssh.explain(said, link.channel.noise.decode(errors="replace"), self._job.interpreter)
-            )
+            printed = link.channel.noise.decode(errors="replace")
+            how_to_test = self._shell.how_to_test if self._shell else "Try `ssh HOST python3 -V`."
+            self.on_failure(link.index, ssh.explain(said, printed, self._job.interpreter, how_to_test))
 
     def drop(self, index: int) -> None:
         if (link := self._links.get(index)) and not link.over:
             link.over = True
             link.channel.close()
             if not link.local:  # a local guardian has its clean-up to finish
-                link.transport.end()
+                self._end(link, signal.SIGKILL)
             self._admit(link)
+
+    def _end(self, link: _Link, number: int) -> None:
+        if self._shell and self._shell.is_fragile and not link.local and isinstance(link.transport, LinkProcess):
+            link.transport.let_go()
+        else:
+            link.transport.end(number)
 
     def release(self, index: int) -> None:
         """End the login, and leave what it has started to itself."""
@@ -196,4 +224,4 @@ class Direct(Connector):
         self._loop.run_until(all_gone, PARTING_TIMEOUT)
         for link in links:
             link.channel.close()
-            link.transport.end(signal.SIGTERM if link.local else signal.SIGKILL)
+            self._end(link, signal.SIGTERM if link.local else signal.SIGKILL)

@@ -17,7 +17,7 @@ from ..node.wire.handshake import Identity
 from ..text.words import shorten
 
 _ROOM, _LONGEST_WORD = 8000, 300  # what is past these has to be exactly the same
-_OWN_NUMBER = ("SLURM_NODEID", "SLURM_PROCID", "JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
+_OWN_NUMBER = ("JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
 _LARGEST_SCRIPT = 16 << 20
 _SETTINGS_FILE, _MOST_SETTINGS = r"[ -~]{1,200}\.(py|ya?ml|toml|gin|cfg|ini|json)", 8
 
@@ -31,6 +31,7 @@ def identity_of(job: Job, plan: Plan) -> Identity:
         words[half:] = [_digest(json.dumps(words[half:]))]
     own, rank = plan.hosts[plan.rendezvous.node_rank or 0].name, plan.rendezvous.node_rank
     numbers = [rank] if rank is not None else [int(n) for n in map(os.getenv, _OWN_NUMBER) if n and n.isdigit()]
+    numbers += plan.rendezvous.own_numbers
     names = {own, socket.gethostname(), socket.gethostname().partition(".")[0], *list(network.interfaces())[:16]}
     return Identity(
         options={

@@ -67,7 +67,7 @@ class RendezvousServer(Connector):
             raise LaunchError(
                 f"cannot listen on port {self._rendezvous.port}: {reason}. Give another --master-port."
             ) from None
-        self._own = Direct(job, plan.hosts[:1], loop, local=True)
+        self._own = Direct(job, plan.hosts[:1], loop, local=True, withheld=plan.withheld)
         self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
         self._listener = Listener(loop, server, self._rendezvous.token, self._judge)
@@ -118,7 +118,7 @@ class RendezvousServer(Connector):
             return
         self._has_met = True
         refused = "".join(f"; a node was turned away because {reason}" for reason in self._listener.refusals)
-        address, port, _, _ = self._rendezvous
+        address, port = self._rendezvous.address, self._rendezvous.port
         cause = f"it never arrived at {address}:{port} in {show_duration(seconds)}{refused}"
         absent, self._absent = self._absent, {}
         for index in absent:
@@ -171,7 +171,7 @@ class RendezvousClient:
         self._cancelled.set()
 
     def _dial(self, introduction: Introduction) -> handshake.Connection | Problem:
-        address, port, _, token = self._rendezvous
+        address, port, token = self._rendezvous.address, self._rendezvous.port, self._rendezvous.token
         began, reason = time.monotonic(), ""
         while (elapsed := time.monotonic() - began) < self._timeout:
             try:

@@ -28,7 +28,7 @@ _COMPLAINTS = (
      "Run `ssh HOST` once, or pass --ssh-option StrictHostKeyChecking=accept-new."),
     (r"access denied by pam_slurm|no active jobs on this node",
      "Slurm lets you in only while you have a job there (pam_slurm_adopt)",
-     "Submit with `launch sbatch`, or run launch under salloc, without --hosts."),
+     "Submit with `launch sbatch`, or run launch inside a job, without --hosts."),
     (r"permission denied \((?!.*publickey).*keyboard-interactive|with partial success(.|\n)*permission denied",
      "it asks for a password or a second factor, which launch never does",
      "Log in once with `ssh -fN -o ControlMaster=yes HOST`, with a ControlPath in ~/.ssh/config. launch uses that."),
@@ -61,7 +61,8 @@ def user_options(options: tuple[str, ...]) -> list[str]:
     return words
 
 
-def command(host: Host, options: list[str], timeout: float, node_timeout: float) -> list[str]:
+def command(host: Host, options: list[str], timeout: float, node_timeout: float, wrapper: str = "") -> list[str]:
+    """Return the command that starts an agent on a host. `wrapper` is shell text to put in front of it there."""
     own = ["-l", host.user] if host.user else []
     own += ["-p", str(host.port)] if host.port else []
     defaults = (
@@ -81,7 +82,7 @@ def command(host: Host, options: list[str], timeout: float, node_timeout: float)
         *(word for each in defaults for word in ("-o", each)),
         "--",
         host.name,
-        REMOTE_COMMAND,
+        f"exec {wrapper} sh -c '{REMOTE_SCRIPT}'" if wrapper else REMOTE_COMMAND,
     ]
 
 
@@ -103,7 +104,8 @@ def last_words(said: str) -> str:
     return ours[-1].removeprefix("launch-agent: ")[:200] if ours else ""
 
 
-def explain(said: str, printed: str, python: str) -> Problem:
+def explain(said: str, printed: str, python: str, how_to_test: str = "Try `ssh HOST python3 -V`.") -> Problem:
+    """Say why a login started no agent, from what it `said` on stderr and `printed` on stdout."""
     if own := re.search(r"^launch-agent: (cannot .*|.* LAUNCH_NODE_DIR .*)", said, re.M):
         return Problem(kinds.CHECK_FAILED, own[1].strip())
     heard = f"{printed}\n{said}".splitlines()
@@ -112,6 +114,4 @@ def explain(said: str, printed: str, python: str) -> Problem:
     for pattern, cause, fix in _COMPLAINTS:
         if re.search(pattern, said.lower()):
             return Problem(kinds.HOST_UNREACHABLE, cause.format(last=last, python=python), fix)
-    return Problem(
-        kinds.HOST_UNREACHABLE, f"its agent did not start: {last_words(said) or last}", "Try `ssh HOST python3 -V`."
-    )
+    return Problem(kinds.HOST_UNREACHABLE, f"its agent did not start: {last_words(said) or last}", how_to_test)

@@ -18,9 +18,8 @@ from ..node.wire.errands import Refusal
 from ..node.wire.loop import Loop
 from ..node.wire.records import Record
 from ..runs.record import Login, Route
-from . import bundle
-from .connector import Arrival, LinkProcess
-from .direct import Direct, Transport
+from .connector import Arrival
+from .direct import Direct, RemoteShell
 
 SILENCE = 45.0
 _CONNECT_TIMEOUT = 10.0
@@ -33,24 +32,15 @@ class Unreachable(LaunchError):
         self.problem = problem
 
 
-class _InSlurmJob(Direct):
-    """Compute nodes often allow no ssh, but a job's owner can add a step to it."""
-
-    slurm_job = ""
-
-    def _remote(self, host: Host) -> Transport:
-        step = f"--jobid={self.slurm_job}", f"--nodelist={host.name}", "--nodes=1", "--ntasks=1", "--overlap"
-        plain = "--unbuffered", "--cpu-bind=none", "--mpi=none", "--job-name=launch-visit", "--chdir=/"
-        env = {name: value for name, value in os.environ.items() if "SLURM_" not in name or name == "SLURM_CONF"}
-        return LinkProcess(self._loop, ["srun", *step, *plain, "sh", "-c", bundle.REMOTE_SCRIPT], env)
-
-
 class Visit:
-    """It logs in at the first request, and again after the link was lost."""
+    """Questions to one host. It logs in at the first, and again after the link was lost.
 
-    def __init__(self, login: Login, route: Route, slurm_job: str | None = None, loop: Loop | None = None) -> None:
+    `shell` is a scheduler's way into a job that runs there, for nodes that allow no ssh.
+    """
+
+    def __init__(self, login: Login, route: Route, shell: RemoteShell | None = None, loop: Loop | None = None) -> None:
         self._host = Host(login.label, login.name, login.user, login.port)
-        self._route, self._slurm_job = route, slurm_job
+        self._route, self._shell = route, shell
         self._loop, self._owns_loop = loop or Loop(), loop is None
         self._direct: Direct | None = None
         self._channel: Channel | None = None
@@ -110,15 +100,14 @@ class Visit:
         self._leave()
         route = self._route
         job = Job(
-            transport="ssh" if self._slurm_job else route.transport, ssh_option=tuple(route.ssh_options),
+            transport="ssh" if self._shell else route.transport, ssh_option=tuple(route.ssh_options),
             python=route.python, connect_timeout=_CONNECT_TIMEOUT,
         )  # fmt: skip
         settings = {frames.ERRAND: "1", "LAUNCH_NODE_DIR": route.node_dir or ""}
         folder = route.folder if os.path.isdir(route.folder) else None
-        kind = _InSlurmJob if self._slurm_job else Direct
-        direct = self._direct = kind(job, [self._host], self._loop, settings=settings, folder=folder)
-        if isinstance(direct, _InSlurmJob):
-            direct.slurm_job = self._slurm_job or ""
+        direct = self._direct = Direct(
+            job, [self._host], self._loop, settings=settings, folder=folder, shell=self._shell
+        )
         direct.on_arrival, direct.on_failure = self._arrived, self._lost
         direct.open(0)
         self._loop.run_until(lambda: self._channel or self._problem)

@@ -1,16 +1,33 @@
-"""What is known of a run from its first second. This is a stored format: fields may be added, with a default."""
+"""A run's record: what is known of the run from its first second, and how that is stored as record.json.
+
+This is a stored format, so fields may only be added, and each new one needs a default.
+"""
 
 from __future__ import annotations
 
+import datetime
 import json
 import shlex
-import time
+from typing import NamedTuple
 
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, run_path
 from ..node.wire.records import Record, load
 
 VERSION = 1
+# A job of Slurm's has its ids under these keys, and no `scheduler`.
+_SLURM, _SLURM_KEYS = "Slurm", {"job_id": "slurm_job", "task_id": "slurm_task"}
+
+
+class BatchJob(NamedTuple):
+    """The job of a batch system that a run is part of."""
+
+    scheduler: str
+    job_id: str
+    task_id: str | None = None  # in an array: the array's id, an underscore and the index
+    requeues: int = 0
+    array_size: int | None = None
+    is_first_task: bool = True
 
 
 class Login(Record):
@@ -46,21 +63,22 @@ class RunRecord(Record):
     route: Route
     commit: str | None = None
     lead: Login | None = None  # of a detached job
-    slurm_job: str | None = None
-    slurm_task: str | None = None  # in an array, as in 1234_7
-    queued: bool = False
-    next_run: str | None = None  # of a Slurm job that was requeued
+    scheduler: str | None = None  # the batch system's name
+    job_id: str | None = None  # by which that knows the job
+    task_id: str | None = None  # in an array, as in 1234_7
+    queued: bool = False  # it has been submitted, and has not begun
+    next_run: str | None = None  # of a job that was requeued
     requeues: int = 0  # how often that has been so far
     array_size: int | None = None  # the number of tasks in its array
 
     @property
-    def slurm_id(self) -> str:
-        """Name its job alone, where `slurm_job` may name a whole array."""
-        return self.slurm_task or self.slurm_job or ""
+    def own_job_id(self) -> str:
+        """The id of its batch job alone, where `job_id` may name a whole array."""
+        return self.task_id or self.job_id or ""
 
     @property
-    def slurm_array(self) -> str | None:
-        return self.slurm_task and self.slurm_task.partition("_")[0]
+    def array_id(self) -> str | None:
+        return self.task_id and self.task_id.partition("_")[0]
 
     @property
     def program(self) -> list[str]:
@@ -69,7 +87,11 @@ class RunRecord(Record):
 
 
 def encode(record: RunRecord) -> bytes:
-    return json.dumps(record, default=vars).encode() + b"\n"
+    stored = {**vars(record), **dict.fromkeys(_SLURM_KEYS.values())}
+    if record.scheduler == _SLURM:
+        del stored["scheduler"]
+        stored |= {key: stored.pop(name) for name, key in _SLURM_KEYS.items()}
+    return json.dumps(stored, default=vars).encode() + b"\n"
 
 
 def read(run_id: str) -> RunRecord | None:
@@ -81,10 +103,12 @@ def read(run_id: str) -> RunRecord | None:
             raise LaunchError(
                 f"run {run_id} has a record of format {stored['version']}, which is newer than this launch. Upgrade it."
             )
+        if stored.get(_SLURM_KEYS["job_id"]):
+            stored |= {"scheduler": _SLURM, **{name: stored.get(key) for name, key in _SLURM_KEYS.items()}}
         return load(RunRecord, stored)
     except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
 def timestamp(moment: float) -> str:
-    return time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(moment % 1 * 1000):03}+00:00", time.gmtime(moment))
+    return datetime.datetime.fromtimestamp(moment, datetime.timezone.utc).isoformat(timespec="milliseconds")

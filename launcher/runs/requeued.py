@@ -1,4 +1,4 @@
-"""The run that a requeued Slurm job is going to be. It has a record while it waits, so that commands know the job."""
+"""The run that a requeued batch job is going to be. It has a record while it waits, so that commands know the job."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def announce(earlier: RunRecord) -> None:
             store.write_private(run_id, RECORD, records.encode(RunRecord(**{**vars(earlier), **anew, "queued": True})))
 
 
-def claim(slurm_id: str, script: str) -> str | None:
+def claim(job_id: str, script: str) -> str | None:
     """Return the id that was announced for this job. Of several launches in it, the first of that script gets it."""
     for run_id in store.times_of(store.UNCLAIMED, store.run_ids()):
         with contextlib.suppress(OSError, ValueError, LaunchError):
             record = records.read(run_id)
-            fits = record and record.slurm_id == slurm_id and record.program == shlex.split(script)[:1]
+            fits = record and record.own_job_id == job_id and record.program == shlex.split(script)[:1]
             if fits and not os.path.exists(run_path(run_id, store.OVER)):
                 os.unlink(run_path(run_id, store.UNCLAIMED))
                 return run_id

@@ -37,6 +37,18 @@ def make_folder(run_id: str) -> str:
     return run_path(run_id)
 
 
+def is_taken(run_id: str) -> bool:
+    """Tell whether the run has a folder already. If not, it is made, so that of several who ask only one hears no."""
+    with contextlib.suppress(OSError):
+        os.makedirs(state_dir(), 0o700, exist_ok=True)
+        os.makedirs(run_path(""), exist_ok=True)
+        try:
+            os.mkdir(run_path(run_id), 0o700)
+        except FileExistsError:
+            return True
+    return False
+
+
 def write_private(run_id: str, name: str, content: bytes) -> None:
     write_whole(os.path.join(make_folder(run_id), name), content, 0o600)
 

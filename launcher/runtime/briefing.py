@@ -21,6 +21,10 @@ _PIECE = 1 << 20
 _OF_A_HOST = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"  # no warning should suggest passing these on
 
 
+def _is_of_this_process(name: str) -> bool:
+    return is_set_by_launch(name) or bool(re.fullmatch(_OF_A_HOST, name))
+
+
 def beat_period(job: Job) -> float:
     shortest = min(limit or 60 for limit in (job.hang_timeout, job.stall_warning, job.stall_timeout))
     return max(min(1.0, job.node_timeout / 10, shortest / 8), 0.02)
@@ -64,12 +68,15 @@ class Briefing:
     def _forwarded(self) -> dict[str, str]:
         names = terminals.VARIABLES if self._terminal.stdout or self._terminal.stderr else ()
         of_the_terminal = {name: self._environ[name] for name in names if name in self._environ}
-        return self._job.forwarded(self._environ) | of_the_terminal
+        picked = self._job.forwarded(self._environ, bool(self._plan.scheduler))
+        if self._plan.scheduler:  # it gives each node a folder of its own, and this process may be a rank's child
+            picked = {name: value for name, value in picked.items() if not _is_of_this_process(name)}
+        return picked | of_the_terminal
 
     @functools.cached_property
     def _not_forwarded(self) -> list[str]:
         left_out = (name for name in self._environ if name not in self._forwarded and variables.is_portable(name))
-        return [name for name in left_out if not (is_set_by_launch(name) or re.fullmatch(_OF_A_HOST, name))]
+        return [name for name in left_out if not _is_of_this_process(name)]
 
     def _settings(self, host: Host) -> list[Setting]:
         if not self._job.dialect.by_pdsh:
@@ -133,7 +140,7 @@ class Briefing:
             detach=job.detach,
             distributed=len(plan.hosts) > 1,
             grows=plan.grows,
-            scheduled=plan.scheduled,
+            scheduled=plan.scheduler_signals_all,
             read_versions=(len(plan.hosts) > 1 and not job.each_host) or bool(self._payloads) or job.only_checks,
             grace=job.full_grace,
             node_timeout=job.node_timeout,

@@ -19,10 +19,11 @@ from ..node.wire.evidence import RankStack
 from ..node.wire.progress import Reading
 from ..node.wire.records import Record, dumps, unreachable
 from ..results import SlowRank
+from .follower import Follower
 from .frontend import Frontend
 
 
-# A job may be older than the command that asks, so these keep their names. Each answer is a line of JSON.
+# The requests. Each is answered by one line of JSON.
 class Status(Record):
     pass
 
@@ -53,6 +54,7 @@ class Signalled(Record):
     spared: list[int]
 
 
+STAGES_WITH_RANKS = "train", "exec"
 Request = Status | Stacks | Stop | Top | Signal
 
 
@@ -80,8 +82,18 @@ class Snapshot(Record):
     slow: list[SlowRank]
 
 
+def _remove(path: str) -> str:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    return ""
+
+
 class ControlSocket:
-    """A job that cannot have a socket still runs. A thread keeps the socket in place, since /tmp may be cleaned."""
+    """Listens for the requests of commands, and has the frontend answer them.
+
+    A job that cannot have a socket still runs. A thread keeps the socket in place, since /tmp may be cleaned, and since
+    a follower learns its run's id only when it has joined.
+    """
 
     def __init__(self, frontend: Frontend, stop: Callable[[StopRequest], object]) -> None:
         self._frontend, self._stop, self._began = frontend, stop, time.time()
@@ -103,18 +115,21 @@ class ControlSocket:
             channel.close()
 
     def _keep(self) -> None:
-        path = ""
+        path, run_id = "", None
         while not self._closed.is_set():
-            if not os.path.exists(path):
+            if run_id != (wanted := self._frontend.answers_for):
+                path, run_id = _remove(path), wanted
+            if run_id and not os.path.exists(path):
                 with contextlib.suppress(OSError, NodeError):
-                    path = self._listen()
-            self._closed.wait(1)
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+                    path = self._listen(run_id)
+            self._closed.wait(1 if self._frontend.keeper.recorder or not run_id else 0.1)
+        _remove(path)
 
-    def _listen(self) -> str:
-        run_id = self._frontend.run_id
+    def _listen(self, run_id: str) -> str:
+        """Return the socket's path, or nothing if it is that of the job's first launcher, on this same machine."""
         path = os.path.join(node_dir("runs"), run_id + ".sock")
+        if isinstance(self._frontend, Follower) and os.path.exists(path):
+            return ""
         with contextlib.ExitStack() as undo:
             folder = os.open(node_dir("runs"), os.O_RDONLY)
             undo.callback(os.close, folder)
@@ -165,7 +180,7 @@ class ControlSocket:
 
     def _signal(self, request: Signal, reply: Callable[[Signalled], object]) -> None:
         stage, _, ranks, *_ = self._frontend.overview()
-        if stage != "train" or not ranks:
+        if stage not in STAGES_WITH_RANKS or not ranks:
             reply(Signalled(stage, bool(ranks), 0, []))
         elif request.may_kill:
             self._frontend.relay(request.number, may_kill=True)

@@ -1,4 +1,8 @@
-"""The controller's loop: it feeds the state machine what the links bring, and carries out what that decides."""
+"""The controller: the one process that decides about a job, and its loop.
+
+The decisions themselves are made by the state machine in `control/`, which does no I/O. This module feeds it what the
+links bring, carries out the actions that come back, and keeps up the heartbeats by which hosts are known to be alive.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from collections.abc import Callable
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
-from ..control.exchange import Action, Connect, Dismiss, Emit, Send, StallWarning, StopRequest, Sweep
+from ..control.exchange import Action, Connect, Dismiss, Emit, Send, StopRequest, Sweep
 from ..control.machine import Machine
 from ..control.roster import Node
 from ..diagnosis import hosts, kinds
@@ -19,18 +23,21 @@ from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Event, Notice, StageStarted
 from ..links.connector import Arrival, Connector
 from ..node.wire import from_agent, to_agent
-from ..node.wire.frames import MESSAGE
+from ..node.wire.frames import MESSAGE, STDOUT
 from ..node.wire.loop import Loop
-from ..node.wire.records import unreachable
+from ..node.wire.records import Word, unreachable
 from ..results import Result
 from ..runs.masking import masked_verdict
+from ..schedulers.base import EndingHandler
 from ..sync.keeper import CodeKeeper
 from ..text.ranges import fold
 from ..text.words import show_duration
 from . import to_follower
 from .briefing import beat_period
 from .frontend import AgentLink, Frontend, Overview
+from .run_keeper import RunKeeper
 
+_RECORD_TIMEOUT = 5.0
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
 
@@ -43,25 +50,31 @@ def _describe(stage: str, nodes: list[Node]) -> str:
 
 
 class Controller(Frontend):
+    """Drives a `machine` over the links of a `connector`.
+
+    Every request to stop goes through `ending`, since a scheduler may know what it means. `code` sends the project's
+    code to the hosts, or compares theirs.
+    """
+
     def __init__(
-        self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console, connector: Connector,
-        machine: Machine, code: CodeKeeper | None,
+        self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper, connector: Connector,
+        machine: Machine, ending: EndingHandler, code: CodeKeeper,
     ) -> None:  # fmt: skip
-        super().__init__(job, plan, run_id, loop, console)
-        self.machine = machine
-        self._code = code or CodeKeeper()
-        self._code.say = self._emit
-        self.connector = connector
-        self.connector.on_arrival, self.connector.on_failure = self._arrived, self._failed
-        self.connector.is_stopping = lambda: bool(machine.exchange.stop or machine.result)
-        self.on_signalled: Callable[[StopRequest], object] = self.stop
-        self.on_trouble: Callable[[AttemptFailed | StallWarning], object] = lambda _: None
-        self.on_warning: Callable[[str], object] = lambda _: None
-        self.on_restart: Callable[[], object] = lambda: None
-        self.on_rejoined: Callable[[int, from_agent.Rejoined], object] = lambda *_: None
-        self._reported = "", 0.0
+        super().__init__(job, plan, loop, console, keeper)
+        self.connector, self.machine, self.ending, self._code = connector, machine, ending, code
+        self.listeners: list[Callable[[Event], object]] = []  # each is called with every event of the job
+        code.say = self._emit
+        connector.on_arrival, connector.on_failure = self._arrived, self._failed
+        connector.is_stopping = lambda: bool(machine.exchange.stop or machine.result)
+        self._awaiting_rejoin: dict[int, Callable[[from_agent.Rejoined], object]] = {}
+        self._last_progress_line = "", 0.0  # its stage, and how long that had lasted
+
+    @property
+    def answers_for(self) -> str:
+        return self.keeper.run_id
 
     def run(self) -> Result:
+        self.keeper.start()
         self.loop.every(beat_period(self.job), self._beat)
         while True:
             for action in self.machine.step(self.loop.now):
@@ -78,6 +91,13 @@ class Controller(Frontend):
         """Give the nodes that were started on their own the job's result."""
         self._tell_followers(to_follower.Finish(result))
 
+    def pass_to_the_lead(
+        self, index: int, order: to_agent.Rejoin, answered: Callable[[from_agent.Rejoined], object]
+    ) -> None:
+        """Have a host's agent dial the lead of a detached job. If it gets through, its link to this process ends."""
+        self._awaiting_rejoin[index] = answered
+        self.links[index].channel.send(order)
+
     def close(self) -> None:
         super().close()
         self.connector.on_arrival = lambda arrival: arrival.channel.close()
@@ -86,7 +106,7 @@ class Controller(Frontend):
 
     def stop(self, request: StopRequest) -> None:
         self.trace(f"asked to stop, by signal {request.signal}")
-        self.machine.request_stop(request)
+        self.ending.request_stop(request)
 
     def kill(self) -> None:
         self.machine.kill()
@@ -131,7 +151,7 @@ class Controller(Frontend):
         link, node = self.links.pop(index, None), self.machine.roster.nodes[index]
         if link and not link.trusted and node.problem and not self._is_in_use(index):
             verdict = hosts.verdict([(node.label, node.problem)], "check")
-            link.channel.send(to_follower.Finish(Result(self.run_id, verdict.exit_code or 125, 1, verdict)))
+            link.channel.send(to_follower.Finish(Result(self.keeper.run_id, verdict.exit_code or 125, 1, verdict)))
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, StageStarted) and self.job.verbose:
@@ -139,12 +159,8 @@ class Controller(Frontend):
         if isinstance(event, AttemptFailed):
             event = AttemptFailed(event.attempt, masked_verdict(event.verdict, self.job.secrets))
         self.console.emit(event)
-        if isinstance(event, AttemptFailed | StallWarning):
-            self.on_trouble(event)
-        if isinstance(event, StageStarted) and event.stage == "train" and event.attempt:
-            self.on_restart()
-        if isinstance(event, Notice) and event.warning:
-            self.on_warning(event.text)
+        for listener in self.listeners:
+            listener(event)
         if isinstance(event, Notice):
             self._tell_followers(to_follower.Say(event.text, event.warning))
         elif isinstance(event, AttemptFailed):
@@ -164,6 +180,15 @@ class Controller(Frontend):
             self._code.briefed(link.label, arrival.channel)
         self.trace(f"linked to {link.label}" + ("" if arrival.briefed else ", and sent it the spec"))
         self.machine.linked(arrival.node, link.label)
+        if self.plan.rendezvous and not link.trusted:
+            self._name_the_run(link, deadline=self.loop.now + _RECORD_TIMEOUT)
+
+    def _name_the_run(self, link: AgentLink, deadline: float) -> None:
+        """Tell a follower the run's id, once its record is on the disk for the follower to find."""
+        if self.keeper.has_written or self.loop.now > deadline:
+            link.channel.send(to_follower.RunIs(Word(self.keeper.run_id), is_recorded=self.keeper.has_written))
+        else:
+            self.loop.later(0.02, lambda: self._name_the_run(link, deadline))
 
     def _failed(self, index: int, problem: Problem, is_still_heard: bool = False) -> None:
         link, problem = self.links.get(index), self._own_absence() or problem
@@ -178,13 +203,16 @@ class Controller(Frontend):
         if seconds < 0.75 * limit or self.loop.now > back_at + limit + 5 or self.resumed_at > back_at - 3:
             return None
         kind = kinds.LAUNCHER_AWAY
-        fix = "Raise --node-timeout." if self.job.detach or self.plan.reach != "direct" else kind.fix
+        fix = "Raise --node-timeout." if self.job.detach or self.plan.rendezvous or self.plan.scheduler else kind.fix
         cause = f"launch itself was away for {show_duration(seconds)}, as when a laptop sleeps, so the job was ended"
         return Problem(kind.variant(fix=fix), cause)
 
     def _on_frame(self, index: int, link: AgentLink, kind: int, rank: int, body: bytes) -> None:
         if kind != MESSAGE:
             self.machine.roster.nodes[index].busy_at = self.loop.now
+        if kind == STDOUT and not link.trusted:  # a follower has shown these lines, and sends them for the run's log
+            self.keeper.log(*to_follower.unpack_lines(body))
+            return
         match message := self._take(link, kind, rank, body):
             case None:
                 pass
@@ -195,11 +223,15 @@ class Controller(Frontend):
             case from_agent.Signalled(number=signal.SIGKILL):  # a second Ctrl-C on that node
                 self.kill()
             case from_agent.Signalled():
-                self.on_signalled(StopRequest(message.number % 128, link.label))
+                self.stop(StopRequest(message.number % 128, link.label))
             case from_agent.Wanted() | from_agent.Received() | from_agent.Synced() | from_agent.CodeListed():
                 self._code.hear(link.label, message)
             case from_agent.Rejoined():
-                self.on_rejoined(index, message)
+                if answered := self._awaiting_rejoin.pop(index, None):
+                    if not message.error:
+                        del self.links[index]
+                        self.connector.release(index)
+                    answered(message)
             case _:
                 if index == 0 and isinstance(message, from_agent.Beat) and message.memory:
                     self._tell_followers(to_follower.Memory(message.memory))
@@ -243,9 +275,13 @@ class Controller(Frontend):
 
         self.console.progress(line)
         # Where nothing can be redrawn, a line now and then: soon at first, then less often.
-        last = self._reported[1] if self._reported[0] == stage and self._reported[1] <= elapsed else 0
+        last = (
+            self._last_progress_line[1]
+            if self._last_progress_line[0] == stage and self._last_progress_line[1] <= elapsed
+            else 0
+        )
         if elapsed >= (last + min(max(last, 30), 300) if last else 10):
-            self._reported = stage, elapsed
+            self._last_progress_line = stage, elapsed
             self._tell_followers(to_follower.Say("still " + line()))
             if not self.console.live:
                 self.console.emit(Notice("still " + line()))

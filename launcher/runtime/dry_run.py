@@ -13,7 +13,7 @@ from glob import glob
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, working_folder
-from ..config.plan import Plan, make_plan, planned_ranks
+from ..config.plan import Plan, planned_ranks
 from ..console.layout import table
 from ..errors import LaunchError
 from ..results import RankResult, Result
@@ -21,6 +21,7 @@ from ..runs import store
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import first_few, plural, show_size
+from .planning import make_plan
 from .run_keeper import check_report_path
 from .warnings import warnings_for
 
@@ -97,8 +98,8 @@ def _what_counts(job: Job) -> str:
 
 
 def _details(job: Job, plan: Plan) -> Iterator[str]:
-    by_ssh = plan.reach == "direct" and not all(is_this_machine(host.name) for host in plan.hosts)
-    reached_by = {"srun": "srun", "rendezvous": "starting this on each node", "direct": "ssh" if by_ssh else ""}
+    is_remote = not (plan.rendezvous or plan.on_this_machine or all(is_this_machine(host.name) for host in plan.hosts))
+    reached_by = "starting this on each node" if plan.rendezvous else plan.reached_by or ("ssh" if is_remote else "")
     details = {
         "command": _command(job) if job.trains else "",
         "folder": job.cwd,
@@ -108,12 +109,12 @@ def _details(job: Job, plan: Plan) -> Iterator[str]:
         "  into": job.prepare and job.prepare_dir,
         "  from": _what_counts(job) if job.prepare_dir and job.cwd == working_folder() else "",
         "spares": fold(host.label for host in plan.hosts[plan.size :]),
-        "reached by": reached_by[plan.reach],
+        "reached by": reached_by,
     }
     yield from (f"{label:<11} {text}" for label, text in details.items() if text)
     names = {"sets": {*(setting.name for setting in job.settings), *job.dialect.rank_env}}
-    if by_ssh:
-        names["forwards"] = set(job.forwarded(os.environ))
+    if reached_by == "ssh":
+        names["forwards"] = set(job.forwarded(os.environ, bool(plan.scheduler)))
         names["leaves out"] = os.environ.keys() - names["forwards"] - names["sets"]
     for label, listed in names.items():
         for number, line in enumerate(textwrap.wrap(" ".join(sorted(listed)), 100)):

@@ -1,6 +1,8 @@
-"""A node that someone else started, and that is not the first: it joins the controller and runs its own agent.
+"""The launcher on any node but the first, in a job where someone else has started launch on every node.
 
-The agent's spec comes from this node's own command line. Only layout, addresses and signals are passed on to it.
+It joins the controller on the first node, starts its own agent, and relays messages between the two. The agent's spec
+comes from this node's own command line, so the controller cannot choose what runs here. It gives only the layout of
+the ranks, addresses and signals. The ranks' lines are shown here, and are also sent on for the run's one log.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from ..links.rendezvous import WHO_LISTENS, RendezvousClient
 from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import GroupMemory
+from ..node.wire.frames import STDOUT
 from ..node.wire.loop import Loop
 from ..node.wire.records import is_word
 from ..node.wire.spec import Grace
@@ -30,16 +33,17 @@ from ..text.words import first_few, show_duration, signal_name
 from . import to_follower
 from .briefing import beat_period
 from .frontend import AgentLink, Frontend, Overview
+from .run_keeper import RunKeeper
 
 
 class Follower(Frontend):
-    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
-        super().__init__(job, plan, run_id, loop, console)
+    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
+        super().__init__(job, plan, loop, console, keeper)
         assert plan.rendezvous
         self._address = plan.rendezvous.address
         self._host = plan.hosts[plan.rendezvous.node_rank or 0]
         self._client = RendezvousClient(job, plan, loop, self._joined, self._give_up)
-        self._own = Direct(job, [self._host], loop, local=True)
+        self._own = Direct(job, [self._host], loop, local=True, withheld=plan.withheld)
         self._own.on_arrival, self._own.on_failure = self._agent_started, self._agent_failed
         self._upstream: Channel | None = None
         self._upstream_paused = self._aborted = False
@@ -48,11 +52,22 @@ class Follower(Frontend):
         self._leaders_memory: GroupMemory | None = None
         self._stage = "connect"
 
+    @property
+    def answers_for(self) -> str | None:
+        return None if self.keeper.is_kept_elsewhere else self.keeper.run_id
+
+    def _keep(self, prefix: bytes, lines: bytes) -> None:
+        super()._keep(prefix, lines)
+        if prefix and lines and self._upstream and not self._orphaned:
+            body = to_follower.pack_lines(prefix, self.job.secrets.mask_lines(lines))
+            self._upstream.send_frame(STDOUT, 0, body)
+
     def run(self) -> Result:
         self.loop.every(beat_period(self.job), self._beat)
         self.loop.later(10, self._explain_the_wait)
         while not self._result:
-            self.loop.call(self._repay)
+            if self._orphaned or self._ending or not (self._upstream and self._upstream.backed_up):
+                self.loop.call(self._repay)
             self.console.progress(None if self._upstream else lambda: f"waiting for {self._address}")
             self.loop.turn()
         return self._result
@@ -105,7 +120,7 @@ class Follower(Frontend):
 
     def _end(self, verdict: Verdict) -> None:
         verdict = dataclasses.replace(self._orphaned or verdict, stage=self._stage)
-        self._result = self._result or Result(self.run_id, verdict.exit_code or 125, 1, verdict)
+        self._result = self._result or Result(self.keeper.run_id, verdict.exit_code or 125, 1, verdict)
 
     def _give_up(self, host: str, problem: Problem) -> None:
         self._end(hosts.verdict([(host, problem)], self._stage))
@@ -153,6 +168,10 @@ class Follower(Frontend):
 
     def _from_controller(self, _kind: int, _rank: int, body: bytes) -> None:
         match message := to_follower.decode(body):
+            case to_follower.RunIs(is_recorded=True) if message.run_id:
+                self.keeper.join(message.run_id)
+            case to_follower.RunIs():
+                self.keeper.start()
             case to_follower.Say(text=text, warning=warning):
                 self.console.emit(Notice(text, warning))
             case to_follower.Restarting(attempt=attempt, verdict=verdict):
@@ -160,7 +179,7 @@ class Follower(Frontend):
             case to_follower.Memory(reading=reading):
                 self._leaders_memory = reading
             case to_follower.Finish(result=result):
-                run_id = result.run_id if is_word(result.run_id) else self.run_id  # it becomes a folder's name
+                run_id = result.run_id if is_word(result.run_id) else self.keeper.run_id  # it becomes a folder's name
                 self._result = dataclasses.replace(result, run_id=run_id)
             case _:
                 if link := self.links.get(0):

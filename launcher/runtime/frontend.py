@@ -1,4 +1,8 @@
-"""What the process that a user started does on any node: show output, pass stdin on, and take requests."""
+"""What the launcher on any node does for the agents that it has links to.
+
+It shows their ranks' output, passes stdin to a rank that is being debugged, and puts the questions of commands such as
+`launch top` to them. `Controller` adds the decisions to this. `Follower` adds a link to another node's controller.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import judge, live, own_errors, stalls  # noqa: F401
 from ..diagnosis.gist import gist_of
-from ..events import Notice
+from ..events import Finished, Notice
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
@@ -31,6 +35,7 @@ from ..text.ranges import fold_numbers
 from ..text.words import signal_name
 from . import tracing
 from .briefing import Briefing, window
+from .run_keeper import RunKeeper
 
 _AT_THE_END = 64 << 20
 _ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
@@ -58,10 +63,10 @@ class AgentLink:
 
 
 class Frontend(abc.ABC):
-    """Methods run on the loop: other threads go through `loop.post`."""
+    """The part of a session that drives the job. Its methods run on the loop: other threads use `loop.post`."""
 
-    def __init__(self, job: Job, plan: Plan, run_id: str, loop: Loop, console: Console) -> None:
-        self.job, self.plan, self.run_id, self.loop, self.console = job, plan, run_id, loop, console
+    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
+        self.job, self.plan, self.loop, self.console, self.keeper = job, plan, loop, console, keeper
         self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan, console.ranks_see)
@@ -74,6 +79,7 @@ class Frontend(abc.ABC):
         self._ending = False  # ranks may be saving, and must not be held up in a print
         self._done = threading.Event()
         loop.on_error = lambda error: self.abort(own_errors.describe(error))
+        console.to_the_record = self._keep
         console.folder.gist_of = gist_of
         console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
 
@@ -97,8 +103,20 @@ class Frontend(abc.ABC):
     @abc.abstractmethod
     def overview(self) -> Overview: ...
 
+    @property
+    @abc.abstractmethod
+    def answers_for(self) -> str | None:
+        """The id of the run for which commands should ask this process, if there is one."""
+
+    def show_the_end(self, result: Result) -> None:
+        self.console.emit(Finished(result))
+
     def close(self) -> None:
         self._done.set()
+
+    def _keep(self, prefix: bytes, lines: bytes) -> None:
+        """Add lines to the run's log. Those of launch itself have no prefix."""
+        self.keeper.log(prefix, lines)
 
     def stacks(self, reply: Callable[[list[RankStack]], object]) -> None:
         def finish(found: list[tuple[str, RankStack]]) -> None:

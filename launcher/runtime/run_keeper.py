@@ -1,4 +1,7 @@
-"""What a session keeps of its run: the record and the log while it goes, and the reports at its end."""
+"""What is kept of a run while it goes and when it ends: its record, its log and its reports.
+
+Any of these may lie on a disk that is full or hangs, so all is written on threads, and the job never waits for long.
+"""
 
 from __future__ import annotations
 
@@ -14,46 +17,85 @@ from ..events import Notice
 from ..node.errands.run_files import LOG, run_path
 from ..node.wire.loop import Loop
 from ..results import Result
-from ..runs import git, pruning, store
+from ..runs import git, pruning, requeued, store
 from ..runs.record import RunRecord, timestamp
 from ..runs.recorder import Recorder
 from ..text.secrets import Secrets
 
-FOR_THE_DISK = 10.0
-_FOR_GIT = 2.0
+DISK_TIMEOUT = 10.0
+_GIT_TIMEOUT = 2.0
 _BEFORE_PRUNING = 1.0  # so that it takes nothing from the job's start
 
 
-class Keeping:
-    """A job without a `record`, such as a check, has at most the report that the user asked for."""
+class RunKeeper:
+    """Writes one run's folder, and the `report` that the user has asked for.
 
-    def __init__(self, loop: Loop, record: RunRecord | None, report: str | None, secrets: Secrets) -> None:
-        self._loop, self._report = loop, report
-        self.recorder = Recorder(record, secrets) if record else None
-        self._close = self.recorder.close if self.recorder else lambda: None
+    A job without a `record`, such as a check, has no folder. `code` is the folder whose git commit goes into the
+    record, unless that is known already.
+    """
+
+    def __init__(
+        self, loop: Loop, run_id: str, record: RunRecord | None, report: str | None, secrets: Secrets, code: str | None
+    ) -> None:
+        self._loop, self._record, self._report, self._secrets, self._code = loop, record, report, secrets, code
+        self.run_id = run_id
+        self.is_kept_elsewhere = False  # by the launcher on the job's first node, in a folder that this node shares
+        self.recorder: Recorder | None = None
+        self._close: Callable[[], object] = lambda: None
+        self._early_lines: list[tuple[bytes, bytes]] | None = [] if record else None  # until the run's id is settled
+        self._is_joining = self._is_asking_git = False
         self._unwritten: set[str] = set()
-        self._asking_git = False
 
     @property
     def owes_the_report(self) -> bool:
         return self._report in self._unwritten
 
-    def start(self, code: str | None) -> None:
-        if self.recorder:
+    @property
+    def has_written(self) -> bool:
+        """Whether the run's record is on the disk."""
+        return bool(self.recorder and self.recorder.has_written)
+
+    def start(self, log_so_far: bytes = b"") -> None:
+        """Begin to write the run's folder, unless that has been settled already."""
+        if self._record and self._early_lines is not None:
+            self.recorder = Recorder(self._record, self._secrets)
+            self._close = self.recorder.close
+            if log_so_far:
+                self.recorder.begin_with(log_so_far)
             self.recorder.start()
-            self.ask_git(code)
+            lines, self._early_lines = self._early_lines, None
+            for each in lines:
+                self.recorder.add(*each)
+            self.ask_git()
             self._loop.later(_BEFORE_PRUNING, lambda: self._loop.background(pruning.prune_if_due, lambda _: None))
 
-    def ask_git(self, code: str | None) -> None:
-        """`code` is the folder whose commit counts, unless that is known."""
+    def join(self, run_id: str) -> None:
+        """Make this node's part of a job the run that its first node has recorded.
 
+        Where the two share a home folder, the run's folder is there already, and is left to the first node. Elsewhere
+        this node keeps a folder under the same id, with its own ranks' lines.
+        """
+
+        def settle(is_shared: bool | None) -> None:
+            self._is_joining = False
+            if self._record and self._early_lines is not None and is_shared is not None:
+                self.run_id, self._record = run_id, RunRecord(**{**vars(self._record), "run_id": run_id})
+                if is_shared:
+                    self.is_kept_elsewhere, self._early_lines = True, None
+            self.start()
+
+        if self._early_lines is not None and not self._is_joining:
+            self._is_joining = True
+            self._loop.background_within(DISK_TIMEOUT, lambda: store.is_taken(run_id), settle)
+
+    def ask_git(self) -> None:
         def learn(commit: str | None) -> None:
-            self._asking_git = False
+            self._is_asking_git = False
             if commit and self.recorder:
                 self.recorder.update(commit=commit)
 
-        if code:
-            self._asking_git = True
+        if code := self._code:
+            self._is_asking_git = True
             self._loop.background(lambda: git.commit_of(code), learn)
 
     def plan_the_next_run(self) -> None:
@@ -63,15 +105,16 @@ class Keeping:
     def log(self, prefix: bytes, lines: bytes) -> None:
         if self.recorder and lines:
             self.recorder.add(prefix, lines)
+        elif self._early_lines is not None and lines:
+            self._early_lines.append((prefix, lines))
 
     def await_git(self) -> None:
-        self._loop.run_until(lambda: not self._asking_git, _FOR_GIT)
+        self._loop.run_until(lambda: not self._is_asking_git, _GIT_TIMEOUT)
 
     def described(self, result: Result, ended: bool) -> Result:
         """Add what the record knows."""
-        if not self.recorder:
+        if not (record := self.recorder.record if self.recorder else self._record):
             return result
-        record = self.recorder.record
         return dataclasses.replace(
             result, command=record.command, cwd=record.cwd, name=record.name, commit=record.commit,
             started=timestamp(record.started), ended=timestamp(time.time()) if ended else None,
@@ -80,6 +123,8 @@ class Keeping:
 
     def write_reports(self, result: Result, warn: Callable[[Notice], object]) -> Result:
         """Write them on threads: a hung disk must not keep the verdict from the user."""
+        self._loop.run_until(lambda: not self._is_joining)
+        self.start()  # a node that never joined its job has a run of its own, to say why
         self.await_git()
         result = self.described(result, ended=True)
         writers: dict[str, Callable[[], object]] = {}
@@ -108,7 +153,7 @@ class Keeping:
         self._unwritten = set(writers)
         for path in writers:
             self._loop.background(functools.partial(attempt, path), functools.partial(done, path))
-        self._loop.run_until(lambda: not self._unwritten, FOR_THE_DISK)
+        self._loop.run_until(lambda: not self._unwritten, DISK_TIMEOUT)
         for path in self._unwritten:
             then = "Waiting for it; Ctrl-C gives up." if path == self._report else "It may stay unwritten."
             warn(Notice(f"the file system under the report {path} does not answer. {then}", True))
@@ -119,11 +164,11 @@ class Keeping:
         if self.recorder and not self._unwritten:
             done: list[None] = []
             self._loop.background(self.recorder.finish, done.append)
-            self._loop.run_until(lambda: done, FOR_THE_DISK)
+            self._loop.run_until(lambda: done, DISK_TIMEOUT)
 
     def give_up(self) -> None:
         """Write nothing more. The run still counts as going on, until `close`."""
-        self.recorder = self._report = None
+        self.recorder = self._record = self._report = self._early_lines = None
 
     def close(self) -> None:
         self._close()
@@ -133,13 +178,11 @@ def _store(recorder: Recorder, result: Result) -> None:
     """The report comes last: whoever finds it takes the rest for complete."""
     recorder.finish()
     if recorder.record.next_run:
-        from ..runs import requeued
-
         requeued.announce(recorder.record)
     recorder.store_report(result)
 
 
-def ensure_folder(folder: str, flag: str) -> None:
+def _ensure_folder(folder: str, flag: str) -> None:
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
@@ -148,13 +191,20 @@ def ensure_folder(folder: str, flag: str) -> None:
         raise LaunchError(f"{flag}: cannot write to the folder {folder}. Name another.")
 
 
+def check_outputs(job: Job) -> str | None:
+    """See that --log-dir and --report can be written, now and not after three days. Return the report's path."""
+    report = check_report_path(job)
+    if job.log_dir:
+        _ensure_folder(job.log_dir, "--log-dir")
+    return report
+
+
 def check_report_path(job: Job) -> str | None:
-    """Find out now, not after three days of training."""
     if not job.report:
         return None
     path = os.path.abspath(job.report)
     if os.path.isdir(path):
         raise LaunchError(f"--report: {job.report} is a folder. Name a file.")
     if not os.path.exists(path):
-        ensure_folder(os.path.dirname(path), "--report")
+        _ensure_folder(os.path.dirname(path), "--report")
     return path

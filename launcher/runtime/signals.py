@@ -1,18 +1,26 @@
-"""Running a job with this process's signals as its controls."""
+"""Making this process's signals the controls of a job: Ctrl-C stops it, Ctrl-Z suspends it, and USR1 is passed on.
+
+The command line and the lead of a detached job do this. The library leaves its caller's signals alone.
+"""
 
 from __future__ import annotations
 
 import signal
 
+from ..control.exchange import StopRequest
 from ..results import Result
 from .session import Session
 
 _USUAL = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP
 
 
-def attend(session: Session) -> Result:
-    from ..control.exchange import StopRequest  # by now the local agent is on its way
+def run_in_the_foreground(session: Session) -> Result:
+    with session:
+        obey_signals(session)
+        return session.run()
 
+
+def obey_signals(session: Session) -> None:
     job, frontend, loop = session.job, session.frontend, session.loop
     interrupts = 0
 
@@ -35,4 +43,3 @@ def attend(session: Session) -> Result:
     for number in {*_USUAL, *job.dialect.stop_signals}:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
             loop.on_signal(number, handle)
-    return session.run()

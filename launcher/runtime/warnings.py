@@ -1,4 +1,4 @@
-"""What is worth a line before a job starts: options that are valid, but may not do what was meant."""
+"""The warnings that are given before a job starts: about options that are valid, but may not do what was meant."""
 
 from __future__ import annotations
 
@@ -6,48 +6,41 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..config import interpreter
+from .. import schedulers
+from ..config import interpreter, queued_code
+from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, flag
 from ..config.plan import Plan
 from ..diagnosis.hosts import low_disk
 from ..events import Notice
-from ..node.system.programs import which
-from ..schedulers.slurm import environment as allocation
 
 
-def warnings_for(job: Job, plan: Plan) -> Iterator[Notice]:
-    yield from map(Notice, job.dialect.notes)
+def warnings_for(job: Job, plan: Plan) -> list[Notice]:
+    return [*map(Notice, job.dialect.notes), *(Notice(text, warning=True) for text in _warnings(job, plan))]
+
+
+def _warnings(job: Job, plan: Plan) -> Iterator[str]:
+    batch_system = schedulers.batch_system(os.environ)
     if job.active_python:
-        yield Notice(interpreter.advice(job.interpreter, job.active_python), True)
-    if "SLURM_JOB_ID" in os.environ:
-        from ..config import queued_code
-
-        if edited := queued_code.edited(job):
-            yield Notice(f"{edited} changed since the job was submitted, and it runs the new version", True)
+        yield interpreter.advice(job.interpreter, job.active_python)
+    if batch_system.batch_job() and (edited := queued_code.edited(job)):
+        yield f"{edited} changed since the job was submitted, and it runs the new version"
     for word in job.prepare if isinstance(job.prepare, tuple) else ():
         if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word):
-            yield Notice(f"no shell runs --prepare, so it gets {word} as written. To expand it, use bash -c", True)
-    unused = allocation.nodes(os.environ) if plan.reach == "direct" and job.hosts is None else None
-    if unused and unused != [os.environ.get("SLURMD_NODENAME")] and not job.dialect.allocation:
-        yield Notice(
-            "like the original, this runs here, not on the allocation's nodes. Plain `launch` uses those.", True
-        )
-    if plan.reach == "srun" and allocation.in_a_container(os.environ):
-        yield Notice(
-            "srun starts the ranks outside this container. To keep them inside, put srun in front:"
-            " srun --ntasks-per-node=1 apptainer exec IMAGE launch ...",
-            True,
-        )
+            yield f"no shell runs --prepare, so it gets {word} as written. To expand it, use bash -c"
+    if plan.on_this_machine and job.hosts is None and not job.dialect.allocation:
+        allocated = batch_system.hosts() or []
+        if allocated[1:] or (allocated and not is_this_machine(allocated[0].name)):
+            yield "like the original, this runs here, not on the allocation's nodes. Plain `launch` uses those."
     for name in ("max_repeats", "restart_window"):
         if getattr(job, name) and job.trains and not job.max_restarts:
-            yield Notice(f"{flag(name)} has no effect without --max-restarts", True)
-    if job.grow and plan.reach == "srun":
-        yield Notice("--grow has no effect here: Slurm does not give a job back a node that it has lost", True)
-    if job.requeue and not which("scontrol", dict(os.environ)):
-        yield Notice("there is no scontrol here, so --requeue can warn the ranks, but cannot requeue the job", True)
-    if plan.rendezvous and plan.rendezvous.node_rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
-        yield Notice("this is node rank 0, but not Slurm's first node. Pass --node-rank $SLURM_NODEID on each.", True)
+            yield f"{flag(name)} has no effect without --max-restarts"
+    for scheduler in schedulers.around(os.environ):
+        yield from scheduler.warnings(job, plan)
+    if plan.rendezvous and not plan.rendezvous.token and not plan.rendezvous.node_rank:
+        who = f"anybody who reaches port {plan.rendezvous.port} and knows the command line"
+        yield f"{who} can join or stop this job. Set LAUNCH_TOKEN to the same secret on every node."
     if job.log_dir and os.path.isdir(job.log_dir):
         space = os.statvfs(job.log_dir)
         if space.f_blocks and (low := low_disk(job.log_dir, space.f_bavail * space.f_frsize)):
-            yield Notice(f"{low.cause}, for the logs. {low.fix}", True)
+            yield f"{low.cause}, for the logs. {low.fix}"

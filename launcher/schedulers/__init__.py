@@ -1,1 +1,47 @@
-"""The schedulers that a job can run under."""
+"""The schedulers that a job can run under, and which of them are around this process.
+
+`base.py` has the interface, and each other module or folder here is one scheduler.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..config.variables import SIGNS_OF_A_RANK
+from . import ancestry
+from .base import Scheduler
+from .kubeflow import Kubeflow
+from .slurm.scheduler import Slurm
+
+# One may run inside another, as mpirun does in a batch job. The inner ones come first.
+_SCHEDULERS: tuple[type[Scheduler], ...] = (
+    Slurm,
+    Kubeflow,
+)
+_OF_ONE_PROCESS = SIGNS_OF_A_RANK
+
+
+def around(environ: Mapping[str, str]) -> list[Scheduler]:
+    """List the schedulers that this process runs under, the innermost first."""
+    environ = _without_the_submitters(environ)
+    return [scheduler for kind in _SCHEDULERS if (scheduler := kind(environ)).is_around()]
+
+
+def batch_system(environ: Mapping[str, str]) -> Scheduler:
+    """Return the batch system in whose job this process runs. Outside of one, it is a scheduler that does nothing."""
+    return next((each for each in around(environ) if each.batch_job()), Scheduler(environ))
+
+
+def named(name: str | None, environ: Mapping[str, str]) -> Scheduler:
+    """Return the scheduler that a run's record names."""
+    return next((kind for kind in _SCHEDULERS if kind.name == name), Scheduler)(environ)
+
+
+def _without_the_submitters(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """Drop the variables that make a process a rank or a task, if its batch job had them from its very start."""
+    if not (suspects := environ.keys() & _OF_ONE_PROCESS):
+        return environ
+    found = ancestry.first_of_the_job([name for kind in _SCHEDULERS for name in kind.daemons])
+    at_start = ancestry.environment_at_start(found[1]) if found else {}
+    left_over = {name for name in suspects if at_start.get(name) == environ[name]}
+    return {name: value for name, value in environ.items() if name not in left_over}

@@ -1,21 +1,18 @@
-"""What Kubeflow tells each pod of a job, under the names that torchrun reads."""
+"""Kubeflow's PyTorchJob and TrainJob, which start a copy of launch in every pod.
+
+They describe the job in the variables that torchrun reads: PET_ and the name of one of its flags. The first version
+of the operator also sets RANK, WORLD_SIZE and MASTER_ADDR, which count nodes here.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 
 from ..config import parsers
+from ..config.job import Job
 from ..config.variables import in_a_rank, in_kubernetes, parsed
 from ..errors import LaunchError
-from ..node.wire.records import Record
-
-
-class Pod(Record):
-    nnodes: tuple[int, int]
-    node_rank: int | None  # an elastic job's pods have no numbers
-    address: str | None
-    port: int | None
+from .base import Copies, Scheduler
 
 
 def _endpoint(text: str) -> tuple[str, int]:
@@ -23,30 +20,44 @@ def _endpoint(text: str) -> tuple[str, int]:
     return parsers.address(host), parsers.integer(1, 65535)(port or parsers.C10D_PORT)
 
 
-def slots(environ: Mapping[str, str]) -> int | None:
-    """Return the pod's number of ranks. `auto`, which Kubeflow sets unasked, leaves that to the GPUs."""
-    asked = None if in_a_rank(environ) else parsed(environ, parsers.slots, "PET_NPROC_PER_NODE")
-    return asked if isinstance(asked, int) else len(os.sched_getaffinity(0)) if asked == "cpu" else None
+class Kubeflow(Scheduler):
+    name = "Kubeflow"
 
+    def is_around(self) -> bool:
+        has_its_variables = self._has_plain_variables or any(name.startswith("PET_") for name in self.environ)
+        return has_its_variables and not in_a_rank(self.environ)
 
-def find(environ: Mapping[str, str]) -> Pod | None:
-    if in_a_rank(environ):
-        return None
-    # Elsewhere, these two are as likely to be left over in a shell.
-    plain = in_kubernetes(environ) and all(map(environ.get, ("RANK", "MASTER_ADDR")))
-    nnodes = parsed(environ, parsers.node_range, "PET_NNODES", *(["WORLD_SIZE"] if plain else []))
-    if not nnodes:
-        return None
-    node_rank = parsed(environ, parsers.integer(0), "PET_NODE_RANK", *(["RANK"] if plain else []))
-    address = parsed(environ, parsers.address, "PET_MASTER_ADDR", "MASTER_ADDR")
-    port = parsed(environ, parsers.integer(1, 65535), "PET_MASTER_PORT", "MASTER_PORT")
-    if nnodes[1] == 1 or (address and node_rank is not None):
-        return Pod(nnodes, node_rank, address, port)
-    if not (endpoint := parsed(environ, _endpoint, "PET_RDZV_ENDPOINT")):
-        raise LaunchError(
-            f"PET_NNODES asks for {environ['PET_NNODES']} nodes, and nothing says how they meet."
-            " Pass --node-rank and --master-addr, or set PET_RDZV_ENDPOINT."
-        )
-    if (backend := environ.get("PET_RDZV_BACKEND") or "c10d") not in ("c10d", "static"):
-        raise LaunchError(f"PET_RDZV_BACKEND is {backend}, which launch cannot use. Set the job's rdzvBackend to c10d.")
-    return Pod(nnodes, node_rank if backend == "static" else None, *endpoint)
+    @property
+    def _has_plain_variables(self) -> bool:
+        """Outside Kubernetes, these two are as likely to be left over in a shell."""
+        return in_kubernetes(self.environ) and all(map(self.environ.get, ("RANK", "MASTER_ADDR")))
+
+    def own_slots(self) -> int | None:
+        """`auto`, which Kubeflow sets unasked, leaves the number to the GPUs."""
+        asked = parsed(self.environ, parsers.slots, "PET_NPROC_PER_NODE")
+        return asked if isinstance(asked, int) else len(os.sched_getaffinity(0)) if asked == "cpu" else None
+
+    def default_options(self) -> dict[str, object]:
+        restarts = parsed(self.environ, parsers.integer(0), "PET_MAX_RESTARTS")
+        return {} if restarts is None else {"max_restarts": restarts}
+
+    def copies(self, job: Job) -> Copies | None:
+        environ, plain = self.environ, self._has_plain_variables
+        nnodes = parsed(environ, parsers.node_range, "PET_NNODES", *(["WORLD_SIZE"] if plain else []))
+        if not nnodes:
+            return None
+        node_rank = parsed(environ, parsers.integer(0), "PET_NODE_RANK", *(["RANK"] if plain else []))
+        address = parsed(environ, parsers.address, "PET_MASTER_ADDR", "MASTER_ADDR")
+        port = parsed(environ, parsers.integer(1, 65535), "PET_MASTER_PORT", "MASTER_PORT")
+        if nnodes[1] == 1 or (address and node_rank is not None):
+            return Copies(nnodes, node_rank, address, port)
+        if not (endpoint := parsed(environ, _endpoint, "PET_RDZV_ENDPOINT")):
+            raise LaunchError(
+                f"PET_NNODES asks for {environ['PET_NNODES']} nodes, and nothing says how they meet."
+                " Pass --node-rank and --master-addr, or set PET_RDZV_ENDPOINT."
+            )
+        if (backend := environ.get("PET_RDZV_BACKEND") or "c10d") not in ("c10d", "static"):
+            raise LaunchError(
+                f"PET_RDZV_BACKEND is {backend}, which launch cannot use. Set the job's rdzvBackend to c10d."
+            )
+        return Copies(nnodes, node_rank if backend == "static" else None, *endpoint)

@@ -17,7 +17,8 @@ from ..runs import store
 from ..runs.record import RunRecord
 from ..text.words import first_few, suggest
 from .contact import led_here
-from .run import MAY_GO_ON, Run
+from .run import Run
+from .run_state import MAY_GO_ON
 
 _DATE_AND_TIME, _RANDOM_PART = len("1231-2359"), 4  # the two ends of an id
 _LIKELY_LATEST = 50
@@ -83,18 +84,18 @@ def last_to_end() -> Run | None:
 
 
 def _names(record: RunRecord) -> tuple[str | None, ...]:
-    return record.name, record.slurm_job, record.slurm_task, record.slurm_array
+    return record.name, record.job_id, record.task_id, record.array_id
 
 
 def _called(wanted: str) -> list[Run]:
-    """List the runs that have that name or Slurm id."""
+    """List the runs that have that name or job id."""
     quoted = json.dumps(wanted).encode()
     found = store.holding(RECORD, quoted, *([quoted[:-1] + b"_"] if wanted.isdigit() else []))
     return [run for run in _opened(found) if run.record and wanted in _names(run.record)]
 
 
 def named(wanted: str) -> tuple[list[Run], bool]:
-    """Return the runs that a word can mean, and whether it is a name or a Slurm job that they share."""
+    """Return the runs that a word can mean, and whether it is a name or a job id that they share."""
     if wanted in (run_ids := {*store.run_ids(), *led_here()}) and (exact := _real(_opened([wanted]))):
         return exact, False
     if wanted and (shared := _called(wanted)):
@@ -124,17 +125,17 @@ def _begun(runs: Sequence[Run]) -> list[Run]:
 
 
 def tasks_of(array: str) -> list[Run]:
-    """List the runs of a Slurm array's tasks, newest first: a requeued one's latest, and none of those that wait."""
+    """List the runs of an array's tasks, newest first: a requeued one's latest, and none of those that wait."""
     latest: dict[str | None, Run] = {}
     for run in _begun(_called(array)):
-        if run.record and run.record.slurm_array == array:
-            latest.setdefault(run.record.slurm_task, run)
+        if run.record and run.record.array_id == array:
+            latest.setdefault(run.record.task_id, run)
     return list(latest.values())
 
 
 def earlier_runs(run: Run) -> list[Run]:
-    """List the runs that its Slurm job has had before it was requeued, oldest first."""
-    others = _called(run.record.slurm_id) if run.record and run.record.slurm_id else []
+    """List the runs that its batch job has had before it was requeued, oldest first."""
+    others = _called(run.record.own_job_id) if run.record and run.record.own_job_id else []
     chain = [run]
     while before := next((each for each in others if each not in chain and _leads_to(each, chain[0])), None):
         chain.insert(0, before)
@@ -146,20 +147,28 @@ def _leads_to(earlier: Run, later: Run) -> bool:
     assert earlier.record and later.record
     if earlier.record.next_run:
         return earlier.record.next_run == later.run_id
-    is_alike = (earlier.record.slurm_id, earlier.record.program) == (later.record.slurm_id, later.record.program)
+    is_alike = (earlier.record.own_job_id, earlier.record.program) == (later.record.own_job_id, later.record.program)
     return is_alike and earlier.record.requeues < later.record.requeues and earlier.started < later.started
 
 
-def reported_status(slurm_job: str) -> int | None:
-    """Return the exit status of the run of a Slurm job that ended last: one may have launched another."""
-    runs = [run for run in _called(slurm_job) if run.record and run.record.slurm_job == slurm_job]
+def reported_status(job_id: str) -> int | None:
+    """Return the exit status of the run of a batch job that ended last: one may have launched another."""
+    runs = [run for run in _called(job_id) if run.record and run.record.own_job_id == job_id]
     if not runs or not all(run.has_report for run in runs):
         return None
     return max(runs, key=lambda run: os.path.getmtime(run.report_path)).result.exit_code
 
 
 def to_look_at(wanted: str | None) -> Run:
-    """Where several fit, take the only one that runs, else the latest, and say which."""
+    """Return the run for a command that only looks at it, and say which that is if several fit."""
+    run, why = choose(wanted)
+    if why:
+        print(f"launch: run {run.title}, {why}", file=sys.stderr)
+    return run
+
+
+def choose(wanted: str | None) -> tuple[Run, str]:
+    """Where several runs fit, take the only one that is running, else the latest. Return it, and the reason."""
     runs, may_choose = (recent(_LIKELY_LATEST), True) if wanted is None else named(wanted)
     if not runs:
         if wanted is None:
@@ -167,17 +176,15 @@ def to_look_at(wanted: str | None) -> Run:
         raise _no_such_run(wanted)
     runs = _begun(runs)
     if wanted and len(runs) == 1:
-        return runs[0]
+        return runs[0], ""
     running = [run for run in going_on(runs if wanted else without_an_end()) if run.state == "running"]
     if len(running) != 1 and not may_choose:
         raise LaunchError(f"{wanted} fits several runs. Name one: {_titles(runs)}.")
-    run, why = (running[0], "the only one that is running") if len(running) == 1 else (runs[0], "the latest")
-    print(f"launch: run {run.title}, {why}", file=sys.stderr)
-    return run
+    return (running[0], "the only one that is running") if len(running) == 1 else (runs[0], "the latest")
 
 
 def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
-    """Never guess between jobs."""
+    """Return the run for a command that acts on it. That never guesses between jobs."""
     runs = without_an_end() if wanted is None else named(wanted)[0]
     if wanted is not None and not runs:
         raise _no_such_run(wanted)
@@ -185,8 +192,8 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
         runs = list(runs[0].through_requeues())[-1:]
     alive = going_on(runs)
     # A job's next run is no choice beside an earlier command of the same batch script.
-    busy = {run.record.slurm_id for run in alive if run.record and not run.record.queued}
-    alive = [run for run in alive if not (run.record and run.record.queued and run.record.slurm_id in busy)]
+    busy = {run.record.own_job_id for run in alive if run.record and not run.record.queued}
+    alive = [run for run in alive if not (run.record and run.record.queued and run.record.own_job_id in busy)]
     if not alive:
         called, ended = (f" called {wanted}", f" Run {runs[0].title} has ended.") if wanted else ("", "")
         raise LaunchError(f"no job of yours{called} is running from this machine.{ended} See launch ps.")

@@ -1,4 +1,4 @@
-"""The way to one run's files and to its launcher: on this machine, by a login, or through Slurm."""
+"""The way to one run's files and to its launcher: on this machine, by a login, or through its scheduler."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import socket
 from typing import Any, cast
 
+from .. import schedulers
 from ..errors import LaunchError
 from ..links.visit import Visit
 from ..node.errands import job_socket
@@ -77,18 +78,19 @@ class Contact:
         return json.loads(said.answer or "null")
 
     def _is_elsewhere(self) -> bool:
-        """A Slurm job may have a /tmp of its own, and any job another LAUNCH_NODE_DIR."""
+        """Tell whether its socket may be out of sight. A batch job may have a /tmp of its own, even on this machine."""
         record = self._record
         if not record or record.queued:
             return False
         moved = record.route.node_dir != os.environ.get("LAUNCH_NODE_DIR")
-        return bool(record.lead or record.slurm_job or record.machine != socket.gethostname() or moved)
+        return bool(record.lead or record.job_id or record.machine != socket.gethostname() or moved)
 
     def _call(self, question: errands.Question) -> object:
         record = self._record
         assert record
         if not self._visit:
             login = record.lead or Login(record.machine, record.machine)
-            in_slurm = not record.lead and record.machine != socket.gethostname()
-            self._visit = Visit(login, record.route, record.slurm_job if in_slurm else None)
+            is_on_a_node = record.job_id and not record.lead and record.machine != socket.gethostname()
+            scheduler = schedulers.named(record.scheduler if is_on_a_node else None, os.environ)
+            self._visit = Visit(login, record.route, scheduler.shell_into(record.job_id or ""))
         return self._visit.ask(question, errands.Answer)

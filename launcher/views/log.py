@@ -14,7 +14,8 @@ from ..node.errands.run_files import LOG, PIECE, run_path
 from ..runs import log_format, store
 from ..runs.log_format import Block, Damaged
 from ..text.words import show_size
-from .run import MAY_GO_ON, Run
+from .run import Run
+from .run_state import MAY_GO_ON
 
 _PAUSE, _BETWEEN_LOOKS, _BETWEEN_LOGINS = 0.1, 0.5, 2.0
 # Format 1 is plain text without times, in two files. One that does not begin the log has this line first.

@@ -7,7 +7,6 @@ from harness import ROOT
 from logs import verdict_of
 
 from launcher.diagnosis import kinds, rules
-from launcher.diagnosis.schedulers import find_ending
 
 
 def test_every_known_error_has_a_wording_and_a_fix():
@@ -36,22 +35,3 @@ def test_a_kind_of_a_later_release_is_kept():
 def test_a_requeue_explains_no_later_failure(later, kind):
     notice = "slurmstepd: error: *** JOB 7 ON node1 CANCELLED AT 2026-01-02T03:04:05 DUE TO JOB REQUEUE ***"
     assert verdict_of(f"{notice}\n{later}\n").kind == kind
-
-
-@pytest.mark.parametrize(
-    ("printed", "state", "kind", "status"),
-    [
-        ("", "JobState=TIMEOUT Reason=TimeLimit", "time-limit", 143),
-        ("", "JobState=COMPLETING\nPreemptTime=2026-01-02T03:04:05", "preempted", 143),
-        ("", "JobState=COMPLETING\nPreemptTime=None", "cancelled", 143),
-        ("error: Exceeded job memory limit", "JobState=COMPLETING", "host-oom", 137),
-        ("*** JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05 DUE TO NODE FAILURE", "", "host-lost", 125),
-    ],
-)  # fmt: skip
-def test_slurms_endings(printed, state, kind, status):
-    verdict = find_ending(printed, state).verdict("", "train")
-    assert (verdict.kind, verdict.exit_code) == (kind, status)
-
-
-def test_a_running_job_has_no_ending():
-    assert find_ending("", "JobState=RUNNING Reason=None\nPreemptTime=None") is None

@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 from launcher.config.job import build
-from launcher.config.plan import make_plan
 from launcher.links.identity import difference, identity_of
 from launcher.node.wire import handshake, records
+from launcher.runtime.planning import make_plan
 
 
 def identity(rank, host, line, **options):

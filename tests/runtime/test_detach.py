@@ -156,7 +156,7 @@ def test_a_stuck_agent_is_still_ended_by_its_guardian(here):
     here.assert_clean(timeout=30)
 
 
-@pytest.mark.parametrize(("file", "function"), [("launching.py", "_give_up_the_log"), ("lead.py", "_new_record")])
+@pytest.mark.parametrize(("file", "function"), [("launching.py", "_give_up_the_log"), ("lead.py", "_new_controller")])
 def test_an_error_of_our_own_in_the_handover_leaves_a_verdict_and_no_process(here, file, function):
     launch = here.broken_launch(f"runtime/detach/{file}", function)
     (here / "broken").touch()

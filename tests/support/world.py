@@ -6,8 +6,8 @@ from collections import deque
 from simulation import exited, raised, ready, routine_answer
 
 from launcher.config.job import build
-from launcher.config.plan import make_plan
 from launcher.control.exchange import Connect, Dismiss, Emit, Send, StopRequest, Sweep
+from launcher.control.lives.training import TrainingLife
 from launcher.control.machine import Machine
 from launcher.diagnosis.hosts import Problem
 from launcher.diagnosis.kinds import HOST_LOST, HOST_UNREACHABLE
@@ -15,6 +15,7 @@ from launcher.events import Notice
 from launcher.node.processes.shutdown import LEFTOVER_GRACE
 from launcher.node.wire import from_agent, messages, to_agent
 from launcher.runtime.briefing import beat_period
+from launcher.runtime.planning import make_plan
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
 ERRORS = ["ValueError: x", PEER_GONE, "RuntimeError: Timed out waiting 9ms", "RuntimeError: uncorrectable ECC error"]
@@ -23,11 +24,11 @@ ERRORS = ["ValueError: x", PEER_GONE, "RuntimeError: Timed out waiting 9ms", "Ru
 class World:
     """Agents that answer in order, but at any pace, and that may fail at any moment."""
 
-    def __init__(self, chance, **options):
+    def __init__(self, chance, environ=None, **options):
         self.chance, self.now = chance, 0.0
         self.job = build("train.py", (), options)
-        self.plan = make_plan(self.job, {})
-        self.machine = Machine(self.job, self.plan, "run")
+        self.plan = make_plan(self.job, environ or {})
+        self.machine = Machine(self.job, self.plan, "run", TrainingLife)
         self.down, self.probed, self.calls, self.sizes, self.stops_for_growth = set(), set(), [], [], 0
         self.queues, self.running, self.raised, self.prepared = {}, {}, set(), set()
         self.stopped_at = None

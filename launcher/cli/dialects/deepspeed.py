@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
+from ... import schedulers
 from ...config import parsers as v
 from ...config import variables
 from ...config.dialect import Dialect
@@ -66,7 +67,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     level = parse_option(
         "log_level", v.choice("debug", "info", "warning", "error", "critical"), given.get("log_level", "info")
     )
-    allocated = backend == "slurm" and "SLURM_JOB_ID" in environ
+    allocated = backend == schedulers.batch_system(environ).name.lower()
     hosts = given.get("hostfile", DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else None)
     if hosts == os.devnull or typed.get("hostfile") in _UNSET:
         hosts = None
@@ -110,7 +111,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     dialect = Dialect(
         spares=False,
         allocation=allocated,
-        hostfile_by_srun=True,
+        hostfile_in_allocation=True,
         frees_port=True,
         by_pdsh=by_pdsh,
         not_forwarded=("NCCL_IB_HCA", "UCX_NET_DEVICES") if "AISC_JOB_NAME" in environ else (),
@@ -127,7 +128,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
 
 
 def _is_spread(hosts: str | None, given: Mapping[str, str]) -> bool:
-    """Tell whether deepspeed would call pdsh, srun or MPI. Only then does it read its files and their variables."""
+    """Tell whether deepspeed would call pdsh, Slurm or MPI. Only then does it read its files and their variables."""
     if not hosts or given.get("no_ssh"):
         return False
     if given.get("force_multi") or not os.path.isfile(hosts):  # a pipe can be read only once

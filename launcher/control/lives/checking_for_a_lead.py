@@ -1,4 +1,8 @@
-"""A detached job's life on the launching machine: every host is connected and checked, spares too. The lead goes on."""
+"""The life of a detached job on the machine that launches it: every host is connected and checked, and that is all.
+
+If it ends well, the job is handed to its *lead*, a launcher on the first host, which prepares and trains. The lead
+cannot log in anywhere, so the spares are checked here too.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +14,28 @@ from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...results import Result, Verdict
 from ..exchange import Failed, Step, Stopped
-from ..machine import Machine
+from ..machine import Life
 
 
-class Vetting(Machine):
-    """If it ends well, the hosts of `roster.active` have all reached the first of them at `address`."""
+class CheckingForALead(Life):
+    lead_address = ""  # once it has ended well: where all active hosts have reached the first of them
 
-    def __init__(self, job: Job, plan: Plan, run_id: str) -> None:
-        super().__init__(dataclasses.replace(job, prepare=None), plan._replace(size=len(plan.hosts)), run_id)
-        self.address = ""
+    @staticmethod
+    def scope(job: Job, plan: Plan) -> tuple[Job, Plan]:
+        return dataclasses.replace(job, prepare=None), plan._replace(size=len(plan.hosts))
 
-    def _live(self) -> Step[Result]:
+    def live(self) -> Step[Result]:
+        machine = self.machine
         try:
-            self.address, _ = yield from self.assembly.run()
+            self.lead_address, _ = yield from machine.assembly.run()
         except Failed as failure:
-            return self._conclude(failure.verdict)
+            return machine.conclude(failure.verdict)
         except Stopped:
-            return self._conclude(self._interrupted())
-        return self._conclude(self._lack_of_a_lead())
+            return machine.conclude(machine.interrupted())
+        return machine.conclude(self._lack_of_a_lead())
 
     def _lack_of_a_lead(self) -> Verdict | None:
-        first = self.roster.active[0]
+        first = self.machine.roster.active[0]
         if first.facts and first.facts.lead_python:
             return None
         cause = "it would lead the detached job, which takes Python 3.10 or later, and it has none"

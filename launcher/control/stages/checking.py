@@ -78,16 +78,25 @@ def warn(exchange: Exchange, warnings: list[tuple[str, HostWarning]]) -> None:
         exchange.say(f"{names}: {warning.cause}. {warning.fix}", warning=True)
 
 
-def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator[tuple[str, HostWarning]]:
-    """Say where the job is smaller than Slurm's, unless the user has chosen its size."""
+def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator[tuple[str, HostWarning | Problem]]:
+    """Say where the job has another size than its batch system gave it, unless the user has chosen its size."""
     if job.nproc_per_node or job.each_host or not plan.grant:
         return
     for node in nodes:
-        if node.facts and node.facts.gpus < (given := plan.grant.gpus.get(node.label, 0)):
-            cause = f"Slurm gave it {plural(given, 'GPU')}, and its ranks can see only {node.facts.gpus}"
+        if not node.facts:
+            continue
+        seen, given = node.facts.gpus, plan.grant.gpus.get(node.label, 0)
+        if seen < given and not plan.grant.may_see_more:
+            cause = f"{plan.scheduler} gave it {plural(given, 'GPU')}, and its ranks can see only {seen}"
             yield node.label, HostWarning(cause, "Check CUDA_VISIBLE_DEVICES and nvidia-smi there.")
-        elif node.facts and not node.facts.gpus and plan.tasks > len(plan.hosts):
-            cause = f"it has no GPU, so it starts one rank, though the Slurm job has {plan.tasks} tasks"
+        elif 0 < given < seen and plan.grant.may_see_more:
+            cause = f"it shows {seen} GPUs, and {plan.scheduler} gave the first node only {given}"
+            fix = "Some may be another job's. Start launch on each node with mpiexec, or give --nproc-per-node."
+            yield node.label, Problem(kinds.CHECK_FAILED, cause, fix)
+        elif not seen and plan.grant.tasks > len(plan.hosts):
+            cause = (
+                f"it has no GPU, so it starts one rank, though the {plan.scheduler} job has {plan.grant.tasks} tasks"
+            )
             yield node.label, HostWarning(cause, "Ask for GPUs, or give --nproc-per-node.")
 
 

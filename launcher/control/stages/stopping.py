@@ -17,16 +17,26 @@ from ..outcomes import WORTH_A_WORD, Outcomes, how_long, name
 from ..roster import Node
 
 FENCE = 6.0  # this long after its --node-timeout and its grace, a host that lost touch has ended its ranks
-_FOR_SURVIVORS = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
+_SURVIVOR_TIMEOUT = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
 
 
 class Stopping:
+    """Stops the job's processes, and waits until no host can have any left.
+
+    The *grace* is the time that a process has between the stop's signal and SIGKILL.
+    """
+
     def __init__(self, exchange: Exchange, job: Job) -> None:
         self._exchange, self._job = exchange, job
-        self.hurry = False
+        self.hurry = False  # the user wants no grace, as by a second Ctrl-C
+        self._scheduler = ""
         self.scheduler_deadline = math.inf  # by when the ranks have to be gone, once a scheduler has sent TERM
         self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
+
+    def end_ranks_by(self, deadline: float, scheduler: str) -> None:
+        """Cut any grace short by then, since that scheduler is going to kill the launcher soon after."""
+        self.scheduler_deadline, self._scheduler = min(self.scheduler_deadline, deadline), scheduler
 
     def grace(self) -> Grace:
         return self._job.full_grace.at_most(0 if self.hurry else max(self.scheduler_deadline - self._exchange.now, 0))
@@ -68,16 +78,18 @@ class Stopping:
             exchange.give_up(
                 node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
-        self._remark_on_cut_saves(outcomes, replies, by_slurm=kill_at == self.scheduler_deadline)
+        self._remark_on_cut_saves(outcomes, replies, by_scheduler=kill_at == self.scheduler_deadline)
         if silent := [node for node in asked if node not in replies]:
             names, within = fold(node.label for node in silent), show_duration(max(map(self.time_to_empty, silent)))
             self._remark(f"{names} did not confirm the stop; if alive, it ends its ranks within {within}")
         for node, reply in replies.items():
             self._note_survivors(node, reply.survivors)
 
-    def _remark_on_cut_saves(self, outcomes: Outcomes, replies: dict[Node, from_agent.Idle], by_slurm: bool) -> None:
+    def _remark_on_cut_saves(
+        self, outcomes: Outcomes, replies: dict[Node, from_agent.Idle], by_scheduler: bool
+    ) -> None:
         exchange = self._exchange
-        fix = "" if self.hurry else ". Slurm left no more time" if by_slurm else ". Raise --grace"
+        fix = "" if self.hurry else f". {self._scheduler} left no more time" if by_scheduler else ". Raise --grace"
         if writers := [outcome for outcome in outcomes.each if outcome.cut_files]:
             files = first_few([path for outcome in writers for path in outcome.cut_files], 4)
             then = fix if any(outcome.cut_short for outcome in writers) else ""
@@ -95,7 +107,7 @@ class Stopping:
             self._remark(f"a process on {node.label} had to end while writing {files}, which may be incomplete{fix}")
 
     def remark_on_the_unwarned(self, outcomes: Outcomes) -> None:
-        """Name the ranks that Slurm's warning has killed, and those that it may not have reached."""
+        """Name the ranks that a scheduler's warning has killed, and those that it may not have reached."""
         for number in dict.fromkeys((self._job.requeue_signal, signal.SIGTERM)):
             if who := outcomes.name_killed_by(number):
                 # A handler may save, and then end its rank with the same signal.
@@ -119,11 +131,11 @@ class Stopping:
         others = [node for node in roster.troubled() if node not in blocked]
         if roster.can_go_on() or not roster.can_do_without(others):
             return
-        deadline = exchange.now + _FOR_SURVIVORS
-        exchange.say(f"waiting up to {show_duration(_FOR_SURVIVORS)} for that to end, in order to restart")
+        deadline = exchange.now + _SURVIVOR_TIMEOUT
+        exchange.say(f"waiting up to {show_duration(_SURVIVOR_TIMEOUT)} for that to end, in order to restart")
         order = to_agent.Stop(Grace(0, 0), signal.SIGKILL)
         while blocked and exchange.now < deadline:
-            replies = yield from exchange.ask(dict.fromkeys(blocked, order), from_agent.Idle, _FOR_SURVIVORS)
+            replies = yield from exchange.ask(dict.fromkeys(blocked, order), from_agent.Idle, _SURVIVOR_TIMEOUT)
             blocked = [node for node, reply in replies.items() if reply.survivors]
             for node in replies.keys() - blocked:
                 node.problem = None

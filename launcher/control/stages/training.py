@@ -23,6 +23,8 @@ from .stopping import Stopping
 
 
 class Training:
+    """The train stage. `interrupted` returns the verdict of a job that was asked to stop."""
+
     def __init__(
         self, exchange: Exchange, job: Job, plan: Plan, stopping: Stopping, growth: Growth,
         interrupted: Callable[[], Verdict],
@@ -50,8 +52,8 @@ class Training:
         may_restart = self._plan.grows or (job.max_restarts and self._exchange.roster.can_do_without([node]))
         return job.full_grace.at_most(job.grace if may_restart else math.inf)
 
-    def see_through(self, attempt: Attempt) -> Step[Verdict | None]:
-        """Return once its ranks are gone. One that has succeeded or has made way has no verdict."""
+    def run_until_ranks_exit(self, attempt: Attempt) -> Step[Verdict | None]:
+        """Return the attempt's verdict. It has none if it has succeeded, or has made way for more hosts."""
         exchange = self._exchange
         verdict: Verdict | None
         try:
@@ -63,16 +65,12 @@ class Training:
             with contextlib.suppress(Stopped):
                 yield from attempt.look_for_the_missing_file()
             verdict = None if attempt.makes_way else attempt.verdict()
-        if verdict and exchange.stop and self._plan.scheduled and attempt.told_from_outside(verdict):
+        if verdict and exchange.stop and self._plan.scheduler_signals_all and attempt.told_from_outside(verdict):
             verdict = self._interrupted()
         if exchange.stop and exchange.stop.warning:
             self._stopping.remark_on_the_unwarned(attempt.outcomes)
         attempt.running = False
         return verdict
-
-    def relay(self, number: int, may_kill: bool) -> None:
-        for node in self._exchange.roster.active:
-            self._exchange.send(node, to_agent.Signal(number, may_kill=may_kill))
 
     def _watch(self, attempt: Attempt) -> Step[None]:
         self._growth.begin(attempt)
@@ -90,22 +88,31 @@ class Training:
             self._stopping.warn_of_the_unsaved(attempt.outcomes)
             self._stopping.remarks = []  # they have been said, and are no evidence for a later verdict
 
+    def _stop_after_a_warning(self, attempt: Attempt) -> Step[Verdict | None]:
+        """Have the ranks checkpoint, since the scheduler is about to end the job, and then stop those that remain."""
+        exchange, job, stopping, began = self._exchange, self._job, self._stopping, self._exchange.now
+        name = signal_name(job.requeue_signal)
+        exchange.say(f"{self._plan.scheduler or 'Slurm'} will end this job: ranks get {name}, to checkpoint")
+        exchange.send_to_all(to_agent.Signal(job.requeue_signal, may_kill=True))
+        warning = None
+        while exchange.stop and exchange.stop.warning and exchange.stop is not warning:  # it may turn into pre-emption
+            warning, seconds = exchange.stop, job.requeue_before - min(job.requeue_before / 4, 20)
+            seconds = max(seconds, job.grace) if warning.pre_empted else seconds
+            yield from attempt.await_checkpoints(began + seconds - exchange.now, lambda: stopping.scheduler_deadline)
+        last_moment = min(job.requeue_before / 8, 2) if exchange.stop is warning else math.inf
+        grace = stopping.grace().at_most(last_moment)
+        if warning and warning.pre_empted and not job.grace_is_given:  # no time limit is near, so a save may go on
+            grace = Grace(grace.seconds, stopping.grace().longest)
+        yield from stopping.end_all(attempt.outcomes, grace=grace)
+        return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
+
     def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
-        stop, job, stopping = self._exchange.stop, self._job, self._stopping
+        exchange, stopping = self._exchange, self._stopping
+        yield from exchange.until(lambda: exchange.stop and not exchange.stop.undecided, stoppable=False)
+        stop = exchange.stop
         assert stop
         if stop.warning:
-            seconds = job.requeue_before - min(job.requeue_before / 4, 20)
-            if stop.origin:  # pre-emption
-                seconds = max(seconds, job.grace)
-            self._exchange.say(f"Slurm will end this job: ranks get {signal_name(job.requeue_signal)}, to checkpoint")
-            self.relay(job.requeue_signal, may_kill=True)
-            yield from attempt.await_checkpoints(seconds, lambda: stopping.scheduler_deadline)
-            last_moment = min(job.requeue_before / 8, 2) if self._exchange.stop is stop else math.inf
-            grace = stopping.grace().at_most(last_moment)
-            if stop.origin and not job.grace_is_given:  # no time limit is near, so a save has all that Slurm allows
-                grace = Grace(grace.seconds, stopping.grace().longest)
-            yield from stopping.end_all(attempt.outcomes, grace=grace)
-            return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
+            return (yield from self._stop_after_a_warning(attempt))
         if stop.signal != signal.SIGPIPE and not stopping.hurry:
             again = ". Ctrl-C again kills the ranks at once." if stop.signal == signal.SIGINT else ""
             self._exchange.say(f"stopping{again}")

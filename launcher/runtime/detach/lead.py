@@ -1,29 +1,38 @@
-"""The process that leads a detached job. It comes as source over a login, and has only the standard library."""
+"""The lead: the controller of a detached job, which runs on the job's first host.
+
+The launching machine sends it as source over a login, so it has only the standard library. It is told about the job,
+waits for the hosts' agents to dial it, and then leaves the login and runs the job as any launcher would.
+`launching.py` is the other side of that exchange.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
 import pickle
-import pkgutil
 from collections import deque
 
+from ...console.console import Console
+from ...control.lives.training import TrainingLife
 from ...control.machine import Machine
 from ...errors import LaunchError
+from ...events import Event, Notice
 from ...links.dialled import Dialled
 from ...node.agent.link import leave_the_login
 from ...node.wire import messages
 from ...node.wire.channel import Channel
 from ...node.wire.errands import Refusal
 from ...node.wire.loop import Loop
-from ...runs.record import RunRecord
+from ...schedulers.base import EndingHandler
+from ...sync.keeper import CodeKeeper
 from ..briefing import beat_period
+from ..controller import Controller
+from ..run_keeper import RunKeeper, check_outputs
 from ..session import Session
-from ..signals import attend
+from ..signals import obey_signals
 from .handover import Awake, Brief, Go, Listening, Running
 
-_PATIENCE = 90.0  # for a launcher whose network has gone; its agents leave by themselves
-_FOR_THE_RECORD = 5.0
+_LAUNCHER_TIMEOUT = 90.0  # for a launcher whose network has gone; its agents leave by themselves
+_START_TIMEOUT = 5.0  # after this, the launching machine is let go even if commands cannot reach the job yet
 
 
 class _Login:
@@ -37,93 +46,71 @@ class _Login:
 
     def next_frame(self) -> bytes:
         while not self._heard:
-            if self.channel.closed or self._loop.now > self.channel.heard + _PATIENCE:
+            if self.channel.closed or self._loop.now > self.channel.heard + _LAUNCHER_TIMEOUT:
                 raise SystemExit(1)
             self._loop.turn()
         return self._heard.popleft()
 
 
-class _Leading(Session):
-    def __init__(self, brief: Brief, loop: Loop, login: _Login) -> None:
-        self._brief, self._login = brief, login
-        self.dialled = Dialled(
-            loop, len(brief.plan.hosts), brief.token, brief.key_and_certificate, beat_period(brief.job)
-        )
-        self._early_warnings: list[str] = []
-        super().__init__(brief.job, plan=brief.plan, run_id=brief.record.run_id, loop=loop)
-        self._warnings.clear()  # the launching machine has given them
-        assert self.controller
-        self.controller.on_warning = self._early_warnings.append
+class _Confirmation:
+    """Tells the launching machine, once, that the job is under way, with the warnings that it has had so far."""
 
-    def _new_connector(self) -> Dialled:
-        return self.dialled
+    def __init__(self, session: Session, controller: Controller, login: _Login) -> None:
+        self._session, self._controller, self._login = session, controller, login
+        self._warnings: list[str] = []
+        controller.listeners.append(self._note)
 
-    def _take_snapshot(self) -> None:
-        """The hosts have their code."""
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Notice) and event.warning and not self._login.channel.closed:
+            self._warnings.append(event.text)
 
-    def _new_code_keeper(self) -> None:
-        pass
-
-    def _new_machine(self) -> Machine:
-        machine = super()._new_machine()
-        for node, facts in zip(machine.roster.nodes, self._brief.facts, strict=True):
-            node.facts, node.health = facts, facts.health or node.health
-            node.checked = node.deep_checked = node.is_examined = True
-        machine.assembly.changes += self._brief.changes
-        return machine
-
-    def _new_record(self) -> RunRecord:
-        return self._brief.record
-
-    def _code_folder(self) -> None:
-        """The record has the launching machine's commit."""
-
-    def go(self, log: bytes) -> None:
-        self.loop.run_until(lambda: self.dialled.complete, self.job.node_timeout)
-        self.dialled.stop_listening()
-        assert self._keeping.recorder
-        self._keeping.recorder.begin_with(log)
-        self._answer_once_reachable(self.loop.now + _FOR_THE_RECORD)
-
-    def _answer_once_reachable(self, deadline: float) -> None:
-        recorder, socket = self._keeping.recorder, self._control_socket
-        is_reachable = socket and socket.listening and recorder and recorder.has_written
-        assert self.controller
-        if (is_reachable and self.controller.machine.has_begun_its_work) or self.loop.now > deadline:
-            self._login.channel.send(Running(self._early_warnings))
-            self.controller.on_warning = lambda _: None
-            self._login.channel.close()
+    def send_when_under_way(self, deadline: float) -> None:
+        loop = self._session.loop
+        if (self._session.can_be_reached and self._controller.machine.has_begun_its_work) or loop.now > deadline:
+            self.send()
         else:
-            self.loop.later(0.005, lambda: self._answer_once_reachable(deadline))
+            loop.later(0.005, lambda: self.send_when_under_way(deadline))
 
-    def _drain(self) -> None:
-        """A job may be over before the launcher has been answered."""
-        self._answer_once_reachable(deadline=-1)
-        super()._drain()
+    def send(self) -> None:
+        self._login.channel.send(Running(self._warnings))
+        self._login.channel.close()
 
 
-def _import_the_diagnosis() -> None:
-    """Our code lies in /tmp, which may be cleaned before a failure needs it."""
-    diagnosis = importlib.import_module("...diagnosis", __package__)
-    for module in pkgutil.iter_modules(diagnosis.__path__, diagnosis.__name__ + "."):
-        importlib.import_module(module.name)
+def _new_controller(brief: Brief, loop: Loop, dialled: Dialled) -> Controller:
+    """The hosts have been checked and have their code, and the record has the launching machine's commit."""
+    job, plan, run_id = brief.job, brief.plan, brief.record.run_id
+    keeper = RunKeeper(loop, run_id, brief.record, check_outputs(job), job.secrets, code=None)
+    machine = Machine(job, plan, run_id, TrainingLife)
+    for node, facts in zip(machine.roster.nodes, brief.facts, strict=True):
+        node.facts, node.health = facts, facts.health or node.health
+        node.checked = node.deep_checked = node.is_examined = True
+    machine.assembly.changes += brief.changes
+    console = Console(job, run_id, loop, None)
+    return Controller(job, plan, loop, console, keeper, dialled, machine, EndingHandler(machine), CodeKeeper())
 
 
 def main() -> None:
     loop = Loop()
     login = _Login(loop)
-    _import_the_diagnosis()
     login.channel.send(Awake())
     brief: Brief = pickle.loads(b"".join(iter(login.next_frame, b"")))
     try:
         os.chdir(brief.job.cwd)
-        session = _Leading(brief, loop, login)
+        dialled = Dialled(loop, len(brief.plan.hosts), brief.token, brief.key_and_certificate, beat_period(brief.job))
+        controller = _new_controller(brief, loop, dialled)
     except (LaunchError, OSError) as error:
         login.channel.send(Refusal(str(error)))
         return
-    login.channel.send(Listening(session.dialled.port))
+    login.channel.send(Listening(dialled.port))
     log = b"".join(iter(login.next_frame, b""))
     messages.decode(login.next_frame(), Go)
     leave_the_login()
-    session.go(log)
-    attend(session)
+    loop.run_until(lambda: dialled.complete, brief.job.node_timeout)
+    dialled.stop_listening()
+    with Session(controller) as session:
+        obey_signals(session)
+        controller.keeper.start(log)
+        confirmation = _Confirmation(session, controller, login)
+        confirmation.send_when_under_way(deadline=loop.now + _START_TIMEOUT)
+        session.run()
+        confirmation.send()  # a job may be over before that

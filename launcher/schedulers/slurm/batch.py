@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 from typing import NamedTuple
 
 from ...config import hidden_words, queued_code
@@ -21,13 +22,20 @@ from ...node.checks.own_variables import is_set_by_launch
 from ...node.errands.run_files import RECORD, run_path
 from ...runs import record as records
 from ...runs import store
+from ...runs.record import BatchJob
 from . import request
+from .scheduler import Slurm
 
 
 class Batch(NamedTuple):
     script: str
     env: dict[str, str]
     directives: list[request.Directive]
+
+
+class Submission(NamedTuple):
+    run_id: str
+    job_id: str
 
 
 def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
@@ -52,9 +60,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
         del options["exclude"]
     if job.hosts is not None and not job.nproc_per_node:
         options.update({"nproc_per_node": str(slots)} if (slots := request.listed_hosts(job)[0].slots) else {})
-    # Not `python -m` if it can be helped: that would import a launcher.py from the user's folder.
-    program = [sys.executable, "-m", "launcher"] if sys.argv[0].endswith(".py") else [os.path.abspath(sys.argv[0])]
-    lines = [shlex.join([*program, "run", "--no-config"])]
+    lines = [shlex.join([*_launch_program(), "run", "--no-config"])]
     for name, value in options.items():
         for each in value if isinstance(value, list) else [value]:
             if OPTIONS[name].secret and isinstance(each, str) and "=" in each:
@@ -83,6 +89,13 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives)
 
 
+def _launch_program() -> list[str]:
+    """Prefer the installed program to `python -m`, which would import a launcher.py from the user's folder."""
+    paths = os.path.abspath(sys.argv[0]), os.path.join(sysconfig.get_path("scripts"), "launch")
+    found = next((path for path in paths if os.path.basename(path) == "launch" and os.path.isfile(path)), None)
+    return [found] if found else [sys.executable, "-m", "launcher"]
+
+
 def check_files(job: Job) -> None:
     """Refuse now what would fail only after hours in the queue. --setup may still fetch or make anything."""
     folder = working_folder() if job.syncs else job.cwd
@@ -107,8 +120,8 @@ def _make_log_folders(directives: list[request.Directive]) -> None:
                 os.makedirs(folder, exist_ok=True)
 
 
-def submit(batch: Batch, job: Job) -> str:
-    """Return Slurm's id for the job."""
+def submit(batch: Batch, job: Job) -> Submission:
+    """Hand a batch script to Slurm, and write the record of its run, so that commands know it while it waits."""
     run_id = store.new_run_id()
     script = os.fsencode(batch.script)
     if b"\r\n" in script:  # which sbatch refuses anywhere in a script
@@ -130,12 +143,12 @@ def submit(batch: Batch, job: Job) -> str:
         raise LaunchError(f"sbatch refused the job. --dry-run shows the script.\n{said}")
     if said:
         print(said, file=sys.stderr)
-    record = record_of(job, run_id, [], 0)
-    record.slurm_job, record.queued = found[1].decode(), True
+    record = record_of(job, run_id, [], 0, BatchJob(Slurm.name, found[1].decode()))
+    record.queued = True
     with contextlib.suppress(OSError):  # the job may have been quicker, and written its own
         store.write_private(run_id, "queued", records.encode(record))
         try:
             os.link(run_path(run_id, "queued"), run_path(run_id, RECORD))
         finally:
             os.unlink(run_path(run_id, "queued"))
-    return record.slurm_job
+    return Submission(run_id, found[1].decode())

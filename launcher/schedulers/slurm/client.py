@@ -1,24 +1,23 @@
-"""Asking Slurm's controller what its variables do not say."""
+"""Asking Slurm's controller about jobs and settings, and telling it to requeue or cancel one.
+
+Every function here runs scontrol or scancel and blocks until that answers, so none may be called on a running job's
+loop. The whole site shares the controller, so the settings are asked for only once.
+"""
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import subprocess
 
-from ...node.wire.records import Record
-from ...text import ranges
+from ...errors import LaunchError
+from . import job_state
+from .job_state import JobState
+
+_settings: dict[str, str] = {}
 
 
-class Grant(Record):
-    """A job's GPUs, by node. Where they were asked for `by_task` or for the whole job, a step shares them out too."""
-
-    gpus: dict[str, int]
-    by_task: bool
-
-
-def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
+def _scontrol(*words: str, timeout: float) -> tuple[bool, str]:
     """Return whether it succeeded, and what it printed, with dates as seconds since 1970."""
     for _ in range(3):  # the signal that ends a job reaches every process in it, this one included
         try:
@@ -33,64 +32,65 @@ def scontrol(*words: str, timeout: float = 3) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout + done.stderr
 
 
-@functools.cache
-def _configuration() -> str:
-    return scontrol("show", "config", timeout=20)[1]
+def show_jobs(job_id: str, timeout: float = 30) -> list[JobState] | None:
+    """List a job, or its tasks or components. It is empty if Slurm has forgotten the job, and None is no answer."""
+    answered, shown = _scontrol("--details", "show", "job", job_id, timeout=timeout)
+    if not answered:
+        return [] if "Invalid job id" in shown else None
+    return job_state.parse(shown) or None
 
 
-def kill_wait() -> int | None:
+def settings(timeout: float = 20) -> dict[str, str]:
+    """Return the settings of slurm.conf(5) by name, or none while the controller does not answer."""
+    if not _settings:
+        _settings.update(re.findall(r"(?m)^(\w+) *= (.*)", _scontrol("show", "config", timeout=timeout)[1]))
+    return _settings
+
+
+def kill_wait(timeout: float) -> int:
     """Return the seconds from Slurm's SIGTERM to its SIGKILL."""
-    found = re.search(r"^KillWait\s*= (\d+)", _configuration(), re.M)
-    return int(found[1]) if found else None
+    found = re.match(r"\d+", settings(timeout).get("KillWait", ""))
+    return int(found[0]) if found else 30  # its default
 
 
 def srun_ports() -> range:
     """Return the ports that a site with a firewall has opened for srun."""
-    found = re.search(r"^SrunPortRange\s*= ([1-9]\d*)-(\d+)", _configuration(), re.M)
+    found = re.match(r"([1-9]\d*)-(\d+)", settings().get("SrunPortRange", ""))
     return range(int(found[1]), int(found[2]) + 1) if found else range(0)
 
 
-def release() -> tuple[int, ...]:
-    """Return the controller's, as in (24, 11); () if it does not answer."""
-    found = re.search(r"^SLURM_VERSION\s*= (\d+)\.(\d+)", _configuration(), re.M)
-    return tuple(map(int, found.groups())) if found else ()
+def requeues_at_exit(job: JobState, timeout: float) -> bool:
+    """Tell whether Slurm will requeue this job by itself if it ends now, within a pre-emption's grace time.
+
+    It does so from 24.05 on, if the PreemptMode is REQUEUE. That is the partition's or the QOS's, as the site chose,
+    and a QOS's OFF stands for the site's own.
+    """
+    if not (job.in_grace_time and job.may_be_requeued and job.is_a_batch_job):
+        return False
+    site = settings(timeout)
+    if [int(number) for number in re.findall(r"\d+", site.get("SLURM_VERSION", ""))] < [24, 5]:
+        return False
+    is_by_qos = site.get("PreemptType") == "preempt/qos"
+    about = ("assoc_mgr", "flags=qos", f"qos={job.qos}") if is_by_qos else ("partition", job.partition)
+    modes = re.findall(r"\bPreemptMode=(\S*)", _scontrol("--all", "show", *about, timeout=timeout)[1])
+    return any("REQUEUE" in (site.get("PreemptMode", "") if is_by_qos and mode == "OFF" else mode) for mode in modes)
 
 
-def pre_empts_by_requeueing(partition: str, qos: str) -> bool:
-    """A job's PreemptMode is its partition's or its QOS's, as the site chose. A QOS's OFF stands for the site's."""
-    if re.search(r"^PreemptType\s*= preempt/qos", _configuration(), re.M):
-        shown = scontrol("show", "assoc_mgr", "flags=qos", f"qos={qos}")[1]
-        if "PreemptMode=OFF" in shown:
-            shown = _configuration()
-    else:
-        shown = scontrol("--all", "show", "partition", partition)[1]
-    return bool(re.search(r"\bPreemptMode\s*= ?\S*REQUEUE", shown))
+def requeue(job_id: str) -> str:
+    """Put a running job back in the queue, which kills it. Return what went wrong, or nothing."""
+    done, said = _scontrol("requeue", job_id, timeout=30)
+    return "" if done else said.strip() or "scontrol failed"
 
 
-def times(job_id: str) -> tuple[int, int] | None:
-    """Return the seconds that a job has run, and its limit, if it has one."""
-    shown = scontrol("show", "job", job_id, timeout=30)[1]
-    found = re.search(r"^ +RunTime=([\d:-]+) TimeLimit=([\d:-]+) ", shown, re.M)
-    return (seconds_in(found[1]), seconds_in(found[2])) if found else None
+def forbid_requeueing(job_id: str) -> str:
+    """Return what went wrong, or nothing."""
+    done, said = _scontrol("update", f"JobId={job_id}", "Requeue=0", timeout=3)
+    return "" if done else said.strip() or "scontrol failed"
 
 
-def seconds_in(time: str) -> int:
-    """Read a time as Slurm does; 0 for none."""
-    days, dash, rest = time.rpartition("-")
-    parts = [int(part) for part in rest.split(":") if part.isdigit()]
-    units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
-    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-
-
-def grant(job_id: str) -> Grant | None:
-    """Return None if Slurm does not answer."""
-    answered, shown = scontrol("--details", "show", "job", job_id, timeout=30)
-    return read_grant(shown) if answered else None
-
-
-def read_grant(shown: str) -> Grant:
-    gpus: dict[str, int] = {}
-    for listed, resources in re.findall(r"^ +Nodes=(\S+) .* GRES=(.*)", shown, re.M):
-        count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?:\(|,|$)", resources)))
-        gpus.update(dict.fromkeys(ranges.expand(listed), count))
-    return Grant(gpus, bool(re.search(r"^ +TresPer(Task|Job)=.*gpu", shown, re.M)))
+def cancel(job_id: str, only_if_waiting: bool) -> None:
+    options = ["--state=PENDING"] if only_if_waiting else []
+    try:
+        subprocess.run(["scancel", "--quiet", *options, "--", job_id], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise LaunchError(f"scancel {job_id} failed: {getattr(error, 'stderr', '').strip() or error}") from None

@@ -1,158 +1,306 @@
-"""How Slurm ends a job. A time limit, pre-emption and `scancel` all arrive as SIGTERM, so we ask which it was."""
+"""How a Slurm job ends, as a state machine without I/O and without a clock.
+
+A time limit, pre-emption, `scancel` and a plain `kill` all arrive as the same SIGTERM, so launch has to ask Slurm
+which it was. News comes in through the methods of `SlurmEnding`, and what is to be done comes out of `step`.
+`ending_driver.py` carries that out, and the tests run the same machine against a simulated Slurm.
+
+    RUNNING -----> GRACE_TIME -----> DOOMED          (each on Slurm's answer about a SIGTERM; one may be skipped)
+       |               |                |
+       +---------------+----------------+--> CONCLUDING --> CONCLUDED --> FINISHING --> FINISHED
+
+The rules:
+
+1. The job never waits for Slurm. A SIGTERM reaches the job's own state machine at once, and the answer refines it.
+2. The ranks' time to save is cut short only if Slurm has said that it is going to kill them. Then they are ended just
+   before it does, so that the verdict is still written.
+3. A job is put back in the queue by launch or by Slurm, never by both, and never after scancel or `launch stop`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+import enum
 import math
-import os
-import re
 import signal
-import stat
-from collections.abc import Callable
+from typing import NamedTuple
 
 from ...config.job import Job
 from ...control.exchange import StopRequest
-from ...control.machine import Machine
 from ...diagnosis import kinds
 from ...diagnosis.kinds import Kind
-from ...diagnosis.schedulers import find_ending
-from ...links.connector import Connector
-from ...node.wire.loop import Loop
 from ...results import Result
-from . import environment as allocation
-from .client import kill_wait, times
-from .job_state import Standing
-from .requeueing import Requeueing
+from .reasons import Answer, reason_for_ending
 
-_BETWEEN_LOOKS = 600.0
-_FOR_ALL_AGENTS = 0.5  # to report the same signal, so that Slurm is not asked once for each
-_MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)
+_LAST_ANSWER_TIMEOUT = 3.0  # once the ranks are gone, SIGKILL may be five seconds away
+_UNDECIDED_TIMEOUT = 3.0  # after this, a SIGTERM that Slurm has not explained counts as a request to stop
+_ANSWER_TIMEOUT = 30.0
+_BETWEEN_TIME_CHECKS = 600.0  # a job's time limit can be changed while it runs
+_BETWEEN_SIGTERM_CHECKS = 0.5  # every agent reports the same signal, and Slurm is not asked once for each
 _RUN_AGAIN = kinds.PREEMPTED.variant(
     "Slurm pre-empted the job, and will run it again", "To lose no work, checkpoint on SIGTERM and resume from that."
 )
+_MEMORY_FIX = "Under Slurm the limit is the job's --mem: ask for more, or use --mem=0 for the whole node."
 
 
-class Ending:
-    """`stop` passes a request on to the job, once we know what it means."""
+class Phase(enum.Enum):
+    RUNNING = enum.auto()  # as far as is known, Slurm is not ending the job
+    GRACE_TIME = enum.auto()  # it is pre-empted, and may run on for a while. Another SIGTERM may be scancel's
+    DOOMED = enum.auto()  # Slurm's SIGKILL is coming, and no further SIGTERM can change that
+    CONCLUDING = enum.auto()  # the ranks are gone, and Slurm is asked whether that was its doing
+    CONCLUDED = enum.auto()  # `result` is known
+    FINISHING = enum.auto()  # the report is written, and the job is requeued if that is due
+    FINISHED = enum.auto()
 
-    def __init__(
-        self, job: Job, machine: Machine, connector: Connector, loop: Loop, stop: Callable[[StopRequest], object]
-    ) -> None:
-        self._job, self._machine, self._connector, self._stop = job, machine, connector, stop
-        self._id = allocation.job_id(os.environ)
-        self._requeueing = Requeueing(self._id, job.max_requeues)
-        self._standing = Standing("")  # as of the last look
-        self._judged = self._will_look_again = False
-        self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
-        self._after_sigterm = 20.0  # until we know better: KillWait is 30 s by default
-        loop.background(kill_wait, self._learn)
-        self._loop = loop
-        if job.requeue:
-            self._ask_for_the_time()
 
-    def _learn(self, seconds: int | None) -> None:
-        if seconds is not None:
-            self._after_sigterm = max(seconds - 5, seconds / 3)
+class Topic(enum.Enum):
+    """Why Slurm is asked about the job."""
 
-    def _ask_for_the_time(self) -> None:
-        self._loop.background(lambda: times(self._id), self._warn_if_due)
+    TIME_LEFT = enum.auto()
+    SIGTERM = enum.auto()
+    CALLING_OFF = enum.auto()
+    VERDICT = enum.auto()
+    REQUEUEING = enum.auto()
 
-    def _warn_if_due(self, found: tuple[int, int] | None) -> None:
-        """A batch script of the user's own may not have asked Slurm for a warning. Its limit can change, too."""
-        left = found[1] - found[0] - self._job.requeue_before if found else math.inf
-        if found and found[1] <= self._job.requeue_before:
-            text = "the job's time limit is within --requeue-before, so launch cannot warn the ranks of it. Lower that"
-            self._machine.exchange.say(text, warning=True)
-        elif left <= 0:
-            self._stop(StopRequest(self._job.requeue_signal, warning=True))
-        else:
-            self._loop.later(min(left, _BETWEEN_LOOKS), self._ask_for_the_time)
 
-    def stop(self, request: StopRequest) -> None:
-        """With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
-        job = self._job
-        if job.is_warned_by(request.signal):
-            self._stop(StopRequest(request.signal, warning=True))
-        elif request.signal != signal.SIGTERM:
-            self._stop(request)
-        elif not self._judged:  # every agent reports the same signal
-            came_at, ending = self._loop.now, self._look()
-            self._judged = bool(ending) or not job.requeue
-            warning = ending == kinds.PREEMPTED if ending else job.requeue_signal == signal.SIGTERM
-            if self._judged or not warning:
-                self._count_down(came_at)
-            self._stop(StopRequest(request.signal, "Slurm" if ending else "", warning) if job.requeue else request)
-        elif self._standing.in_grace_time and not self._will_look_again:
-            self._will_look_again = True
-            self._loop.later(_FOR_ALL_AGENTS, functools.partial(self._look_again, self._loop.now))
+class Ask(NamedTuple):
+    """Ask Slurm about the job, and call `hear` within the time-out, with an empty answer if need be."""
 
-    def call_off_requeueing(self) -> None:
-        """For `launch stop` alone: a program may call stop() just to answer Slurm's signal."""
-        warn = functools.partial(self._machine.exchange.say, warning=True)
-        self._requeueing.call_off(Standing.of(self._id), warn)
+    topic: Topic
+    timeout: float
 
-    def _look_again(self, came_at: float) -> None:
-        """Another SIGTERM may be the end of the grace time, or scancel's."""
-        self._will_look_again = False
-        ending = self._look()
-        self._count_down(came_at)
-        if ending in (kinds.CANCELLED, kinds.REQUEUED):
-            self._stop(StopRequest(signal.SIGTERM, "Slurm"))
 
-    def _count_down(self, sigterm_came_at: float) -> None:
-        """KillWait begins only after a grace time."""
-        stopping, seconds = self._machine.stopping, self._standing.grace_time_left + self._after_sigterm
-        stopping.scheduler_deadline = min(stopping.scheduler_deadline, sigterm_came_at + seconds)
+class EndRanksBy(NamedTuple):
+    deadline: float
 
-    def _look(self) -> Kind | None:
-        """Ask Slurm, and return why it ends the job."""
-        self._standing = Standing.of(self._id)
-        ending = find_ending("\n".join([self._connector.scheduler_said, *self._log_notices()]), self._standing.state)
-        # Under srun, Slurm's notice of a requeue does not reach us.
-        return kinds.REQUEUED if ending == kinds.CANCELLED and self._requeueing.has_happened(self._standing) else ending
 
-    def _log_notices(self) -> list[str]:
-        """Some of Slurm's reasons go only to the batch job's log, which is our own stderr."""
-        if not stat.S_ISREG(os.fstat(2).st_mode):
-            return []
-        try:
-            with open("/proc/self/fd/2", "rb") as log:
-                log.seek(max(self._log_start, os.fstat(2).st_size - (1 << 20)))
-                return re.findall(r"^(?:slurmstepd\S*|\[[\dT:.-]+\]) error: .*", log.read().decode("latin-1"), re.M)
-        except OSError:
-            return []
+class Warn(NamedTuple):
+    text: str
 
-    def conclude(self, result: Result) -> Result:
-        verdict, stop = result.verdict, self._machine.exchange.stop
-        if not verdict:
-            return result
-        kind = kinds.named(verdict.kind)
-        if kind == kinds.HOST_OOM:
-            fix = "Under Slurm the limit is the job's --mem: ask for more, or use --mem=0 for the whole node."
-            result = dataclasses.replace(result, verdict=dataclasses.replace(verdict, advice=[fix, *verdict.advice]))
-        if kind not in _MAYBE_SLURM and (kind != kinds.HOST_OOM or verdict.measured):
-            return result
-        if self._requeueing.called_off and stop and not stop.signal and kind == kinds.INTERRUPTED:
-            return result
-        ending = self._look()
-        was_warned = stop and stop.warning and kind == kinds.INTERRUPTED
-        if was_warned and (not ending or ending == kinds.PREEMPTED):
-            ending = self._requeueing.decide(self._standing, preempted=bool(ending))
-        elif ending == kinds.PREEMPTED and self.runs_again:
-            ending = _RUN_AGAIN
-        if not ending or ending == kind:  # our own verdict names the lost host
-            return result
-        remarks = verdict.evidence if kind == kinds.INTERRUPTED else []  # on what was not saved
-        final = dataclasses.replace(ending.verdict(ending.wording, verdict.stage), evidence=remarks)
-        ranks = [rank if rank.role == "ok" else dataclasses.replace(rank, role="stopped") for rank in result.ranks]
-        return dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
+
+class Order(enum.Enum):
+    """Tell Slurm this, and then call `order_was_given`. Each value is what the user is told if that fails."""
+
+    REQUEUE = "Slurm did not requeue the job"
+    FORBID_REQUEUEING = "Slurm may run the job again, unless you scancel it"
+
+
+Action = Ask | StopRequest | EndRanksBy | Warn | Order  # a StopRequest is for the job's own state machine
+
+
+class SlurmEnding:
+    """The state machine of one run of a job, which has been requeued so many times before."""
+
+    def __init__(self, job: Job, requeues: int) -> None:
+        self._job, self._requeues = job, requeues
+        self.phase = Phase.RUNNING
+        self.result: Result | None = None  # final from CONCLUDED on
+        self._actions: list[Action] = []
+        self._open: set[Topic | Order] = set()  # what Slurm has not answered yet
+        self._latest = Answer()
+        self._ask_at = {Topic.TIME_LEFT: 0.0} if job.requeue else {}
+        self._sigterm = StopRequest(signal.SIGTERM)  # the latest, with the host that got it
+        self._unasked_since = math.inf  # when the first one came that Slurm has not been asked about
+        self._asked_about: float | None = None  # when the one came that it was last asked about
+        self._decide_at = math.inf  # when an undecided SIGTERM becomes a request to stop
+        self._stop: StopRequest | None = None  # the request that ended the job
+        self._is_called_off = self._is_requeue_due = False
+
+    @property
+    def wake(self) -> float:
+        """When `step` has to be called next, if no news comes."""
+        return min([self._decide_at, *(at for topic, at in self._ask_at.items() if topic not in self._open)])
 
     @property
     def runs_again(self) -> bool:
-        return self._requeueing.due or self._requeueing.is_done_by_slurm(self._standing)
+        return self._is_requeue_due or self._is_requeued_by_slurm
 
-    def settle(self, warn: Callable[[str], object]) -> None:
-        """Last of all, since Slurm kills a job that is requeued."""
-        if self._requeueing.due and self._look() != kinds.CANCELLED:
-            self._requeueing.carry_out(self._standing, warn)
+    @property
+    def _is_requeued_by_slurm(self) -> bool:
+        state = self._latest.state
+        if state and state.was_requeued_after(self._requeues):
+            return True
+        return self._latest.requeues_at_exit and not self._is_called_off
+
+    @property
+    def _has_ranks(self) -> bool:
+        return self.phase in (Phase.RUNNING, Phase.GRACE_TIME, Phase.DOOMED)
+
+    def step(self, now: float) -> list[Action]:
+        """Return what is to be done now."""
+        if now >= self._decide_at:
+            self._decide(self._sigterm)
+        for topic in [topic for topic, at in self._ask_at.items() if now >= at and topic not in self._open]:
+            del self._ask_at[topic]
+            self._ask(topic, _ANSWER_TIMEOUT)
+        if self.phase is Phase.FINISHING and not self._open & {Topic.CALLING_OFF, Topic.REQUEUEING, *Order}:
+            self.phase = Phase.FINISHED
+        actions, self._actions = self._actions, []
+        return actions
+
+    # News
+
+    def request_stop(self, request: StopRequest, now: float) -> None:
+        """Take a signal that the launcher or one of its agents has got, or a call of `stop()`."""
+        if self._job.is_warned_by(request.signal):
+            self._actions.append(StopRequest(request.signal, warning=True))
+        elif request.signal != signal.SIGTERM or not self._has_ranks:
+            self._actions.append(request)
+        elif self.phase is not Phase.DOOMED:
+            self._take_sigterm(request, now)
+
+    def call_off_requeueing(self) -> None:
+        """Take `launch stop`. Slurm is asked at once, since a grace time may end before the ranks do."""
+        if not self._is_called_off:
+            self._is_called_off, self._is_requeue_due = True, False
+            self._ask(Topic.CALLING_OFF, _ANSWER_TIMEOUT)
+
+    def hear(self, topic: Topic, answer: Answer, now: float) -> None:
+        self._open.discard(topic)
+        if answer.state and (self._has_ranks or topic not in (Topic.TIME_LEFT, Topic.SIGTERM)):
+            self._latest = answer
+        if topic is Topic.TIME_LEFT and self._has_ranks:
+            self._warn_if_time_is_short(answer, now)
+        elif topic is Topic.SIGTERM and self._has_ranks:
+            self._explain_sigterm(answer, now)
+        elif topic is Topic.CALLING_OFF:
+            if answer.state and answer.state.in_grace_time and answer.state.may_be_requeued:
+                self._give(Order.FORBID_REQUEUEING)
+        elif topic is Topic.VERDICT:
+            self._correct_the_verdict(answer)
+        elif topic is Topic.REQUEUEING:
+            self._requeue_unless_it_is_too_late(answer)
+
+    def order_was_given(self, order: Order, error: str) -> None:
+        self._open.discard(order)
+        if error:
+            self._actions.append(Warn(f"{order.value}: {error}"))
+
+    def conclude(self, result: Result, stop: StopRequest | None) -> None:
+        """Take the job's own result, and the request that stopped it, if one did."""
+        self.result, self._stop, self._ask_at, self._decide_at = result, stop, {}, math.inf
+        self.phase = Phase.CONCLUDED
+        if not (verdict := result.verdict):
+            return
+        kind = kinds.named(verdict.kind)
+        if kind == kinds.HOST_OOM:
+            verdict = dataclasses.replace(verdict, advice=[_MEMORY_FIX, *verdict.advice])
+            self.result = dataclasses.replace(result, verdict=verdict)
+        is_launch_stop = self._is_called_off and stop and not stop.signal and kind == kinds.INTERRUPTED
+        may_be_slurm = kind in _MAYBE_SLURM or (kind == kinds.HOST_OOM and not verdict.measured)
+        if may_be_slurm and not is_launch_stop:
+            self.phase = Phase.CONCLUDING
+            self._ask(Topic.VERDICT, _LAST_ANSWER_TIMEOUT)
+
+    def finish(self) -> None:
+        """Take the news that the report is written. Only now is the job requeued, since that kills it."""
+        self.phase = Phase.FINISHING
+        if self._is_requeue_due:
+            self._ask(Topic.REQUEUEING, _ANSWER_TIMEOUT)
+
+    # Decisions
+
+    def _ask(self, topic: Topic, timeout: float) -> None:
+        self._open.add(topic)
+        self._actions.append(Ask(topic, timeout))
+        if topic is Topic.SIGTERM:
+            self._asked_about, self._unasked_since = self._unasked_since, math.inf
+
+    def _give(self, order: Order) -> None:
+        self._open.add(order)
+        self._actions.append(order)
+
+    def _decide(self, request: StopRequest) -> None:
+        self._decide_at = math.inf
+        self._actions.append(request)
+
+    def _reason(self, answer: Answer) -> Kind | None:
+        return reason_for_ending(answer, self._requeues)
+
+    def _warn_if_time_is_short(self, answer: Answer, now: float) -> None:
+        """Keep the time for --requeue. A batch script of the user's own may not have asked Slurm for a warning."""
+        state, before = answer.state, self._job.requeue_before
+        left = state.time_limit - state.run_time - before if state and state.time_limit else math.inf
+        if state and 0 < state.time_limit <= before:
+            text = "the job's time limit is within --requeue-before, so launch cannot warn the ranks of it. Lower that"
+            self._actions.append(Warn(text))
+        elif left <= 0:
+            self._actions.append(StopRequest(self._job.requeue_signal, warning=True))
+        else:
+            self._ask_at[Topic.TIME_LEFT] = now + min(left, _BETWEEN_TIME_CHECKS)
+
+    def _take_sigterm(self, request: StopRequest, now: float) -> None:
+        """Pass it on as what it most likely is, and have Slurm asked."""
+        self._sigterm, self._unasked_since = request, min(self._unasked_since, now)
+        self._ask_at.setdefault(Topic.SIGTERM, now if self._asked_about is None else now + _BETWEEN_SIGTERM_CHECKS)
+        if not self._job.requeue:
+            self._actions.append(request)
+        elif self._job.requeue_signal == signal.SIGTERM:
+            self._actions.append(request._replace(warning=True))
+        elif self.phase is Phase.RUNNING and self._decide_at == math.inf:
+            self._decide_at = now + _UNDECIDED_TIMEOUT
+            self._actions.append(request._replace(undecided=True))
+
+    def _explain_sigterm(self, answer: Answer, now: float) -> None:
+        """Act on Slurm's answer. With --requeue, a SIGTERM that turns out to be pre-emption counts as the warning."""
+        reason, state, came_at = self._reason(answer), answer.state, self._asked_about or 0
+        if not state and reason != kinds.TIME_LIMIT:  # Slurm's notices alone do not show whether a SIGKILL follows
+            reason = None
+        was_in_grace_time = self.phase is Phase.GRACE_TIME
+        if reason:
+            self.phase = Phase.GRACE_TIME if state and state.in_grace_time else Phase.DOOMED
+            kill_wait_begins = now + answer.grace_time_left if self.phase is Phase.GRACE_TIME else came_at
+            self._actions.append(EndRanksBy(kill_wait_begins + max(answer.kill_wait - 5, answer.kill_wait / 3)))
+        if self.phase is Phase.DOOMED:
+            self._ask_at.pop(Topic.SIGTERM, None)
+        if not self._job.requeue or (was_in_grace_time and reason not in (kinds.CANCELLED, kinds.REQUEUED)):
+            return
+        if reason == kinds.PREEMPTED:
+            self._decide(self._sigterm._replace(warning=True, pre_empted=True))
+        elif reason or self._job.requeue_signal != signal.SIGTERM:
+            self._decide(self._sigterm)
+
+    def _correct_the_verdict(self, answer: Answer) -> None:
+        """Where Slurm has ended the job, that is the verdict, and not what it did to the ranks."""
+        self.phase, result, stop = Phase.CONCLUDED, self.result, self._stop
+        assert result and result.verdict
+        verdict, kind = result.verdict, kinds.named(result.verdict.kind)
+        reason = self._reason(answer if answer.state else answer._replace(state=self._latest.state))
+        # Slurm may have explained its SIGTERM too late for the ranks to get the warning too.
+        is_pre_empted = reason == kinds.PREEMPTED
+        counts_as_warned = stop and (stop.warning or (is_pre_empted and stop.signal == signal.SIGTERM))
+        may_requeue = self._job.requeue and not self._is_called_off and kind == kinds.INTERRUPTED
+        if may_requeue and counts_as_warned and (is_pre_empted or not reason):
+            reason = self._decide_on_requeueing(is_pre_empted)
+        elif is_pre_empted and self.runs_again:
+            reason = _RUN_AGAIN
+        if not reason or reason == kind:  # launch's own verdict says more, such as which host was lost
+            return
+        remarks = verdict.evidence if kind == kinds.INTERRUPTED else []  # on what was not saved
+        final = dataclasses.replace(reason.verdict(reason.wording, verdict.stage), evidence=remarks)
+        ranks = [rank if rank.role == "ok" else dataclasses.replace(rank, role="stopped") for rank in result.ranks]
+        self.result = dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
+
+    def _requeue_unless_it_is_too_late(self, answer: Answer) -> None:
+        """If launch came before Slurm's own requeue, Slurm would keep that for the end of the next run."""
+        if not self._is_requeue_due or self._is_requeued_by_slurm:
+            return
+        if not answer.state:  # then it may have been cancelled, and Slurm would requeue even such a job
+            self._actions.append(Warn(f"{Order.REQUEUE.value}: its controller does not answer"))
+        elif self._reason(answer) != kinds.CANCELLED:
+            self._give(Order.REQUEUE)
+
+    def _decide_on_requeueing(self, is_pre_empted: bool) -> Kind:
+        """Return how a job ends that has had the warning."""
+        kind, most = kinds.PREEMPTED if is_pre_empted else kinds.TIME_LIMIT, self._job.max_requeues
+        why = "the job was pre-empted" if is_pre_empted else "the job is near its Slurm time limit"
+        if self._latest.state and not self._latest.state.may_be_requeued:
+            return kind.variant(why, "Slurm may not requeue it: add #SBATCH --requeue.")
+        if self._requeues < most:
+            self._is_requeue_due = True
+            return kinds.REQUEUED.variant(f"{why}, and is requeued ({self._requeues + 1} of {most})")
+        if self._is_requeued_by_slurm:
+            return kinds.REQUEUED.variant(f"{why}, and Slurm requeues it, which --max-requeues does not bound")
+        return kind.variant(f"{why}, and has used its {most} requeues", "Submit it again, or raise --max-requeues.")
+
+
+_MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)

@@ -1,113 +1,138 @@
-"""What Slurm says about the job that we are in."""
+"""What Slurm's environment variables say about the job that this process is in.
+
+They are listed under "output environment variables" in sbatch(1) and srun(1). A *step* is one call of srun within a
+job, and its *tasks* are the processes that it starts.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from ...config.variables import in_a_rank, parsed
-from ...errors import LaunchError
-from ...node.errands.run_files import state_dir
+from ...config.variables import parsed
 from ...text import ranges
-from ...text.words import plural
+from .. import ancestry
 
-_SPECIAL_STEPS = 0xFFFFFFF0  # the batch, interactive and extern steps
-
-
-class Step(NamedTuple):
-    nodes: list[str]
-    index: int  # type: ignore[assignment]
-    address: str
-    port: int
+STEP_DAEMON = "slurmstepd"
+_SPECIAL_STEPS = 0xFFFFFFF0  # the ids of the batch, interactive and extern steps lie above this
 
 
-def job_id(environ: Mapping[str, str]) -> str:
-    """Name this job alone. The SLURM_JOB_ID of an array's last task is also the whole array's."""
-    array, task = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
-    return f"{array}_{task}" if array and task else environ.get("SLURM_JOB_ID", "")
+class Environment:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
 
+    def _number(self, name: str) -> int:
+        value = self._environ.get(name, "")
+        return int(value) if value.isdecimal() else 0
 
-def requeues(environ: Mapping[str, str]) -> int:
-    return int(environ.get("SLURM_RESTART_COUNT") or 0)
+    def _nodes(self, name: str) -> list[str]:
+        return parsed(self._environ, ranges.expand, name) or []
 
+    @property
+    def job_id(self) -> str | None:
+        """For the last task of an array, this is also the id of the whole array."""
+        return self._environ.get("SLURM_JOB_ID")
 
-def _expand(environ: Mapping[str, str], name: str) -> list[str]:
-    return parsed(environ, ranges.expand, name) or []
+    @property
+    def task_id(self) -> str | None:
+        """Its place in an array, as in 1234_7."""
+        array, task = self._environ.get("SLURM_ARRAY_JOB_ID"), self._environ.get("SLURM_ARRAY_TASK_ID")
+        return f"{array}_{task}" if array and task else None
 
+    @property
+    def own_id(self) -> str:
+        """The id that names this job alone."""
+        return self.task_id or self.job_id or ""
 
-def _in_step(environ: Mapping[str, str]) -> bool:
-    """A shell from `srun --pty` is in a step too, but its user means the whole allocation."""
-    step_id = environ.get("SLURM_STEP_ID", "")
-    return step_id.isdigit() and int(step_id) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in environ
+    @property
+    def array_size(self) -> int | None:
+        return self._number("SLURM_ARRAY_TASK_COUNT") or None
 
+    @property
+    def is_first_of_its_array(self) -> bool:
+        """A job that is in no array counts as the first."""
+        return self._environ.get("SLURM_ARRAY_TASK_ID") == self._environ.get("SLURM_ARRAY_TASK_MIN")
 
-def nodes(environ: Mapping[str, str]) -> list[str] | None:
-    """Return the allocation's nodes, unless there is none or we are a task of one of its steps."""
-    if "SLURM_JOB_ID" not in environ or _in_step(environ):
-        return None
-    return [name for component in components(environ) for name in component] or None
+    @property
+    def requeues(self) -> int:
+        return self._number("SLURM_RESTART_COUNT")
 
+    @property
+    def components(self) -> list[list[str]]:
+        """The nodes of each part of a heterogeneous job. Any other job is its only part."""
+        suffixes = [f"_HET_GROUP_{index}" for index in range(self._number("SLURM_HET_SIZE"))] or [""]
+        return [self._nodes("SLURM_JOB_NODELIST" + suffix) for suffix in suffixes]
 
-def components(environ: Mapping[str, str]) -> list[list[str]]:
-    """List the nodes of each part of a heterogeneous job. Any other job is its only part."""
-    size = int(environ.get("SLURM_HET_SIZE") or 0)
-    suffixes = [f"_HET_GROUP_{index}" for index in range(size)] or [""]
-    return [_expand(environ, "SLURM_JOB_NODELIST" + suffix) for suffix in suffixes]
+    @property
+    def nodes(self) -> list[str]:
+        return [name for component in self.components for name in component]
 
+    @property
+    def own_node(self) -> str | None:
+        """None in a shell of salloc's, which runs on the login node."""
+        return self._environ.get("SLURMD_NODENAME")
 
-def in_a_container(environ: Mapping[str, str]) -> bool:
-    """Tell whether we are in one that srun's tasks would not be in."""
-    return bool(environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "ENROOT_PID"})
+    @property
+    def tasks(self) -> int:
+        return self._number("SLURM_NTASKS")
 
+    @property
+    def gives_gpus_by_task(self) -> bool:
+        """Whether a step would share the GPUs out among its tasks, and not give each task all of its node's."""
+        by_option = bool(self._environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK"})
+        return by_option or "gpu" in self._environ.get("SLURM_TRES_PER_TASK", "")
 
-def gives_gpus_by_task(environ: Mapping[str, str]) -> bool:
-    return bool(environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK"}) or "gpu" in environ.get(
-        "SLURM_TRES_PER_TASK", ""
-    )
+    @property
+    def in_a_container(self) -> bool:
+        """Whether this process is in one that the tasks of an srun from here would not be in."""
+        return bool(self._environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "ENROOT_PID"})
 
+    @property
+    def in_a_step(self) -> bool:
+        """Whether srun has started this process, or one above it.
 
-def tasks(environ: Mapping[str, str]) -> int:
-    return int(environ["SLURM_NTASKS"]) if environ.get("SLURM_NTASKS", "").isdigit() else 0
+        A shell from `srun --pty` is in a step too, but it does not count: its user means the whole allocation.
+        """
+        if not self._environ.get("SLURM_STEP_ID", "").isdecimal() or self.step_id >= _SPECIAL_STEPS:
+            return False
+        return not (self._step_is_the_submitters() or self._is_in_srun_pty())
 
+    def _step_is_the_submitters(self) -> bool:
+        """Tell whether the step's variables are left over from where the job was submitted.
 
-def copies(environ: Mapping[str, str]) -> int:
-    """Return how many times srun has started this command."""
-    count = environ.get("SLURM_STEP_NUM_TASKS", "")
-    return int(count) if count.isdigit() and _in_step(environ) and not in_a_rank(environ) else 1
+        sbatch and salloc pass them on, and Slurm replaces only those that it sets for the new job. The daemon above
+        this process shows in its title what it really runs, as in "slurmstepd: [1234.batch]".
+        """
+        found = ancestry.first_of_the_job([STEP_DAEMON])
+        if found and (title := re.search(r"\[(\d+)\.(\w+)", ancestry.title(found[0]))):
+            own_ids = {value for name, value in self._environ.items() if name.startswith("SLURM_JOB_ID")}
+            return title[1] not in own_ids or not title[2].isdecimal()
+        # /proc may hide other users' processes. A step that cannot be this job's is still known for what it is.
+        return bool(self.nodes) and not set(self.step_nodes) <= set(self.nodes)
 
+    def _is_in_srun_pty(self) -> bool:
+        """Its variable, too, may be left over from the submitter. Then there is no terminal."""
+        processes = os.getpid(), self._number("SLURM_TASK_PID")
+        return "SLURM_PTY_PORT" in self._environ and any(map(ancestry.has_a_terminal, processes))
 
-def step(environ: Mapping[str, str]) -> Step | None:
-    """Describe `srun launch ...`, where Slurm has started this command on several nodes."""
-    if not _in_step(environ) or in_a_rank(environ):
-        return None
-    names = _expand(environ, "SLURM_STEP_NODELIST")
-    tasks = environ.get("SLURM_STEP_NUM_TASKS", str(len(names)))
-    if tasks != str(len(names)):
-        raise LaunchError(
-            f"srun started {tasks} launchers on {plural(len(names), 'node')}."
-            " Drop srun, and launch uses the whole job. Or use `srun --ntasks-per-node=1`."
-        )
-    if len(names) < 2:
-        return None
-    port = 10000 + (int(environ["SLURM_JOB_ID"]) * 37 + int(environ["SLURM_STEP_ID"])) % 5000
-    return Step(names, int(environ.get("SLURM_NODEID", 0)), names[0], port)
+    @property
+    def step_id(self) -> int:
+        return self._number("SLURM_STEP_ID")
 
+    @property
+    def step_nodes(self) -> list[str]:
+        return self._nodes("SLURM_STEP_NODELIST")
 
-def secret(environ: Mapping[str, str]) -> str:
-    """Return what the tasks of one step can know and other users cannot: a private file in the shared home."""
-    path = os.path.join(state_dir(), "secret")
-    try:
-        if not os.path.exists(path):
-            os.makedirs(state_dir(), 0o700, exist_ok=True)
-            draft = f"{path}.{os.urandom(6).hex()}"
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                file.write(os.urandom(32).hex())
-            with contextlib.suppress(FileExistsError):
-                os.link(draft, path)  # only one node's draft wins
-            os.unlink(draft)
-        with open(path) as file:
-            return f"{file.read()}/{environ['SLURM_JOB_ID']}.{environ['SLURM_STEP_ID']}"
-    except OSError as error:
-        raise LaunchError(f"cannot use {path}: {error.strerror}. Export a random LAUNCH_TOKEN before srun.") from None
+    @property
+    def step_tasks(self) -> int:
+        return self._number("SLURM_STEP_NUM_TASKS") or len(self.step_nodes)
+
+    @property
+    def node_index(self) -> int:
+        """This node's place among those of the step."""
+        return self._number("SLURM_NODEID")
+
+    @property
+    def task_index(self) -> int:
+        return self._number("SLURM_PROCID")

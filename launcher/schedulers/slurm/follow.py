@@ -1,86 +1,116 @@
-"""`launch sbatch --wait`: the queue's state, the job's log as it grows, and at last its exit status."""
+"""`launch sbatch --wait`: it shows a job's state in the queue and its log as that grows, and returns its exit status.
+
+It goes by Slurm and by the job's log file alone, so it works where the nodes do not share this machine's home folder.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
 
-from .client import scontrol
+from . import client
+from .job_state import JobState
 
-OVER = {
-    "COMPLETED": 0, "FAILED": 1, "CANCELLED": 143, "TIMEOUT": 143, "PREEMPTED": 143, "DEADLINE": 143,
-    "OUT_OF_MEMORY": 137, "NODE_FAIL": 125, "BOOT_FAIL": 125,
-}  # fmt: skip
-
-
-def describe(job_id: str) -> dict[str, str] | None:
-    """Return scontrol's fields: none while Slurm does not answer, and None once it has forgotten the job."""
-    answered, text = scontrol("show", "job", job_id, timeout=30)
-    if not answered:
-        return None if "Invalid job id" in text else {}
-    fields = dict(re.findall(r"\b(JobState|Reason|ExitCode|Restarts)=(\S+)", text.partition("\n")[2]))
-    return {**fields, **dict(re.findall(r"^\s*(StdOut|StdErr)=(.*)$", text, re.M))}
+# Returns the exit status in the report of a job's last run, for where Slurm has lost it.
+ReportedStatus = Callable[[str], int | None]
 
 
-def log_paths(job_id: str, fields: dict[str, str] | None) -> list[str]:
-    """Return its stdout, and its stderr if that is another file. An array's index is not known yet."""
-    names = [(fields or {}).get(key) for key in ("StdOut", "StdErr")]
-    paths = (name.replace("%j", job_id).replace("4294967294", "*") for name in names if name)
-    return list(dict.fromkeys(map(os.path.abspath, paths))) or [os.path.abspath(f"slurm-{job_id}.out")]
+def log_paths(job_id: str) -> list[str]:
+    """Return where a job that has just been submitted is going to write. In an array, * stands for the index."""
+    states = client.show_jobs(job_id)
+    return [*map(os.path.abspath, (states and states[0].log_paths) or [f"slurm-{job_id}.out"])]
 
 
-def follow(job_id: str, paths: list[str], reported_status: Callable[[str], int | None]) -> int:
-    offsets = dict.fromkeys(paths, 0)
-    shown, began, next_look = "", time.monotonic(), 0.0
+def how_to_end(job_id: str) -> str:
+    return f"scancel {job_id}"
+
+
+def follow(job_id: str, reported_status: ReportedStatus) -> int:
+    """Wait for a job, or for all tasks of an array. The status is that of the first to fail."""
+    jobs: dict[str, _FollowedJob] = {}
+    began, next_look, shown = time.monotonic(), 0.0, ""
     while True:
+        states = None
         if time.monotonic() >= next_look:
-            fields = describe(job_id)
+            states = client.show_jobs(job_id)
             # Every look is a call to a controller that the whole site shares.
             next_look = time.monotonic() + min(0.5 + (time.monotonic() - began) / 60, 15)
-        offsets = {path: _copy(path, offset) for path, offset in offsets.items()}
-        if fields is None:
-            _say(f"Slurm no longer knows job {job_id}; `launch explain {paths[-1]}` shows how it ended")
+        if states and not states[0].is_a_task:
+            states = states[:1]  # of a heterogeneous job, the first component runs the script
+        for state in states or ():
+            if not state.waits or state.own_id in jobs:
+                jobs.setdefault(state.own_id, _FollowedJob(state, reported_status)).state = state
+        for job in jobs.values():
+            job.show_news()
+        if states == []:
+            logs = [path for job in jobs.values() for path in job.state.log_paths][-1:] or [job_id]
+            _say(f"Slurm no longer knows job {job_id}; `launch explain {logs[0]}` shows how it ended")
             return 125
-        state = fields.get("JobState", "")
-        # 24.11 says this of any job that was ever given a grace time, however its last run ended.
-        if state == "PREEMPTED" and fields.get("ExitCode") == "0:0":
-            return _conclude_without_slurm(job_id, reported_status(job_id), paths[-1])
-        reason = f" ({fields['Reason']})" if state == "PENDING" and fields.get("Reason", "None") != "None" else ""
-        if state and state != "COMPLETING" and state + reason != shown:
-            shown = state + reason
-            _say(f"job {job_id} is {state.lower()}{reason}" if state not in OVER else f"job {job_id} ended as {state}")
-        if state in OVER:
-            code, _, number = fields.get("ExitCode", "0:0").partition(":")
-            if state == "FAILED" and not os.path.exists(paths[0]):
-                _say(f"it left no {paths[0]}. Slurm cannot start a job unless its log's folder exists on the nodes.")
-            if number == "53":  # Slurm's code for a job that it could not start
-                return 125
-            return int(code) or (OVER[state] if state != "FAILED" or number == "0" else 128 + int(number))
+        if states and all(state.is_over for state in states):
+            failed = [job for job in jobs.values() if job.status]
+            first = min(failed, key=lambda job: job.state.end_time, default=None)
+            if first and first.state.is_a_task:
+                _say(f"of the tasks of job {job_id}, {first.state.own_id} was the first to fail")
+            return first.status or 0 if first else 0
+        if states and not jobs and (words := _in_words(states[0])) != shown:
+            _say(f"job {job_id} is {(shown := words)}")
         time.sleep(0.1)
 
 
-def _conclude_without_slurm(job_id: str, status: int | None, log: str) -> int:
-    if status is None:
-        _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status. Its log is {log}")
-        return OVER["PREEMPTED"]
-    state = {OVER[name]: name for name in ("COMPLETED", "PREEMPTED")}.get(status, "FAILED")
-    _say(f"job {job_id} ended as {state}")
-    return status
+def _in_words(state: JobState) -> str:
+    return state.name.lower() + (f" ({state.reason})" if state.name == "PENDING" and state.reason else "")
 
 
-def _copy(path: str, offset: int) -> int:
-    """It is opened anew each time, for NFS's sake."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), open(path, "rb") as log:
-        log.seek(offset if offset <= os.fstat(log.fileno()).st_size else 0)
-        while data := log.read(1 << 20):
-            sys.stdout.buffer.write(data)
+class _FollowedJob:
+    """A job that has started, or one task of an array. Each of a task's lines gets the task's id in front."""
+
+    def __init__(self, state: JobState, reported_status: ReportedStatus) -> None:
+        self.state, self._reported_status = state, reported_status
+        self.status: int | None = None  # once it has ended
+        self._offsets: dict[str, int] = {}
+        self._shown = ""
+
+    def show_news(self) -> None:
+        if self.status is not None:
+            return
+        for path in self.state.log_paths:
+            self._copy(path)
+        if self.state.is_over:
+            self.status = self._conclude()
+        elif self.state.name != "COMPLETING" and (words := _in_words(self.state)) != self._shown:
+            self._shown = words
+            _say(f"job {self.state.own_id} is {words}")
+
+    def _conclude(self) -> int:
+        state, job_id = self.state, self.state.own_id
+        status, name, log = state.exit_status, state.name, next(iter(state.log_paths), f"slurm-{job_id}.out")
+        if status is None:
+            if (status := self._reported_status(job_id)) is None:
+                _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status. Its log is {log}")
+                return 143
+            name = {0: "COMPLETED", 143: "PREEMPTED"}.get(status, "FAILED")
+        _say(f"job {job_id} ended as {name}")
+        if state.name == "FAILED" and not os.path.exists(log):
+            _say(f"it left no {log}. Slurm cannot start a job unless its log's folder exists on the nodes.")
+        return status
+
+    def _copy(self, path: str) -> None:
+        """Show what has been added to a log. It is opened anew each time, since only then does NFS look again."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), open(path, "rb") as log:
+            offset = self._offsets.get(path, 0)
+            log.seek(offset if offset <= os.fstat(log.fileno()).st_size else 0)
+            if not self.state.is_a_task:
+                sys.stdout.buffer.writelines(iter(lambda: log.read(1 << 20), b""))
+                self._offsets[path] = log.tell()
+            else:
+                for line in log:
+                    if line.endswith(b"\n") or self.state.is_over:  # else the rest of it is still to come
+                        sys.stdout.buffer.write(b"%s: %s\n" % (self.state.own_id.encode(), line.removesuffix(b"\n")))
+                        self._offsets[path] = log.tell()
             sys.stdout.buffer.flush()
-        return log.tell()
-    return offset
 
 
 def _say(text: str) -> None:

@@ -8,12 +8,13 @@ import re
 from typing import Any, NamedTuple
 
 from ...config import parsers as v
+from ...config.hosts import hostfile
 from ...config.hosts.hostfile import Host
-from ...config.job import SLURM, FlagValues, Job, Option, flag, parse_option
-from ...config.plan import make_plan
+from ...config.job import BATCH, FlagValues, Job, Option, flag, parse_option
+from ...config.plan import chosen_hosts, plan_for
 from ...errors import LaunchError
 from ...text.words import signal_name
-from .client import seconds_in
+from .job_state import seconds_in
 
 
 class Directive(NamedTuple):
@@ -63,24 +64,24 @@ def _nodes(value: Any) -> tuple[int, int]:
 
 
 def _as_sbatch(metavar: str, help: str, *aliases: str) -> Option:
-    return Option(SLURM, metavar, _word if metavar else v.switch, help, aliases)
+    return Option(BATCH, metavar, _word if metavar else v.switch, help, aliases)
 
 
 BATCH_OPTIONS = {
-    "nodes": Option(SLURM, "N|MIN-MAX", _nodes, "As --nnodes.", ("-N",)),
+    "nodes": Option(BATCH, "N|MIN-MAX", _nodes, "As --nnodes.", ("-N",)),
     "gpus_per_node": _as_sbatch("[TYPE:]N", "GPUs on each node; each gets a rank."),
     "gpus": _as_sbatch("[TYPE:]N", "GPUs in the whole job.", "-G"),
     "gres": _as_sbatch("LIST", "Resources on each node, such as gpu:a100:8."),
     "cpus_per_task": Option(
-        SLURM, "N", v.integer(1), "CPUs on each node: there is one task for all of its ranks.", ("-c",)
+        BATCH, "N", v.integer(1), "CPUs on each node: there is one task for all of its ranks.", ("-c",)
     ),
-    "cpus_per_gpu": Option(SLURM, "N", v.integer(1), "CPUs for each GPU."),
-    "mem": Option(SLURM, "SIZE", _memory, "Memory on each node."),
-    "mem_per_cpu": Option(SLURM, "SIZE", _memory, "Memory for each CPU."),
-    "mem_per_gpu": Option(SLURM, "SIZE", _memory, "Memory for each GPU."),
+    "cpus_per_gpu": Option(BATCH, "N", v.integer(1), "CPUs for each GPU."),
+    "mem": Option(BATCH, "SIZE", _memory, "Memory on each node."),
+    "mem_per_cpu": Option(BATCH, "SIZE", _memory, "Memory for each CPU."),
+    "mem_per_gpu": Option(BATCH, "SIZE", _memory, "Memory for each GPU."),
     "exclusive": _as_sbatch("", "Share no node with another job."),
-    "time": Option(SLURM, "TIME", _time, "The time limit: 2h, or any of Slurm's forms.", ("-t",)),
-    "time_min": Option(SLURM, "TIME", _time, "The least time that is worth starting for."),
+    "time": Option(BATCH, "TIME", _time, "The time limit: 2h, or any of Slurm's forms.", ("-t",)),
+    "time_min": Option(BATCH, "TIME", _time, "The least time that is worth starting for."),
     "partition": _as_sbatch("NAME", "The partition.", "-p"),
     "account": _as_sbatch("NAME", "The account to charge.", "-A"),
     "qos": _as_sbatch("NAME", "The quality of service.", "-q"),
@@ -98,7 +99,7 @@ BATCH_OPTIONS = {
     "mail_type": _as_sbatch("EVENTS", "When to send mail, as in END,FAIL."),
     "mail_user": _as_sbatch("ADDRESS", "Where to send it."),
     "sbatch_option": Option(
-        SLURM, "OPTION", v.several(_word), "Any other, as in --nice=100. May be repeated.", repeats=True,
+        BATCH, "OPTION", v.several(_word), "Any other, as in --nice=100. May be repeated.", repeats=True,
         takes_flags=True,
     ),
     "parsable": _as_sbatch("", "Print only the job's id on stdout."),
@@ -154,13 +155,13 @@ def directives(job: Job, given: FlagValues) -> list[Directive]:
         warning = f"B:{signal_name(job.requeue_signal)[3:]}@{math.ceil(job.requeue_before)}"
         found += [Directive("--requeue"), Directive("--signal", warning), Directive("--open-mode", "append")]
     found += map(_other, extra)
-    if "wait" in own and ("SBATCH_ARRAY_INX" in os.environ or any(each.flag in ("-a", "--array") for each in found)):
-        raise LaunchError("--wait follows one job, not an array. Drop one of them.")
     return found
 
 
 def listed_hosts(job: Job) -> list[Host]:
-    hosts = make_plan(job, {"SLURM_JOB_ID": ""}).hosts
+    """List the hosts of --hosts, which become the job's node list."""
+    assert job.hosts is not None
+    hosts = plan_for(job, chosen_hosts(job, hostfile.load(job.hosts))).hosts
     if any(host.devices or host.without for host in hosts):
         raise LaunchError(
             "Slurm picks the GPUs, so with --hosts, --include and --exclude can name only whole hosts here."

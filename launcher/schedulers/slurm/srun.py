@@ -1,6 +1,7 @@
-"""Inside a Slurm allocation: one step starts an agent on every node, and each dials back.
+"""Reaching the nodes of a Slurm job by srun, without SSH.
 
-srun copies its stdin to every task, so the code and the secret are on no command line and in no file.
+One step starts an agent on every node, and each agent dials back to a port of the launcher. srun copies its stdin to
+every task, so the agent's code and the secret for that port are on no command line and in no file.
 """
 
 from __future__ import annotations
@@ -12,14 +13,16 @@ import random
 import re
 import signal
 import socket
+from collections.abc import Mapping
 
+from ...config.hosts.hostfile import Host
 from ...config.job import Job
 from ...config.plan import Plan
 from ...diagnosis import kinds
 from ...diagnosis.hosts import Problem, closed_link
-from ...errors import LaunchError
 from ...links import bundle
 from ...links.connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
+from ...links.direct import RemoteShell
 from ...links.listener import Admit, Listener
 from ...node.system import network
 from ...node.wire import to_agent
@@ -28,8 +31,8 @@ from ...node.wire.handshake import Address, Introduction
 from ...node.wire.loop import Loop
 from ...node.wire.records import dumps
 from ...text.ranges import expand
-from . import client as scontrol
-from . import steps
+from . import client, steps
+from .environment import Environment
 
 _TIMEOUT = 300.0  # a prolog may run first
 _OPTIONS = (
@@ -44,22 +47,37 @@ _TASK_SHAPE = re.compile(
 
 
 def _listen() -> socket.socket:
-    """Where a firewall lets the nodes reach srun, they can reach us."""
-    ports = scontrol.srun_ports()
+    """Take one of the ports that the site has opened for srun, if it has a firewall."""
+    ports = client.srun_ports()
     for port in random.SystemRandom().sample(ports, len(ports)):
         with contextlib.suppress(OSError):
             return network.bind(port)
     return network.bind(0)
 
 
+def shell_into(job_id: str, environ: Mapping[str, str]) -> RemoteShell:
+    """Return the way into a running job from outside. Its nodes often allow no ssh, but its owner can add a step."""
+
+    def command(host: Host) -> list[str]:
+        step = f"--jobid={job_id}", f"--nodelist={host.name}", "--nodes=1", "--ntasks=1", "--overlap"
+        plain = "--unbuffered", "--cpu-bind=none", "--mpi=none", "--job-name=launch-visit", "--chdir=/"
+        return ["srun", *step, *plain, "sh", "-c", bundle.REMOTE_SCRIPT]
+
+    env = {name: value for name, value in environ.items() if "SLURM_" not in name or name == "SLURM_CONF"}
+    return RemoteShell(command, env, f"Try `srun --jobid={job_id} --overlap hostname`.")
+
+
 class Srun(Connector):
-    def __init__(self, job: Job, plan: Plan, loop: Loop) -> None:
+    """Starts the agents of all hosts, spares too, when the first is asked for."""
+
+    def __init__(self, job: Job, plan: Plan, slurm: Environment, loop: Loop) -> None:
         super().__init__(loop, len(plan.hosts))
         self._indexes = {host.name: index for index, host in enumerate(plan.hosts)}
         self._channels: dict[int, Channel] = {}
         self._wanted: set[int] = set()
         self._gone: dict[int, Problem] = {}
-        planned = steps.for_plan(plan, os.environ)
+        self._unstarted = steps.for_plan(plan, slurm)
+        self._timeout = job.connect_timeout or _TIMEOUT
         token = os.urandom(32).hex()
         self._listener = Listener(loop, _listen(), token, self._judge)
         self._env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
@@ -68,14 +86,17 @@ class Srun(Connector):
         dial = dumps(Address(socket.gethostname(), self._listener.port, token))
         self._preamble = bundle.Bundle(job).preamble({"LAUNCH_DIAL": dial})
         self._steps: dict[LinkProcess, tuple[steps.Step, Channel]] = {}
+
+    def _start_all(self) -> None:
+        planned, self._unstarted = self._unstarted, []
         try:
             for step in planned:
                 self._start(step)
         except OSError as error:
-            self._listener.close()
-            raise LaunchError(f"cannot run srun in this Slurm job: {error.strerror}. Use --hosts.") from None
-        self._deadline = loop.now + (job.connect_timeout or _TIMEOUT)
-        loop.every(0.25, self._look_for_failures)
+            problem = Problem(kinds.HOST_UNREACHABLE, f"srun cannot be run: {error.strerror}", "Use --hosts, for SSH.")
+            self._gone = dict.fromkeys(self._indexes.values(), problem)
+        deadline = self._loop.now + self._timeout
+        self._loop.every(0.25, lambda: self._look_for_failures(deadline))
 
     def _start(self, step: steps.Step) -> None:
         srun = LinkProcess(self._loop, ["srun", *step.options, *_OPTIONS, "sh", "-c", bundle.REMOTE_SCRIPT], self._env)
@@ -97,6 +118,8 @@ class Srun(Connector):
         return "\n".join(srun.said for srun in self._steps)
 
     def open(self, index: int) -> None:
+        if self._unstarted:
+            self._start_all()
         self._wanted.add(index)
         if index in self._gone:
             self.on_failure(index, self._gone[index])
@@ -122,7 +145,7 @@ class Srun(Connector):
         if index in self._wanted:
             self.on_failure(index, problem)
 
-    def _look_for_failures(self) -> None:
+    def _look_for_failures(self, deadline: float) -> None:
         if len(self._channels.keys() | self._gone.keys()) == len(self._indexes):
             return
         ended = [srun for srun in self._steps if srun.ended]
@@ -135,7 +158,7 @@ class Srun(Connector):
             or lines
             or ["it did not dial back in time"]
         )
-        over = any(srun in self._steps for srun in ended) or self._loop.now > self._deadline
+        over = any(srun in self._steps for srun in ended) or self._loop.now > deadline
         for name, index in self._indexes.items():
             if (over or name in failed) and index not in self._channels and index not in self._gone:
                 port = self._listener.port

@@ -1,13 +1,16 @@
-"""The Slurm steps that give each node's agent all of the job's share of that node."""
+"""Planning the calls of srun, or *steps*, that start one agent on each node with all of the job's share of that node.
+
+One step does for most jobs. Nodes with different numbers of GPUs need a step each, and so do the components of a
+heterogeneous job.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...config.plan import Plan
 from ...errors import LaunchError
-from . import environment as allocation
+from .environment import Environment
 
 
 class Step(NamedTuple):
@@ -27,19 +30,22 @@ class Step(NamedTuple):
         return options
 
     def after_refusal(self, said: str) -> Step | None:
-        """On uneven nodes Slurm 22.05 takes only a total. Later ones refuse that, or leave it pending for good."""
+        """Return another way to ask for this step, if what srun has said calls for one.
+
+        On uneven nodes, Slurm 22.05 takes the GPUs only as a total. Later ones refuse that, or never start it.
+        """
         is_about_gpus = self.gpus and "Invalid generic resource" in said
         return self._replace(as_a_total=True) if is_about_gpus and not self.as_a_total else None
 
 
-def for_plan(plan: Plan, environ: Mapping[str, str]) -> list[Step]:
+def for_plan(plan: Plan, slurm: Environment) -> list[Step]:
     """A step inherits --gpus and --gpus-per-task, which share GPUs out by task. So it has to name its own count."""
-    if allocation.gives_gpus_by_task(environ) and not plan.grant:
+    if slurm.gives_gpus_by_task and not plan.grant:
         raise LaunchError(
             "`scontrol show job` did not say how many GPUs each node has, and one task would get too few."
             " Try again, or ask for GPUs with --gpus-per-node."
         )
-    components = allocation.components(environ)
+    components = slurm.components
     component_of = {name: index for index, names in enumerate(components) for name in names if components[1:]}
     gpus = plan.grant.gpus if plan.grant and plan.grant.by_task else {}
     alike: dict[tuple[int | None, int], list[str]] = {}

@@ -7,8 +7,6 @@ from harness import LAUNCH
 from requeueing import SAVES, await_the_next_second, release_when_requeued, warned
 from samples import HELD_EXAMPLE, IDLE, PREPARE_EXAMPLE, TWO_BY_TWO
 
-from launcher.schedulers.slurm import client as scontrol
-
 DEAF = "signal.signal(15, signal.SIG_IGN); signal.signal(10, signal.SIG_IGN)\n" + IDLE
 
 
@@ -124,19 +122,6 @@ def test_a_job_that_outlasts_its_grace_time_is_requeued_where_that_begins_with_t
     _, job = pre_empted(slurm, DEAF, "--time", 9, grace_time=3, conf=conf)
     job.sees("is pending (BeginTime)")
     assert job.verdict["evidence"] == ["ranks 0-3 on node[1-2] still ran when the time was up, and may not have saved"]
-
-
-@pytest.mark.parametrize(
-    ("site", "qos", "requeues"),
-    [("REQUEUE", "OFF", True), ("CANCEL", "OFF", False), ("CANCEL", "WITHIN,REQUEUE", True),
-     ("REQUEUE", "CANCEL", False), ("REQUEUE", "WITHIN", False)],
-)  # fmt: skip
-def test_the_mode_of_a_qos_outranks_the_sites(monkeypatch, site, qos, requeues):
-    """A QOS needs Slurm's database, which the test cluster lacks."""
-    settings = f"PreemptMode             = {site}\nPreemptType             = preempt/qos\n"
-    monkeypatch.setattr(scontrol, "_configuration", lambda: settings)
-    monkeypatch.setattr(scontrol, "scontrol", lambda *_: (True, f"QOS=low(2)\n    PreemptMode={qos}\n    Priority=0\n"))
-    assert scontrol.pre_empts_by_requeueing("train", "low") == requeues
 
 
 SAVES_AFTER_MORE_BATCHES = """

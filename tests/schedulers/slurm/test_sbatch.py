@@ -136,7 +136,6 @@ def test_the_script_holds_what_was_asked(here, words, line):
         ("--ntasks-per-node 8", "--nproc-per-node"),
         ("--gress gpu:1", "Did you mean --gres?"),
         ("-N 2 --nnodes 3", "Drop one"),
-        ("--array 0-3 --wait", "not an array"),
     ],
 )
 def test_what_it_does_not_take_gets_the_way_to_say_it(here, words, advice):

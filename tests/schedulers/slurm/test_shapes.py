@@ -6,7 +6,7 @@ import pytest
 from harness import BIN, LAUNCH
 from samples import SHOW_ENV
 
-from launcher.schedulers.slurm.client import read_grant
+from launcher.schedulers.slurm.job_state import JobState
 
 SHOW_SIZE = "print(json.dumps([os.environ['WORLD_SIZE']]))"  # short, since srun mixes lines of over 1 KiB
 
@@ -99,7 +99,7 @@ def test_a_job_that_is_smaller_than_its_allocation_says_so(slurm):
     ],
 )
 def test_gpus_are_counted_as_scontrol_lists_them(resources, count):
-    assert read_grant(f"     Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES={resources}\n").gpus == {"n1": count, "n2": count}
+    assert JobState(f"     Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES={resources}\n").gpus == {"n1": count, "n2": count}
 
 
 def test_in_a_container_one_node_needs_no_srun_and_several_are_told_how(slurm):
@@ -126,7 +126,7 @@ def test_agents_dial_a_port_that_the_firewall_has_opened_for_srun(slurm):
 def test_under_srun_no_node_is_left_out_and_no_gpu_in_silence(slurm):
     lab = slurm()
     lab.script("")
-    assert "srun has chosen" in lab.spawn("srun", "-N2", LAUNCH, "--exclude", "node1", "train.py").ends(2).err
+    assert "Slurm has chosen" in lab.spawn("srun", "-N2", LAUNCH, "--exclude", "node1", "train.py").ends(2).err
     shape = "salloc", "-N2", "-n4", "--ntasks-per-node=2", "--gpus-per-task=1"
     job = lab.spawn(*shape, "srun", "-n2", "--ntasks-per-node=1", LAUNCH, "train.py").ends()
     assert "starting 4 ranks" in job.err or "Slurm gave it 2 GPUs, and its ranks can see only 1" in job.err
