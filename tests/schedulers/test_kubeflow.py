@@ -4,7 +4,7 @@ import pytest
 
 from launcher import LaunchError
 from launcher.config.job import build
-from launcher.config.plan import make_plan
+from launcher.runtime.planning import make_plan
 
 V1 = {"KUBERNETES_SERVICE_HOST": "x", "MASTER_ADDR": "m", "MASTER_PORT": "23456", "RANK": "1", "WORLD_SIZE": "3"}
 V2 = {"PET_NNODES": "3", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "m", "PET_MASTER_PORT": "23456"}
@@ -55,3 +55,9 @@ def test_within_a_rank_they_mean_nothing():
 def test_what_cannot_be_followed_is_refused(environ, message):
     with pytest.raises(LaunchError, match=message):
         plan(environ)
+
+
+@pytest.mark.parametrize(("options", "attempts"), [((), 3), (("--max-restarts", 0), 1)])
+def test_its_number_of_restarts_counts_unless_one_is_given(here, options, attempts):
+    job = here.launch(*options, here.script("sys.exit(3)"), env={"PET_MAX_RESTARTS": "2"}, status=3)
+    assert job.report["attempts"] == attempts
