@@ -11,12 +11,18 @@ from ..config.variables import SIGNS_OF_A_RANK
 from . import ancestry
 from .base import Scheduler
 from .kubeflow import Kubeflow
+from .lsf import Lsf
+from .pbs import Pbs
+from .sge import GridEngine
 from .slurm.scheduler import Slurm
 
 # One may run inside another, as mpirun does in a batch job. The inner ones come first.
 _SCHEDULERS: tuple[type[Scheduler], ...] = (
     Slurm,
     Kubeflow,
+    Pbs,
+    Lsf,
+    GridEngine,
 )
 _OF_ONE_PROCESS = SIGNS_OF_A_RANK
 

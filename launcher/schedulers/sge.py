@@ -1,0 +1,50 @@
+"""Grid Engine: SGE, and its descendants.
+
+In a parallel job, $PE_HOSTFILE names a file whose lines begin with a host and its number of slots: see sge_pe(5).
+The nodes are reached by `qrsh -inherit`, which needs `control_slaves` in the job's parallel environment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..config.hosts.hostfile import Host
+from ..config.job import Job
+from ..links import bundle
+from ..links.direct import RemoteShell
+from ..runs.record import BatchJob
+from ..text.files import read_lines
+from .node_list import NodeListScheduler
+
+# Grid Engine kills the whole job if one of its tasks dies of a signal. This shell stays above the agent, survives the
+# warnings of `qsub -notify`, and turns any end into an exit status.
+_SHIELD = 'trap : USR1 USR2; sh -c "$0"; exit $?'
+
+
+class GridEngine(NodeListScheduler):
+    name = "SGE"
+    daemons = ("sge_shepherd",)
+    listed_in = "PE_HOSTFILE"
+    shell_program = "qrsh"
+
+    def is_around(self) -> bool:
+        return "PE_HOSTFILE" in self.environ or {"JOB_ID", "SGE_JOB_SPOOL_DIR"} <= self.environ.keys()
+
+    def batch_job(self) -> BatchJob:
+        job_id, index = self.environ.get("JOB_ID", ""), self.environ.get("SGE_TASK_ID", "")
+        return BatchJob(self.name, f"{job_id}.{index}" if index.isdecimal() else job_id)
+
+    def slots(self) -> Iterator[tuple[str, str]]:
+        for line in read_lines(self.environ["PE_HOSTFILE"], "host file of this SGE job"):
+            if words := line.split():
+                yield words[0], "".join(words[1:2])
+
+    def started_this_as_a_task(self) -> str:
+        return "qrsh -inherit" if self.environ.get("JOB_NAME") == "petask" else ""
+
+    def remote_shell(self, job: Job) -> RemoteShell | None:
+        def command(host: Host) -> list[str]:
+            return ["qrsh", "-inherit", "-noshell", host.name, "sh", "-c", _SHIELD, bundle.REMOTE_SCRIPT]
+
+        advice = "Try `qrsh -inherit HOST true`: the parallel environment needs control_slaves. Or use --transport ssh."
+        return RemoteShell(command, self.environ, advice, is_fragile=True)
