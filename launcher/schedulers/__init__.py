@@ -13,6 +13,7 @@ from .base import Scheduler
 from .kubeflow import Kubeflow
 from .lsf import Lsf
 from .pbs import Pbs
+from .sagemaker import SageMaker
 from .sge import GridEngine
 from .slurm.scheduler import Slurm
 
@@ -20,6 +21,7 @@ from .slurm.scheduler import Slurm
 _SCHEDULERS: tuple[type[Scheduler], ...] = (
     Slurm,
     Kubeflow,
+    SageMaker,
     Pbs,
     Lsf,
     GridEngine,
