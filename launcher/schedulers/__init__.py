@@ -12,6 +12,7 @@ from . import ancestry
 from .base import Scheduler
 from .kubeflow import Kubeflow
 from .lsf import Lsf
+from .mpi.scheduler import KINDS, Mpi
 from .pbs import Pbs
 from .sagemaker import SageMaker
 from .sge import GridEngine
@@ -19,6 +20,7 @@ from .slurm.scheduler import Slurm
 
 # One may run inside another, as mpirun does in a batch job. The inner ones come first.
 _SCHEDULERS: tuple[type[Scheduler], ...] = (
+    Mpi,
     Slurm,
     Kubeflow,
     SageMaker,
@@ -26,7 +28,7 @@ _SCHEDULERS: tuple[type[Scheduler], ...] = (
     Lsf,
     GridEngine,
 )
-_OF_ONE_PROCESS = SIGNS_OF_A_RANK
+_OF_ONE_PROCESS = SIGNS_OF_A_RANK | {kind.local_rank for kind in KINDS}
 
 
 def around(environ: Mapping[str, str]) -> list[Scheduler]:

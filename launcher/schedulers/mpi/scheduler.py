@@ -1,0 +1,162 @@
+"""`mpirun launch train.py`: making one job of the tasks that mpirun or mpiexec has started.
+
+The first task on each node becomes that node's launcher, and they meet at the node of task 0. With one task a node,
+it starts a rank for each GPU. With more, it starts a rank for each task, and the other tasks only wait for it. So the
+job has the size that mpirun was given, and its ranks have the usual LOCAL_RANK.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import re
+import socket
+import threading
+from typing import NamedTuple
+
+from ...config import parsers
+from ...config.hosts.hostfile import Host
+from ...config.job import Job
+from ...config.plan import Plan
+from ...config.variables import in_a_rank, parsed
+from ...errors import LaunchError
+from ...links.rendezvous import JOIN_TIMEOUT
+from ...node.system import network
+from ...text.words import plural, show_duration
+from .. import ancestry
+from ..base import Copies, Scheduler, SurplusCopy
+
+
+class Variables(NamedTuple):
+    """The names under which one kind of mpirun describes a task."""
+
+    local_rank: str  # which only that kind sets
+    local_size: str
+    rank: str
+    size: str
+
+
+KINDS = (
+    # Open MPI: https://docs.open-mpi.org/en/v5.0.x/tuning-apps/environment-var.html
+    Variables(*(f"OMPI_COMM_WORLD_{name}" for name in ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE"))),
+    Variables("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"),  # Hydra
+    Variables(*(f"MV2_COMM_WORLD_{name}" for name in ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE"))),  # mpirun_rsh
+    Variables("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE"),  # on HPE Cray systems
+)
+# accelerate, Lightning and DeepSpeed prefer these to RANK and WORLD_SIZE, and they describe the tasks, not the ranks.
+_OF_A_TASK = r"(OMPI|PMIX?|MV2_COMM_WORLD|PALS)_.*|MPI_LOCAL\w+"
+_ALONE = (
+    "Start launch once, without it, and name the hosts with --hosts. For a job in each task, add --hosts 'localhost,'."
+)
+
+
+class _Task(NamedTuple):
+    """What a task tells the others."""
+
+    host: str
+    local_rank: int
+    local_size: int
+    pid: int
+    port: int  # that is free on its host
+    secret: str
+
+    @classmethod
+    def read(cls, word: str) -> _Task:
+        host, local_rank, local_size, pid, port, secret = word.split(",")
+        return cls(host, int(local_rank), int(local_size), int(pid), int(port), secret)
+
+
+_gathered: list[_Task] = []  # the store can be used only once, and a program may run several jobs
+
+
+class Mpi(Scheduler):
+    name = "mpirun"
+
+    @property
+    def _variables(self) -> Variables | None:
+        return next((kind for kind in KINDS if {kind.local_rank, kind.local_size} <= self.environ.keys()), None)
+
+    def _numbers(self) -> list[int | None]:
+        """Return this task's local rank, local size, rank and size."""
+        return [parsed(self.environ, parsers.integer(0), name) for name in self._variables or ()]
+
+    def is_around(self) -> bool:
+        return bool(self._variables) and not in_a_rank(self.environ)
+
+    def count_copies(self) -> int:
+        return self._numbers()[3] or 1
+
+    def own_numbers(self) -> list[int]:
+        return [self._numbers()[2] or 0]
+
+    def copies(self, job: Job) -> Copies:
+        from .all_gather import NoStore  # here, since no other job needs ctypes
+
+        local_rank, local_size, rank, size = self._numbers()
+        if size == 1:
+            return Copies((1, 1), 0, None)
+        if rank is None or not size:
+            raise LaunchError(f"this mpiexec does not say how many tasks it has started. {_ALONE}")
+        try:
+            _gathered[:] = _gathered or self._gather(job, rank, size, local_rank or 0, local_size or 1)
+        except NoStore as why:
+            if local_size == 1 and (address := job.master_addr or parsed(self.environ, parsers.address, "MASTER_ADDR")):
+                return Copies((size, size), rank, address)
+            fix = "Start one task a node, and give --master-addr. Or start launch once, with --hosts."
+            raise LaunchError(f"mpirun's {size} tasks cannot find each other: {why}. {fix}") from None
+        return _as_nodes(job, _gathered, _gathered[rank])
+
+    def _gather(self, job: Job, rank: int, size: int, local_rank: int, local_size: int) -> list[_Task]:
+        """It runs on a thread, so that Ctrl-C and the time-out work while a C library waits."""
+        from .all_gather import all_gather
+
+        with network.bind(0) as server:
+            port = server.getsockname()[1]
+        own = _Task(socket.gethostname(), local_rank, local_size, os.getpid(), port, os.urandom(16).hex())
+        words: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
+
+        def gather() -> None:
+            try:
+                words.set_result(all_gather(self.environ, rank, size, ",".join(map(str, own))))
+            except Exception as error:
+                words.set_exception(error)
+
+        threading.Thread(target=gather, daemon=True).start()
+        timeout = job.connect_timeout or JOIN_TIMEOUT
+        if not concurrent.futures.wait([words], timeout).done:
+            raise LaunchError(f"not all of mpirun's {size} tasks ran launch within {show_duration(timeout)}. {_ALONE}")
+        return [_Task.read(word) for word in words.result()]
+
+    def complete_plan(self, job: Job, plan: Plan) -> Plan:
+        withheld = tuple(name for name in self.environ if re.fullmatch(_OF_A_TASK, name))
+        return plan._replace(withheld=withheld, cpus=self._cpus_of_mpirun())
+
+    def _cpus_of_mpirun(self) -> tuple[int, ...]:
+        """Return the CPUs of mpirun's daemon here. It may bind a task to one core, which all ranks would share."""
+        name = self._variables.local_rank if self._variables else ""
+        for pid in ancestry.lineage():
+            if name not in ancestry.environment_at_start(pid):
+                with contextlib.suppress(OSError):
+                    return tuple(os.sched_getaffinity(pid))
+        return ()
+
+
+def _as_nodes(job: Job, tasks: list[_Task], own: _Task) -> Copies:
+    launchers = [task for task in tasks if not task.local_rank]
+    has_a_task_for_each_rank = len(tasks) > len(launchers)
+    for task in launchers:
+        if has_a_task_for_each_rank and job.nproc_per_node not in (None, task.local_size):
+            raise LaunchError(
+                f"mpirun started {plural(task.local_size, 'task')} on {task.host}, and --nproc-per-node is"
+                f" {job.nproc_per_node}. Drop that option, or start one task on each node."
+            )
+    if own.local_rank:
+        raise SurplusCopy(next((task.pid for task in launchers if task.host == own.host), 0))
+    hosts = [
+        Host(task.host, task.host, slots=task.local_size if has_a_task_for_each_rank else None) for task in launchers
+    ]
+    first = launchers[0]
+    return Copies(
+        (len(hosts),) * 2, launchers.index(own), first.host, first.port, hosts, first.secret, share_output=True
+    )
