@@ -52,7 +52,7 @@ def _caused(inner: Raised, outer: Raised) -> bool:
     outer_match, inner_match = rules.match(outer), rules.match(inner)
     if outer_match and outer_match.rule.blame != rules.OWN:
         return True
-    if inner_match and inner_match.rule.kind in rules.RETRIED:
+    if inner_match and inner_match.rule.kind.often_retried:
         return "memory" in outer.message
     if outer.clause == "named":
         return in_the_handler and outer.by_statement and not outer_match

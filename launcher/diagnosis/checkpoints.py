@@ -22,7 +22,7 @@ def explain(cause: Cause, run: Run) -> Cause:
         return cause.explained(
             _ONLY_ON_SOME, cause.grade, f"{cause.paths[0]} is on {fold(have)}, but not on {fold(lack)}"
         )
-    if cause.kind not in (kinds.MISSING_FILE, kinds.PYTHON_EXCEPTION):
+    if not cause.kind.may_be_a_torn_checkpoint:
         return cause
     for writer in reversed(run.earlier):
         for path in writer.writing:

@@ -125,7 +125,7 @@ def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] =
     seen = {problem.kind for _, problem in found}
     if away := next((problem for _, problem in found if problem.kind == kinds.LAUNCHER_AWAY), None):
         return away.kind.verdict(away.cause, stage)  # no host is to blame
-    kind = next((each for each in (kinds.HOST_UNREACHABLE, kinds.HOST_LOST) if each in seen), found[0][1].kind)
+    kind = next((each for each in kinds.ALL.values() if each.host_is_absent and each in seen), found[0][1].kind)
     hosts = list(dict.fromkeys(host for host, _ in found))
     groups, ranks = folded(found), sorted(ranks)
     what = kind.wording if kind.is_about_hosts else kinds.CHECK_FAILED.wording

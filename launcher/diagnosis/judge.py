@@ -15,8 +15,6 @@ from .kinds import Kind
 from .outcome import Ending, Outcome, Run
 
 Failed = list[tuple[Outcome, Cause]]
-# The OOM killer or a lost node makes ranks fail in any way at all, but not in these.
-_THEIR_OWN = (kinds.CUDA_OOM, kinds.DEVICE_SIDE_ASSERT, kinds.GPU_HARDWARE, kinds.SHM_FULL, kinds.MISSING_MODULE)
 _NO_ODD_RANK = "Look at what the ranks wait for there. If that is only slow, raise --hang-timeout."
 
 
@@ -56,8 +54,8 @@ def _mismatch(run: Run, own: Failed) -> Verdict | None:
 
 
 def _explains(ending: Ending, own: Failed) -> bool:
-    """A scheduler reports these two only after the errors that they caused."""
-    return ending.kind in (kinds.HOST_OOM, kinds.HOST_LOST) and not (own and own[0][1].kind in _THEIR_OWN)
+    """Tell whether the scheduler's notice is the cause of the ranks' errors, although it came after them."""
+    return ending.kind.reported_late and not (own and own[0][1].kind.never_caused_by_a_dying_host)
 
 
 def _ended(run: Run, ending: Ending, own: Failed) -> Verdict:
@@ -101,7 +99,7 @@ def _pattern(culprits: Sequence[Outcome], run: Run, cause: Cause) -> list[str]:
         return []
     if len(hit) == len(hosts):
         return ["every host failed alike, so look at the code or the data, not at one machine"]
-    if hit == set(hosts[1:]) and cause.kind in (kinds.MISSING_FILE, kinds.SIGBUS, kinds.SIGBUS_MAPPED_FILE):
+    if hit == set(hosts[1:]) and cause.kind.may_be_unprepared_data:
         return [f"only {hosts[0]} was spared, as when the first machine alone prepares or rewrites the data"]
     return [
         f"every rank on {fold(host for host in hosts if host in hit)} failed alike: compare hosts with launch check"

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..results import Verdict
 
 
 class Kind(NamedTuple):
+    """One row of the table: a class of failure, its words, and all that governs how launch treats it.
+
+    Two kinds are equal if their names are, so a `variant` in other words still counts as the same kind.
+    """
+
     name: str
     wording: str  # what the verdict's summary is built around
-    fix: str
-    exit_status: int | None  # the job's, unless a rank's own status or a signal to launch stands for it
-    blames_host: bool  # so that a spare takes the host's place at a restart
-    restart_helps: bool  # so that --max-restarts applies
+    fix: str = ""  # the advice, one line for each suggestion
     meaning: str = ""  # for the manual, where the wording does not stand on its own
+
+    # What the job does about it.
+    exit_status: int | None = None  # the job's, unless a rank's own status or a signal to launch stands for it
+    restart_helps: bool = True  # --max-restarts applies. That is the default, as any error of a rank may be chance
+    blames_host: bool = False  # a spare takes the host's place at a restart
+    host_is_absent: bool = False  # the host does not answer at all, as opposed to answering and being unfit
+    may_be_hardware: bool = False  # --deep-check runs again before the restart
+
+    # What it means while a scheduler or a user is ending the job.
+    may_be_the_schedulers_doing: bool = False  # a scheduler's stop can look like this, so the scheduler is asked
+    may_follow_a_signal_to_all: bool = False  # a signal sent to all of the job's processes can end it like this
+    expected_after_a_warning: bool = False  # ranks end like this when they save and leave before a time limit
+
+    # How it is weighed against other errors, and what evidence goes with it.
+    often_retried: bool = False  # code catches it to try again with less, so it seldom causes the next exception
+    never_caused_by_a_dying_host: bool = False  # the OOM killer or a lost node causes nearly any error, but not this
+    never_caused_by_a_timeout: bool = False  # the garbage that NCCL hands out after a time-out cannot cause it
+    may_be_a_torn_checkpoint: bool = False  # loading a file that a stopped rank left unfinished can fail like this
+    may_be_unprepared_data: bool = False  # other hosts fail like this when the first alone writes the data
+    shows_shm_figures: bool = False  # the evidence says how full /dev/shm was
+
+    # What a notice of this kind, in a saved log, says about the run.
+    reported_late: bool = False  # a scheduler prints it after the errors that it caused, and it stops nothing itself
+    harmless_once_done: bool = False  # after the job has said that it is done, it is only the batch script tidying up
+    vagueness: int = 0  # of several notices in one run, that with the lowest number gives the verdict
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kind) and other.name == self.name
@@ -47,21 +74,13 @@ ALL: dict[str, Kind] = {}
 
 
 def named(name: str) -> Kind:
-    """A log or a report may come from a later release, with kinds of its own."""
-    return ALL.get(name) or EXIT_CODE._replace(name=name)
+    """Look up a kind. An unknown name gets a plain row, since a log or a report may come from a later release."""
+    return ALL.get(name) or Kind(name, EXIT_CODE.wording)
 
 
-def _kind(
-    name: str,
-    wording: str,
-    fix: str = "",
-    *,
-    exit_status: int | None = None,
-    blames_host: bool = False,
-    restart_helps: bool = True,  # any error of a rank's may be a matter of chance
-    meaning: str = "",
-) -> Kind:
-    ALL[name] = Kind(name, wording, fix, exit_status, blames_host, restart_helps, meaning)
+def _kind(name: str, wording: str, fix: str = "", **columns: Any) -> Kind:
+    """Add a row to the table."""
+    ALL[name] = Kind(name, wording, fix, **columns)
     return ALL[name]
 
 
@@ -71,25 +90,30 @@ SHM_FULL = _kind(
     "shm-full", "/dev/shm is full",
     "docker: --shm-size=8g. Kubernetes: a memory emptyDir at /dev/shm. Or use fewer DataLoader workers.\n"
     "--min-shm 8G catches this before the job starts.",
+    never_caused_by_a_dying_host=True, never_caused_by_a_timeout=True, shows_shm_figures=True,
     meaning="/dev/shm is full. The verdict has its figures from the moment of the crash")
 SIGBUS_MAPPED_FILE = _kind(
     "sigbus-mapped-file", "a file changed while it was mapped",
     "Write the file once, before any rank maps it: move that step into --prepare, with --prepare-dir.",
+    may_be_unprepared_data=True,
     meaning="a mapped file shrank, or was rewritten or replaced. The verdict names it")
 SIGBUS = _kind(
     "sigbus", "a bus error, whose cause is not established",
     "One of three: /dev/shm is full (df -h /dev/shm); a mapped file was rewritten, as when several machines\n"
-    "build one cache (use --prepare with --prepare-dir); or the disk under a mapped file is full.")
+    "build one cache (use --prepare with --prepare-dir); or the disk under a mapped file is full.",
+    may_be_unprepared_data=True, shows_shm_figures=True)
 HOST_OOM = _kind(
     "host-oom", "the machine is out of memory",
     "Use fewer DataLoader workers, offload or cache less, or give the job more memory.",
     exit_status=137,
+    reported_late=True,
     meaning="the OOM killer acted, an allocation failed, or Slurm's memory limit was reached")
 OVER_ITS_LIMIT = HOST_OOM.variant(
     fix="Raise the memory limit (a pod's resources.limits, docker's --memory), or use fewer DataLoader workers.")
 DISK_FULL = _kind(
     "disk-full", "a disk or quota is full",
-    "Free space or quota where the job writes its checkpoints and caches (df -h, quota).")
+    "Free space or quota where the job writes its checkpoints and caches (df -h, quota).",
+    never_caused_by_a_timeout=True)
 OPEN_FILES_LIMIT = _kind(
     "open-files-limit", "the limit on open files was reached",
     "Raise `ulimit -n`, or call torch.multiprocessing.set_sharing_strategy('file_system').")
@@ -101,24 +125,29 @@ SHARED_CACHE_RACE = _kind(
 # GPUs
 CUDA_OOM = _kind(
     "cuda-oom", "the GPU is out of memory",
-    "Lower the batch size or sequence length, or use activation checkpointing or sharding (FSDP, ZeRO).")
+    "Lower the batch size or sequence length, or use activation checkpointing or sharding (FSDP, ZeRO).",
+    often_retried=True, never_caused_by_a_dying_host=True, never_caused_by_a_timeout=True)
 DEVICE_SIDE_ASSERT = _kind(
     "device-side-assert", "a check failed inside a GPU kernel, usually an index out of range",
     "Check token ids and labels against the embedding's and the classifier's size.\n"
-    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line.")
+    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line.",
+    never_caused_by_a_dying_host=True)
 GPU_ILLEGAL_ACCESS = _kind(
     "gpu-illegal-access", "a GPU kernel used memory that is not its own",
-    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line. If it follows one host, suspect that GPU.")
+    "--env CUDA_LAUNCH_BLOCKING=1 shows the right line. If it follows one host, suspect that GPU.",
+    may_be_hardware=True)
 GPU_HARDWARE = _kind(
     "gpu-hardware", "a GPU has a hardware fault",
     "Leave the host out with --exclude, and have it checked (dmesg | grep Xid).\n"
     "With spare hosts and --max-restarts, launch replaces it.",
     blames_host=True,
+    may_be_hardware=True, never_caused_by_a_dying_host=True,
     meaning="a GPU has an ECC, NVLink or Xid fault")
 GPU_DRIVER = _kind(
     "gpu-driver", "the GPU driver is missing, not ready or too old",
     "Run nvidia-smi on the host. Match the driver to torch's CUDA, and on NVSwitch start nvidia-fabricmanager.",
-    blames_host=True)
+    blames_host=True,
+    may_be_hardware=True)
 TOO_MANY_RANKS = _kind(
     "too-many-ranks", "there are more ranks on the host than GPUs",
     "Lower --nproc-per-node or the host's slots, check CUDA_VISIBLE_DEVICES, and pick the GPU by LOCAL_RANK.")
@@ -130,35 +159,44 @@ DUPLICATE_GPU = _kind(
 COLLECTIVE_TIMEOUT = _kind(
     "collective-timeout", "a collective timed out",
     "Move long work that only some ranks do into --prepare, or raise init_process_group's timeout.",
+    may_be_hardware=True, expected_after_a_warning=True,
     meaning="a rank never arrived at a collective, or its NCCL watchdog got stuck")
 COLLECTIVE_MISMATCH = _kind(
     "collective-mismatch", "the ranks disagree on a collective",
-    "Every rank must make the same calls with the same shapes. Look for a branch that only some ranks take.")
+    "Every rank must make the same calls with the same shapes. Look for a branch that only some ranks take.",
+    never_caused_by_a_timeout=True)
 RANK_EXITED_EARLY = _kind(
     "rank-exited-early", "it finished while the others still needed it",
     "Give every rank the same number of batches (drop_last=True, or DDP's join), and let none return early.",
+    may_follow_a_signal_to_all=True,
     meaning="a rank exited with 0 while the others needed it")
 PEER_LOST = _kind(
     "peer-lost", "it lost its connection to another rank",
     "Look at the last lines of the ranks that did not complain; --log-dir keeps each rank's apart.",
+    may_be_hardware=True, may_be_the_schedulers_doing=True, may_follow_a_signal_to_all=True,
+    expected_after_a_warning=True,
     meaning="ranks lost a peer, and no cause showed")
 HANG = _kind(
     "hang", "the job stopped making progress",
     "Look at what the odd rank out is doing. If that is only slow, raise --hang-timeout.",
     exit_status=124,
+    may_be_hardware=True,
     meaning="--hang-timeout or --stall-timeout ran out")
 NETWORK_INTERFACE = _kind(
     "network-interface", "the ranks cannot reach each other on the network that they picked",
-    "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all hosts share, and check firewalls.")
+    "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all hosts share, and check firewalls.",
+    may_be_hardware=True)
 INFINIBAND = _kind(
     "infiniband", "the InfiniBand or RoCE network failed",
-    "Check ibstat, NCCL_IB_HCA and NCCL_IB_GID_INDEX. NCCL_IB_DISABLE=1 shows whether the fabric is at fault.")
+    "Check ibstat, NCCL_IB_HCA and NCCL_IB_GID_INDEX. NCCL_IB_DISABLE=1 shows whether the fabric is at fault.",
+    may_be_hardware=True)
 MEMLOCK_LIMIT = _kind(
     "memlock-limit", "the limit on locked memory is too low for InfiniBand",
     "Make `ulimit -l` unlimited: in limits.conf, in slurmd's unit, or with docker --ulimit memlock=-1.")
 NCCL_ERROR = _kind(
     "nccl-error", "NCCL failed",
     "Run again with --env NCCL_DEBUG=WARN.",
+    may_be_hardware=True,
     meaning="NCCL failed without saying why")
 PORT_IN_USE = _kind(
     "port-in-use", "the port is taken",
@@ -181,10 +219,12 @@ VERSION_MISMATCH = _kind(
     "Reinstall or rebuild it for this torch, CUDA and GPU, the same on every host (launch check).")
 MISSING_MODULE = _kind(
     "missing-module", "a module is not installed for this interpreter",
-    "Install it on every host, or name the right interpreter with --python.")
+    "Install it on every host, or name the right interpreter with --python.",
+    never_caused_by_a_dying_host=True)
 MISSING_FILE = _kind(
     "missing-file", "a file is missing",
-    "Check the path on that host. If only rank 0 creates it, create it with --prepare instead.")
+    "Check the path on that host. If only rank 0 creates it, create it with --prepare instead.",
+    never_caused_by_a_timeout=True, may_be_a_torn_checkpoint=True, may_be_unprepared_data=True)
 LOCAL_RANK_ARGUMENT = _kind(
     "local-rank-argument", "the script and the launcher disagree on the --local_rank argument",
     "Read the LOCAL_RANK variable instead. launch passes --local_rank=N only with --local-rank-arg,\n"
@@ -203,6 +243,7 @@ ILLEGAL_INSTRUCTION = _kind(
 KILLED = _kind(
     "killed", "something outside the job killed it",
     "Look for a scheduler, a watchdog or a person on that host.",
+    may_be_the_schedulers_doing=True, expected_after_a_warning=True,
     meaning="a rank got a signal from outside the job")
 FAIL_ON = _kind(
     "fail-on", "printed a line that --fail-on matches",
@@ -210,15 +251,18 @@ FAIL_ON = _kind(
     meaning="a rank printed a line that --fail-on matches")
 PYTHON_EXCEPTION = _kind(
     "python-exception", "raised an exception",
+    may_be_a_torn_checkpoint=True,
     meaning="any other exception")
 EXIT_CODE = _kind(
     "exit-code", "exited with status",
+    may_be_the_schedulers_doing=True, may_follow_a_signal_to_all=True, expected_after_a_warning=True,
     meaning="any other exit status")
 
 # Whole hosts
 TO_OUTLIVE_A_HOST = "To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
 HOST_UNREACHABLE = _kind(
     "host-unreachable", "could not be reached", exit_status=125, blames_host=True,
+    host_is_absent=True,
     meaning="a host could not be reached")
 CHECK_FAILED = _kind(
     "check-failed", "cannot run the job", exit_status=125, blames_host=True,
@@ -227,6 +271,8 @@ HOST_LOST = _kind(
     "host-lost", "was lost",
     f"Check that host and its network. {TO_OUTLIVE_A_HOST}",
     exit_status=125, blames_host=True,
+    host_is_absent=True, may_be_hardware=True, may_be_the_schedulers_doing=True, may_follow_a_signal_to_all=True,
+    reported_late=True,
     meaning="a host fell silent, or its link closed")
 
 # launch itself
@@ -243,6 +289,7 @@ PREPARE_TIMEOUT = _kind(
     meaning="--prepare-timeout ran out")
 INTERRUPTED = _kind(
     "interrupted", "the job was stopped", restart_helps=False,
+    may_be_the_schedulers_doing=True, harmless_once_done=True, vagueness=2,
     meaning="launch was told to stop")
 LAUNCHER_AWAY = _kind(
     "launcher-away", "launch itself was suspended, as when a laptop sleeps",
@@ -266,14 +313,14 @@ PREEMPTED = _kind(
     "preempted", "Slurm pre-empted the job",
     "Checkpoint on SIGTERM and use --requeue.",
     exit_status=143, restart_helps=False)
-REQUEUED = _kind("requeued", "Slurm requeued the job", exit_status=143, restart_helps=False)
+REQUEUED = _kind(
+    "requeued", "Slurm requeued the job",
+    exit_status=143, restart_helps=False,
+    vagueness=3)
 CANCELLED = _kind(
     "cancelled", "the job was cancelled, by scancel or by its batch script ending",
-    exit_status=143, restart_helps=False)
+    exit_status=143, restart_helps=False,
+    harmless_once_done=True, vagueness=1)
 # fmt: on
 
-# After these, --deep-check runs again.
-MAY_BE_HARDWARE = (
-    GPU_HARDWARE, GPU_DRIVER, GPU_ILLEGAL_ACCESS, COLLECTIVE_TIMEOUT, PEER_LOST, HANG, NETWORK_INTERFACE, INFINIBAND,
-    NCCL_ERROR, HOST_LOST,
-)  # fmt: skip
+MAY_BE_HARDWARE = tuple(kind for kind in ALL.values() if kind.may_be_hardware)

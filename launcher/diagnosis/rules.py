@@ -18,7 +18,6 @@ from .kinds import Kind
 # Whose fault an error is, from the most telling. With ALERTED, a rank only heard that another had timed out.
 BLAMES = OWN, DOUBTFUL, TIMED_OUT, PEER_GONE, ALERTED = "own", "doubtful", "timed-out", "peer-gone", "alerted"
 VICTIMS = (TIMED_OUT, PEER_GONE, ALERTED)
-RETRIED = (kinds.CUDA_OOM,)  # code catches this to try again with less
 
 DAMAGED_FILE = kinds.PYTHON_EXCEPTION.variant(
     "a checkpoint, or another file that it loads, is damaged",

@@ -84,7 +84,7 @@ def _explain_sigkill(cause: Cause, evidence: Evidence, host: str) -> Cause:
 
 def with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
     shm = evidence.shm
-    if not shm or cause.kind not in (kinds.SHM_FULL, kinds.SIGBUS):
+    if not shm or not cause.kind.shows_shm_figures:
         return cause
     when = {"exit": "just afterwards", "before": "shortly before"}.get(shm.when, "at the moment of the crash")
     figures = f"/dev/shm on {host} had {show_size(shm.free)} of {show_size(shm.size)} free {when}"

@@ -25,6 +25,23 @@ def test_a_name_is_spelled_out_only_in_its_row():
     assert files == {"kinds.py"}
 
 
+def test_the_diagnosis_lists_no_kinds_outside_their_table():
+    def is_a_kind(node):
+        return isinstance(node, ast.Attribute) and isinstance(getattr(kinds, node.attr, None), kinds.Kind)
+
+    lists = [
+        f"{path.name}:{found.lineno}"
+        for path in [*(ROOT / "launcher/diagnosis").rglob("*.py"), ROOT / "launcher/control/stages/attempt.py"]
+        for found in ast.walk(ast.parse(path.read_text()))
+        if isinstance(found, ast.Tuple | ast.List | ast.Set) and sum(map(is_a_kind, found.elts)) > 1
+    ]
+    assert lists == []
+
+
+def test_an_unknown_kind_is_not_taken_for_a_schedulers_doing():
+    assert not kinds.named("full-moon").may_be_the_schedulers_doing
+
+
 def test_a_kind_of_a_later_release_is_kept():
     assert verdict_of("launch: the moon is full\n  kind      full-moon\n").kind == "full-moon"
 

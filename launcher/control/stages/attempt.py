@@ -25,8 +25,6 @@ SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to 
 GATHER = 1.0  # after a real failure, for the ranks that are about to fail in the same way
 _MOST_WRITERS = 20000
 _STILL_MOVING = "collectives went on meanwhile. --stall-timeout counts those as progress, and --hang-timeout does not"
-_BENIGN_AFTER_WARNING = (kinds.EXIT_CODE, kinds.KILLED, kinds.PEER_LOST, kinds.COLLECTIVE_TIMEOUT)
-_AFTER_A_SIGNAL_TO_ALL = (kinds.EXIT_CODE, kinds.PEER_LOST, kinds.RANK_EXITED_EARLY, kinds.HOST_LOST)
 
 
 class Attempt:
@@ -154,7 +152,7 @@ class Attempt:
         return has_failed or all(outcome.finished for outcome in self.outcomes.each)
 
     def failed_despite_warning(self) -> bool:
-        return any(outcome.cause and outcome.cause.kind not in _BENIGN_AFTER_WARNING for outcome in self.outcomes.each)
+        return any(outcome.cause and not outcome.cause.kind.expected_after_a_warning for outcome in self.outcomes.each)
 
     @property
     def failed(self) -> bool:
@@ -193,7 +191,9 @@ class Attempt:
         """Tell whether the ranks died of a signal that was meant for the whole job."""
         told = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -self._job.requeue_signal)
         is_a_guess_at_a_loss = verdict.kind == kinds.HOST_OOM.name and verdict.returncode is None
-        return verdict.returncode in told or is_a_guess_at_a_loss or kinds.named(verdict.kind) in _AFTER_A_SIGNAL_TO_ALL
+        return (
+            verdict.returncode in told or is_a_guess_at_a_loss or kinds.named(verdict.kind).may_follow_a_signal_to_all
+        )
 
     def results(self, verdict: Verdict | None) -> list[RankResult]:
         culprits = set(verdict.ranks if verdict else ())

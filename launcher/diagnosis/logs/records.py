@@ -22,7 +22,6 @@ from .selection import Printed, Selection
 
 _UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established")
 _NOTHING_MEASURED = Evidence()
-_NEVER_OF_GARBAGE = (kinds.CUDA_OOM, kinds.DISK_FULL, kinds.SHM_FULL, kinds.MISSING_FILE, kinds.COLLECTIVE_MISMATCH)
 
 
 def to_run(parts: Sequence[Part], selection: Selection) -> Run:
@@ -219,7 +218,7 @@ class _Matching:
 
 def _may_come_of_garbage(cause: Cause) -> bool:
     in_a_collective = any("distributed_c10d" in frame.file for frame in cause.frames[-4:])
-    return in_a_collective or cause.kind not in _NEVER_OF_GARBAGE
+    return in_a_collective or not cause.kind.never_caused_by_a_timeout
 
 
 def _unexplained(cause: Cause) -> Cause:

@@ -19,7 +19,6 @@ from .notices import Exit
 from .runs import Part
 
 _TOLD_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1, 143, 130, 129)
-_LATE = (kinds.HOST_OOM, kinds.HOST_LOST)  # errors after these notices are not their effect
 # How many other lines after an error show that the job went on: after a line, a traceback, and an uncaught one.
 _AFTER_A_LINE, _AFTER_A_TRACEBACK, _AFTER_A_FATAL_ONE = 10, 40, 400
 
@@ -82,14 +81,15 @@ def _until_the_stop(part: Part) -> tuple[list[Printed], list[Exit], list[Ending]
         if each.error.mark != Gravity.IGNORED and not notices.is_a_launchers(each.error)
     ]
     # A batch script that ends takes its helpers' steps with it.
-    tidying = (kinds.CANCELLED, kinds.INTERRUPTED)
-    stops = [(order, ending) for order, ending, when in part.endings if not (when.is_done and ending.kind in tidying)]
+    stops = [
+        (order, ending) for order, ending, when in part.endings if not (when.is_done and ending.kind.harmless_once_done)
+    ]
     requeued_at = max((order for order, ending in stops if ending.kind == kinds.REQUEUED), default=0)
     if requeued_at and any(each.order > requeued_at and _is_a_fresh_failure(each.error) for each in printed):
         stops = [(order, ending) for order, ending in stops if order > requeued_at]
     interrupted = [each for each in printed if each.error.chain[-1].is_a("KeyboardInterrupt")]
     stops += [(each.order, notices.stopped_by(signal.SIGINT, "KeyboardInterrupt")) for each in interrupted[:1]]
-    stop_at = min((order for order, ending in stops if ending.kind not in _LATE), default=0)
+    stop_at = min((order for order, ending in stops if not ending.kind.reported_late), default=0)
     exits = _without_the_killed(part)
     if stop_at and not any(each.returncode not in (0, *_TOLD_TO_STOP) and each.order < stop_at for each in exits):
         printed = [each for each in printed if each.order < stop_at]
@@ -127,9 +127,8 @@ def _rerun_at(printed: list[Printed], part: Part) -> int:
 
 def _ending(endings: list[Ending], exits: list[Exit]) -> Ending | None:
     """A scheduler says why, where a launcher only tells of its signal."""
-    vaguest_last = (kinds.CANCELLED, kinds.INTERRUPTED, kinds.REQUEUED)
     if endings:
-        best = min(endings, key=lambda each: vaguest_last.index(each.kind) + 1 if each.kind in vaguest_last else 0)
+        best = min(endings, key=lambda each: each.kind.vagueness)
         return next((each for each in endings if each.kind == best.kind and each.host), best)
     for record in exits:
         if record.returncode in _TOLD_TO_STOP:
