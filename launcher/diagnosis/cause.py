@@ -32,6 +32,8 @@ class Cause(NamedTuple):
     signal: int | None = None
     paths: tuple[str, ...] = ()  # what it was reading
     absent: tuple[int, ...] = ()  # the ranks that its message says never arrived
+    plural_what: str = ""  # `what` for several ranks, where that differs
+    exception: str = ""  # the name of the exception, if that is what ended it
 
     @property
     def at(self) -> str | None:

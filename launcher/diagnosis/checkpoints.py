@@ -16,7 +16,7 @@ _ONLY_ON_SOME = kinds.MISSING_FILE.variant(
 
 
 def explain(cause: Cause, run: Run) -> Cause:
-    damaged = cause.kind.wording == rules.DAMAGED_FILE.wording
+    damaged = cause.kind is rules.DAMAGED_FILE  # == would hold for every variant of its kind
     have, lack = ([host for host, has in run.has_the_file.items() if has == wanted] for wanted in (True, False))
     if cause.kind == kinds.MISSING_FILE and cause.paths and have and lack:
         return cause.explained(
@@ -31,7 +31,7 @@ def explain(cause: Cause, run: Run) -> Cause:
                 kind = cause.kind.variant(f"the checkpoint {name} is damaged", rules.DAMAGED_FILE.fix)
                 who = f"rank {writer.rank} on {writer.host}"
                 torn = f"in an earlier attempt, {who} was stopped while it had {path} open for writing"
-                said = [] if cause.why == cause.kind.wording else [f"{cause.what.removeprefix('raised ')}: {cause.why}"]
+                said = [] if cause.why == cause.kind.wording else [f"{cause.exception}: {cause.why}"]
                 return cause.explained(kind, cause.grade if damaged else Grade.GUESSED, *said, torn)
     return cause
 

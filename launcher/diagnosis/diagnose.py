@@ -73,7 +73,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
     root, grade = outward[0], Grade.OBSERVED if error.chain[-1].observed else Grade.READ
     frames = tuple(dict.fromkeys(frame for raised in reversed(outward) for frame in raised.frames))
     cause = Cause(kinds.PYTHON_EXCEPTION, f"raised {root.short_name}", shorten(root.message, 300), grade=grade)
-    cause = cause._replace(frames=frames, traceback=error.traceback())
+    cause = cause._replace(frames=frames, traceback=error.traceback(), exception=root.short_name)
     said, surfaced = shorten(str(root), 300), _surfaced_as(outward)
     if root.name == tracebacks.CUT_OFF:
         return cause._replace(why="its traceback is cut off, so which is not established", blame=rules.DOUBTFUL)
@@ -170,8 +170,8 @@ def _ruled(cause: Cause, match: Match, raised: Raised) -> Cause:
 def _from_signal(
     number: int, returncode: int | None, error: Error | None, hints: Sequence[str], evidence: Evidence, host: str
 ) -> Cause:
-    what = f"was killed by {signal_name(number)} (exit status {returncode or -number})"
-    cause = Cause(kinds.KILLED, what, grade=Grade.OBSERVED, signal=number)
+    killed = f"killed by {signal_name(number)} (exit status {returncode or -number})"
+    cause = Cause(kinds.KILLED, f"was {killed}", grade=Grade.OBSERVED, signal=number, plural_what=f"were {killed}")
     # With any other signal, a dump is that of a child that crashed earlier.
     if number in signals.CRASHES and number != signal.SIGKILL:
         stack = stacks.parse(evidence.crash or "\n".join(error.dump if error else ()), thread="Current thread")

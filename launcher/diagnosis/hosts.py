@@ -133,8 +133,8 @@ def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] =
         what = "cannot be used"
     elif kind == kinds.HOST_OOM:
         what = "likely ran out of memory"
-    elif len(hosts) > 1:
-        what = what.replace("was ", "were ")
+    elif len(hosts) > 1 and kind.plural_wording:
+        what = kind.plural_wording
     summary = f"{fold(hosts)} {what}"
     return Verdict(
         kind=kind.name,

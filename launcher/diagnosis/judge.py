@@ -15,7 +15,6 @@ from .kinds import Kind
 from .outcome import Ending, Outcome, Run
 
 Failed = list[tuple[Outcome, Cause]]
-_NO_ODD_RANK = "Look at what the ranks wait for there. If that is only slow, raise --hang-timeout."
 
 
 def judge(run: Run) -> Verdict | None:
@@ -129,7 +128,7 @@ def _only_victims(run: Run, failed: Failed) -> Verdict:
         cause = _located(_of_kind(kinds.COLLECTIVE_TIMEOUT, "never arrived", evidence), absent.outcomes[0])
         return wording.verdict(cause, absent.outcomes, run, sure=absent.sure and not early)
     if absent.outcomes and (absent.sure or len(places) == 1):
-        kind = kinds.PEER_LOST.variant("the others lost a peer, and the cause is not established")
+        kind = kinds.PEER_LOST.variant("the others lost a peer, and the cause is not established", admits_doubt=True)
         cause = _located(_of_kind(kind, "may have dropped out", evidence), absent.outcomes[0])
         return wording.verdict(cause, absent.outcomes, run, sure=False)
     return _no_culprit(run, [pair for pair in failed if pair[1].blame == complaint.blame], [*absent.evidence, *places])
@@ -169,8 +168,8 @@ def _with_an_error_in_hand(run: Run, dying: Sequence[Outcome], evidence: Sequenc
 
 
 def _errors_in_hand(outcomes: Sequence[Outcome]) -> list[str]:
-    lines = (f"rank {each.rank} had {each.in_hand.what}: {each.in_hand.why}" for each in outcomes if each.in_hand)
-    return [line.removesuffix(": ") for line in lines][:2]
+    errors = [(each.rank, each.in_hand) for each in outcomes if each.in_hand]
+    return [f"rank {rank} had {error.what}" + (f": {error.why}" if error.why else "") for rank, error in errors[:2]]
 
 
 def _hang(run: Run, silence: float) -> Verdict:
@@ -194,8 +193,8 @@ def _hang(run: Run, silence: float) -> Verdict:
         summary += f": {'; '.join(lines)}" + (f". So {held_up}" if held_up and not sure else "")
     else:
         summary, evidence = f"{summary}: {held_up}" if held_up else summary, [*lines, *evidence]
-    fix = kinds.HANG.fix if 0 < len(culprits) < len(run.outcomes) else _NO_ODD_RANK
-    kind = kinds.HANG.variant(fix=fix.replace("--hang-timeout", "--stall-timeout") if run.stalled else fix)
+    option = "--stall-timeout" if run.stalled else "--hang-timeout"
+    kind = kinds.HANG.variant(fix=kinds.fix_for_a_hang(option, has_an_odd_rank=0 < len(culprits) < len(run.outcomes)))
     cause = _of_kind(kind, "", evidence)
     cause = _located(cause, (culprits or alive)[0]) if culprits or alive else cause
     verdict = wording.verdict(cause, culprits, run, sure or not culprits, summary)

@@ -17,6 +17,8 @@ class Kind(NamedTuple):
     wording: str  # what the verdict's summary is built around
     fix: str = ""  # the advice, one line for each suggestion
     meaning: str = ""  # for the manual, where the wording does not stand on its own
+    plural_wording: str = ""  # for several hosts, where that differs
+    admits_doubt: bool = False  # the wording says that the cause is not established, so it needs no "likely"
 
     # What the job does about it.
     exit_status: int | None = None  # the job's, unless a rank's own status or a signal to launch stands for it
@@ -52,9 +54,10 @@ class Kind(NamedTuple):
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def variant(self, wording: str = "", fix: str = "") -> Kind:
-        """Return the same kind, in the words that suit one case of it."""
-        return self._replace(wording=wording or self.wording, fix=fix or self.fix)
+    def variant(self, wording: str = "", fix: str = "", *, admits_doubt: bool = False) -> Kind:
+        """Return the same kind, in the words that suit one case of it. `admits_doubt` describes the new wording."""
+        kind = self._replace(wording=wording, plural_wording="", admits_doubt=admits_doubt) if wording else self
+        return kind._replace(fix=fix or self.fix)
 
     @property
     def advice(self) -> list[str]:
@@ -84,6 +87,12 @@ def _kind(name: str, wording: str, fix: str = "", **columns: Any) -> Kind:
     return ALL[name]
 
 
+def fix_for_a_hang(option: str, has_an_odd_rank: bool) -> str:
+    """Word the advice for a hang. `option` is the time-out that ran out."""
+    what = "the odd rank out is doing" if has_an_odd_rank else "the ranks wait for there"
+    return f"Look at what {what}. If that is only slow, raise {option}."
+
+
 # fmt: off
 # Memory and disks
 SHM_FULL = _kind(
@@ -101,7 +110,7 @@ SIGBUS = _kind(
     "sigbus", "a bus error, whose cause is not established",
     "One of three: /dev/shm is full (df -h /dev/shm); a mapped file was rewritten, as when several machines\n"
     "build one cache (use --prepare with --prepare-dir); or the disk under a mapped file is full.",
-    may_be_unprepared_data=True, shows_shm_figures=True)
+    admits_doubt=True, may_be_unprepared_data=True, shows_shm_figures=True)
 HOST_OOM = _kind(
     "host-oom", "the machine is out of memory",
     "Use fewer DataLoader workers, offload or cache less, or give the job more memory.",
@@ -178,7 +187,7 @@ PEER_LOST = _kind(
     meaning="ranks lost a peer, and no cause showed")
 HANG = _kind(
     "hang", "the job stopped making progress",
-    "Look at what the odd rank out is doing. If that is only slow, raise --hang-timeout.",
+    fix_for_a_hang("--hang-timeout", has_an_odd_rank=True),
     exit_status=124,
     may_be_hardware=True,
     meaning="--hang-timeout or --stall-timeout ran out")
@@ -259,6 +268,7 @@ EXIT_CODE = _kind(
     meaning="any other exit status")
 
 # Whole hosts
+_CHECK_THE_HOST = "Check that host and its network."
 TO_OUTLIVE_A_HOST = "To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
 HOST_UNREACHABLE = _kind(
     "host-unreachable", "could not be reached", exit_status=125, blames_host=True,
@@ -269,11 +279,12 @@ CHECK_FAILED = _kind(
     meaning="a host or a link failed its checks")
 HOST_LOST = _kind(
     "host-lost", "was lost",
-    f"Check that host and its network. {TO_OUTLIVE_A_HOST}",
-    exit_status=125, blames_host=True,
+    f"{_CHECK_THE_HOST} {TO_OUTLIVE_A_HOST}",
+    plural_wording="were lost", exit_status=125, blames_host=True,
     host_is_absent=True, may_be_hardware=True, may_be_the_schedulers_doing=True, may_follow_a_signal_to_all=True,
     reported_late=True,
     meaning="a host fell silent, or its link closed")
+HOST_LOST_DESPITE_SPARES = HOST_LOST.variant(fix=_CHECK_THE_HOST)  # for a job that is set up to outlive a host
 
 # launch itself
 BAD_OPTION = _kind(

@@ -26,6 +26,7 @@ DAMAGED_FILE = kinds.PYTHON_EXCEPTION.variant(
 _WORKER_DIED = kinds.KILLED.variant(
     "a worker process died, and the cause is not established",
     "Look at that worker's own log, and for the OOM killer in its host's dmesg.",
+    admits_doubt=True,
 )
 _NOT_BUILT = kinds.MISSING_FILE.variant(
     "an extension that another rank was to build is missing",

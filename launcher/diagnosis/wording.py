@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from ..results import Verdict
@@ -14,8 +13,6 @@ from .collectives import Mismatch
 from .outcome import NO_RANK, Outcome, Run
 from .signals import signal_of
 from .stacks import name_ranks
-
-_HEDGED = re.compile(r"(, and the \w+| which|cause) is not established")
 
 
 def name(culprits: Sequence[Outcome], run: Run) -> str:
@@ -37,8 +34,8 @@ def name(culprits: Sequence[Outcome], run: Run) -> str:
 def sentence(culprits: Sequence[Outcome], cause: Cause, run: Run, sure: bool = True) -> str:
     """`sure` is about who failed first, and the cause's grade about why."""
     many = len(_ranks(culprits)) > 1
-    what = "were" + cause.what[3:] if many and cause.what.startswith("was ") else cause.what
-    hedged = cause.why == cause.kind.wording and _HEDGED.search(cause.why)
+    what = cause.plural_what if many and cause.plural_what else cause.what
+    hedged = cause.why == cause.kind.wording and cause.kind.admits_doubt
     guess = cause.grade == Grade.GUESSED and not hedged
     text = f"{name(culprits, run)} {what}" + (f": {'likely, ' if guess else ''}{cause.why}" if cause.why else "")
     return text if sure or guess or hedged else f"the likely cause is that {text}"
@@ -96,15 +93,17 @@ def _exit_code(culprits: Sequence[Outcome], run: Run) -> int:
 def _aftermath(run: Run, culprits: set[Outcome]) -> str | None:
     rest = [outcome for outcome in run.outcomes if outcome not in culprits and outcome.rank >= 0]
     blames = {each: each.cause.blame for each in rest if each.cause and culprits}
-    groups = {
-        "then failed as victims": [each for each, blame in blames.items() if blame == rules.PEER_GONE],
-        "timed out waiting": [each for each, blame in blames.items() if blame == rules.TIMED_OUT],
-        "were stopped": [each for each in rest if run.watched and not each.cause and not each.finished],
-    }
-    parts = []
-    for what, members in groups.items():
-        if ranks := _ranks(members):
-            what = what if len(ranks) > 1 else what.replace("as victims", "as a victim").replace("were", "was")
-            parts.append(f"{name_ranks(ranks)} {what}")
+    victims = [each for each, blame in blames.items() if blame == rules.PEER_GONE]
+    timed_out = [each for each, blame in blames.items() if blame == rules.TIMED_OUT]
+    stopped = [each for each in rest if run.watched and not each.cause and not each.finished]
+    parts = [
+        f"{name_ranks(ranks)} {of_several if len(ranks) > 1 else of_one}"
+        for members, of_one, of_several in (
+            (victims, "then failed as a victim", "then failed as victims"),
+            (timed_out, "timed out waiting", "timed out waiting"),
+            (stopped, "was stopped", "were stopped"),
+        )
+        if (ranks := _ranks(members))
+    ]
     text = "; ".join(parts)
     return text[0].upper() + text[1:] + "." if text else None

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 
 from ...config.job import Job
-from ...diagnosis import hosts, kinds
+from ...diagnosis import hosts, kinds, rules
 from ...diagnosis.outcome import Outcome, Run
 from ...events import RankExited
 from ...node.wire import from_agent, to_agent
@@ -168,7 +168,7 @@ class Attempt:
             outcome
             for outcome in everyone
             if outcome.cause
-            and outcome.cause.blame == "own"
+            and outcome.cause.blame == rules.OWN
             and not (outcome.rank in gone and outcome.cause.kind == kinds.KILLED)
         )
         if self.lost and not any(real) and not (self._hung and all(everyone[rank].stack for rank in gone)):
@@ -203,7 +203,7 @@ class Attempt:
                 return "culprit"
             if outcome.cause and (not verdict or verdict.kind != kinds.INTERRUPTED.name):
                 only_noticed = outcome.cause.kind == kinds.COLLECTIVE_MISMATCH
-                return "victim" if outcome.cause.blame != "own" or only_noticed or not culprits else "culprit"
+                return "victim" if outcome.cause.blame != rules.OWN or only_noticed or not culprits else "culprit"
             return "ok" if outcome.finished else "stopped"
 
         return [

@@ -20,7 +20,7 @@ from .notices import Exit
 from .runs import Part
 from .selection import Printed, Selection
 
-_UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established")
+_UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established", admits_doubt=True)
 _NOTHING_MEASURED = Evidence()
 
 
