@@ -329,7 +329,7 @@ REQUEUED = _kind(
     exit_status=143, restart_helps=False,
     vagueness=3)
 CANCELLED = _kind(
-    "cancelled", "the job was cancelled, by scancel or by its batch script ending",
+    "cancelled", "the job was cancelled, by a user or by its batch script ending",
     exit_status=143, restart_helps=False,
     harmless_once_done=True, vagueness=1)
 # fmt: on

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..text import ansi
 from ..text.words import signal_named
 from .errors import Error, Gravity, Raised
+from .logs.scheduler_prefixes import SCHEDULER_PREFIX
 from .tracebacks import HARMLESS, TracebackReader
 
 STEPS_TO_SURVIVE = 3  # fewer may have been printed by other ranks, before they noticed
@@ -45,7 +46,7 @@ _IN_A_DUMP = re.compile(r'\s*(File "|Binary file|<no Python|Garbage-c|\.\.\.|$)|
 # What launchers, loggers and NCCL print as a job goes down says nothing of work.
 _NO_WORK = re.compile(
     r"wandb:|NCCL INFO|^[\W_]*$|^\[?[WEF] ?\d{3,8} \d\d:|^\[[WEF] |^Exception raised from|frame #\d|^Extension modules"
-    r"|Killing subprocess|closing signal|^(srun|slurmstepd)\b|CUDA kernel errors|For debugging|Compile with|\*\*\*"
+    rf"|{SCHEDULER_PREFIX}|Killing subprocess|closing signal|CUDA kernel errors|For debugging|Compile with|\*\*\*"
     r"|^\s*(time|host|rank|exitcode|error_file|traceback) +:|FAILED$|Failures:|NO_OTHER_FAILURES|^\[\d+\]:$|Root Cause"
     r"|HYDRA_FULL_ERROR|warnings\.warn|Warning: "
 )
