@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
-import json
 import os
 import re
 import sys
@@ -15,6 +13,7 @@ from typing import IO
 
 from ..diagnosis.logs.lines import Source
 from ..errors import LaunchError
+from ..text.files import decode
 
 BLOCK = 1 << 20
 _NOT_LOGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".distcp", ".npy", ".pkl", ".png", ".py", ".sh", ".wandb")
@@ -71,7 +70,7 @@ def blocks_of(path: str, on_read: Callable[[int], object]) -> Iterator[str]:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             packed = file.peek(2)[:2] == b"\x1f\x8b"  # type: ignore[union-attr]
             position = 0
-            for block in _decoded(_unpacked(file, path) if packed else iter(lambda: file.read(BLOCK), b"")):
+            for block in _as_blocks(_unpacked(file, path) if packed else iter(lambda: file.read(BLOCK), b"")):
                 before, position = position, file.tell() if file.seekable() else position + len(block)
                 on_read(position - before)
                 yield block
@@ -87,18 +86,14 @@ def _unpacked(file: IO[bytes], path: str) -> Iterator[bytes]:
             print(f"launch: warning: {path} is cut off, and is judged as far as it goes", file=sys.stderr)
 
 
-def _decoded(pieces: Iterator[bytes]) -> Iterator[str]:
-    data = next(pieces, b"")
-    # UTF-8, 16 or 32, even where bytes are torn. A log that was truncated while it was open starts with a hole.
-    encoding = json.detect_encoding(data) if any(data[:4]) else "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+def _as_blocks(pieces: Iterator[bytes]) -> Iterator[str]:
+    """Decode a log, and cut it at the ends of lines, or between the words of a very long one."""
     text = ""
-    while data:
-        text += decoder.decode(data).replace("\0", "")
-        data = next(pieces, b"")
-        if len(text) >= BLOCK // 4 or not data:
-            cut = (
-                len(text) if not data else text.rfind("\n", -BLOCK // 8) + 1 or text.rfind(" ", -1000) + 1 or len(text)
-            )
+    for piece in decode(pieces, errors="replace"):  # ranks that write at once tear each other's characters
+        text += piece.replace("\0", "")  # a log that was truncated while it was open starts with a hole
+        if len(text) >= BLOCK // 4:
+            cut = text.rfind("\n", -BLOCK // 8) + 1 or text.rfind(" ", -1000) + 1 or len(text)
             yield text[:cut]
             text = text[cut:]
+    if text:
+        yield text

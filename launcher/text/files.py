@@ -1,30 +1,36 @@
-"""Text files as people save them: any line ending, a byte-order mark, UTF-16, Windows's code page."""
+"""Turning the bytes of a user's file into text: hostfiles, environment files, config files and saved logs.
+
+A file is UTF-8, unless a byte-order mark says that it is UTF-16, as PowerShell writes it. That is the rule of the
+webencodings library. Nothing is guessed from the content, because a wrong guess would change a value in silence.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 
 from ..errors import LaunchError
 
 SIZE_LIMIT = 16 << 20
-# The first that is plausible counts: left to choose, charset-normalizer takes some valid UTF-8 for cp1252.
-_PREFERRED = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
-_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]
-_IMPLAUSIBLE = 2.5  # UTF-16 that is read byte by byte scores about 4, and the oddest real text under 2
+# A byte that "surrogateescape" could not decode, or a NUL, of which UTF-16 without a mark and UTF-32 are full.
+_NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")
+_COMMENT_START = re.compile(r"(^|\s)(#|//|/\*)")
 
 
-def _encoding_of(data: bytes) -> str:
-    import charset_normalizer  # a job without a hostfile should not wait for it
+def decode(pieces: Iterable[bytes], errors: str) -> Iterator[str]:
+    """Decode a file that is read in pieces of any size. `errors` is an error handler, as for `bytes.decode`."""
+    # Imported here, since the controller of a detached job loads this module with the standard library alone.
+    import webencodings  # type: ignore[import-untyped]
 
-    sample = data.replace(b"\x1b", b" ")  # colours would give every encoding the same score
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=_PREFERRED + _WITHOUT_A_MARK, threshold=_IMPLAUSIBLE, preemptive_behaviour=False
-    )
-    plausible = [name for match in matches for name in match.could_be_from_charset]
-    return next((name for name in _PREFERRED + plausible if name in plausible), "utf_8")
+    text: Iterator[str] = webencodings.iter_decode(pieces, "utf-8", errors)[0]
+    return text
 
 
 def read_lines(path: str, what: str) -> list[str]:
+    """Read a file of settings as lines, whatever their endings. `what` names the file in errors, as "hostfile" does.
+
+    A comment may be in any code page. Anywhere else, bytes that are not text are refused.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(SIZE_LIMIT + 1)
@@ -32,6 +38,16 @@ def read_lines(path: str, what: str) -> list[str]:
         raise LaunchError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     if len(data) > SIZE_LIMIT:
         raise LaunchError(f"the {what} {path} is larger than {SIZE_LIMIT >> 20} MiB. Is it the right file?")
-    text = data.decode(_encoding_of(data), errors="replace")
-    # Joining files with cat leaves byte-order marks in the middle.
-    return re.split(r"\r*\n|\r", re.sub("\ufeff|^ï»¿", "", text).rstrip("\x1a"))
+    try:
+        text = "".join(decode([data], "surrogateescape"))
+    except UnicodeDecodeError:
+        raise LaunchError(f"the {what} {path} is damaged UTF-16. Save it as UTF-8.") from None
+    # Joining files with cat leaves byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+    lines = re.split(r"\r*\n|\r", text.replace("\ufeff", "").rstrip("\x1a"))
+    for index, line in enumerate(lines):
+        if stray := _NOT_TEXT.search(line):
+            if not _COMMENT_START.search(line, 0, stray.start()):
+                raise LaunchError(f"the {what} {path} is not UTF-8 text, in line {index + 1}. Save it as UTF-8.")
+            # YAML refuses such bytes even in a comment. If the # was in quotes, the parser misses the closing one.
+            lines[index] = re.sub(r"(^|\s)#.*", "", line)
+    return lines

@@ -1,10 +1,13 @@
-"""Every way of saving a file gives the same text."""
+"""A file gives the text that was saved, or is refused."""
 
 import codecs
 import json
 
 import pytest
+import yaml
 
+from launcher import LaunchError
+from launcher.config.hosts import hostfile
 from launcher.text.files import read_lines
 
 TEXTS = [
@@ -18,9 +21,16 @@ TEXTS = [
     "K=$%^&*()_+{}|:<>?~!@#\n" * 3,
     "\x1b[01;31m\x1b[Kno\x1b[m\x1b[Kde1:2",
     "node1 slots=8\n" * 3000 + "# é",
+    "A=" + "é" * 100_000,
+    "A=Ã©\ufffd",
     "",
 ]
-WAYS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+WAYS = [
+    (b"", "utf-8"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+]
 
 
 def read(tmp_path, data):
@@ -28,11 +38,31 @@ def read(tmp_path, data):
     return read_lines(str(tmp_path / "file"), "file")
 
 
-@pytest.mark.parametrize("encoding", WAYS)
+@pytest.mark.parametrize(("mark", "encoding"), WAYS)
 @pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
-def test_encodings(tmp_path, text, encoding):
-    data = text.encode(encoding, errors="ignore")
-    assert read(tmp_path, data) == data.decode(encoding).split("\n")
+def test_encodings(tmp_path, text, mark, encoding):
+    assert read(tmp_path, mark + text.replace("\n", "\r\n").encode(encoding)) == text.split("\n")
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1), ("utf-16-be", 1), ("utf-32", 1)])
+def test_a_value_in_another_encoding_is_refused(tmp_path, encoding, line):
+    with pytest.raises(LaunchError, match=f"not UTF-8 text, in line {line}"):
+        read(tmp_path, "A=1\nB=http://a#é # c".encode(encoding))
+
+
+def test_utf_16_that_is_cut_off_is_refused(tmp_path):
+    with pytest.raises(LaunchError, match="damaged UTF-16"):
+        read(tmp_path, "A=1".encode("utf-16")[:-1])
+
+
+@pytest.mark.parametrize("comment", ["# café", "// café", "/* café */"])
+def test_a_hostfiles_comments_may_be_in_windows_1252(tmp_path, comment):
+    (tmp_path / "hosts").write_text(f"{comment}\na slots=2 {comment}", encoding="cp1252")
+    assert [(host.name, host.slots) for host in hostfile.load(str(tmp_path / "hosts"))] == [("a", 2)]
+
+
+def test_so_may_those_of_yaml(tmp_path):
+    assert yaml.safe_load("\n".join(read(tmp_path, b"# caf\xe9\na: 1 # caf\xe9"))) == {"a": 1}
 
 
 @pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
@@ -49,7 +79,8 @@ LOG = '\x1b[32mstep 1\x1b[0m\nTraceback (most recent call last):\n  File "t.py",
 @pytest.mark.parametrize(
     "data",
     [
-        *(LOG.encode(encoding) for encoding in WAYS if encoding != "cp1252"),
+        *(mark + LOG.encode(encoding) for mark, encoding in WAYS),
+        ("é" * 700_000 + "\n" + LOG).encode(),
         b"\xe2\x96 torn\n" + LOG.encode(),
         bytes(9001) + b"\n" + LOG.encode(),
         b"job\n" + bytes(range(256)) * 9 + b"\n" + LOG.encode(),
