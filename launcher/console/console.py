@@ -9,25 +9,24 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from ..config.job import Job
-from ..events import AttemptFailed, Event, Finished, Notice, Output
-from ..node.wire.frames import PRELOAD, PREPARE, SETUP, STDERR, STDOUT
+from ..events import AttemptFailed, Event, Finished, Notice
+from ..node.wire.frames import STDERR, STDOUT
 from ..node.wire.loop import Loop
 from ..text.ansi import printable
+from .copies import OutputCopies, prefix_for
 from .dedup import Dedup
 from .folding import Folder
 from .layout import verdict_text
 from .lines import Lines
-from .logfiles import LogFiles
 from .screen import Screen
 from .sink import HIGH_WATER, Stream, Worker
 from .terminals import Keyboard, for_ranks
 
 BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
 _UNFINISHED = 128 << 20  # bytes in lines that have no end yet, over all ranks
-_HELPERS = {PREPARE: "prepare", PRELOAD: "preload", SETUP: "setup"}
 _PROMPT = rb"(\(+Pdb\+*\)+|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z"
 _OFF_THE_LINE = rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])"  # these would reach other ranks' lines
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
@@ -42,12 +41,11 @@ def _as_a_line(notice: Notice, coloured: bool) -> str:
 class _Source(Lines):
     """One stream of one process."""
 
-    __slots__ = ("bar_due", "heard", "host", "kind", "plain_prefix", "prefix", "rank", "shown")
+    __slots__ = ("bar_due", "heard", "host", "kind", "prefix", "rank", "shown")
 
     def __init__(self, host: str, rank: int, kind: int, prefix: bytes, shown: bool, is_a_terminal: bool) -> None:
         super().__init__(is_a_terminal)
         self.host, self.rank, self.kind, self.prefix, self.shown = host, rank, kind, prefix, shown
-        self.plain_prefix = os.fsencode(f"[{host}:{_HELPERS.get(rank, rank)}] ")
         self.bar_due = self.heard = -math.inf
 
 
@@ -55,7 +53,7 @@ class Console:
     def __init__(
         self, job: Job, run_id: str, loop: Loop, on_event: Callable[[Event], object] | None, logs: bool = True
     ) -> None:
-        self._job, self._run_id, self._loop, self._on_event = job, run_id, loop, on_event
+        self._job, self._loop = job, loop
         self.on_closed_output: Callable[[], object] = lambda: None
         self.to_the_record: Callable[[bytes, bytes], object] = lambda _prefix, _lines: None
         self._workers: list[Worker] = []
@@ -69,14 +67,20 @@ class Console:
         piped = out.fd >= 0 and stat.S_ISFIFO(os.fstat(out.fd).st_mode)
         self.live = err.coloured and not piped and job.debug_rank is None
         self._screen = Screen(err)
-        self._logs = LogFiles(job.log_dir, self._new_worker(), self._warn_from_thread) if job.log_dir and logs else None
-        self._listener = self._new_worker() if on_event else None
+        self._copies = OutputCopies(
+            run_id,
+            lambda prefix, lines: self.to_the_record(prefix, lines),
+            job.log_dir if logs else None,
+            on_event,
+            self._new_worker,
+            self._warn_from_thread,
+        )
         self._dedups = {kind: Dedup() for kind in self._streams} if job.dedup else {}
         self.folder = Folder(self._say_folded)
         self._sources: dict[tuple[str, int, int], _Source] = {}
         self._with_bars: dict[_Source, None] = {}
         self._progress: Callable[[], str] | None = None
-        self._attempt = self._unfinished = 0
+        self._unfinished = 0
         self._ticking = self._mid_line = False
         self.ranks_see, self.keyboard = for_ranks(job), Keyboard()
         self.has_prompted = False  # the rank that is debugged has
@@ -100,9 +104,9 @@ class Console:
 
     def begin_attempt(self, run_id: str, attempt: int, world: int) -> None:
         self.has_prompted = False
-        if attempt != self._attempt:
+        if attempt != self._copies.attempt:
             self.flush()
-        self._run_id, self._attempt = run_id, attempt
+        self._copies.run_id, self._copies.attempt = run_id, attempt
         for dedup in self._dedups.values():
             dedup.everyone = len(self._job.show_ranks or range(world))
 
@@ -130,25 +134,21 @@ class Console:
     def emit(self, event: Event) -> None:
         coloured = self._streams[STDERR].coloured
         if isinstance(event, Notice):
-            self._keep(_as_a_line(event, coloured=False))
+            self._copies.add_own_words(_as_a_line(event, coloured=False))
             if event.warning or not self._job.quiet:
                 self.say(_as_a_line(event, coloured))
         elif isinstance(event, AttemptFailed):
             self.flush()
-            self._keep(verdict_text(event.verdict) + "\n")
+            self._copies.add_own_words(verdict_text(event.verdict) + "\n")
             self.say(verdict_text(event.verdict, coloured=coloured) + "\n")
         elif isinstance(event, Finished) and event.result.verdict and event.result.verdict.signal != "SIGPIPE":
             self.say(verdict_text(event.result.verdict, event.result.report, coloured))
-        if self._listener:
-            self._listener.put(functools.partial(self._deliver, [event]))
+        self._copies.add_event(event)
 
     def trace(self, text: str) -> None:
         line = f"launch: trace: {printable(text)}\n"
-        self._keep(line)
+        self._copies.add_own_words(line)
         self.say(line)
-
-    def _keep(self, text: str) -> None:
-        self.to_the_record(b"", text.encode(errors="backslashreplace"))
 
     def _say_folded(self, text: str) -> None:
         self._release(math.inf)
@@ -187,7 +187,7 @@ class Console:
 
     @property
     def logs_behind(self) -> bool:
-        return bool(self._logs and self._logs.worker.backlog)
+        return self._copies.logs_behind
 
     def close(self) -> None:
         self.keyboard.give_back()
@@ -198,7 +198,7 @@ class Console:
 
     def _add_source(self, host: str, rank: int, local: int, kind: int) -> _Source:
         job, dialect = self._job, self._job.dialect
-        prefix = f"[{host}]" if job.each_host and rank >= 0 else f"[{host}:{_HELPERS.get(rank, rank)}]"
+        prefix = f"[{host}]" if job.each_host and rank >= 0 else prefix_for(host, rank)
         if self._streams[kind].coloured:
             prefix = f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{prefix}\x1b[0m"
         hidden = rank >= 0 and (
@@ -235,20 +235,7 @@ class Console:
         exact = block
         if not block.endswith(b"\n"):
             block += b"\n"
-        self.to_the_record(source.plain_prefix, block)
-        if self._logs:
-            name = (
-                f"attempt-{self._attempt}/rank-{source.rank}"
-                if source.rank >= 0
-                else f"{_HELPERS.get(source.rank)}-{source.host}"
-            )
-            self._logs.write(f"{self._run_id}/{name}.log", block)
-        if self._listener:
-            rank, stream = source.rank if source.rank >= 0 else None, "stdout" if source.kind == STDOUT else "stderr"
-            events = (
-                Output(source.host, rank, stream, line) for line in block[:-1].decode(errors="replace").split("\n")
-            )
-            self._listener.put(functools.partial(self._deliver, events), len(block))
+        self._copies.add_output(source.host, source.rank, source.kind, block)
         if not on_screen or not source.shown or source.rank == self._job.debug_rank:
             return
         if source.rank >= 0 and self._streams[source.kind].terminal:
@@ -338,12 +325,3 @@ class Console:
         if self._progress:
             rows.append(os.fsencode(f"\x1b[2m{'|/-+'[int(self._loop.now * 8) % 4]} {self._progress()}"))
         self._screen.show(rows)
-
-    def _deliver(self, events: Iterable[Event]) -> None:
-        for event in events:
-            try:
-                if self._on_event:
-                    self._on_event(event)
-            except BaseException as error:
-                self._warn_from_thread(f"on_event raised {type(error).__name__}: {error}. It gets no more events.")
-                self._on_event = None
