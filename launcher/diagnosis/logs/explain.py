@@ -10,8 +10,8 @@ from ...results import Verdict
 from ..judge import judge
 from .lines import Source
 from .records import to_run
-from .runs import MOST_RANKS
 from .scanner import Scanner
+from .sections import MOST_RANKS
 from .selection import select
 
 

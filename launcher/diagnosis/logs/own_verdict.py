@@ -10,7 +10,7 @@ from ...text.words import signal_name
 from .. import kinds
 from ..signals import signal_of
 from .lines import Source
-from .runs import Runs
+from .sections import Runs
 
 _ROW = re.compile(r"\s{0,2}(at|evidence|fix|traceback|facts|kind|report) +(.*)")
 _LONGEST = 60

@@ -17,7 +17,7 @@ from ..signals import signal_of
 from . import notices
 from .lines import Source
 from .notices import Exit
-from .runs import Part
+from .sections import Part
 from .selection import Printed, Selection
 
 _UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established", admits_doubt=True)

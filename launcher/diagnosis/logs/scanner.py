@@ -12,7 +12,7 @@ from ..output import STEPS_TO_SURVIVE, ErrorReader, Work
 from . import notices
 from .lines import Line, Source, Splitter
 from .own_verdict import OwnVerdictReader
-from .runs import MOST_RANKS, Found, Part, Runs
+from .sections import MOST_RANKS, Found, Part, Runs
 from .sieve import Sieve, without_chatter
 
 _NOTICE = re.compile("|".join(map(re.escape, notices.SIGNS)))

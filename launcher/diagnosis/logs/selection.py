@@ -16,7 +16,7 @@ from ..signals import signal_of
 from . import notices
 from .lines import Source
 from .notices import Exit
-from .runs import Part
+from .sections import Part
 
 _TOLD_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1, 143, 130, 129)
 # How many other lines after an error show that the job went on: after a line, a traceback, and an uncaught one.
