@@ -18,15 +18,15 @@ from ..node.wire.loop import Loop
 from ..text.ansi import printable
 from .copies import OutputCopies, prefix_for
 from .dedup import Dedup
-from .folding import Folder
+from .folding import ErrorCollapser
 from .layout import verdict_text
-from .lines import Lines
+from .lines import LineAssembler
 from .screen import Screen
 from .sink import HIGH_WATER, Stream, Worker
 from .terminals import Keyboard, for_ranks
 
 BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
-_UNFINISHED = 128 << 20  # bytes in lines that have no end yet, over all ranks
+_MOST_UNFINISHED_BYTES = 128 << 20  # bytes in lines that have no end yet, over all ranks
 _PROMPT = rb"(\(+Pdb\+*\)+|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z"
 _OFF_THE_LINE = rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])"  # these would reach other ranks' lines
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
@@ -38,7 +38,7 @@ def _as_a_line(notice: Notice, coloured: bool) -> str:
     return f"{lead} {printable(notice.text)}\n"
 
 
-class _Source(Lines):
+class _ProcessStream(LineAssembler):
     """One stream of one process."""
 
     __slots__ = ("bar_due", "heard", "host", "kind", "prefix", "rank", "shown")
@@ -76,15 +76,15 @@ class Console:
             self._warn_from_thread,
         )
         self._dedups = {kind: Dedup() for kind in self._streams} if job.dedup else {}
-        self.folder = Folder(self._say_folded)
-        self._sources: dict[tuple[str, int, int], _Source] = {}
-        self._with_bars: dict[_Source, None] = {}
+        self.folder = ErrorCollapser(self._say_collapsed)
+        self._sources: dict[tuple[str, int, int], _ProcessStream] = {}
+        self._with_bars: dict[_ProcessStream, None] = {}
         self._progress: Callable[[], str] | None = None
         self._unfinished = 0
         self._ticking = self._mid_line = False
         self.ranks_see, self.keyboard = for_ranks(job), Keyboard()
         self.has_prompted = False  # the rank that is debugged has
-        self._open_lines: dict[Worker, _Source] = {}  # whose line has no newline yet, by where it went
+        self._open_lines: dict[Worker, _ProcessStream] = {}  # whose line has no newline yet, by where it went
 
     def _new_worker(self) -> Worker:
         self._workers.append(Worker(lambda: self._loop.post(lambda: None), self._fail_from_thread))
@@ -123,7 +123,7 @@ class Console:
                 source.bar_due = self._loop.now + BAR_PERIOD  # its newline may be on the way
             self._with_bars[source] = None
             self._tick_soon()
-        if self._unfinished > _UNFINISHED:
+        if self._unfinished > _MOST_UNFINISHED_BYTES:
             self._end(max(self._sources.values(), key=lambda each: len(each.partial)))
 
     def end_of(self, host: str, rank: int) -> None:
@@ -150,13 +150,13 @@ class Console:
         self._copies.add_own_words(line)
         self.say(line)
 
-    def _say_folded(self, text: str) -> None:
-        self._release(math.inf)
+    def _say_collapsed(self, text: str) -> None:
+        self._release_deduplicated(math.inf)
         self._write(STDERR, _as_a_line(Notice(text), self._streams[STDERR].coloured).encode())
 
     def say(self, text: str) -> None:
         self.folder.release(math.inf)
-        self._release(math.inf)
+        self._release_deduplicated(math.inf)
         self._write(STDERR, text.encode(errors="backslashreplace"))
 
     def progress(self, line: Callable[[], str] | None) -> None:
@@ -171,7 +171,7 @@ class Console:
         self._progress = None
         self.folder.release(math.inf)
         self.folder.forget()
-        self._release(math.inf)
+        self._release_deduplicated(math.inf)
         self._screen.show([])
 
     def suspend(self) -> None:
@@ -196,7 +196,7 @@ class Console:
         for worker in self._workers:
             worker.join(0 if worker.backlog else 1)
 
-    def _add_source(self, host: str, rank: int, local: int, kind: int) -> _Source:
+    def _add_source(self, host: str, rank: int, local: int, kind: int) -> _ProcessStream:
         job, dialect = self._job, self._job.dialect
         prefix = f"[{host}]" if job.each_host and rank >= 0 else prefix_for(host, rank)
         if self._streams[kind].coloured:
@@ -207,23 +207,23 @@ class Console:
             or dialect.hidden.get(local, dialect.hidden.get(None, 0)) & (1 if kind == STDOUT else 2)
         )
         is_a_terminal = self.ranks_see.stdout if kind == STDOUT else self.ranks_see.stderr
-        source = _Source(
+        source = _ProcessStream(
             host, rank, kind, b"" if job.no_prefix else os.fsencode(prefix + " "), not hidden, is_a_terminal
         )
         self._sources[host, rank, kind] = source
         return source
 
-    def _end(self, source: _Source) -> None:
+    def _end(self, source: _ProcessStream) -> None:
         self._unfinished -= len(source.partial)
         self._put(source, source.flush())
 
-    def _prefix(self, source: _Source) -> bytes:
+    def _prefix(self, source: _ProcessStream) -> bytes:
         if not self._job.timestamps:
             return source.prefix
         now = time.time()
         return b"%s.%03d %s" % (time.strftime("%H:%M:%S", time.localtime(now)).encode(), now % 1 * 1000, source.prefix)
 
-    def _put(self, source: _Source, block: bytes, on_screen: bool = True) -> None:
+    def _put(self, source: _ProcessStream, block: bytes, on_screen: bool = True) -> None:
         if not block:
             return
         if source in self._with_bars and not (source.bars or source.overwrites):
@@ -245,11 +245,11 @@ class Console:
         else:
             self._show(source, block, exact)
 
-    def _show(self, source: _Source, block: bytes, exact: bytes = b"") -> None:
+    def _show(self, source: _ProcessStream, block: bytes, exact: bytes = b"") -> None:
         prefix = self._prefix(source)
         if self._dedups and source.rank >= 0:
             self._dedups[source.kind].add(source.rank, prefix, block, self._loop.now)
-            self._release(self._loop.now)
+            self._release_deduplicated(self._loop.now)
             self._tick_soon()
         elif prefix:
             if self._streams[source.kind].terminal:
@@ -260,7 +260,7 @@ class Console:
         else:
             self._write(source.kind, block if self._streams[source.kind].terminal else exact or block, source)
 
-    def _show_at_once(self, source: _Source, data: bytes) -> None:
+    def _show_at_once(self, source: _ProcessStream, data: bytes) -> None:
         """A debugger's prompt has no newline to wait for."""
         prefix = self._prefix(source)
         text = (b"" if self._mid_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
@@ -275,7 +275,7 @@ class Console:
         if not self.keyboard.is_taken:
             self._mid_line = self._mid_line and not (os.isatty(0) and self._streams[STDOUT].terminal)
 
-    def _write(self, kind: int, lines: bytes, source: _Source | None = None) -> None:
+    def _write(self, kind: int, lines: bytes, source: _ProcessStream | None = None) -> None:
         """A source's last line gets a newline only if another's would otherwise join it."""
         stream = self._streams[kind]
         if lines and self._open_lines.pop(stream.worker, source) is not source:
@@ -287,7 +287,7 @@ class Console:
             self._streams[STDOUT].write(b"\n")
         stream.write(self._screen.around(lines) if self.live and stream.terminal and lines else lines)
 
-    def _release(self, now: float) -> None:
+    def _release_deduplicated(self, now: float) -> None:
         for kind, dedup in self._dedups.items():
             self._write(kind, b"".join(dedup.release(now)))
 
@@ -300,7 +300,7 @@ class Console:
         self._ticking = False
         now = self._loop.now
         self.folder.release(now)
-        self._release(now)
+        self._release_deduplicated(now)
         for source in [each for each in self._with_bars if now > each.heard + 0.2]:
             before = len(source.partial)
             self._put(source, source.settle())

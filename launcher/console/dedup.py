@@ -6,9 +6,9 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-QUIET, LONGEST_WAIT, _MOST_BYTES = 2.0, 10.0, 8 << 20
+_QUIET_SECONDS, _LONGEST_WAIT_SECONDS, _MOST_BYTES = 2.0, 10.0, 8 << 20
 # What torch puts in front of the same message on each rank: its rank, the time and its pid.
-_OWN = rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]? )?"
+_PER_RANK_LEAD = rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]? )?"
 
 
 class _Held:
@@ -22,7 +22,7 @@ class _Held:
 class Dedup:
     def __init__(self) -> None:
         self.everyone = 1
-        self._own = re.compile(_OWN)
+        self._own = re.compile(_PER_RANK_LEAD)
         self._order: deque[_Held] = deque()
         # For each text: its held copies, how many have left, and how many each rank has printed.
         self._open: dict[bytes, tuple[deque[_Held], list[int], dict[int, int]]] = {}
@@ -49,7 +49,9 @@ class Dedup:
     def release(self, now: float) -> Iterator[bytes]:
         while self._order:
             held = self._order[0]
-            due = held.ranks >= self.everyone or now >= min(held.last + QUIET, held.first + LONGEST_WAIT)
+            due = held.ranks >= self.everyone or now >= min(
+                held.last + _QUIET_SECONDS, held.first + _LONGEST_WAIT_SECONDS
+            )
             if not due and self._size < _MOST_BYTES:
                 return
             self._order.popleft()

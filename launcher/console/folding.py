@@ -12,8 +12,8 @@ from ..text.ranges import fold_numbers
 if TYPE_CHECKING:
     from ..diagnosis.gist import Gist
 
-_QUIET, _LONGEST_WAIT = 0.15, 2.0  # a traceback comes in one burst
-_GATHER = 1.0  # for the other ranks that one note can stand for
+_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.15, 2.0  # a traceback comes in one burst
+_GATHER_SECONDS = 1.0  # for the other ranks that one note can stand for
 _MOST_BYTES, _MOST_REMEMBERED = 256 << 10, 64
 _SIGNS = (b"Traceback (most", b"Fatal Python error", b"terminate called", b"ProcessGroupNCCL.cpp")
 _START = rb"Traceback \(most recent|Fatal Python error|terminate called|\[[EF][\d :.]*ProcessGroupNCCL\.cpp"
@@ -29,7 +29,7 @@ class _Burst:
         self.text = bytearray()
 
 
-class Folder:
+class ErrorCollapser:
     def __init__(self, note: Callable[[str], object]) -> None:
         self._note = note
         self.gist_of: Callable[[str], Gist | None] | None = None  # until it is imported, nothing folds
@@ -48,7 +48,7 @@ class Folder:
         """`show` gets the lines that are not folded, now or in a moment."""
         burst = self._bursts.get(rank)
         if burst and (burst.kind != kind or len(burst.text) > _MOST_BYTES):
-            self._judge(rank, now)  # so that a rank's stdout and stderr stay in order
+            self._show_or_collapse(rank, now)  # so that a rank's stdout and stderr stay in order
             burst = None
         if not burst:
             start = any(sign in lines for sign in _SIGNS) and re.search(_START, lines)
@@ -63,8 +63,8 @@ class Folder:
 
     def release(self, now: float) -> None:
         for rank, burst in list(self._bursts.items()):
-            if now >= burst.first + _LONGEST_WAIT or (self.gist_of and now >= burst.last + _QUIET):
-                self._judge(rank, now)
+            if now >= burst.first + _LONGEST_WAIT_SECONDS or (self.gist_of and now >= burst.last + _QUIET_SECONDS):
+                self._show_or_collapse(rank, now)
         if self._folded and now >= self._note_due:
             folded, self._folded, self._note_due = self._folded, {}, math.inf
             for what, ranks in folded.items():
@@ -77,21 +77,21 @@ class Folder:
         self._shown_by.clear()
         self._victims.clear()
 
-    def _judge(self, rank: int, now: float) -> None:
+    def _show_or_collapse(self, rank: int, now: float) -> None:
         burst = self._bursts.pop(rank)
         text = bytes(burst.text)
         gist = self.gist_of(text.decode(errors="replace")) if self.gist_of and len(text) <= _MOST_BYTES else None
-        if gist and (what := self._instead(rank, gist)):
+        if gist and (what := self._note_in_place_of(rank, gist)):
             if not gist.only_aborts or rank not in self._victims:
                 self._folded.setdefault(what, set()).add(rank)
-                self._note_due = min(self._note_due, now + _GATHER)
+                self._note_due = min(self._note_due, now + _GATHER_SECONDS)
             text = b"".join(
                 line + b"\n" for number, line in enumerate(text[:-1].split(b"\n")) if number not in gist.lines
             )
         if text:
             burst.show(text)
 
-    def _instead(self, rank: int, gist: Gist) -> str:
+    def _note_in_place_of(self, rank: int, gist: Gist) -> str:
         """Return what to say in place of the error, or nothing if it is to be shown."""
         if gist.as_a_victim:
             self._victims[rank] = gist.as_a_victim

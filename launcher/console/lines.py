@@ -17,7 +17,7 @@ def _is_bar(frame: bytes | bytearray) -> bool:
     return len(frame) < 4096 and bool(re.search(_TQDM, frame))
 
 
-class Lines:
+class LineAssembler:
     """Every byte is passed on, except frames of a tqdm bar or a `Canvas` that a later one has replaced.
 
     A frame is what stands between two carriage returns. `bars` has the latest, for each row of nested bars.

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 HIGH_WATER = 4 << 20
-_BATCH = 64 << 10
-_OVERHEAD = 200  # the memory that a waiting piece takes beside its bytes
+_BATCH_BYTES = 64 << 10
+_OVERHEAD_BYTES = 200  # the memory that a waiting piece takes beside its bytes
 Writer = Callable[[bytes], object]
 
 
@@ -44,19 +44,19 @@ class Worker:
     def put(self, run: Callable[[], object], size: int = 0) -> None:
         with self._growing:
             self._open = None
-        self._added += size + _OVERHEAD
-        self._tasks.put(_Task(run, size + _OVERHEAD))
+        self._added += size + _OVERHEAD_BYTES
+        self._tasks.put(_Task(run, size + _OVERHEAD_BYTES))
 
     def write(self, writer: Writer, data: bytes) -> None:
         """Pieces join while they wait. With a call for each line, this thread would fall far behind the loop."""
         with self._growing:
-            if not (self._open and self._open[1] == writer and self._open[0].size + len(data) < _BATCH):
+            if not (self._open and self._open[1] == writer and self._open[0].size + len(data) < _BATCH_BYTES):
                 pieces: list[bytes] = []
                 self._open = _Task(lambda: writer(b"".join(pieces)), 0), writer, pieces
                 self._tasks.put(self._open[0])
             self._open[2].append(data)
-            self._open[0].size += len(data) + _OVERHEAD
-            self._added += len(data) + _OVERHEAD
+            self._open[0].size += len(data) + _OVERHEAD_BYTES
+            self._added += len(data) + _OVERHEAD_BYTES
 
     def close(self) -> None:
         self._tasks.put(None)

@@ -13,7 +13,7 @@ from ..node.wire.spec import Terminal
 from .sink import Stream
 
 VARIABLES = ("TERM", "COLORTERM", "NO_COLOR")
-_TIME_STAMP = len("12:34:56.789 ")
+_TIME_STAMP_WIDTH = len("12:34:56.789 ")
 
 
 def for_ranks(job: Job) -> Terminal:
@@ -32,7 +32,7 @@ def for_ranks(job: Job) -> Terminal:
 
 def narrowed(terminal: Terminal, job: Job, host: str) -> Terminal:
     """Leave room for the prefix."""
-    taken = (0 if job.no_prefix else len(f"[{host}:prepare] ")) + (_TIME_STAMP if job.timestamps else 0)
+    taken = (0 if job.no_prefix else len(f"[{host}:prepare] ")) + (_TIME_STAMP_WIDTH if job.timestamps else 0)
     return Terminal(**{**vars(terminal), "columns": max(terminal.columns - taken, 20)})
 
 

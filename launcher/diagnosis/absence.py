@@ -32,7 +32,7 @@ def after_a_timeout(run: Run) -> Absent:
         and not (each.cause and each.cause.blame == rules.PEER_GONE)
         and not (each.stack and each.stack.frames[-2:] in places)
     ]
-    if not run.watched:
+    if not run.is_live:
         few = 0 < len(suspects) < max(len({each.rank for each in timed_out} - {NO_RANK}), 1) + (len(run.outcomes) == 2)
         names = stacks.name_ranks(each.rank for each in suspects)
         return Absent(suspects if few else (), False, [f"{names} did not time out"] if suspects else ())

@@ -22,7 +22,7 @@ _ONLY_COPY = ("broadcast", "all_gather", "_all_gather_base")
 _WIDTHS = {
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
-_STILL_FRESH = 2  # a rank that has made more calls since was not held up by that one
+_FRESH_FOR_CALLS = 2  # a rank that has made more calls since was not held up by that one
 
 Shape = tuple[str, int, str]
 
@@ -52,7 +52,7 @@ def find_mismatch(outcomes: Sequence[Outcome], has_failed: bool = True) -> Misma
     differing = {key for key, calls in made.items() if len(set(map(_shape, calls.values()))) > 1}
     for group, number in sorted(differing, key=lambda key: key[1]):
         calls = made[group, number]
-        is_fresh = any(_reached(each, group) - number < _STILL_FRESH for each in calls)
+        is_fresh = any(_reached(each, group) - number < _FRESH_FOR_CALLS for each in calls)
         if (has_failed and is_fresh) or not all(call.complete for call in calls.values()):
             while (group, number - 1) in differing:  # after a skipped call, all that follow are out of step
                 number -= 1
@@ -101,7 +101,7 @@ def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
     which = f"collective {odd.number} of {_name(odd.group, culprits[0])}"
     in_types = odd.operation == usual.operation and odd.dtype != usual.dtype
     evidence = [
-        f"{name_ranks(each.rank for each in side)} called {_told(side[0], calls[side[0]], in_types)}"
+        f"{name_ranks(each.rank for each in side)} called {_describe_with_place(side[0], calls[side[0]], in_types)}"
         for side in sides.values()
     ]
     if not outvoted and len(keeping) != 1:
@@ -129,7 +129,8 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
     went_on = f"{_describe(last[first])} in {_name(last[first].group, first)}"
     what = f"skipped collective {number} of {_name(group, first)}, and called {went_on}"
     evidence = [
-        f"rank {each.rank} waits in {_name(call.group, each)}, in {_told(each, call)}" for each, call in last.items()
+        f"rank {each.rank} waits in {_name(call.group, each)}, in {_describe_with_place(each, call)}"
+        for each, call in last.items()
     ]
     return Mismatch(straying, False, what, _place(first, last[first]), evidence[:4])
 
@@ -183,7 +184,7 @@ def _describe(call: Call, with_type: bool = False) -> str:
     return f"{_operation(call)} of {call.size} {elements}"
 
 
-def _told(outcome: Outcome, call: Call, with_type: bool = False) -> str:
+def _describe_with_place(outcome: Outcome, call: Call, with_type: bool = False) -> str:
     at = _place(outcome, call)
     return _describe(call, with_type) + (f" at {at}" if at else "")
 

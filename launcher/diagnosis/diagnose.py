@@ -81,14 +81,14 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
         cause = cause._replace(what=f"had a child process killed by {signal_name(number)}", evidence=(said, *surfaced))
         return signals.explain(cause._replace(blame=_blame_for_a_child(root)), number, hints, evidence, host)
     match, matched = _recognise(outward) or (None, root)
-    match = _sharpened(match, root, hints)
+    match = _refined_by_hints(match, root, hints)
     if match is None:
         return _unrecognised(cause._replace(evidence=(*_more_lines(root), *surfaced)), root, evidence)
     if match.rule.kind == kinds.PYTHON_EXCEPTION and match.rule.blame == rules.DOUBTFUL:
         return cause._replace(blame=rules.DOUBTFUL, evidence=(*_more_lines(root), *surfaced))
     if match.line and (matched.is_the_scripts_own or match.line not in "\n".join(matched.lines)):
         grade = Grade.READ
-    cause = _ruled(cause._replace(grade=grade, evidence=(said,)), match, root)
+    cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root)
     return signals.with_figures(cause._replace(evidence=(*cause.evidence, *surfaced)), evidence, host)
 
 
@@ -143,7 +143,7 @@ def _unrecognised(cause: Cause, root: Raised, evidence: Evidence) -> Cause:
     return cause
 
 
-def _sharpened(match: Match | None, root: Raised, hints: Sequence[str]) -> Match | None:
+def _refined_by_hints(match: Match | None, root: Raised, hints: Sequence[str]) -> Match | None:
     """NCCL, cuBLAS and a DataLoader often give their reason in a line of its own."""
     kind = match and match.rule.kind
     vague = root.is_torchs and re.search(r"exited unexpectedly|CU(BLAS|DNN)_STATUS|CUDA error", root.message)
@@ -157,7 +157,7 @@ def _sharpened(match: Match | None, root: Raised, hints: Sequence[str]) -> Match
     return hinted if hinted and unexplained and hinted.rule.blame == rules.OWN else match
 
 
-def _ruled(cause: Cause, match: Match, raised: Raised) -> Cause:
+def _explained_by_rule(cause: Cause, match: Match, raised: Raised) -> Cause:
     rule = match.rule
     kind = gpu_memory.TAKEN if rule.kind == kinds.CUDA_OOM and gpu_memory.is_taken(raised) else rule.kind
     message = "\n".join(raised.lines)
@@ -184,8 +184,10 @@ def _from_signal(
 def _from_line(cause: Cause, error: Error, hints: Sequence[str]) -> Cause:
     said = error.chain[-1]
     line, is_fatal = shorten(said.message, 300), error.gravity == Gravity.FATAL
-    if match := _sharpened(rules.match(said), said, hints):
-        return _ruled(cause._replace(grade=Grade.READ if is_fatal else Grade.GUESSED, evidence=(line,)), match, said)
+    if match := _refined_by_hints(rules.match(said), said, hints):
+        return _explained_by_rule(
+            cause._replace(grade=Grade.READ if is_fatal else Grade.GUESSED, evidence=(line,)), match, said
+        )
     if is_fatal and not re.search(r"(?i): error|^error|^cannot run|parsing error", said.message) and not cause.signal:
         cause = cause.explained(kinds.NATIVE_CRASH, Grade.READ)
     if cause.kind == kinds.NATIVE_CRASH:

@@ -14,7 +14,7 @@ from . import kinds
 from .hosts import HostWarning, Problem
 
 Pair = tuple[str, str]  # a host with itself stands for the links between its GPUs
-_SLOW_GPU, _SLOW = 0.75, 0.5  # of the usual. CPUs and networks are shared, and vary more
+_SLOW_GPU_SHARE, _SLOW_SHARE = 0.75, 0.5  # of the usual. CPUs and networks are shared, and vary more
 _DEVICE_FIX = "Leave the host out with --exclude, and have it checked."
 _LINK_FIX = "Check the routes, firewalls and cables between them, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
 _SLOW_DEVICE_FIX = "Every step waits for it. Look for heat, a power limit or another job there."
@@ -76,7 +76,7 @@ def broken_links(measured: Measurements) -> dict[Pair, Problem]:
 
 def slow_devices(measured: Measurements) -> Iterator[tuple[str, HostWarning]]:
     every = [trial for trials in measured.devices.values() for trial in trials if trial.rate]
-    for on_a_gpu, share in ((True, _SLOW_GPU), (False, _SLOW)):
+    for on_a_gpu, share in ((True, _SLOW_GPU_SHARE), (False, _SLOW_SHARE)):
         usual = median_high([trial.rate for trial in every if trial.on_a_gpu == on_a_gpu] or [0])
         for host, trials in measured.devices.items():
             for place, trial in enumerate(trials):
@@ -93,13 +93,13 @@ def slow_links(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
     working = {pair: trial.rate for pair, trial in measured.links.items() if trial.rate and pair[0] != pair[1]}
     best = {host: pair for pair in sorted(working, key=working.__getitem__) for host in pair}
     usual = median_high([working[pair] for pair in best.values()] or [0])
-    slow_hosts = {host for host, pair in best.items() if working[pair] < _SLOW * usual}
+    slow_hosts = {host for host, pair in best.items() if working[pair] < _SLOW_SHARE * usual}
     tested = Counter(host for pair in working for host in pair)
     found = {}
     for pair, rate in working.items():
         speeds = f"{show_speed(rate)}, against {show_speed(usual)} for most"
         blamed = [host for host in pair if host in slow_hosts and tested[host] > 1]
-        if rate < _SLOW * usual and not blamed:
+        if rate < _SLOW_SHARE * usual and not blamed:
             cause = f"the link between {' and '.join(pair)} is slow: {speeds}"
             found[pair] = pair[0], HostWarning(cause, _SLOW_LINK_FIX)
         for host in (host for host in blamed if best[host] == pair):
@@ -115,7 +115,7 @@ def _slow_within(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
     found = {}
     for rates in by_size.values():
         usual = median_high(rates.values())
-        for host in (host for host, rate in rates.items() if rate < _SLOW * usual):
+        for host in (host for host, rate in rates.items() if rate < _SLOW_SHARE * usual):
             cause = f"its GPUs all-reduce slowly: {show_speed(rates[host])}, against {show_speed(usual)} for most"
             found[host, host] = host, HostWarning(cause, "Check nvidia-smi nvlink -s and nvidia-smi topo -m.")
     return found

@@ -13,7 +13,7 @@ from .output import ErrorReader, clean
 from .tracebacks import CUT_OFF
 
 _VARYING = re.compile(r"(?<=0x)[0-9a-f]+|(?<!line )(?<!\d)\d+")  # ranks, times, sizes and addresses
-_TRIMMINGS = re.compile(
+_AROUND_AN_ERROR = re.compile(
     r"\s*$|\[?[EF] ?\d+ \d|\[[EF] |Exception raised from|frame #|Extension modules|CUDA kernel errors|For debugging"
     r"|Compile with|Search for|This is typically caused by a remote worker|\s*GLHF|Last error:"
 )
@@ -38,7 +38,7 @@ def _gist_of(output: str) -> Gist | None:
     reader, own = ErrorReader(found.append), {}
     for number, raw in enumerate(output.removesuffix("\n").split("\n")):
         line, hooked = clean(raw)
-        if reader.feed(line, hooked) or hooked or _TRIMMINGS.match(line):
+        if reader.feed(line, hooked) or hooked or _AROUND_AN_ERROR.match(line):
             own[number] = line
     reader.close()
     errors = [error for error in found if error.is_exception or error.gravity == Gravity.FATAL]

@@ -7,15 +7,15 @@ from ..text.words import show_size
 from . import kinds
 from .hosts import Problem
 
-_NEARLY_FULL = 0.9
+_NEARLY_FULL_SHARE = 0.9
 
 
 def warning(memory: GroupMemory) -> str:
     """If launch itself is in that cgroup, this is its last word."""
-    if not memory.limit or memory.used < _NEARLY_FULL * memory.limit:
+    if not memory.limit or memory.used < _NEARLY_FULL_SHARE * memory.limit:
         return ""
     return (
-        f"the job uses over {_NEARLY_FULL:.0%} of its memory limit of {show_size(memory.limit)}. Past that,"
+        f"the job uses over {_NEARLY_FULL_SHARE:.0%} of its memory limit of {show_size(memory.limit)}. Past that,"
         " the kernel kills every process there at once (memory.oom.group), launch's too"
     )
 

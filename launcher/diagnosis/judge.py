@@ -12,7 +12,7 @@ from . import absence, checkpoints, collectives, kinds, rules, stacks, wording
 from .cause import Cause, Grade
 from .frames import as_traceback
 from .kinds import Kind
-from .outcome import Ending, Outcome, Run
+from .outcome import EndNotice, Outcome, Run
 
 Failed = list[tuple[Outcome, Cause]]
 
@@ -24,7 +24,7 @@ def judge(run: Run) -> Verdict | None:
     own = [pair for pair in failed if not pair[1].is_victim]
     if run.ending and (not failed or _explains(run.ending, own)):
         return _ended(run, run.ending, own)
-    if (failed or run.silence is not None) and run.watched and (verdict := _mismatch(run, own)):
+    if (failed or run.silence is not None) and run.is_live and (verdict := _mismatch(run, own)):
         return verdict
     if own:
         return _own_failure(run, own)
@@ -35,7 +35,7 @@ def judge(run: Run) -> Verdict | None:
 
 def _mismatch(run: Run, own: Failed) -> Verdict | None:
     """A rank that has failed by itself may call anything on its way out, so its error comes first."""
-    causes = [cause for _, cause in own] + [each.in_hand for each in run.outcomes if each.in_hand]
+    causes = [cause for _, cause in own] + [each.pending_error for each in run.outcomes if each.pending_error]
     if any(cause.blame == rules.OWN and cause.kind != kinds.COLLECTIVE_MISMATCH for cause in causes):
         return None
     found = collectives.find_mismatch(run.outcomes)
@@ -52,12 +52,12 @@ def _mismatch(run: Run, own: Failed) -> Verdict | None:
     return dataclasses.replace(verdict, at=found.at, exit_code=status)
 
 
-def _explains(ending: Ending, own: Failed) -> bool:
+def _explains(ending: EndNotice, own: Failed) -> bool:
     """Tell whether the scheduler's notice is the cause of the ranks' errors, although it came after them."""
     return ending.kind.reported_late and not (own and own[0][1].kind.never_caused_by_a_dying_host)
 
 
-def _ended(run: Run, ending: Ending, own: Failed) -> Verdict:
+def _ended(run: Run, ending: EndNotice, own: Failed) -> Verdict:
     culprits, evidence = [], [ending.line]
     if ending.kind == kinds.HOST_OOM:
         culprits = [
@@ -84,17 +84,17 @@ def _own_failure(run: Run, own: Failed) -> Verdict:
     cause = checkpoints.explain(culprits[0].cause or cause, run)
     others = [(who, each) for who, each in others if each.blame == rules.OWN and each.grade != Grade.GUESSED]
     also = [f"also, {wording.sentence(who, each, run)}" for who, each in others[:2] if not who[0].presumed]
-    alone = len(culprits) == len(run.outcomes) and run.watched
+    alone = len(culprits) == len(run.outcomes) and run.is_live
     sure = not all(each.presumed for each in culprits) and (cause.blame == rules.OWN or alone)
-    evidence = (*cause.evidence, *_pattern(culprits, run, cause), *also)
+    evidence = (*cause.evidence, *_spread_over_hosts(culprits, run, cause), *also)
     return wording.verdict(cause._replace(evidence=evidence), culprits, run, sure)
 
 
-def _pattern(culprits: Sequence[Outcome], run: Run, cause: Cause) -> list[str]:
+def _spread_over_hosts(culprits: Sequence[Outcome], run: Run, cause: Cause) -> list[str]:
     """Say what the spread of equal failures suggests."""
     hit, hosts = {each.host for each in culprits}, list(dict.fromkeys(each.host for each in run.outcomes))
     whole_hosts = len(culprits) == sum(each.host in hit for each in run.outcomes)
-    if not run.watched or len(hosts) < 2 or len(culprits) < 2 or not whole_hosts:
+    if not run.is_live or len(hosts) < 2 or len(culprits) < 2 or not whole_hosts:
         return []
     if len(hit) == len(hosts):
         return ["every host failed alike, so look at the code or the data, not at one machine"]
@@ -115,15 +115,15 @@ def _only_victims(run: Run, failed: Failed) -> Verdict:
     places = _places(alive)
     absent = absence.after_a_timeout(run) if timed_out else absence.odd_ones(alive, waiting=len(failed))
     if dying := _dying(alive, absent):
-        return _with_an_error_in_hand(run, dying, [*_places(dying), *heard[:1]])
+        return _of_a_pending_error(run, dying, [*_places(dying), *heard[:1]])
     # A straggler that wakes up and leaves after the time-out did not cause it by leaving.
     early = [
         each for each in run.outcomes if each.finished and not (timed_out and each.order > first.order and each.stack)
     ]
     if early and not (timed_out and absent.sure):
         cause = _of_kind(kinds.RANK_EXITED_EARLY, "exited with status 0", heard)
-        return wording.verdict(cause, early, run, sure=run.watched and not (timed_out and absent.outcomes))
-    evidence = [*absent.evidence, *places, *_errors_in_hand(absent.outcomes), *heard]
+        return wording.verdict(cause, early, run, sure=run.is_live and not (timed_out and absent.outcomes))
+    evidence = [*absent.evidence, *places, *_pending_errors(absent.outcomes), *heard]
     if absent.outcomes and timed_out:
         cause = _located(_of_kind(kinds.COLLECTIVE_TIMEOUT, "never arrived", evidence), absent.outcomes[0])
         return wording.verdict(cause, absent.outcomes, run, sure=absent.sure and not early)
@@ -139,7 +139,7 @@ def _no_culprit(run: Run, alike: Failed, evidence: list[str]) -> Verdict:
     who = wording.name(sorted((each for each, _ in alike), key=lambda each: (each.rank < 0, each.rank)), run)
     if complaint.blame == rules.PEER_GONE:
         summary = f"{who} lost a peer, and the culprit is not established"
-    elif run.watched or evidence:
+    elif run.is_live or evidence:
         summary = f"{who} timed out waiting, and the culprit is not established"
     else:
         summary = f"{who} timed out in a collective, and the log does not show the culprit"
@@ -154,21 +154,21 @@ def _dying(alive: Sequence[Outcome], absent: absence.Absent) -> list[Outcome]:
     return [
         each
         for each in alive
-        if each.in_hand and each.in_hand.blame == rules.OWN
-        if each in absent.outcomes or each.in_hand.grade != Grade.OBSERVED or (each.stack and each.stack.waits_in)
+        if each.pending_error and each.pending_error.blame == rules.OWN
+        if each in absent.outcomes or each.pending_error.grade != Grade.OBSERVED or (each.stack and each.stack.waits_in)
     ]
 
 
-def _with_an_error_in_hand(run: Run, dying: Sequence[Outcome], evidence: Sequence[str]) -> Verdict:
-    cause = dying[0].in_hand
+def _of_a_pending_error(run: Run, dying: Sequence[Outcome], evidence: Sequence[str]) -> Verdict:
+    cause = dying[0].pending_error
     assert cause
-    culprits = [each for each in dying if each.in_hand and each.in_hand.signature == cause.signature]
+    culprits = [each for each in dying if each.pending_error and each.pending_error.signature == cause.signature]
     cause = cause._replace(evidence=(*cause.evidence, "it had not exited when the others gave up:", *evidence))
     return wording.verdict(cause, culprits, run)
 
 
-def _errors_in_hand(outcomes: Sequence[Outcome]) -> list[str]:
-    errors = [(each.rank, each.in_hand) for each in outcomes if each.in_hand]
+def _pending_errors(outcomes: Sequence[Outcome]) -> list[str]:
+    errors = [(each.rank, each.pending_error) for each in outcomes if each.pending_error]
     return [f"rank {rank} had {error.what}" + (f": {error.why}" if error.why else "") for rank, error in errors[:2]]
 
 
@@ -184,10 +184,10 @@ def _hang(run: Run, silence: float) -> Verdict:
         culprits, sure = early, True
     elif not culprits and len(alive) == 1:
         culprits, sure = alive, True
-    elif not culprits and len(troubled := [each for each in alive if each.in_hand]) < len(alive):
+    elif not culprits and len(troubled := [each for each in alive if each.pending_error]) < len(alive):
         culprits, sure = troubled, False
     summary = f"no rank {'made progress' if run.stalled else 'printed anything'} for {show_duration(silence)}"
-    evidence = [*_errors_in_hand(culprits or alive), *counted]
+    evidence = [*_pending_errors(culprits or alive), *counted]
     held_up = f"{wording.name(culprits, run)} {'' if sure else 'likely '}held up the others" if culprits else ""
     if len(lines) <= 2:
         summary += f": {'; '.join(lines)}" + (f". So {held_up}" if held_up and not sure else "")

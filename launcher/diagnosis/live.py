@@ -14,7 +14,7 @@ from .errors import Error, Gravity, Raised
 from .outcome import Outcome
 from .signals import signal_of
 
-_JUST_NOW = 2.0  # seconds. An error that was printed longer before a sys.exit() is not its reason
+_RECENT_SECONDS = 2.0  # seconds. An error that was printed longer before a sys.exit() is not its reason
 
 
 def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
@@ -59,12 +59,12 @@ def note_survivor(outcome: Outcome, dump: RankStack) -> None:
         error = _observed(dump.handling)
         cleaning_up = any(chains.is_clean_up(frame.function) for frame in stack.frames[-8:])
         if cleaning_up or not chains.is_routine(error.chain[-1]):
-            outcome.in_hand = diagnose(None, error, (), Evidence(), outcome.host)
+            outcome.pending_error = diagnose(None, error, (), Evidence(), outcome.host)
     elif uncaught := [error for error in printed if error.is_exception and error.was_uncaught and not stack.frames]:
-        outcome.in_hand = diagnose(None, uncaught[-1], (), Evidence(), outcome.host)
+        outcome.pending_error = diagnose(None, uncaught[-1], (), Evidence(), outcome.host)
     elif in_threads := [error for error in printed if error.gravity == Gravity.IN_A_THREAD]:
         cause = diagnose(None, in_threads[-1], (), Evidence(), outcome.host)
-        outcome.in_hand = cause._replace(what=f"a thread that {cause.what}", blame=rules.DOUBTFUL)
+        outcome.pending_error = cause._replace(what=f"a thread that {cause.what}", blame=rules.DOUBTFUL)
 
 
 def _observed(chain: Sequence[Thrown], text: str = "") -> Error:
@@ -85,7 +85,7 @@ def _hints(evidence: Evidence) -> list[str]:
     return [output.clean(line)[0] for line in lines if output.is_hint(line)]
 
 
-def _printed(evidence: Evidence) -> list[tuple[Error, output.Moment]]:
+def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
     """A wrapper may have sent stderr to stdout."""
     for text in (evidence.stderr, evidence.stdout):
         errors = [(error, work) for error, work in output.errors_in(text) if work.steps < output.STEPS_TO_SURVIVE]
@@ -96,7 +96,7 @@ def _printed(evidence: Evidence) -> list[tuple[Error, output.Moment]]:
 
 def _reason_for_leaving(evidence: Evidence, deliberate: bool) -> Error | None:
     """After a sys.exit(), only what it printed the moment before can be the reason."""
-    if deliberate and (evidence.lines_after or evidence.stderr_age > _JUST_NOW):
+    if deliberate and (evidence.lines_after or evidence.stderr_age > _RECENT_SECONDS):
         return None
     fatal = [error for error, work in _printed(evidence) if not (deliberate and work.lines)]
     if error := last_words(fatal):

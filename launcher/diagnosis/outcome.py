@@ -21,8 +21,21 @@ class Outcome:
     """`order` is when the controller heard of its end, or where the log has it: hosts' clocks are never compared."""
 
     __slots__ = (
-        "cause", "cut_files", "cut_short", "host", "in_hand", "order", "position", "presumed", "raised", "rank",
-        "returncode", "stack", "stopped", "trace", "writing",
+        "cause",
+        "cut_files",
+        "cut_short",
+        "host",
+        "order",
+        "pending_error",
+        "position",
+        "presumed",
+        "raised",
+        "rank",
+        "returncode",
+        "stack",
+        "stopped",
+        "trace",
+        "writing",
     )  # fmt: skip
 
     def __init__(self, rank: int, host: str) -> None:
@@ -40,7 +53,7 @@ class Outcome:
         self.trace: Trace | None = None  # its latest collectives
         # Of a rank that was still alive after others had failed:
         self.stack: Stack | None = None
-        self.in_hand: Cause | None = None  # an error that it had not yet died of
+        self.pending_error: Cause | None = None  # an error that it had not yet died of
 
     @property
     def finished(self) -> bool:
@@ -53,7 +66,7 @@ class Outcome:
         return None if self.stopped or cut_short else self.returncode
 
 
-class Ending(NamedTuple):
+class EndNotice(NamedTuple):
     """A scheduler's or a user's word that the run is over."""
 
     kind: Kind
@@ -66,9 +79,9 @@ class Ending(NamedTuple):
 class Run(NamedTuple):
     outcomes: Sequence[Outcome]
     stage: str = "train"
-    watched: bool = True  # else it is read from a log, which may lack ranks, and in which nothing is measured
+    is_live: bool = True  # else it is read from a log, which may lack ranks, and in which nothing is measured
     silence: float | None = None  # for how long no rank had printed, if that is what ended it
-    ending: Ending | None = None
+    ending: EndNotice | None = None
     earlier: Sequence[Outcome] = ()  # of earlier attempts, those that were stopped as they wrote
     has_the_file: Mapping[str, bool] = {}  # by host, for the one that the first culprit missed
     stalled: bool = False  # it was progress that `silence` lacked, and not output

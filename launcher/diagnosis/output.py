@@ -59,7 +59,7 @@ _FINISHED = re.compile(r"'train_runtime'|`Trainer\.fit` stopped|\[after training
 _SAYS_DONE = re.compile(r"(?i)(training|run|job) (is |has )?(complete|finished|done)|^(done|finished)\W*$")
 
 
-class Moment(NamedTuple):
+class WorkDone(NamedTuple):
     """How much work had been seen."""
 
     steps: int
@@ -67,11 +67,11 @@ class Moment(NamedTuple):
     done: int  # times that it said so. A batch script may say it whatever happened
     is_done: bool  # it has taken no step since
 
-    def since(self, then: Moment) -> Moment:
-        return Moment(self.steps - then.steps, self.lines - then.lines, self.done - then.done, self.is_done)
+    def since(self, then: WorkDone) -> WorkDone:
+        return WorkDone(self.steps - then.steps, self.lines - then.lines, self.done - then.done, self.is_done)
 
 
-class Work:
+class WorkCounter:
     """Counts what the job does. A step counts once, however many ranks print it."""
 
     def __init__(self) -> None:
@@ -85,10 +85,10 @@ class Work:
         return self.steps == self._done_at[0] and self.lines < self._done_at[1] + _LINES_TO_WIND_UP
 
     @property
-    def now(self) -> Moment:
-        return Moment(self.steps, self.lines, self._done, self.is_done)
+    def now(self) -> WorkDone:
+        return WorkDone(self.steps, self.lines, self._done, self.is_done)
 
-    def since(self, then: Moment) -> Moment:
+    def since(self, then: WorkDone) -> WorkDone:
         return self.now.since(then)
 
     def note(self, line: str) -> bool:
@@ -200,11 +200,11 @@ def clean(line: str) -> tuple[str, bool]:
     return line[margin.end() :], margin["hooked"] is not None
 
 
-def errors_in(text: str) -> list[tuple[Error, Moment]]:
+def errors_in(text: str) -> list[tuple[Error, WorkDone]]:
     """Return the errors in the end of one process's output, each with the work that followed it."""
     if not _SIGN.search(text.lower()):
         return []
-    work, found = Work(), []
+    work, found = WorkCounter(), []
     reader = ErrorReader(lambda error: found.append((error, work.now)))
     for line in text.split("\n"):
         line, hooked = clean(line)

@@ -217,7 +217,7 @@ RULES = (
 # fmt: on
 
 _QUOTE = re.compile(r"(?<!\w)['\"`]|['\"`](?!\w)")
-_AS_A_LIBRARY_BEGINS = re.compile(r"\[|cuda|hip |nccl|gloo|cu(blas|dnn)|dataloader|ddp|torch|pytorch|unable to")
+_LIBRARY_MESSAGE_START = re.compile(r"\[|cuda|hip |nccl|gloo|cu(blas|dnn)|dataloader|ddp|torch|pytorch|unable to")
 
 
 def match(raised: Raised) -> Match | None:
@@ -242,7 +242,7 @@ def _is_only_quoted(raised: Raised, message: str, start: int) -> bool:
     before = message[:start]
     in_quotes = len(_QUOTE.findall(before.rpartition("\n")[2])) % 2 == 1 and "cuda failure" not in before
     if raised.is_the_scripts_own:
-        return in_quotes or not (_AS_A_LIBRARY_BEGINS.match(message) or (start <= 16 and ":" not in before))
+        return in_quotes or not (_LIBRARY_MESSAGE_START.match(message) or (start <= 16 and ":" not in before))
     return in_quotes and not raised.is_a("ImportError", "OSError")
 
 

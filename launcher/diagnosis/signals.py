@@ -11,8 +11,8 @@ from . import kinds
 from .cause import Cause, Grade
 from .kinds import Kind
 
-_FULL = 1 << 20  # free bytes below which a file system counts as full
-_AMPLE = 4 << 30  # more than workers could fill between two samples
+_FULL_BELOW_BYTES = 1 << 20  # free bytes below which a file system counts as full
+_AMPLE_FREE_BYTES = 4 << 30  # more than workers could fill between two samples
 CRASHES: dict[int, Kind] = {
     signal.SIGBUS: kinds.SIGBUS,
     signal.SIGKILL: kinds.HOST_OOM,
@@ -54,7 +54,7 @@ def _explain_sigbus(cause: Cause, hints: Sequence[str], evidence: Evidence, host
         return cause.explained(
             changed, seen, f"{found.path} was replaced or removed on the file server while {host} had it mapped"
         )
-    if shm and shm.free < _FULL and shm.when != "unmapped":
+    if shm and shm.free < _FULL_BELOW_BYTES and shm.when != "unmapped":
         return with_figures(cause.explained(kinds.SHM_FULL, seen), evidence, host)
     if found := files.get("no-space"):
         return cause.explained(kinds.DISK_FULL, seen, f"the disk under the mapped file {found.path} had no space")
@@ -62,7 +62,7 @@ def _explain_sigbus(cause: Cause, hints: Sequence[str], evidence: Evidence, host
         return cause.explained(changed, Grade.GUESSED, f"{found.path} was {found.state} while {host} had it mapped")
     # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
     guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in hints)
-    had_room = shm and (shm.when in ("crash", "unmapped") or shm.free > _AMPLE)
+    had_room = shm and (shm.when in ("crash", "unmapped") or shm.free > _AMPLE_FREE_BYTES)
     kind = kinds.SHM_FULL if guessed and not had_room else kinds.SIGBUS
     return with_figures(cause.explained(kind, Grade.GUESSED), evidence, host)
 

@@ -41,7 +41,7 @@ _WRAPPER = re.compile(
     r"|^CheckpointException ranks|^\"\"\"$|^in user code:$"
 )
 _NATIVE_FRAME = re.compile(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)")
-_MESSAGE_LINES, _DEEPEST, _PATIENCE = 14, 300, 60
+_MESSAGE_LINES, _MOST_FRAMES, _MOST_FOREIGN_LINES = 14, 300, 60
 
 
 class _Heading(NamedTuple):
@@ -92,7 +92,11 @@ class TracebackReader:
             self._announced.append(_Heading(Gravity[announcement.lastgroup or ""]))
         elif frame := frame_of(line):
             self._add_frame(frame, hooked)
-        elif not (self._end(line, text) or self._go_on(line, text, hooked) or self._skip(line, text)):
+        elif not (
+            self._take_exception_line(line, text)
+            or self._continue_message(line, text, hooked)
+            or self._take_source_line(line, text)
+        ):
             self._pass_over(text)
             return False
         self._foreign = 0
@@ -150,11 +154,11 @@ class TracebackReader:
             heading = self._inside_a_wrapper() or (self._announced.popleft() if self._announced else _Heading())
             self._push(heading._replace(implied=True), hooked)
             self._excuse = None
-        if len(self._frames) >= _DEEPEST:
-            del self._frames[list(self._frames)[_DEEPEST // 2]]
+        if len(self._frames) >= _MOST_FRAMES:
+            del self._frames[list(self._frames)[_MOST_FRAMES // 2]]
         self._frames[frame], self._source_line = None, ""
 
-    def _end(self, line: str, text: str) -> bool:
+    def _take_exception_line(self, line: str, text: str) -> bool:
         """Take the line that names the exception."""
         named = _NAMED.match(text)
         if not self._open:
@@ -199,7 +203,7 @@ class TracebackReader:
                 error.mark = Gravity.LOGGED
         self._latest = error, raised
 
-    def _go_on(self, line: str, text: str, hooked: bool) -> bool:
+    def _continue_message(self, line: str, text: str, hooked: bool) -> bool:
         """Take a further line of a message, where it is likely to be one and not another process's."""
         if not self._latest:
             return False
@@ -222,7 +226,7 @@ class TracebackReader:
             return True
         return False
 
-    def _skip(self, line: str, text: str) -> bool:
+    def _take_source_line(self, line: str, text: str) -> bool:
         """Take a line of source code, or of a box around it."""
         if self._open and (line[:1].isspace() or not text or text[0] in "│╰"):
             self._source_line = self._source_line or text
@@ -236,7 +240,7 @@ class TracebackReader:
         if self._foreign > (8 if self._latest and wraps(self._latest[1]) else 3):
             self._latest = None
         stray_frames = self._open and self._open[0].implied and not self._open[0].follows
-        if self._foreign > (1 if stray_frames else _PATIENCE):
+        if self._foreign > (1 if stray_frames else _MOST_FOREIGN_LINES):
             self.close()
         if self._foreign > 8:
             self._announced.clear()

@@ -19,12 +19,12 @@ def name(culprits: Sequence[Outcome], run: Run) -> str:
     hosts, ranks = _hosts(culprits), _ranks(culprits)
     if not ranks:
         who = "a rank" if culprits[0].rank == NO_RANK else "preprocessing"
-    elif run.watched and len(culprits) == len(run.outcomes) > 1:
+    elif run.is_live and len(culprits) == len(run.outcomes) > 1:
         return f"all {len(culprits)} ranks" if len(culprits) > 2 else "both ranks"
     else:
         who = name_ranks(ranks)
     unharmed = {outcome.host for outcome in run.outcomes}.difference(hosts)
-    if run.watched and ranks and len(unharmed) == 1 and len(hosts) > 1:
+    if run.is_live and ranks and len(unharmed) == 1 and len(hosts) > 1:
         elsewhere = sum(outcome.host not in unharmed for outcome in run.outcomes)
         if len(culprits) == elsewhere:
             return f"{who}, on every host but {unharmed.pop()},"
@@ -62,13 +62,13 @@ def verdict(cause: Cause, culprits: Sequence[Outcome], run: Run, sure: bool = Tr
         signal=signal_name(number) if number else None,
         hosts=hosts,
         ranks=ranks,
-        measured=run.watched and sure and cause.grade == Grade.OBSERVED,
+        measured=run.is_live and sure and cause.grade == Grade.OBSERVED,
         at=cause.at,
         evidence=list(dict.fromkeys(cause.evidence)),
         advice=cause.kind.advice,
         traceback=cause.traceback,
         aftermath=_aftermath(run, set(culprits)) if run.stage == "train" else "No rank was started.",
-        exit_code=_exit_code(culprits, run) if run.watched else None,
+        exit_code=_exit_code(culprits, run) if run.is_live else None,
     )
 
 
@@ -95,7 +95,7 @@ def _aftermath(run: Run, culprits: set[Outcome]) -> str | None:
     blames = {each: each.cause.blame for each in rest if each.cause and culprits}
     victims = [each for each, blame in blames.items() if blame == rules.PEER_GONE]
     timed_out = [each for each, blame in blames.items() if blame == rules.TIMED_OUT]
-    stopped = [each for each in rest if run.watched and not each.cause and not each.finished]
+    stopped = [each for each in rest if run.is_live and not each.cause and not each.finished]
     parts = [
         f"{name_ranks(ranks)} {of_several if len(ranks) > 1 else of_one}"
         for members, of_one, of_several in (

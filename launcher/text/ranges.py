@@ -50,7 +50,7 @@ def expand_numbers(written: str) -> frozenset[int]:
     return frozenset(found)
 
 
-def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+def _consecutive(numbers: Iterable[int]) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -65,7 +65,7 @@ def _listed(parts: list[str], most: int) -> str:
 
 
 def fold_numbers(numbers: Iterable[int], width: int = 0, most: int = 12) -> str:
-    return _listed([f"{a:0{width}}" + (f"-{b:0{width}}" if b > a else "") for a, b in _runs(numbers)], most)
+    return _listed([f"{a:0{width}}" + (f"-{b:0{width}}" if b > a else "") for a, b in _consecutive(numbers)], most)
 
 
 def fold(names: Iterable[str], most: int = 12) -> str:

@@ -25,7 +25,7 @@ _SHAPES = (
 )
 _SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"  # the verdicts' advice names these
 _NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"
-_SHORTEST, _SHORTEST_UNNAMED, _TELLTALE = 4, 6, 8
+_SHORTEST, _SHORTEST_UNNAMED, _DISTINCTIVE_LENGTH = 4, 6, 8
 
 
 def is_named_as_a_secret(name: str) -> bool:
@@ -34,7 +34,7 @@ def is_named_as_a_secret(name: str) -> bool:
     return bool(by_its_end) and not re.search(_OF_A_TOKENIZER, name)
 
 
-def _could_be_one(value: str) -> bool:
+def _could_be_a_secret(value: str) -> bool:
     return (
         len(value) >= _SHORTEST and not value.startswith(("/", "./", "~/", "$")) and not re.fullmatch(_NO_SECRET, value)
     )
@@ -44,10 +44,10 @@ def in_words(words: Sequence[str]) -> Iterator[str]:
     """Yield those of a command line: `--name X`, `--name=X`, `name=X`, a key of JSON, and the shapes."""
     for before, word in zip(["", *words], words, strict=False):
         if before.startswith("-") and "=" not in before and is_named_as_a_secret(before) and word[:2] != "--":
-            yield from filter(_could_be_one, [word])
+            yield from filter(_could_be_a_secret, [word])
         name, equals, value = word.partition("=")
         if equals and " " not in name and is_named_as_a_secret(name):
-            yield from filter(_could_be_one, [value])
+            yield from filter(_could_be_a_secret, [value])
         else:
             yield from in_text(word)
 
@@ -57,7 +57,7 @@ def in_text(text: str) -> Iterator[str]:
     value = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&|"',}]+))"""
     for found in re.finditer(rf"""(?<![\w.-])(?=(-[\w.-]{{1,99}} +|[\w.-]{{1,99}}(?:=|["']: *)){value})""", text):
         if is_named_as_a_secret(found[1].rstrip("=:\"' ")) and not (found[4] or "").startswith("--"):
-            yield from filter(_could_be_one, [found[2] or found[3] or found[4] or ""])
+            yield from filter(_could_be_a_secret, [found[2] or found[3] or found[4] or ""])
     yield from _by_shape(text)
 
 
@@ -69,16 +69,16 @@ class Secrets:
     ) -> None:
         sure, doubtful = dict.fromkeys(found, MASK), {}
         for name, value in environ.items():
-            if len(value) >= _TELLTALE and is_named_as_a_secret(name) and _could_be_one(value):
+            if len(value) >= _DISTINCTIVE_LENGTH and is_named_as_a_secret(name) and _could_be_a_secret(value):
                 sure[value] = f"${{{name}}}"
         for name, value in variables:
             sure |= dict.fromkeys(in_text(value), MASK)
-            if is_named_as_a_secret(name) and _could_be_one(value):
+            if is_named_as_a_secret(name) and _could_be_a_secret(value):
                 sure[value] = f"${{{name}}}"
-            elif len(value) >= _SHORTEST_UNNAMED and _could_be_one(value) and not re.fullmatch(_SETTINGS, name):
+            elif len(value) >= _SHORTEST_UNNAMED and _could_be_a_secret(value) and not re.fullmatch(_SETTINGS, name):
                 doubtful[value] = f"${{{name}}}"
         self.sure, self._doubtful = _longest_first(sure), _longest_first(doubtful)
-        in_a_log = (value for value in self.sure if len(value) >= _TELLTALE and "\n" not in value)
+        in_a_log = (value for value in self.sure if len(value) >= _DISTINCTIVE_LENGTH and "\n" not in value)
         self._encoded = [(os.fsencode(value), self.sure[value].encode()) for value in in_a_log]
 
     def are_in(self, text: str) -> bool:
@@ -87,7 +87,7 @@ class Secrets:
     def mask(self, text: str) -> str:
         """Hide those that surely are secrets."""
         for value, mask in self.sure.items():
-            text = text.replace(value, mask) if len(value) >= _TELLTALE else _replace_word(text, value, mask)
+            text = text.replace(value, mask) if len(value) >= _DISTINCTIVE_LENGTH else _replace_word(text, value, mask)
         return text
 
     def mask_lines(self, lines: bytes) -> bytes:
@@ -102,7 +102,7 @@ class Secrets:
             text = _replace_word(text, value, mask)
         text = self.mask(text)
         for value, mask in (*self.sure.items(), *self._doubtful.items()):
-            if (start := text.rfind(value[:_TELLTALE])) >= 0:
+            if (start := text.rfind(value[:_DISTINCTIVE_LENGTH])) >= 0:
                 end = start + len(os.path.commonprefix([text[start:], value]))  # noqa: RUF071  (no path)
                 text = text[:start] + mask + text[end:] if text.startswith("...", end) else text
         for value in set(_by_shape(text)):
@@ -116,7 +116,7 @@ def _replace_word(text: str, word: str, mask: str) -> str:
 
 def _by_shape(text: str) -> Iterator[str]:
     for shaped in re.finditer(_SHAPES, text):
-        yield from filter(_could_be_one, [shaped["password"] or shaped["argument"] or shaped[0]])
+        yield from filter(_could_be_a_secret, [shaped["password"] or shaped["argument"] or shaped[0]])
 
 
 def _longest_first(masks: dict[str, str]) -> dict[str, str]:

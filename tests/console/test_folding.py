@@ -6,7 +6,7 @@ import pytest
 from harness import LAUNCH
 from terminal import Terminal
 
-from launcher.console.folding import Folder
+from launcher.console.folding import ErrorCollapser
 from launcher.diagnosis.gist import gist_of
 
 TOGETHER = "touch(str(RANK))\nfor n in range(4): wait_for(str(n))\n"
@@ -19,7 +19,7 @@ def traceback(error, line=7):
 def folded(*printed):
     """Return what is shown, of pieces of (rank, text) that arrive a second apart."""
     shown = []
-    folder = Folder(lambda note: shown.append(note.partition(" (")[0]))
+    folder = ErrorCollapser(lambda note: shown.append(note.partition(" (")[0]))
     folder.gist_of = gist_of
     for now, (rank, text) in enumerate(printed):
         folder.add(rank, 2, text.encode(), lambda lines: shown.append(lines.decode()), now / 4)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from samples import IDLE
 from terminal import Terminal
 
-from launcher.console.lines import Lines
+from launcher.console.lines import LineAssembler
 from launcher.console.sink import Worker
 
 BARS = """
@@ -55,7 +55,7 @@ def test_bytes_a_last_line_and_a_child_that_holds_the_pipe(here):
     st.lists(st.integers(0, 40)),
 )
 def test_lines_survive_any_split(data, cuts):
-    lines, edges = Lines(), [0, *sorted(cuts), 9999]
+    lines, edges = LineAssembler(), [0, *sorted(cuts), 9999]
     found = b"".join(lines.feed(data[a:b]) for a, b in pairwise(edges)) + lines.flush()
     assert found == data
 
@@ -64,7 +64,7 @@ def test_lines_survive_any_split(data, cuts):
 def test_of_a_tqdm_bar_only_replaced_frames_go(cuts):
     frames = [b"\r %d%%|#| %d/9 [00:0%d<00:01, 9it/s]" % (n, n, n) for n in range(4)]
     data = b"a\rb\n" + frames[0] + frames[1] + b"text\n" + frames[2] + frames[3] + b"\nc\r"
-    lines, edges = Lines(), [0, *sorted(cuts), 9999]
+    lines, edges = LineAssembler(), [0, *sorted(cuts), 9999]
     found = b"".join(lines.feed(data[a:b]) for a, b in pairwise(edges)) + lines.flush()
     assert found == b"a\rb\n" + frames[1][1:] + b"text\n" + frames[3][1:] + b"\nc\r"
 

@@ -6,7 +6,7 @@ import pytest
 from harness import LAUNCH
 from terminal import Terminal
 
-from launcher.console.lines import Lines
+from launcher.console.lines import LineAssembler
 
 ASK = "json.dump([*map(os.isatty, range(3)), os.isatty(2) and os.get_terminal_size(2).columns], open('seen', 'w'))"
 BARS = """
@@ -87,7 +87,7 @@ def test_redrawn_rows_in_pieces_of_any_size():
     stream = b"a\nb\x1b[?25l0\n0" + back + b"said\n1\n1" + back + b"2\n\x1b[32m2\x1b[0m\n\x1b[?25hend"
     chance = random.Random(0)
     for _ in range(200):
-        lines, cuts = Lines(is_a_terminal=True), sorted(chance.sample(range(len(stream)), 12))
+        lines, cuts = LineAssembler(is_a_terminal=True), sorted(chance.sample(range(len(stream)), 12))
         pieces = (stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
         assert b"".join(map(lines.feed, pieces)) + lines.flush() == b"a\nsaid\n2\n\x1b[32m2\x1b[0m\nend"
 

@@ -21,8 +21,8 @@ from ..restarts import Failure, failure_of
 from ..roster import Node
 from .warning import Warnings
 
-SETTLE = 5.0  # a victim often fails first; this is how long the culprit has to show itself
-GATHER = 1.0  # after a real failure, for the ranks that are about to fail in the same way
+_SETTLE_SECONDS = 5.0  # a victim often fails first; this is how long the culprit has to show itself
+_GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
 _MOST_WRITERS = 20000
 _STILL_MOVING = "collectives went on meanwhile. --stall-timeout counts those as progress, and --hang-timeout does not"
 
@@ -108,10 +108,10 @@ class Attempt:
         outcomes = self.outcomes
         # Nobody has just died when a collective times out: it took minutes. The stacks tell more.
         sooner = next(reversed(outcomes.own_errors.values()), next(iter(outcomes.timeouts.values()), math.inf))
-        return min(next(iter(outcomes.errors.values())) + SETTLE, sooner + GATHER)
+        return min(next(iter(outcomes.errors.values())) + _SETTLE_SECONDS, sooner + _GATHER_SECONDS)
 
     def _take_stacks(self) -> Step[None]:
-        timeout = self._job.node_timeout + SETTLE
+        timeout = self._job.node_timeout + _SETTLE_SECONDS
         question = to_agent.TakeStacks(0, ending=True, traces=True)
         replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), from_agent.Stacks, timeout)
         for node, reply in replies.items():
@@ -124,12 +124,14 @@ class Attempt:
         cause = next((outcome.cause for outcome in self.outcomes.own_errors), None)
         if cause and cause.kind == kinds.MISSING_FILE and cause.paths and len(self.nodes) > 1:
             questions = dict.fromkeys(self.nodes, to_agent.FindFile(cause.paths[0]))
-            replies = yield from self._exchange.ask(questions, from_agent.FileFound, self._job.node_timeout + SETTLE)
+            replies = yield from self._exchange.ask(
+                questions, from_agent.FileFound, self._job.node_timeout + _SETTLE_SECONDS
+            )
             self._has_the_file = {node.label: has.exists for node, has in replies.items() if has.exists is not None}
 
     def look_for_saves(self) -> Step[None]:
         """A checkpoint that is too small to stand out from the ranks' logs may still be found by its time."""
-        questions, timeout = dict.fromkeys(self.nodes, to_agent.FindSaves()), self._job.node_timeout + SETTLE
+        questions, timeout = dict.fromkeys(self.nodes, to_agent.FindSaves()), self._job.node_timeout + _SETTLE_SECONDS
         replies = yield from self._exchange.ask(questions, from_agent.SavesFound, timeout, stoppable=False)
         self.may_have_saved |= any(reply.may_have_saved for reply in replies.values())
 

@@ -27,26 +27,26 @@ class Explanation(NamedTuple):
 
 def explain(logs: Iterable[Log]) -> Explanation:
     """Several logs are those of one job: its ranks', its hosts', or its stdout and stderr."""
-    parts, failures, line = [], 0, 0
+    sections, failures, line = [], 0, 0
     for log in logs:
         scanner = Scanner(log.source)
         for block in log.blocks:
             scanner.feed(block)
-        parts.append(scanner.finish())
-        failures, line = max((failures, line), (scanner.runs.earlier_failures, scanner.runs.earlier_failure_line))
-    verdict = next((part.verdict for part in parts if part.verdict), None)
-    if not verdict and not any(part.succeeded for part in parts):
-        selection = select(parts)
-        verdict = judge(to_run(parts, selection))
+        sections.append(scanner.finish())
+        failures, line = max((failures, line), (scanner.finder.earlier_failures, scanner.finder.earlier_failure_line))
+    verdict = next((section.verdict for section in sections if section.verdict), None)
+    if not verdict and not any(section.succeeded for section in sections):
+        selection = select(sections)
+        verdict = judge(to_run(sections, selection))
         if selection.earlier_runs:
             failures, line = failures + 1, 0
-        if verdict and any(part.is_crowded for part in parts):
+        if verdict and any(section.is_crowded for section in sections):
             crowd = f"the log names over {MOST_RANKS:,} ranks, so further ones may have failed in the same way"
             verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, crowd])
     earlier = ""
     if failures:
         which = "an earlier run" if failures == 1 else f"{failures} earlier runs"
-        where = f", {'' if failures == 1 else 'the last '}at line {line}" if line and len(parts) == 1 else ""
+        where = f", {'' if failures == 1 else 'the last '}at line {line}" if line and len(sections) == 1 else ""
         earlier = f"{which} in the log failed{where}"
     if verdict and earlier:
         verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, earlier])

@@ -64,13 +64,13 @@ class Source(NamedTuple):
     process: str = ""
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     source: Source
     text: str
     hooked: bool = False
 
 
-class Splitter:
+class LineSplitter:
     def __init__(self, source: Source) -> None:
         self._source = source  # what the file's name says
         self._hosts: set[str] = set()
@@ -81,7 +81,7 @@ class Splitter:
         if len(self._hosts) < 4096 and any(sign in text for sign in ("pdsh@", ": [", ": Traceback")):
             self._hosts |= {name for names in _BARE_HOST.findall(text) for name in names if name} - _NEVER_HOSTS
 
-    def split(self, raw: str) -> Iterator[Line]:
+    def split(self, raw: str) -> Iterator[LogLine]:
         source = self._source
         for frame in ansi.strip(raw).rstrip("\r").split("\r"):
             joined = len(frame) > 2000 or (len(frame) > 120 and _JOINED.search(frame))
@@ -95,11 +95,11 @@ class Splitter:
                 own, text = self._unprefixed(piece, self._source)
                 yield self._line(text, own)
 
-    def _line(self, text: str, source: Source) -> Line:
+    def _line(self, text: str, source: Source) -> LogLine:
         if rank := _RANK.match(text):
             source = source._replace(rank=int(rank[1]))
         text, hooked = clean(text)
-        return Line(source, _REPEATED.sub("", text) if source.process else text, hooked)
+        return LogLine(source, _REPEATED.sub("", text) if source.process else text, hooked)
 
     def _unprefixed(self, text: str, source: Source) -> tuple[Source, str]:
         for _ in range(6):

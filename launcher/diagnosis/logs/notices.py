@@ -12,7 +12,7 @@ from ...text.ranges import expand_numbers
 from ...text.words import shorten, signal_name, signal_named
 from .. import kinds
 from ..errors import Error
-from ..outcome import NO_RANK, Ending
+from ..outcome import NO_RANK, EndNotice
 from ..schedulers import find_ending
 from .lines import Source
 
@@ -83,7 +83,7 @@ _ABOUT = re.compile(
     r"|Process name: \[\S{1,99},(?P<task>\d{1,7})\]"
     r"|^=\s+(?:RANK (?P<mpi_task>\d{1,7}) )?PID \d{1,9} RUNNING AT (?P<mpi_host>\S{1,253})"
 )
-_TOLD = re.compile(
+_GOT_A_SIGNAL = re.compile(
     r"Received (?:Signals\.)?(\d\d?|SIG[A-Z]{3,4}) death signal|SignalException: Process \d{1,9} got signal: (\d\d?)"
     r"|\] Received (SIGTERM): 15|(?:Detected Keyboard|^Keyboard|^srun: )([Ii]nterrupt)\b"
 )
@@ -92,7 +92,7 @@ _LAUNCHERS = re.compile(
 )
 
 
-class Exit(NamedTuple):
+class ExitNotice(NamedTuple):
     line: str
     source: Source
     returncode: int
@@ -115,7 +115,7 @@ class NoticeReader:
         """Return the process that a table's entry is about."""
         return self._about.get((source, by.name), source)
 
-    def exits(self, text: str, source: Source) -> Iterator[Exit]:
+    def exits(self, text: str, source: Source) -> Iterator[ExitNotice]:
         if len(self._about) + len(self._in_root_cause) > _MOST_TABLES:
             self._about, self._in_root_cause = {}, set()
         if "Root Cause (first" in text:
@@ -135,7 +135,7 @@ class NoticeReader:
             self._in_root_cause.discard(source)
         for task in _tasks(fields.pop("task", None)):
             about_it = _refined(subject, {**fields, "task": task})
-            yield Exit(_quoted(text), about_it, _status(fields), by, fields.get("pid") or "", first)
+            yield ExitNotice(_quoted(text), about_it, _status(fields), by, fields.get("pid") or "", first)
 
 
 def _refined(source: Source, fields: dict[str, str | None]) -> Source:
@@ -168,21 +168,21 @@ def _quoted(text: str) -> str:
     return "... " + text[text.rindex("exits with") :] if len(text) > 200 and "exits with" in text else shorten(text)
 
 
-def ending(text: str, source: Source) -> Ending | None:
+def ending(text: str, source: Source) -> EndNotice | None:
     if (kind := find_ending(text)) and "DUE TO TASK FAILURE" not in text:
         task = re.search(r"error: (\S{1,253}): tasks? (\d{1,7})(?![,\d-])", text) if kind == kinds.HOST_OOM else None
         host = re.search(r"error: (\S{1,253}): task", text)
-        return Ending(kind, shorten(text.strip()), None, host[1] if host else "", int(task[2]) if task else NO_RANK)
-    told = _TOLD.search(text)
+        return EndNotice(kind, shorten(text.strip()), None, host[1] if host else "", int(task[2]) if task else NO_RANK)
+    told = _GOT_A_SIGNAL.search(text)
     number = told and signal_named(next(filter(None, told.groups())))
     return stopped_by(number, text) if number else None
 
 
-def stopped_by(number: int, line: str) -> Ending:
+def stopped_by(number: int, line: str) -> EndNotice:
     fix = "Its terminal closed. nohup does not shield torchrun's ranks: use tmux or setsid."
     how = "Ctrl-C (SIGINT)" if number == signal.SIGINT else signal_name(number)
     kind = kinds.INTERRUPTED.variant(f"{kinds.INTERRUPTED.wording} by {how}", fix if number == signal.SIGHUP else "")
-    return Ending(kind, shorten(line.strip()), number)
+    return EndNotice(kind, shorten(line.strip()), number)
 
 
 def is_a_launchers(error: Error) -> bool:

@@ -10,15 +10,15 @@ from ...text.words import signal_name
 from .. import kinds
 from ..signals import signal_of
 from .lines import Source
-from .sections import Runs
+from .sections import SectionFinder
 
 _ROW = re.compile(r"\s{0,2}(at|evidence|fix|traceback|facts|kind|report) +(.*)")
-_LONGEST = 60
+_MOST_VERDICT_LINES = 60
 
 
 class OwnVerdictReader:
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+    def __init__(self, finder: SectionFinder) -> None:
+        self._finder = finder
         self._lines: list[str] = []
         self._writer = Source()
 
@@ -27,23 +27,23 @@ class OwnVerdictReader:
         if text.startswith("launch: ") and source.rank is None:
             self._lines, self._writer = [text.removeprefix("launch: ")], source
             if re.match(r"starting \d+ ranks? on ", self._lines[0]):
-                self._runs.restart()
+                self._finder.restart()
             elif re.match(r"(all \d+ ranks|both ranks|the rank) finished", self._lines[0]):
-                self._runs.current.succeeded, self._runs.current.verdict = True, None
+                self._finder.current.succeeded, self._finder.current.verdict = True, None
             return True
         belongs = not text or text.startswith(" ") or re.match(r"(at|evidence|fix|facts|kind|Ranks?) ", text)
         if not self._lines or source != self._writer:
             return False
-        if not belongs or len(self._lines) > _LONGEST:
+        if not belongs or len(self._lines) > _MOST_VERDICT_LINES:
             self._lines = []
             return False
         self._lines.append(text)
         if re.fullmatch(r"\s*kind +\S+", text):
-            self._runs.current.verdict, self._runs.current.succeeded = _restated(self._lines), False
+            self._finder.current.verdict, self._finder.current.succeeded = _parse_verdict(self._lines), False
         return bool(self._lines[1:]) and any(map(_ROW.match, self._lines))
 
 
-def _restated(lines: list[str]) -> Verdict:
+def _parse_verdict(lines: list[str]) -> Verdict:
     rows: dict[str, list[str]] = {}
     label = ""
     for line in lines[1:]:
@@ -53,7 +53,9 @@ def _restated(lines: list[str]) -> Verdict:
             label = ""
         rows.setdefault(label, []).append(line.strip())
     kind, at = kinds.named(rows["kind"][0]), rows.get("at", [])
-    facts = dict(re.findall(r"(\w+)=(\S+)", rows["facts"][0])) if "facts" in rows else _in_words(lines[0], kind)
+    facts = (
+        dict(re.findall(r"(\w+)=(\S+)", rows["facts"][0])) if "facts" in rows else _facts_from_summary(lines[0], kind)
+    )
     try:
         ranks = sorted(ranges.expand_numbers(facts["ranks"].removesuffix(",..."))) if "ranks" in facts else []
         hosts = ranges.expand(facts.get("hosts", "").replace(",...", ""))
@@ -68,7 +70,7 @@ def _restated(lines: list[str]) -> Verdict:
     )  # fmt: skip
 
 
-def _in_words(summary: str, kind: kinds.Kind) -> dict[str, str]:
+def _facts_from_summary(summary: str, kind: kinds.Kind) -> dict[str, str]:
     """Release af99b28 printed no `facts` row, and a terminal gets none."""
     stages = {kinds.HOST_UNREACHABLE: "connect", kinds.CHECK_FAILED: "check"}
     facts = {"stage": "prepare" if summary.startswith("preprocessing") else stages.get(kind, "train")}

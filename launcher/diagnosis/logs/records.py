@@ -16,34 +16,34 @@ from ..outcome import NO_RANK, Outcome, Run
 from ..signals import signal_of
 from . import notices
 from .lines import Source
-from .notices import Exit
-from .sections import Part
-from .selection import Printed, Selection
+from .notices import ExitNotice
+from .sections import LogSection
+from .selection import PrintedError, Selection
 
 _UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established", admits_doubt=True)
 _NOTHING_MEASURED = Evidence()
 
 
-def to_run(parts: Sequence[Part], selection: Selection) -> Run:
-    names = _Names(parts, selection)
+def to_run(sections: Sequence[LogSection], selection: Selection) -> Run:
+    names = _RankResolver(sections, selection)
     errors = [each._replace(source=names.of_error(each)) for each in selection.errors]
     exits = [each._replace(source=names.of(each.source)) for each in _each_once(selection.exits)]
-    outcomes = _Matching(errors, exits, selection.hints[-50:]).outcomes
-    outcomes += [Outcome(rank, "") for rank in _silent_ranks(parts, outcomes, names.ranks)]
+    outcomes = _ExitMatcher(errors, exits, selection.hints[-50:]).outcomes
+    outcomes += [Outcome(rank, "") for rank in _silent_ranks(sections, outcomes, names.ranks)]
     ending = selection.ending
     if ending and names.is_nested:
         ending = ending._replace(rank=NO_RANK)
-    return Run(outcomes, watched=False, ending=ending)
+    return Run(outcomes, is_live=False, ending=ending)
 
 
-class _Names:
+class _RankResolver:
     """Works out ranks and hosts from tasks and local ranks."""
 
-    def __init__(self, parts: Sequence[Part], selection: Selection) -> None:
-        exits = [each for part in parts for each in part.exits]
-        sources = [*(source for part in parts for source in part.errors), *(each.source for each in exits)]
+    def __init__(self, sections: Sequence[LogSection], selection: Selection) -> None:
+        exits = [each for section in sections for each in section.exits]
+        sources = [*(source for section in sections for source in section.errors), *(each.source for each in exits)]
         self.is_nested = (
-            any(part.has_own_launcher for part in parts)
+            any(section.has_own_launcher for section in sections)
             or any(each.by.starts_ranks for each in exits)
             or any(None not in (each.rank, each.task) and each.rank != each.task for each in sources)
             or any(_spawned_as(each) is not None for each in selection.errors)
@@ -64,7 +64,7 @@ class _Names:
             rank = source.task
         return source._replace(rank=rank, host=source.host or self._hosts.get(source.task, ""))
 
-    def of_error(self, printed: Printed) -> Source:
+    def of_error(self, printed: PrintedError) -> Source:
         local = _spawned_as(printed)
         source = self.of(printed.source if local is None else printed.source._replace(local=local))
         # This is its rank in some group, so a prefix is better.
@@ -74,12 +74,12 @@ class _Names:
         return source
 
 
-def _spawned_as(printed: Printed) -> int | None:
+def _spawned_as(printed: PrintedError) -> int | None:
     said = re.search(r"-- Process (\d{1,4}) terminated with", "\n".join(printed.error.chain[-1].lines[:4]))
     return int(said[1]) if said else None
 
 
-def _each_once(exits: list[Exit]) -> list[Exit]:
+def _each_once(exits: list[ExitNotice]) -> list[ExitNotice]:
     """Launchers report one exit several times, and those around them report it again."""
     in_tables = {each.pid for each in exits if each.by == notices.TABLE}
     exits = [each for each in exits if not (each.by == notices.TORCHRUN and (each.pid in in_tables or "" in in_tables))]
@@ -93,17 +93,17 @@ def _each_once(exits: list[Exit]) -> list[Exit]:
     return sorted(exits, key=lambda each: (not each.first, each.order))
 
 
-class _Matching:
-    def __init__(self, errors: list[Printed], exits: list[Exit], hints: list[str]) -> None:
+class _ExitMatcher:
+    def __init__(self, errors: list[PrintedError], exits: list[ExitNotice], hints: list[str]) -> None:
         self._hints = hints
         self._by_rank = {each.source.rank: each for each in reversed(exits) if each.returncode}
         self._unranked = [each for each in exits if each.returncode and each.source.rank is None]
         if any(each.error.gravity == Gravity.FATAL and not each.error.is_bare_abort for each in errors):
             errors = [each for each in errors if not each.error.is_bare_abort]
-        of_rank: dict[int | None, list[Printed]] = {}
+        of_rank: dict[int | None, list[PrintedError]] = {}
         for each in errors:
             of_rank.setdefault(each.source.rank, []).append(each)
-        nameless = _whole(of_rank.pop(None, []))
+        nameless = _without_torn_copies(of_rank.pop(None, []))
         self.outcomes = [self._of_a_rank(rank, own) for rank, own in of_rank.items() if rank is not None]
         free = [each for each in exits if each.returncode and each.source.rank not in (None, *of_rank)]
         self.outcomes += self._of_the_nameless(nameless, free)
@@ -111,7 +111,7 @@ class _Matching:
         self._add_unexplained([*free, *self._unranked], errors)
         self._add_early([each for each in exits if not each.returncode])
 
-    def _outcome(self, printed: Printed, record: Exit | None) -> Outcome:
+    def _outcome(self, printed: PrintedError, record: ExitNotice | None) -> Outcome:
         source = printed.source
         outcome = Outcome(NO_RANK if source.rank is None else source.rank, source.host)
         outcome.order, outcome.presumed = printed.order, printed.presumed
@@ -127,20 +127,20 @@ class _Matching:
             outcome.cause = _unexplained(outcome.cause)
         return outcome
 
-    def _shared_exit(self, printed: Printed) -> Exit | None:
+    def _shared_exit(self, printed: PrintedError) -> ExitNotice | None:
         near = (each for each in self._unranked[:1000] if _on_one_host(each.source, printed.source))
         return next((each for each in near if _fits(printed, each)), None)
 
-    def _of_a_rank(self, rank: int, own: list[Printed]) -> Outcome:
+    def _of_a_rank(self, rank: int, own: list[PrintedError]) -> Outcome:
         error = last_words([each.error for each in own])
         printed = next((each for each in own if each.error is error), own[-1])
         outcome = self._outcome(printed, self._by_rank.get(rank) or self._shared_exit(printed))
         outcome.position = watchdog.position_in(each.error for each in own)
         return outcome
 
-    def _of_the_nameless(self, nameless: list[Printed], free: list[Exit]) -> Iterator[Outcome]:
+    def _of_the_nameless(self, nameless: list[PrintedError], free: list[ExitNotice]) -> Iterator[Outcome]:
         """An error without a prefix is that of a rank whose exit nothing else explains. It takes those from `free`."""
-        alike: dict[tuple[object, ...], list[tuple[Printed, Cause]]] = {}
+        alike: dict[tuple[object, ...], list[tuple[PrintedError, Cause]]] = {}
         for printed in nameless:
             cause = self._outcome(printed, None).cause
             assert cause
@@ -187,7 +187,7 @@ class _Matching:
             elif may_be_theirs:  # a rank that deadlocks on its way out prints its error only now
                 each.presumed = True
 
-    def _add_unexplained(self, exits: list[Exit], errors: list[Printed]) -> None:
+    def _add_unexplained(self, exits: list[ExitNotice], errors: list[PrintedError]) -> None:
         timed_out_at = self._first(rules.TIMED_OUT) or self._first(rules.ALERTED)
         nameless = [each for each in errors if each.source.rank is None][:100]
         for record in exits:
@@ -207,7 +207,7 @@ class _Matching:
             outcome.cause = cause._replace(evidence=(record.line, *cause.evidence))
             self.outcomes.append(outcome)
 
-    def _add_early(self, exits: list[Exit]) -> None:
+    def _add_early(self, exits: list[ExitNotice]) -> None:
         missed_at = self._first(rules.PEER_GONE) or self._first(rules.TIMED_OUT) or 0
         for record in exits:
             if missed_at and (record.order < missed_at or record.by == notices.MPI):
@@ -225,7 +225,7 @@ def _unexplained(cause: Cause) -> Cause:
     return cause._replace(kind=_UNEXPLAINED, why=_UNEXPLAINED.wording, blame=rules.DOUBTFUL)
 
 
-def _whole(nameless: list[Printed]) -> list[Printed]:
+def _without_torn_copies(nameless: list[PrintedError]) -> list[PrintedError]:
     """Where ranks printed at once, leave out a torn copy of an error that also came whole."""
     whole = {each.error.chain[-1].short_name for each in nameless if each.error.chain[-1].message}
     return [each for each in nameless if each.error.chain[-1].message or each.error.chain[-1].short_name not in whole]
@@ -237,7 +237,7 @@ def _on_one_host(one: Source, other: Source) -> bool:
     return not (one.host and other.host) or one.host.partition(".")[0] == other.host.partition(".")[0]
 
 
-def _fits(printed: Printed, record: Exit) -> bool:
+def _fits(printed: PrintedError, record: ExitNotice) -> bool:
     """Tell whether a process that printed this may have ended so. A wrapper turns any end into a plain status."""
     number = signal_of(record.returncode)
     if printed.error.signal:
@@ -245,11 +245,11 @@ def _fits(printed: Printed, record: Exit) -> bool:
     return number is None or (number == signal.SIGABRT and printed.error.gravity >= Gravity.HINT)
 
 
-def _silent_ranks(parts: Sequence[Part], outcomes: list[Outcome], named: set[int]) -> list[int]:
+def _silent_ranks(sections: Sequence[LogSection], outcomes: list[Outcome], named: set[int]) -> list[int]:
     """A log may be that of one host, so it holds only the ranks around those that it mentions."""
     known = {each.rank for each in outcomes} - {NO_RANK}
-    seen = known.union(named, *(part.ranks for part in parts))
-    world = max(part.world for part in parts)
+    seen = known.union(named, *(section.ranks for section in sections))
+    world = max(section.world for section in sections)
     if len(known) < (1 if world else 2):  # one rank's word says nothing of how many there were
         return []
     everyone = range(world) if max(seen) < world <= 2 * len(known) else range(min(seen) // 4 * 4, max(seen) + 1)

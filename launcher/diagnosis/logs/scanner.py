@@ -8,35 +8,35 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 
 from ..errors import Error, Gravity
-from ..output import STEPS_TO_SURVIVE, ErrorReader, Work
+from ..output import STEPS_TO_SURVIVE, ErrorReader, WorkCounter
 from . import notices
-from .lines import Line, Source, Splitter
+from .lines import LineSplitter, LogLine, Source
 from .own_verdict import OwnVerdictReader
-from .sections import MOST_RANKS, Found, Part, Runs
+from .sections import MOST_RANKS, FoundError, LogSection, SectionFinder
 from .sieve import Sieve, without_chatter
 
 _NOTICE = re.compile("|".join(map(re.escape, notices.SIGNS)))
 _WRAPPED_BY_OPEN_MPI = re.compile(r"process rank \d[^.]{0,300}?(signal \d|improperly)")
-_CHUNK = 32 << 10
+_CHUNK_SIZE = 32 << 10
 # In lines: how far to read back from a sign, on after one, and on after an error that may have been the end.
-_BEFORE, _AFTER, _AFTER_THE_WORST = 20, 100, 200_000
+_LINES_BEFORE, _LINES_AFTER, _LINES_AFTER_TROUBLE = 20, 100, 200_000
 _OPENING_LINES = 12
 
 
 class Scanner:
     def __init__(self, source: Source) -> None:
-        self._work = Work()
-        self.runs = Runs(self._work)
-        self._splitter = Splitter(source)
+        self._work = WorkCounter()
+        self.finder = SectionFinder(self._work)
+        self._splitter = LineSplitter(source)
         self._sieve = Sieve()
         self._notices = notices.NoticeReader()
-        self._own = OwnVerdictReader(self.runs)
+        self._own = OwnVerdictReader(self.finder)
         self._readers: OrderedDict[Source, ErrorReader] = OrderedDict()
         self._recorded: dict[Source, Source] = {}  # whose traceback each torchrun is quoting in its table
         self._opening: set[str] = set()
-        self._passed: deque[str] = deque(maxlen=_BEFORE)
+        self._passed: deque[str] = deque(maxlen=_LINES_BEFORE)
         self._number = self._order = self._worst_at = 0
-        self._watch_until = _AFTER
+        self._watch_until = _LINES_AFTER
 
     def feed(self, block: str) -> None:
         """Each block ends at a line's end."""
@@ -47,7 +47,7 @@ class Scanner:
             if signs or self._is_watching():
                 self._read_closely(without_chatter(chunk), signs)
             else:
-                self._pass_over(chunk.count("\n") + 1, chunk.rsplit("\n", _BEFORE)[-_BEFORE:])
+                self._pass_over(chunk.count("\n") + 1, chunk.rsplit("\n", _LINES_BEFORE)[-_LINES_BEFORE:])
 
     def _read_closely(self, chunk: str, signs: list[str]) -> None:
         self._splitter.learn_hosts(chunk)
@@ -68,18 +68,18 @@ class Scanner:
         self._work.lines += count - last_lines.count("")
         self._passed.extend(filter(None, last_lines))
 
-    def finish(self) -> Part:
+    def finish(self) -> LogSection:
         self._read_passed()
         for reader in self._readers.values():
             reader.close()
-        return self.runs.last()
+        return self.finder.last()
 
     def _is_watching(self) -> bool:
         if self._number < self._watch_until:
             return True
-        part = self.runs.current
-        in_doubt = part.last_fatal and self._work.since(part.last_fatal).steps < STEPS_TO_SURVIVE
-        return bool(in_doubt or part.has_ended) and self._number < self._worst_at + _AFTER_THE_WORST
+        section = self.finder.current
+        in_doubt = section.last_fatal and self._work.since(section.last_fatal).steps < STEPS_TO_SURVIVE
+        return bool(in_doubt or section.has_ended) and self._number < self._worst_at + _LINES_AFTER_TROUBLE
 
     def _read_suspect(self, raw: str) -> None:
         """A step that merely has a word such as error_rate in it need not be read again."""
@@ -102,20 +102,20 @@ class Scanner:
             for line in self._splitter.split(without_chatter(self._passed.popleft())):
                 self._read(line)
 
-    def _read(self, line: Line) -> None:
+    def _read(self, line: LogLine) -> None:
         source, text, hooked = line
         self._order += 1
         if self._own.feed(source, text):
             self._splitter.is_ours = True
-            self._note_trouble(is_a_failure=self.runs.current.verdict is not None)
+            self._note_trouble(is_a_failure=self.finder.current.verdict is not None)
             return
-        if source.rank is not None and len(self.runs.current.ranks) < 8 * MOST_RANKS:
-            self.runs.current.ranks.add(source.rank)
+        if source.rank is not None and len(self.finder.current.ranks) < 8 * MOST_RANKS:
+            self.finder.current.ranks.add(source.rank)
         is_notice = bool(_NOTICE.search(text.lower())) and self._take_notices(text, source)
-        source, text, hooked = self._as_recorded(line)
+        source, text, hooked = self._unquote_table(line)
         order = self._order
         if self._reader(source).feed(text, hooked):
-            self._watch_until = self._number + _AFTER
+            self._watch_until = self._number + _LINES_AFTER
         elif not is_notice and order == self._order:
             self._take_work(text)
 
@@ -126,84 +126,84 @@ class Scanner:
             self._readers[source] = ErrorReader(functools.partial(self._found, source))
         return self._readers[source]
 
-    def _as_recorded(self, line: Line) -> Line:
+    def _unquote_table(self, line: LogLine) -> LogLine:
         """With @record, torchrun's table holds each rank's traceback, indented."""
         if re.match(r"\s*traceback : Traceback", line.text) and len(self._recorded) < MOST_RANKS:
             self._recorded[line.source] = self._notices.subject(line.source)._replace(process="table")
-            return Line(self._recorded[line.source], line.text.partition(": ")[2], True)
+            return LogLine(self._recorded[line.source], line.text.partition(": ")[2], True)
         if line.source in self._recorded and line.text[:2] in ("  ", ""):
-            return Line(self._recorded[line.source], line.text[2:], True)
+            return LogLine(self._recorded[line.source], line.text[2:], True)
         self._recorded.pop(line.source, None)
         return line
 
     def _found(self, source: Source, error: Error) -> None:
         self._order += 1
-        self._watch_until = self._number + _AFTER
-        found = Found(error, source, self._order, self._work.now)
+        self._watch_until = self._number + _LINES_AFTER
+        found = FoundError(error, source, self._order, self._work.now)
         if source.process == "table":
-            self.runs.current.add(found)
+            self.finder.current.add(found)
         else:
-            self.runs.add_error(found)
+            self.finder.add_error(found)
         if reported := notices.exit_in(error):
-            self._add_exit(notices.Exit(reported[1], source, reported[0], notices.WRAPPER))
+            self._add_exit(notices.ExitNotice(reported[1], source, reported[0], notices.WRAPPER))
         elif error.gravity == Gravity.FATAL:
             self._note_trouble()
 
     def _take_notices(self, text: str, source: Source) -> bool:
         """Return whether the line was about an ending."""
-        runs, order = self.runs, self._order
+        finder, order = self.finder, self._order
         if notices.RESTARTS.search(text):
-            runs.current.is_over = True
+            finder.current.is_over = True
             self._note_trouble()
-            runs.restart()
+            finder.restart()
         elif notices.STARTS.search(text):
-            runs.note_start()
+            finder.note_start()
         elif notices.SUCCEEDED.search(text):
             self._work.note_finished()
         for record in self._notices.exits(text, source):
             self._add_exit(record)
         if ending := notices.ending(text, source):
             self._order += 1
-            runs.add_ending(self._order, ending)
+            finder.add_ending(self._order, ending)
             self._note_trouble()
-        part = runs.current
+        section = finder.current
         if notices.TEARS_DOWN.search(text):
-            part.torn_down_at = part.torn_down_at or self._order
-        part.has_own_launcher |= bool(notices.HAS_OWN_LAUNCHER.search(text))
+            section.torn_down_at = section.torn_down_at or self._order
+        section.has_own_launcher |= bool(notices.HAS_OWN_LAUNCHER.search(text))
         if world := notices.WORLD.search(text):
-            part.world = max(part.world, int(world[1]))
+            section.world = max(section.world, int(world[1]))
         return self._order > order
 
-    def _add_exit(self, record: notices.Exit) -> None:
+    def _add_exit(self, record: notices.ExitNotice) -> None:
         self._order += 1
         if not (record.by == notices.WRAPPER and record.returncode == -9 and self._work.is_done):  # that is a helper
-            self.runs.add_exit(record._replace(order=self._order, said_last=self._work.last_line))
+            self.finder.add_exit(record._replace(order=self._order, said_last=self._work.last_line))
         if record.returncode:
             self._note_trouble()
 
     def _note_trouble(self, is_a_failure: bool = True) -> None:
-        self._worst_at, self._watch_until = self._number, self._number + _AFTER
+        self._worst_at, self._watch_until = self._number, self._number + _LINES_AFTER
         if is_a_failure:
-            self.runs.current.trouble_line = self.runs.current.trouble_line or self._number
+            self.finder.current.trouble_line = self.finder.current.trouble_line or self._number
 
     def _take_work(self, text: str) -> None:
         is_step = self._work.note(text)
         if is_step:
-            self.runs.note_work()
+            self.finder.note_work()
         elif len(text) > 12 and text[0] != " ":
-            shape, part = re.sub(r"\d+", "0", text[:200]), self.runs.current
-            if not (part.last_fatal or part.has_ended):
-                if len(self._opening) < _OPENING_LINES and self._number < _AFTER:
+            shape, section = re.sub(r"\d+", "0", text[:200]), self.finder.current
+            if not (section.last_fatal or section.has_ended):
+                if len(self._opening) < _OPENING_LINES and self._number < _LINES_AFTER:
                     self._opening.add(shape)
             elif shape in self._opening:
-                self.runs.note_opening_line(self._order)
+                self.finder.note_opening_line(self._order)
 
 
 def _chunks(block: str) -> Iterator[str]:
     """Yield whole lines, without the last one's newline."""
     start, block = 0, block.removesuffix("\n")
     while start <= len(block):
-        end = block.find("\n", start + _CHUNK)
+        end = block.find("\n", start + _CHUNK_SIZE)
         end = len(block) if end < 0 else end
         yield block[start:end]
         start = end + 1

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ...results import Verdict
 from ..errors import Error, Gravity
-from ..outcome import Ending
-from ..output import STEPS_TO_SURVIVE, Moment, Work
+from ..outcome import EndNotice
+from ..output import STEPS_TO_SURVIVE, WorkCounter, WorkDone
 from . import notices
 from .lines import Source
-from .notices import Exit
+from .notices import ExitNotice
 
 _KEPT_OF_ONE, _KEPT_OF_MANY = 16, 2000  # errors of a rank; of a stream that ranks share
 MOST_RANKS = 1 << 14  # of further ones, only errors and exits of a new shape are kept
@@ -19,24 +19,24 @@ _MOST_SHAPES = 2000
 _NEXT_TO_NOTHING, _A_FEW_LINES, _MANY_STEPS = 4, 40, 500
 
 
-class Found(NamedTuple):
+class FoundError(NamedTuple):
     error: Error
     source: Source
     order: int
-    moment: Moment  # when it was printed
+    moment: WorkDone  # when it was printed
 
 
-class Part:
+class LogSection:
     """What a log shows of one run."""
 
-    def __init__(self, began: Moment, announced: bool = False) -> None:
+    def __init__(self, began: WorkDone, announced: bool = False) -> None:
         self.began = self.ended = self.last_notice = began
         self.announced = announced  # by a launcher's first words
         self.reopened_at = 0  # where the log's first lines came again
-        self.errors: dict[Source, list[Found]] = {}
-        self.exits: list[Exit] = []
-        self.endings: list[tuple[int, Ending, Moment]] = []
-        self.last_fatal: Moment | None = None
+        self.errors: dict[Source, list[FoundError]] = {}
+        self.exits: list[ExitNotice] = []
+        self.endings: list[tuple[int, EndNotice, WorkDone]] = []
+        self.last_fatal: WorkDone | None = None
         self.torn_down_at = 0  # from where a launcher was killing the rest
         self.trouble_line = 0
         self.has_own_launcher = False
@@ -48,7 +48,7 @@ class Part:
         self.is_crowded = False  # it has more ranks than are kept
         self._shapes: set[object] = set()
 
-    def add_exit(self, record: Exit) -> None:
+    def add_exit(self, record: ExitNotice) -> None:
         if len(self.exits) < 2 * MOST_RANKS or self._is_new((record.by, record.returncode, record.first)):
             self.exits.append(record)
 
@@ -58,7 +58,7 @@ class Part:
         self._shapes.update([shape] if is_new else [])
         return is_new
 
-    def add(self, found: Found) -> None:
+    def add(self, found: FoundError) -> None:
         is_one_too_many = found.source not in self.errors and len(self.errors) >= MOST_RANKS
         if is_one_too_many and not self._is_new(re.sub(r"\d+", "0", str(found.error.chain[-1])[:200])):
             return
@@ -80,7 +80,7 @@ class Part:
         stopped_there = self.last_fatal and self.ended.steps - self.last_fatal.steps < STEPS_TO_SURVIVE
         return not self.succeeded and bool(self.verdict or self.has_ended or stopped_there)
 
-    def absorb(self, later: Part) -> None:
+    def absorb(self, later: LogSection) -> None:
         for found in (found for kept in later.errors.values() for found in kept):
             self.add(found)
         for record in later.exits:
@@ -95,19 +95,19 @@ class Part:
         self.verdict = later.verdict or self.verdict
 
 
-class Runs:
+class SectionFinder:
     """A new part begins wherever a new run may. When it is complete, it shows whether it was one."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: WorkCounter) -> None:
         self._work = work
-        self.current = Part(work.now)
-        self._previous: Part | None = None
+        self.current = LogSection(work.now)
+        self._previous: LogSection | None = None
         self._rewinds = 0
         self.earlier_failures, self.earlier_failure_line = 0, 0
 
-    def begin(self, announced: bool = False, since: Moment | None = None) -> None:
+    def begin(self, announced: bool = False, since: WorkDone | None = None) -> None:
         self._close()
-        self.current = Part(since or self._work.now, announced)
+        self.current = LogSection(since or self._work.now, announced)
 
     def restart(self) -> None:
         """A launcher says that it starts its ranks."""
@@ -130,21 +130,21 @@ class Runs:
 
     def note_work(self) -> None:
         """After a scheduler's word, ranks may go on for a moment, or flush what they had printed before."""
-        part = self.current
-        steps = self._work.since(part.last_notice).steps
-        if steps >= STEPS_TO_SURVIVE and part.has_ended:
-            anew = self._work.rewinds > self._rewinds or part.last_notice.steps == part.began.steps
-            if part.is_over or anew or steps >= _MANY_STEPS:
-                self.begin(since=part.last_notice)
+        section = self.current
+        steps = self._work.since(section.last_notice).steps
+        if steps >= STEPS_TO_SURVIVE and section.has_ended:
+            anew = self._work.rewinds > self._rewinds or section.last_notice.steps == section.began.steps
+            if section.is_over or anew or steps >= _MANY_STEPS:
+                self.begin(since=section.last_notice)
 
-    def add_error(self, found: Found) -> None:
+    def add_error(self, found: FoundError) -> None:
         if found.error.gravity == Gravity.FATAL and not notices.is_a_launchers(found.error):
             if self.current.has_ended:
                 self.begin()
             self.current.last_fatal = found.moment
         self.current.add(found)
 
-    def add_exit(self, record: Exit) -> None:
+    def add_exit(self, record: ExitNotice) -> None:
         if record.by.first_only and record.by.waits and self.current.is_over:
             self.begin()
         self.current.add_exit(record)
@@ -152,7 +152,7 @@ class Runs:
             self.current.is_over |= record.by.waits
             self._note_notice()
 
-    def add_ending(self, order: int, ending: Ending) -> None:
+    def add_ending(self, order: int, ending: EndNotice) -> None:
         self.current.endings = [*self.current.endings[:999], (order, ending, self._work.now)]
         self._note_notice()
 
@@ -160,7 +160,7 @@ class Runs:
         self.current.last_notice, self._rewinds = self._work.now, self._work.rewinds
         self._work.forget_steps()
 
-    def last(self) -> Part:
+    def last(self) -> LogSection:
         self._close()
         assert self._previous
         return self._previous
@@ -180,7 +180,7 @@ class Runs:
         self._previous = None
 
 
-def _is_one_run(first: Part, second: Part) -> bool:
+def _is_one_run(first: LogSection, second: LogSection) -> bool:
     """Each host has a launcher that reports by itself, so one run may end many times."""
     reported = {each.pid for each in first.exits if each.by == notices.TORCHRUN}
     reported -= {each.pid for each in first.exits if each.by == notices.TABLE}
@@ -204,7 +204,7 @@ def _is_one_run(first: Part, second: Part) -> bool:
         return False
     if not _ended(first).isdisjoint(_ended(second, True)):
         return False
-    in_other_tasks = all(any(each.by == notices.SRUN for each in part.exits) for part in (first, second))
+    in_other_tasks = all(any(each.by == notices.SRUN for each in section.exits) for section in (first, second))
     if after.steps >= STEPS_TO_SURVIVE:
         return in_other_tasks and not (second.announced or second.reopened_at)
     if in_other_tasks or (here and there and not there <= here):
@@ -217,10 +217,10 @@ def _is_one_run(first: Part, second: Part) -> bool:
     return under_srun or not (second.reopened_at or (first.is_over and not here & there))
 
 
-def _ended(part: Part, or_failed: bool = False) -> set[tuple[object, ...]]:
+def _ended(section: LogSection, or_failed: bool = False) -> set[tuple[object, ...]]:
     """Name what cannot end twice in one run."""
     names: set[tuple[object, ...]] = set()
-    for each in part.exits:
+    for each in section.exits:
         source = each.source
         if each.by == notices.TABLE:
             names |= {("rank", source.rank), (each.by, source.host)}
@@ -229,11 +229,11 @@ def _ended(part: Part, or_failed: bool = False) -> set[tuple[object, ...]]:
         elif each.returncode and (each.by in (notices.DEEPSPEED, notices.MPI) or each.by == notices.SPAWN):
             names.add((each.by, source.host if each.by == notices.DEEPSPEED else "", source.rank))
     if or_failed:
-        names |= {("rank", source.rank) for source in part.errors if source.rank is not None}
+        names |= {("rank", source.rank) for source in section.errors if source.rank is not None}
     return names
 
 
-def _places(part: Part) -> set[str | int]:
+def _places(section: LogSection) -> set[str | int]:
     """Name the hosts, or srun's tasks, that have been heard from."""
-    sources = [*part.errors, *(each.source for each in part.exits if each.by != notices.SRUN)]
+    sources = [*section.errors, *(each.source for each in section.exits if each.by != notices.SRUN)]
     return {source.host if source.task is None else source.task for source in sources} - {""}

@@ -10,24 +10,24 @@ from ...text.words import signal_name
 from .. import kinds, rules
 from ..diagnose import blame_of
 from ..errors import Error, Gravity
-from ..outcome import Ending
-from ..output import STEPS_TO_SURVIVE, Moment
+from ..outcome import EndNotice
+from ..output import STEPS_TO_SURVIVE, WorkDone
 from ..signals import signal_of
 from . import notices
 from .lines import Source
-from .notices import Exit
-from .sections import Part
+from .notices import ExitNotice
+from .sections import LogSection
 
-_TOLD_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1, 143, 130, 129)
+_STOP_STATUSES = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1, 143, 130, 129)
 # How many other lines after an error show that the job went on: after a line, a traceback, and an uncaught one.
 _AFTER_A_LINE, _AFTER_A_TRACEBACK, _AFTER_A_FATAL_ONE = 10, 40, 400
 
 
-class Printed(NamedTuple):
+class PrintedError(NamedTuple):
     error: Error
     source: Source
     order: int
-    after: Moment  # the work that followed it
+    after: WorkDone  # the work that followed it
     was_done: bool  # the job had said that it had finished
     presumed: bool = False
 
@@ -43,46 +43,48 @@ class Printed(NamedTuple):
 
 
 class Selection(NamedTuple):
-    errors: list[Printed]
-    exits: list[Exit]  # failures, and ranks that left with status 0
-    ending: Ending | None
+    errors: list[PrintedError]
+    exits: list[ExitNotice]  # failures, and ranks that left with status 0
+    ending: EndNotice | None
     hints: list[str]
     earlier_runs: int  # that failed, and that nothing but their errors sets apart
 
 
-def select(parts: Sequence[Part]) -> Selection:
+def select(sections: Sequence[LogSection]) -> Selection:
     """Several parts are the files of one run."""
-    printed: list[Printed] = []
-    exits: list[Exit] = []
-    endings: list[Ending] = []
+    printed: list[PrintedError] = []
+    exits: list[ExitNotice] = []
+    endings: list[EndNotice] = []
     earlier_runs = 0
-    for index, part in enumerate(parts):
-        own_printed, own_exits, own_endings = _until_the_stop(part)
-        rerun_at = _rerun_at(own_printed, part)
+    for index, section in enumerate(sections):
+        own_printed, own_exits, own_endings = _until_the_stop(section)
+        rerun_at = _rerun_at(own_printed, section)
         earlier_runs += bool(rerun_at)
         printed += [each._replace(order=each.order + (index << 40)) for each in own_printed if each.order >= rerun_at]
         exits += [each._replace(order=each.order + (index << 40)) for each in own_exits]
         endings += own_endings
-    failures = [each for each in exits if each.returncode and each.returncode not in _TOLD_TO_STOP]
+    failures = [each for each in exits if each.returncode and each.returncode not in _STOP_STATUSES]
     ending = _ending(endings, exits)
     hints = [
         each.error.chain[0].message for each in printed if each.error.mark == Gravity.HINT and not each.was_got_past
     ]
-    finished = any(part.ended.is_done for part in parts) and len(parts) > 1
-    errors = _errors(printed, failures, ending, finished)
+    finished = any(section.ended.is_done for section in sections) and len(sections) > 1
+    errors = _errors_that_count(printed, failures, ending, finished)
     return Selection(errors, [*failures, *(each for each in exits if not each.returncode)], ending, hints, earlier_runs)
 
 
-def _until_the_stop(part: Part) -> tuple[list[Printed], list[Exit], list[Ending]]:
-    kept = sorted((found for each in part.errors.values() for found in each), key=lambda found: found.order)
+def _until_the_stop(section: LogSection) -> tuple[list[PrintedError], list[ExitNotice], list[EndNotice]]:
+    kept = sorted((found for each in section.errors.values() for found in each), key=lambda found: found.order)
     printed = [
-        Printed(each.error, each.source, each.order, part.ended.since(each.moment), each.moment.is_done)
+        PrintedError(each.error, each.source, each.order, section.ended.since(each.moment), each.moment.is_done)
         for each in kept
         if each.error.mark != Gravity.IGNORED and not notices.is_a_launchers(each.error)
     ]
     # A batch script that ends takes its helpers' steps with it.
     stops = [
-        (order, ending) for order, ending, when in part.endings if not (when.is_done and ending.kind.harmless_once_done)
+        (order, ending)
+        for order, ending, when in section.endings
+        if not (when.is_done and ending.kind.harmless_once_done)
     ]
     requeued_at = max((order for order, ending in stops if ending.kind == kinds.REQUEUED), default=0)
     if requeued_at and any(each.order > requeued_at and _is_a_fresh_failure(each.error) for each in printed):
@@ -90,8 +92,8 @@ def _until_the_stop(part: Part) -> tuple[list[Printed], list[Exit], list[Ending]
     interrupted = [each for each in printed if each.error.chain[-1].is_a("KeyboardInterrupt")]
     stops += [(each.order, notices.stopped_by(signal.SIGINT, "KeyboardInterrupt")) for each in interrupted[:1]]
     stop_at = min((order for order, ending in stops if not ending.kind.reported_late), default=0)
-    exits = _without_the_killed(part)
-    if stop_at and not any(each.returncode not in (0, *_TOLD_TO_STOP) and each.order < stop_at for each in exits):
+    exits = _without_the_killed(section)
+    if stop_at and not any(each.returncode not in (0, *_STOP_STATUSES) and each.order < stop_at for each in exits):
         printed = [each for each in printed if each.order < stop_at]
         exits = [each for each in exits if each.order < stop_at]
     return [each for each in printed if each not in interrupted], exits, [ending for _, ending in stops]
@@ -101,44 +103,48 @@ def _is_a_fresh_failure(error: Error) -> bool:
     return error.is_exception and blame_of(error) == rules.OWN and not notices.is_an_echo_of_a_stop(error)
 
 
-def _without_the_killed(part: Part) -> list[Exit]:
+def _without_the_killed(section: LogSection) -> list[ExitNotice]:
     """Launchers end the other ranks with TERM and then KILL."""
-    crashed = any(signal_of(each.returncode) in (signal.SIGSEGV, signal.SIGBUS) for each in part.exits)
+    crashed = any(signal_of(each.returncode) in (signal.SIGSEGV, signal.SIGBUS) for each in section.exits)
 
-    def was_killed(record: Exit) -> bool:
-        after_the_word = 0 < part.torn_down_at < record.order
+    def was_killed(record: ExitNotice) -> bool:
+        after_the_word = 0 < section.torn_down_at < record.order
         return signal_of(record.returncode) == signal.SIGKILL and not record.first and (after_the_word or crashed)
 
-    return [each for each in part.exits if not was_killed(each)]
+    return [each for each in section.exits if not was_killed(each)]
 
 
-def _rerun_at(printed: list[Printed], part: Part) -> int:
+def _rerun_at(printed: list[PrintedError], section: LogSection) -> int:
     """A process dies once. Where no launcher says so, a second uncaught error shows that it was started again."""
     deaths = [each for each in printed if each.error.gravity == Gravity.FATAL and not each.was_got_past]
     deaths = [each for each in deaths if each.error.was_uncaught or ": error: " in each.error.chain[0].message]
     deaths = [each for each in deaths if blame_of(each.error) == rules.OWN]
-    alone = not (part.has_own_launcher or part.world > 1 or any(each.by != notices.WRAPPER for each in part.exits))
-    since = deaths[-1].order if deaths and alone and not deaths[-1].error.mixed else part.reopened_at
+    alone = not (
+        section.has_own_launcher or section.world > 1 or any(each.by != notices.WRAPPER for each in section.exits)
+    )
+    since = deaths[-1].order if deaths and alone and not deaths[-1].error.mixed else section.reopened_at
     before, after = ([each for each in deaths if (each.order >= since) == later] for later in (False, True))
     if before and after and before[-1].source == after[0].source and before[-1].error.frames != after[0].error.frames:
         return before[-1].order + 1
     return 0
 
 
-def _ending(endings: list[Ending], exits: list[Exit]) -> Ending | None:
+def _ending(endings: list[EndNotice], exits: list[ExitNotice]) -> EndNotice | None:
     """A scheduler says why, where a launcher only tells of its signal."""
     if endings:
         best = min(endings, key=lambda each: each.kind.vagueness)
         return next((each for each in endings if each.kind == best.kind and each.host), best)
     for record in exits:
-        if record.returncode in _TOLD_TO_STOP:
+        if record.returncode in _STOP_STATUSES:
             number = abs(record.returncode) % 128
             wording = f"{kinds.INTERRUPTED.wording} by {signal_name(number)}, and who sent it is not established"
-            return Ending(kinds.INTERRUPTED.variant(wording), record.line, number)
+            return EndNotice(kinds.INTERRUPTED.variant(wording), record.line, number)
     return None
 
 
-def _errors(printed: list[Printed], failures: list[Exit], ending: Ending | None, finished: bool) -> list[Printed]:
+def _errors_that_count(
+    printed: list[PrintedError], failures: list[ExitNotice], ending: EndNotice | None, finished: bool
+) -> list[PrintedError]:
     standing = [each for each in printed if not each.was_got_past]
     if not failures:
         standing = [each for each in standing if each.error.was_uncaught or not each.was_done]
@@ -153,25 +159,25 @@ def _errors(printed: list[Printed], failures: list[Exit], ending: Ending | None,
     if rules.OWN in blames or crashed or (ending and not (fatal or failures)):
         return fatal
     if fatal or failures:
-        return sorted([*fatal, *_behind(standing, printed, fatal, failures)], key=lambda each: each.order)
+        return sorted([*fatal, *_lesser_causes(standing, printed, fatal, failures)], key=lambda each: each.order)
     # The log just stops.
     standing = [each for each in standing if not (each.after.done or finished)]
     last = [each for each in standing if each.error.gravity == Gravity.LOGGED]
     excused = [each for each in standing if each.error.gravity == Gravity.EXCUSED and _is_at_the_end(each)]
     exceptions = [each for each in last if each.error.is_exception and each.after.lines <= _AFTER_A_LINE]
     from_a_shell = [each for each in last if ": line " in each.error.chain[0].message and not each.after.lines]
-    chosen = _with_its_like(exceptions) or from_a_shell[-1:] or excused[-1:]
+    chosen = _last_and_its_copies(exceptions) or from_a_shell[-1:] or excused[-1:]
     ends_there = chosen == exceptions and any(each.error.frames and _is_at_the_end(each) for each in chosen)
     return [each._replace(presumed=not ends_there) for each in chosen]
 
 
-def _is_at_the_end(printed: Printed) -> bool:
+def _is_at_the_end(printed: PrintedError) -> bool:
     return not printed.after.steps and printed.after.lines <= _AFTER_A_LINE // 2
 
 
-def _behind(
-    standing: list[Printed], printed: list[Printed], fatal: list[Printed], failures: list[Exit]
-) -> list[Printed]:
+def _lesser_causes(
+    standing: list[PrintedError], printed: list[PrintedError], fatal: list[PrintedError], failures: list[ExitNotice]
+) -> list[PrintedError]:
     """Find a cause among the lesser errors, where the fatal ones only point elsewhere."""
     blames = {each: blame_of(each.error) for each in fatal}
     victims = [each.order for each in fatal if blames[each] in rules.VICTIMS]
@@ -181,7 +187,7 @@ def _behind(
     own = [each for each in logged if blame_of(each.error) == rules.OWN]
     if own:
         sure = not victims and len({each.error.chain[0].short_name for each in own}) == 1 and own[-1].after.lines < 10
-        return [each._replace(presumed=not sure) for each in _with_its_like(own)]
+        return [each._replace(presumed=not sure) for each in _last_and_its_copies(own)]
     failed_ranks = {each.source.rank for each in failures if each.returncode > 0} - {None}
     outrun = [each for each in printed if each.was_got_past and each.error.was_uncaught]
     if by_its_rank := [
@@ -204,7 +210,7 @@ def _says_why(error: Error) -> bool:
     return bool(match and match.rule.blame not in rules.VICTIMS)
 
 
-def _with_its_like(candidates: list[Printed]) -> list[Printed]:
+def _last_and_its_copies(candidates: list[PrintedError]) -> list[PrintedError]:
     """Take the last that has a traceback, and the same error of other ranks."""
     whole = [each for each in candidates if each.error.chain[-1].frames] or candidates
     return [each for each in whole if each.error.chain[0].short_name == whole[-1].error.chain[0].short_name]
