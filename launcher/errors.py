@@ -8,7 +8,15 @@ if TYPE_CHECKING:
 
 
 class LaunchError(Exception):
-    """Anything that the launcher raises. The message names the cause and the fix."""
+    """Anything that the launcher raises. The message names the cause and the fix.
+
+    `options` names the options that the error is about, as keywords such as "prepare_dir". It is None where that is
+    not known. The command line uses it to say that one of them came from pyproject.toml.
+    """
+
+    def __init__(self, *args: object, options: tuple[str, ...] | None = None) -> None:
+        super().__init__(*args)
+        self.options = options
 
 
 class JobFailed(LaunchError):

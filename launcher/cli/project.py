@@ -25,20 +25,22 @@ _SEPARATORS = {"nnodes": ":", "hosts": ",", "show_ranks": ",", "include": "@", "
 class Choices:
     """The options of a command line, over those of the project that are `fit` for its command.
 
-    Within its `with`, an error about one of the project's says where that came from.
+    Within its `with`, an error says which of the options that it is about came from the project. One that does not
+    know its options lists all of the project's.
     """
 
     def __init__(self, typed: FlagValues, switches: FlagValues, *, fit: Collection[str] = OPTIONS) -> None:
         defaults = {} if switches.get("no_config") else {key: value for key, value in _read().items() if key in fit}
         self._underneath = self._put_under_env_files(defaults, _as_list(typed.get("env_file", [])))
         self.options = {**defaults, **typed}
-        self._defaults = defaults
+        self._from_file = [name for name in defaults if name not in typed]
         self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, "the command line")}
         for name in defaults.keys() & typed.keys():
             if isinstance(ours := defaults[name], list):
                 theirs = _as_list(typed[name])
                 self.options[name] = theirs + ours if name == "ssh_option" else ours + theirs  # ssh takes the first
                 self._origins[name] = f"{FILE} and the command line"
+                self._from_file.append(name)
 
     @staticmethod
     def _put_under_env_files(defaults: FlagValues, files: list[str]) -> Dialect:
@@ -51,17 +53,18 @@ class Choices:
         return Dialect()
 
     def __enter__(self) -> Choices:
+        # The file's values were checked as it was read, so a bad value is a typed one, and must not get the hint.
+        for name, value in self.options.items():
+            if name in OPTIONS:
+                parse_option(name, OPTIONS[name].parse, value, OPTIONS[name].secret)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        words = set(re.findall(r"[^\s,:']*[^\s,:'.]", str(error))) if type(error) is LaunchError else set()
-        ours = [name for name, origin in self._origins.items() if FILE in origin]
-        if named := [
-            flag(name)
-            for name in ours
-            if flag(name) in words or (name == "hosts" and str(self._defaults[name]) in words)
-        ]:
-            raise LaunchError(f"{error} {FILE} gives {' and '.join(named)}; --no-config ignores that file.") from None
+        if type(error) is not LaunchError:
+            return
+        if flags := [flag(name) for name in self._from_file if error.options is None or name in error.options]:
+            listed = " and ".join(filter(None, (", ".join(flags[:-1]), flags[-1])))
+            raise LaunchError(f"{error} {FILE} gives {listed}; --no-config ignores that file.") from None
 
     def build(self, target: str | None, args: Sequence[str], **forced: object) -> Job:
         own = {name: value for name, value in self.options.items() if name in OPTIONS}

@@ -69,7 +69,22 @@ def test_dry_run_says_where_each_value_came_from(here):
 def test_a_mistake_gets_one_line(here, text, message):
     here.write("pyproject.toml", f"[tool.launch]\n{text}")
     said = here.command("train.py", status=2).err
-    assert (message in said, "pyproject.toml" in said, said.count("\n")) == (True, True, 1), said
+    assert message in said
+    assert "pyproject.toml" in said
+    assert said.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        ("", "pyproject.toml gives --hosts; --no-config ignores that file.\n"),
+        ("--hosts=--grace", "'--grace,'.\n"),  # the message merely quotes a flag that the project gives
+        ("--nproc-per-node 0", "gpu, cpu or auto.\n"),
+    ],
+)
+def test_an_error_names_only_those_of_the_projects_options_that_it_is_about(here, words, hint):
+    here.write("pyproject.toml", "[tool.launch]\nhosts = 'nosuch'\ngrace = 5")
+    assert here.command(*words.split(), "train.py", status=2).err.endswith(hint)
 
 
 def test_another_tools_mistake_stops_no_job(here):

@@ -50,7 +50,7 @@ def load(source: str | tuple[str, ...]) -> list[Host]:
     if os.path.lexists(source) or "/" in source or not re.search(r"[:,\[]", source):
         if not os.path.exists(source):
             hint = "" if "/" in source else f" For a host of that name, write {source}:1 or '{source},'."
-            raise LaunchError(f"there is no hostfile {source}. Check the path.{hint}")
+            raise LaunchError(f"there is no hostfile {source}. Check the path.{hint}", options=("hosts",))
         return parse(read_lines(source, "hostfile"), source)
     return parse(ranges.split(source), "--hosts", "entry")
 
@@ -77,10 +77,10 @@ def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
         except ValueError as error:
             shown = line if len(line) <= 60 else line[:57] + "..."
             message = f"{origin}, {unit} {number}: {shown!r}: expected {error}"
-            raise LaunchError(message if message.endswith("?") else message + ".") from None
+            raise LaunchError(message if message.endswith("?") else message + ".", options=("hosts",)) from None
     usable = [host for host in hosts.values() if host.slots != 0]
     if not usable:
-        raise LaunchError(f"{origin} names no host with a slot. Expected lines such as {_FORMS}.")
+        raise LaunchError(f"{origin} names no host with a slot. Expected lines such as {_FORMS}.", options=("hosts",))
     return _labelled(usable)
 
 
@@ -103,7 +103,7 @@ def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]
         if line := " ".join(" ".join(kept).translate(_TYPOGRAPHY).split()):
             yield number, line
     if opened:
-        raise LaunchError(f"{origin}, line {opened}: expected */ to close this comment.")
+        raise LaunchError(f"{origin}, line {opened}: expected */ to close this comment.", options=("hosts",))
 
 
 def _entries(line: str) -> Iterator[_Entry]:
