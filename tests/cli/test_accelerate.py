@@ -167,7 +167,18 @@ def test_the_default_file_gpus_and_a_taken_port(here):
 def test_refusals(here, text, words, message):
     here.write("c.yaml", text)
     said = here.command("accelerate", "launch", "--config_file", "c.yaml", *words.split(), "t.py", status=2).err
-    assert (message in said, said.count("\n")) == (True, 1), said
+    assert message in said
+    assert said.count("\n") == 1
+
+
+def test_a_missing_config_file_is_named_once(here):
+    assert here.command("accelerate", "--config_file", "c.yaml", "t.py", status=2).err.count("c.yaml") == 1
+
+
+def test_flags_for_tpus_are_said_to_have_no_effect(here):
+    said = here.command("accelerate", "--downcast_bf16", "--vm", "x", "--debug", "--dry-run", "t.py").err
+    assert "--downcast-bf16 has no effect: it is for TPUs" in said
+    assert said.count("has no effect") == 2
 
 
 @pytest.mark.parametrize("kind", ["MULTI_GPU", "MULTI_CPU"])
@@ -176,7 +187,8 @@ def test_num_processes_is_shared_out_over_launchs_hosts(here, kind):
         "c.yaml", f"distributed_type: {kind}\nnum_machines: 1\nnum_processes: 4\nfsdp_config: {{ofload_params: 1}}"
     )
     job = here.command("accelerate", "--config_file", "c.yaml", "--hosts", "a.invalid,b.invalid", "--dry-run", "t.py")
-    assert ("4 ranks on 2 hosts" in job.out, "Did you mean fsdp_offload_params?" in job.err) == (True, True)
+    assert "4 ranks on 2 hosts" in job.out
+    assert "Did you mean fsdp_offload_params?" in job.err
 
 
 def test_one_process_keeps_a_schedulers_variables(here):

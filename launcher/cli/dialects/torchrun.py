@@ -16,7 +16,17 @@ def _flag(metavar: str, help: str, *aliases: str) -> Option:
     return Option("torchrun", metavar, str, help, aliases)
 
 
-_IDLE = "No effect: "
+def _ignored(name: str, metavar: str) -> dict[str, Option]:
+    return {name: _flag(metavar, f"No effect: {_WHY_IGNORED[name]}")}
+
+
+_WHY_IGNORED = {
+    "monitor_interval": "launch does not poll.",
+    "start_method": "each rank is a new interpreter; see --preload.",
+    "event_log_handler": "see --report.",
+    "duplicate_stdout_filters": "grep the files in --log-dir.",
+    "duplicate_stderr_filters": "grep the files in --log-dir.",
+}
 FLAGS = {
     "nnodes": _flag("N|MIN:MAX", "Nodes in the job."),
     "nproc_per_node": _flag("N", "A number, gpu, cpu or auto. Default: 1."),
@@ -26,9 +36,9 @@ FLAGS = {
     "rdzv_conf": _flag("K=V,...", "timeout, join_timeout, last_call_timeout and is_host."),
     "standalone": _flag("", "One node, on a free port."),
     "max_restarts": _flag("N", "Restarts of the whole job."),
-    "monitor_interval": _flag("SECONDS", _IDLE + "launch does not poll."),
-    "start_method": _flag("NAME", _IDLE + "each rank is a new interpreter; see --preload."),
-    "event_log_handler": _flag("NAME", _IDLE + "see --report."),
+    **_ignored("monitor_interval", "SECONDS"),
+    **_ignored("start_method", "NAME"),
+    **_ignored("event_log_handler", "NAME"),
     "role": _flag("NAME", "Becomes ROLE_NAME."),
     "module": _flag("", "SCRIPT is a module.", "-m"),
     "no_python": _flag("", "SCRIPT is a program."),
@@ -37,8 +47,8 @@ FLAGS = {
     "redirects": _flag("0-3", "Send these streams to the log files only.", "-r"),
     "tee": _flag("0-3", "Send these streams to the log files too.", "-t"),
     "local_ranks_filter": _flag("RANKS", "Show only these local ranks."),
-    "duplicate_stdout_filters": _flag("TEXTS", _IDLE + "grep the files in --log-dir."),
-    "duplicate_stderr_filters": _flag("TEXTS", _IDLE + "grep the files in --log-dir."),
+    **_ignored("duplicate_stdout_filters", "TEXTS"),
+    **_ignored("duplicate_stderr_filters", "TEXTS"),
     "node_rank": _flag("N", "This node's number."),
     "master_addr": _flag("HOST", "Node 0's address."),
     "master_port": _flag("PORT", "Node 0's port."),
@@ -64,11 +74,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     given = {name: str(value) for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
     if "logs_specs" in given:
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
-    notes = [
-        f"{flag(name)} has no effect: {FLAGS[name].help.removeprefix(_IDLE)}"
-        for name in given
-        if FLAGS[name].help.startswith(_IDLE)
-    ]
+    notes = [f"{flag(name)} has no effect: {_WHY_IGNORED[name]}" for name in given if name in _WHY_IGNORED]
     notes += (f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0")
     options: dict[str, object] = {
         "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),

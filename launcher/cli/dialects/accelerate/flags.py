@@ -10,7 +10,10 @@ from ....config.job import Option
 
 DEFAULTS: dict[str, Any] = {}
 FLAGS: dict[str, Option] = {}
-IDLE = "No effect: it is for TPUs or SageMaker."
+_TPU_SWITCHES = "no_tpu_cluster tpu_use_sudo downcast_bf16"
+_TPU_AND_SAGEMAKER_VALUES = "vm main_training_function aws_access_key_id aws_secret_access_key"
+FOR_TPUS_OR_SAGEMAKER = frozenset(f"{_TPU_SWITCHES} {_TPU_AND_SAGEMAKER_VALUES}".split())  # these have no effect
+_NO_EFFECT = "No effect: it is for TPUs or SageMaker."
 _TOLD = "Passed on to the ranks."
 
 
@@ -96,8 +99,8 @@ _add(
 _add("The hosts, which launch reaches without MPI.", "TEXT", "mpirun_hostfile")
 _add("Refused: launch starts no TPU job.", "", "tpu tpu_cluster", False)
 
-_add(IDLE, "", "no_tpu_cluster tpu_use_sudo downcast_bf16", False)
-_add(IDLE, "TEXT", "vm main_training_function aws_access_key_id aws_secret_access_key")
+_add(_NO_EFFECT, "", _TPU_SWITCHES, False)
+_add(_NO_EFFECT, "TEXT", _TPU_AND_SAGEMAKER_VALUES)
 
 _add(_TOLD, "TEXT", "mixed_precision dynamo_backend")
 _add(_TOLD, "TEXT", "dynamo_mode", "default")

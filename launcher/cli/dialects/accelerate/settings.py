@@ -49,21 +49,21 @@ def settle(typed: FlagValues, environ: Mapping[str, str], notes: list[str]) -> S
     if not settings["config_file"] and os.path.isfile(default) and not settings["cpu"]:
         settings["config_file"] = default
     if path := settings["config_file"]:
+        text = "\n".join(read_lines(path, "config file"))
         try:
-            _apply(_read(path), settings, given, notes)
+            _apply(_parse_config(text, is_json=path.endswith(".json")), settings, given, notes)
         except LaunchError as error:
-            raise LaunchError(str(error) if path in str(error) else f"{path}: {error}") from None
+            raise LaunchError(f"{path}: {error}") from None
     precision = settings["mixed_precision"] or "no"  # YAML reads a bare no as false
     settings["mixed_precision"] = parse_option("mixed_precision", v.choice("no", "fp16", "bf16", "fp8"), precision)
     return settings
 
 
-def _read(path: str) -> Settings:
+def _parse_config(text: str, is_json: bool) -> Settings:
     import yaml
 
-    text = "\n".join(read_lines(path, "config file"))
     try:
-        config = json.loads(text) if path.endswith(".json") else yaml.safe_load(text)
+        config = json.loads(text) if is_json else yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise LaunchError(f"it cannot be read: {' '.join(str(error).split())[:300]}. Correct it.") from None
     if not isinstance(config, dict) or "distributed_type" not in config:

@@ -14,7 +14,7 @@ from ....node.wire.spec import Setting
 from ....text.files import read_lines
 from .. import deepspeed, torchrun
 from . import variables
-from .flags import FLAGS, IDLE
+from .flags import FOR_TPUS_OR_SAGEMAKER
 from .settings import Settings, settle
 
 _AS_TORCHRUNS = ("tee", "log_dir", "role", "rdzv_backend", "rdzv_conf", "max_restarts", "monitor_interval")
@@ -23,7 +23,8 @@ _FOLDER_LAST = Setting("PYTHONPATH", "${PYTHONPATH:+$PYTHONPATH:}$PWD", expand=T
 
 
 def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
-    notes = [f"{flag(name)} has no effect: it is for TPUs or SageMaker" for name in typed if FLAGS[name].help == IDLE]
+    ignored = (name for name in typed if name in FOR_TPUS_OR_SAGEMAKER)
+    notes = [f"{flag(name)} has no effect: it is for TPUs or SageMaker" for name in ignored]
     settings = settle(typed, environ, notes)
     if "hosts" in own:
         own = _spread(settings, typed, own)
