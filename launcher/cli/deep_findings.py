@@ -1,4 +1,8 @@
-"""What `launch check --deep` has measured, as a table and for JSON."""
+"""Formats what `launch check --deep` has measured, as a table and as data for JSON. findings.py uses it.
+
+The deep check times matrix products on each device, and all-reduces between pairs of hosts. A pair of a host with
+itself stands for the links between that host's GPUs. Each measurement is a `Trial`.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,19 @@ def as_data(measured: Measurements) -> dict[str, object]:
         for each in trials
     ]
     links = [
-        {"hosts": pair, "bytes_per_second": round(each.rate) or None, "over": _over(each), "error": each.error or None}
+        {
+            "hosts": pair,
+            "bytes_per_second": round(each.rate) or None,
+            "over": _transport(each),
+            "error": each.error or None,
+        }
         for pair, each in measured.links.items()
     ]
     return {"devices": devices, "links": links}
 
 
 def as_table(measured: Measurements) -> str:
+    """Return a row for each host, with its slowest device, and its median and worst link to other hosts."""
     heading = ("host", "devices", "matrix products", "all-reduce within", "between hosts", "worst link", "over")
     rows: list[tuple[str, ...]] = [heading]
     for host, links in measured.between_hosts().items():
@@ -37,7 +47,7 @@ def as_table(measured: Measurements) -> str:
             within and _speed(within),
             show_speed(median_high(rates)) if rates else None,
             worst and f"{_speed(links[worst])} to {worst}",
-            ", ".join(sorted({over for each in links.values() if (over := _over(each))})),
+            ", ".join(sorted({over for each in links.values() if (over := _transport(each))})),
         )
         rows.append((host, *(cell or "-" for cell in cells)))
     return table(rows)
@@ -47,5 +57,6 @@ def _speed(trial: Trial) -> str:
     return "BROKEN" if trial.error else show_speed(trial.rate)
 
 
-def _over(trial: Trial) -> str | None:
+def _transport(trial: Trial) -> str | None:
+    """Name what carried an all-reduce: gloo, or NCCL and its network. Return None for one that failed."""
     return None if trial.error else f"NCCL {trial.used}".strip() if trial.on_a_gpu else "gloo"

@@ -1,4 +1,8 @@
-"""What `launch check` shows."""
+"""Formats the result of `launch check`, as a table or as JSON.
+
+For each host it has the facts that the host reported, such as its GPUs and versions, and the findings about it:
+problems, which fail the check, and warnings. `measured` is the result of --deep, which deep_findings.py formats.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,11 @@ from ..text.words import show_size
 from . import deep_findings
 
 Findings = dict[str, list[Problem | HostWarning]]  # by host
-_UNSHOWN = ("script", "command", "lead_python", "gpu_fault", "gpu_doubt", "health")
+_FACTS_LEFT_OUT_OF_JSON = ("script", "command", "lead_python", "gpu_fault", "gpu_doubt", "health")
 
 
 def collect(nodes: Sequence[Node], min_shm: int | None, measured: Measurements | None) -> Findings:
+    """Gather each host's problems and warnings, from its facts, the deep check, its health check and its connection."""
     findings: Findings = {node.label: [] for node in nodes}
     for host, finding in check({node.label: node.facts for node in nodes if node.facts}, min_shm):
         findings[host].append(finding)
@@ -43,7 +48,7 @@ def as_json(nodes: Sequence[Node], findings: Findings, ok: bool, measured: Measu
     hosts = []
     for node in nodes:
         facts = vars(node.facts) if node.facts else {}
-        shown = {name: value for name, value in facts.items() if name not in _UNSHOWN}
+        shown = {name: value for name, value in facts.items() if name not in _FACTS_LEFT_OUT_OF_JSON}
         listed = [
             {"level": "error" if isinstance(each, Problem) else "warning", "cause": each.cause, "fix": each.fix}
             for each in findings[node.label]
@@ -54,6 +59,7 @@ def as_json(nodes: Sequence[Node], findings: Findings, ok: bool, measured: Measu
 
 
 def as_table(nodes: Sequence[Node], findings: Findings, measured: Measurements | None) -> str:
+    """Return a table in which hosts with the same state and facts share a row, and below it the deep check's table."""
     groups: dict[tuple[object, ...], list[str]] = {}
     for node in nodes:
         state = "FAILED" if node.problem else "warning" if findings[node.label] else "ok"

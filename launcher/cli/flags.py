@@ -1,7 +1,8 @@
-"""Reads the options in front of a script, and leaves all that follows it untouched.
+"""The parser for the command lines that start a job: it reads the options in front of the script.
 
-One reader serves launch and the dialects, from tables. The help and typer's completion come from the same tables.
-typer is not loaded to start a job: importing it takes longer than starting one.
+All that follows the script's name is the script's own, and stays untouched. The options come as tables, so one parser
+serves launch and the other launchers' command lines (dialects/). --help and shell completion are built from the same
+tables. Values stay text here, and config/job.py checks them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from ..config.job import FlagValues, Option, flag
 from ..errors import LaunchError
 from ..text.words import suggest
 
+# What to do instead of giving an option twice, by the kind of its value.
 _HOW_TO_JOIN = {
     "REGEX": "Join the patterns with |",
     "COMMAND": "Chain them: --prepare \"bash -c 'python first.py && python second.py'\"",
@@ -21,10 +23,12 @@ _HOW_TO_JOIN = {
 
 
 class HelpWanted(Exception):
-    pass
+    """The user gave --help or -h in front of the script."""
 
 
 class UnknownFlag(LaunchError):
+    """A flag that no table has. The message suggests those that may have been meant."""
+
     def __init__(self, word: str, known: Sequence[str]) -> None:
         spelling = word.replace("_", "-")
         longer = [each for each in known if each.startswith(spelling + "-")]
@@ -38,7 +42,7 @@ class UnknownFlag(LaunchError):
 
 
 class Line(NamedTuple):
-    """`options` holds one dictionary for each table."""
+    """A parsed command line. `options` holds one dictionary for each table that it was read with."""
 
     options: list[FlagValues]
     script: str | None
@@ -46,7 +50,11 @@ class Line(NamedTuple):
 
 
 def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool = False) -> Line:
-    """An earlier table wins a clash. With `abbreviate`, the first table's flags may be cut short, as in argparse."""
+    """Split a command line into its options, its script and the script's arguments.
+
+    Of two tables with the same flag, the earlier one wins. With `abbreviate`, the first table's flags may be cut short,
+    as in argparse.
+    """
     known: dict[str, tuple[int, str, Option]] = {}
     for number, table in enumerate(tables):
         for name, option in table.items():

@@ -1,4 +1,8 @@
-"""A project's defaults: `[tool.launch]` in the current folder's pyproject.toml."""
+"""Reads a project's default options from `[tool.launch]` in the current folder's pyproject.toml.
+
+`launch`, `launch check`, `launch sbatch` and `launch exec` merge them with their command line through `Choices`. The
+table's keys are launch's long options. The library and the other launchers' command lines never read it.
+"""
 
 from __future__ import annotations
 
@@ -19,32 +23,42 @@ from ..text.words import suggest
 
 FILE = "pyproject.toml"
 CONFIG_OPTIONS = {"no_config": Option("Program", "", switch, f"Ignore [tool.launch] in {FILE}.")}
+# For an option that takes several items in one value: what joins the items of a TOML list.
 _SEPARATORS = {"nnodes": ":", "hosts": ",", "show_ranks": ",", "include": "@", "exclude": "@"}
 
 
 class Choices:
-    """The options of a command line, over those of the project that are `fit` for its command.
+    """The options of one command: those that were `typed`, over the project's defaults.
 
-    Within its `with`, an error says which of the options that it is about came from the project. One that does not
-    know its options lists all of the project's.
+    Only the defaults that are `fit` for this command count, and none if `switches` has --no-config. The values of an
+    option that may be repeated add up.
+
+    As a context manager, it adds to a `LaunchError` which of the options that the error is about came from the project.
+    If the error does not know its options, all of the project's are listed.
     """
 
     def __init__(self, typed: FlagValues, switches: FlagValues, *, fit: Collection[str] = OPTIONS) -> None:
-        defaults = {} if switches.get("no_config") else {key: value for key, value in _read().items() if key in fit}
-        self._underneath = self._put_under_env_files(defaults, _as_list(typed.get("env_file", [])))
+        in_file = {} if switches.get("no_config") else _read_defaults()
+        defaults = {name: value for name, value in in_file.items() if name in fit}
+        self._dialect = self._rank_env_below_env_files(defaults, _as_list(typed.get("env_file", [])))
         self.options = {**defaults, **typed}
         self._from_file = [name for name in defaults if name not in typed]
         self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, "the command line")}
         for name in defaults.keys() & typed.keys():
             if isinstance(ours := defaults[name], list):
                 theirs = _as_list(typed[name])
-                self.options[name] = theirs + ours if name == "ssh_option" else ours + theirs  # ssh takes the first
+                # The command line comes last, to win. But ssh takes the first value that it gets (ssh_config(5)).
+                self.options[name] = theirs + ours if name == "ssh_option" else ours + theirs
                 self._origins[name] = f"{FILE} and the command line"
                 self._from_file.append(name)
 
     @staticmethod
-    def _put_under_env_files(defaults: FlagValues, files: list[str]) -> Dialect:
-        """--env wins over any --env-file, but the project's must not win over the command line's."""
+    def _rank_env_below_env_files(defaults: FlagValues, files: list[str]) -> Dialect:
+        """Keep the project's `env` from winning over the command line's --env-file, as --env otherwise would.
+
+        The variables that those files set are dropped from `defaults`. If a file is a pipe, and cannot be read for
+        that, the project's variables move to the returned dialect instead, whose settings rank below both options.
+        """
         if "env" in defaults and not all(map(os.path.isfile, files)):  # a pipe can be read only once
             return Dialect(settings=tuple(variables.from_options(tuple(_as_list(defaults.pop("env"))), os.environ)))
         if "env" in defaults:
@@ -67,17 +81,19 @@ class Choices:
             raise LaunchError(f"{error} {FILE} gives {listed}; --no-config ignores that file.") from None
 
     def build(self, target: str | None, args: Sequence[str], **forced: object) -> Job:
+        """Check the options and make the job. `forced` has those that the command itself decides."""
         own = {name: value for name, value in self.options.items() if name in OPTIONS}
         origins = {name: origin for name, origin in self._origins.items() if name in OPTIONS}
-        return build(target, args, {**own, **forced}, self._underneath, origins)
+        return build(target, args, {**own, **forced}, self._dialect, origins)
 
 
 def _as_list(value: str | bool | list[str]) -> list[str]:
     return value if isinstance(value, list) else [str(value)]
 
 
-def _read() -> FlagValues:
-    if not (table := _table()):
+def _read_defaults() -> FlagValues:
+    """Return the project's options, checked, and in the form that the command line's parser gives."""
+    if not (table := _read_table()):
         return {}
     from ..schedulers.slurm.request import BATCH_OPTIONS
 
@@ -101,7 +117,8 @@ def _read() -> FlagValues:
     return {name: value for name, value in found.items() if value is not False or name == "tty"}
 
 
-def _table() -> dict[str, Any]:
+def _read_table() -> dict[str, Any]:
+    """Return `[tool.launch]` as TOML gives it. It is empty if the file or the table is missing."""
     if not os.path.isfile(FILE):
         return {}
     with open(FILE, "rb") as file:  # most have no such table, and their jobs should not wait for a parser
@@ -117,7 +134,7 @@ def _table() -> dict[str, Any]:
         tools = tomllib.loads(text).get("tool")
     except tomllib.TOMLDecodeError as error:
         if not re.search(r"^\s*\[?\s*tool\.launch\b", text, re.M):
-            return {}  # that is for the tools that it concerns
+            return {}  # the mistake is in another tool's part, and must not stop a job
         raise LaunchError(f"{FILE} is not valid TOML: {error}. Correct it, or add --no-config.") from None
     table = tools.get("launch", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
@@ -132,10 +149,10 @@ def _as_typed(name: str, option: Option, value: object) -> str | bool | list[str
             raise LaunchError(f"{flag(name)}: expected true or false, without quotes.")
         return value
     if isinstance(value, dict) and name in ("env", "ssh_option"):
-        value = [f"{key}={_text(name, option, each)}" for key, each in value.items()]
+        value = [f"{key}={_as_text(name, option, each)}" for key, each in value.items()]
     if not isinstance(value, list):
-        return [_text(name, option, value)] if option.repeats else _text(name, option, value)
-    words = [_text(name, option, each) for each in value]
+        return [_as_text(name, option, value)] if option.repeats else _as_text(name, option, value)
+    words = [_as_text(name, option, each) for each in value]
     if option.repeats or name == "prepare":
         return words if option.repeats else shlex.join(words)
     if name not in _SEPARATORS:
@@ -143,7 +160,7 @@ def _as_typed(name: str, option: Option, value: object) -> str | bool | list[str
     return _SEPARATORS[name].join(words) + ("," if name == "hosts" and len(words) == 1 else "")
 
 
-def _text(name: str, option: Option, value: object) -> str:
+def _as_text(name: str, option: Option, value: object) -> str:
     if isinstance(value, bool) and name in ("env", "ssh_option"):
         return str(value).lower()
     if isinstance(value, bool) or not isinstance(value, str | int | float):

@@ -1,10 +1,14 @@
-"""Other launchers' command lines, each translated into launch's own options."""
+"""Dialects: the command lines of other launchers, which launch runs unchanged, as in `launch torchrun ...`.
+
+Each dialect has `FLAGS`, the table of that launcher's flags, and `translate`. That turns the flags into launch's own
+options, and into a `Dialect` record for the behaviour that no option of launch expresses.
+"""
 
 from __future__ import annotations
 
 
 def owner_of(word: str) -> str | None:
-    """Name the launcher that has this flag."""
+    """Name the other launcher that has this flag, for the hint that a user gets who gives it to plain `launch`."""
     from . import accelerate, deepspeed, torchrun
 
     tables = {

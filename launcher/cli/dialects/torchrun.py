@@ -1,4 +1,8 @@
-"""`launch torchrun`: every flag of torch 2.13, and its PET_ variable."""
+"""Translates torchrun's command line into launch's options, for `launch torchrun`.
+
+It takes every flag of torch 2.13, and each flag's PET_ variable, such as PET_NNODES. A flag or variable that means
+nothing under launch is accepted, and the user gets a note that says so. The accelerate dialect uses this one too.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ def _flag(metavar: str, help: str, *aliases: str) -> Option:
 
 
 def _ignored(name: str, metavar: str) -> dict[str, Option]:
+    """Return the table's entry for a flag that has no effect under launch."""
     return {name: _flag(metavar, f"No effect: {_WHY_IGNORED[name]}")}
 
 
@@ -60,6 +65,7 @@ FLAGS = {
     "virtual_local_rank": _flag("", "Each rank sees one GPU, and LOCAL_RANK=0."),
 }
 OLD_FLAGS = {"use_env": _flag("", "torch.distributed.launch's. With it, that launcher is the same as torchrun.")}
+# Variables that torchrun reads and launch does not, each with the note that the user gets.
 IDLE_VARIABLES = {
     "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "lines get launch's prefix, or none with --no-prefix",
     "TORCHELASTIC_HEALTH_CHECK_PORT": "nothing listens there; see launch ps --json",
@@ -71,11 +77,17 @@ IDLE_VARIABLES = {
 
 
 def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
+    """Return launch's options and the dialect for one command line.
+
+    `typed` has torchrun's flags on that line. `own` has launch's own options on it, which win.
+    """
     given = {name: str(value) for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
     if "logs_specs" in given:
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
     notes = [f"{flag(name)} has no effect: {_WHY_IGNORED[name]}" for name in given if name in _WHY_IGNORED]
-    notes += (f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0")
+    notes += (
+        f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0"
+    )
     options: dict[str, object] = {
         "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),
         "max_restarts": given.get("max_restarts"),
@@ -94,12 +106,13 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
         virtual_local_rank=bool(given.get("virtual_local_rank")),
         stop_signals=tuple(parse_option("signals_to_handle", v.signal_number, name) for name in names),
     )
-    dialect = _rendezvous(given, options, dialect, notes, by_ssh="hosts" in own)
-    dialect = _logs(given, own, options, dialect, notes)
+    dialect = _translate_rendezvous(given, options, dialect, notes, by_ssh="hosts" in own)
+    dialect = _translate_logs(given, own, options, dialect, notes)
     return {**options, **own}, dialect._replace(notes=tuple(notes))
 
 
 def _from_variables(environ: Mapping[str, str]) -> FlagValues:
+    """Read the flags that PET_ variables give, as torch/distributed/argparse_util.py does."""
     found: FlagValues = {}
     for name, option in FLAGS.items():
         value = environ.get(variable := "PET_" + name.upper(), "")
@@ -112,9 +125,15 @@ def _from_variables(environ: Mapping[str, str]) -> FlagValues:
     return found
 
 
-def _rendezvous(
+def _translate_rendezvous(
     given: dict[str, str], options: dict[str, object], dialect: Dialect, notes: list[str], by_ssh: bool
 ) -> Dialect:
+    """Work out where the nodes meet and which of them this is. Add to `options` and `notes`, and return the new
+    dialect.
+
+    With `by_ssh`, the user gave launch's --hosts, so this command starts all nodes and is not one of several copies.
+    """
+
     def unused(why: str, *names: str) -> None:
         notes.extend(f"{flag(name)} has no effect {why}" for name in names if given.pop(name, None) is not None)
 
@@ -170,17 +189,23 @@ def _rendezvous(
     return dialect
 
 
-def _masks(name: str, text: str) -> dict[int | None, int]:
+def _stream_masks(name: str, text: str) -> dict[int | None, int]:
+    """Parse --redirects or --tee into a mask by local rank, where None stands for all. 1 is stdout, 2 stderr, 3
+    both.
+    """
     if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text):
         raise LaunchError(f"{flag(name)} {text!r}: expected 0 to 3, or one for each local rank, as in 0:1,1:2.")
     pairs = (part.rpartition(":") for part in text.split(","))
     return {int(rank) if rank else None: int(mask) for rank, _, mask in pairs}
 
 
-def _logs(
+def _translate_logs(
     given: dict[str, str], own: FlagValues, options: dict[str, object], dialect: Dialect, notes: list[str]
 ) -> Dialect:
-    redirects, tee = (_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
+    """Work out the log folder, and which streams stay off the terminal. Add to `options` and `notes`, and return the
+    new dialect.
+    """
+    redirects, tee = (_stream_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
     folder = given.get("log_dir")
     if folder is None and any((*redirects.values(), *tee.values())):
         import tempfile

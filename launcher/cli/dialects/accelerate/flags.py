@@ -1,4 +1,8 @@
-"""accelerate's flags, with the types and defaults that decide how they are spelt in a rank's variables."""
+"""The table of `accelerate launch`'s flags, in `FLAGS`, and their defaults, in `DEFAULTS`.
+
+Most flags only become environment variables of the ranks. Their types and defaults follow `launch_command_parser` in
+accelerate/commands/launch.py, since those decide how a value is spelt in its variable.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ _TPU_SWITCHES = "no_tpu_cluster tpu_use_sudo downcast_bf16"
 _TPU_AND_SAGEMAKER_VALUES = "vm main_training_function aws_access_key_id aws_secret_access_key"
 FOR_TPUS_OR_SAGEMAKER = frozenset(f"{_TPU_SWITCHES} {_TPU_AND_SAGEMAKER_VALUES}".split())  # these have no effect
 _NO_EFFECT = "No effect: it is for TPUs or SageMaker."
-_TOLD = "Passed on to the ranks."
+_PASSED_ON = "Passed on to the ranks."
 
 
 def _float(text: str) -> float:
@@ -48,21 +52,23 @@ def _three_bits(text: str) -> tuple[int, ...]:
     return tuple(map(_bit, text.split(",")))
 
 
-_KINDS: dict[str, Callable[[Any], object]] = {
+_PARSERS: dict[str, Callable[[Any], object]] = {
     "": bool, "TEXT": str, "N": v.integer(0), "NUMBER": _float, "BOOL": _bit, "BOOLS": _three_bits,
     "ANY": bool,  # as under accelerate, even "false" is true
 }  # fmt: skip
 
 
 def _add(help: str, kind: str, names: str, default: object = None, prefix: str = "", alias: str = "") -> None:
+    """Add a flag to the tables for each of the space-separated `names`. `kind` is a key of `_PARSERS`."""
     for name in names.split():
-        FLAGS[prefix + name] = Option("accelerate", kind, _KINDS[kind], help, (alias,) if alias else ())
+        FLAGS[prefix + name] = Option("accelerate", kind, _PARSERS[kind], help, (alias,) if alias else ())
         DEFAULTS[prefix + name] = default
 
 
-def _family(prefix: str, *rows: tuple[str, str, object]) -> None:
+def _add_family(prefix: str, *rows: tuple[str, str, object]) -> None:
+    """Add flags that share a prefix and are passed on to the ranks. Each row has a kind, names and a default."""
     for kind, names, default in rows:
-        _add(_TOLD, kind, names, default, prefix)
+        _add(_PASSED_ON, kind, names, default, prefix)
 
 
 _add("Default: the one that accelerate config wrote.", "TEXT", "config_file")
@@ -102,18 +108,18 @@ _add("Refused: launch starts no TPU job.", "", "tpu tpu_cluster", False)
 _add(_NO_EFFECT, "", _TPU_SWITCHES, False)
 _add(_NO_EFFECT, "TEXT", _TPU_AND_SAGEMAKER_VALUES)
 
-_add(_TOLD, "TEXT", "mixed_precision dynamo_backend")
-_add(_TOLD, "TEXT", "dynamo_mode", "default")
-_add(_TOLD, "", "debug dynamo_use_dynamic")
-_add(_TOLD, "", "enable_cpu_affinity dynamo_use_fullgraph dynamo_use_regional_compilation", False)
+_add(_PASSED_ON, "TEXT", "mixed_precision dynamo_backend")
+_add(_PASSED_ON, "TEXT", "dynamo_mode", "default")
+_add(_PASSED_ON, "", "debug dynamo_use_dynamic")
+_add(_PASSED_ON, "", "enable_cpu_affinity dynamo_use_fullgraph dynamo_use_regional_compilation", False)
 
-_add(_TOLD, "N", "zero_stage gradient_accumulation_steps")
-_add(_TOLD, "NUMBER", "gradient_clipping")
-_add(_TOLD, "TEXT", "deepspeed_config_file deepspeed_moe_layer_cls_names zero3_init_flag zero3_save_16bit_model")
-_add(_TOLD, "TEXT", "optimizer_device param_device", prefix="offload_")
+_add(_PASSED_ON, "N", "zero_stage gradient_accumulation_steps")
+_add(_PASSED_ON, "NUMBER", "gradient_clipping")
+_add(_PASSED_ON, "TEXT", "deepspeed_config_file deepspeed_moe_layer_cls_names zero3_init_flag zero3_save_16bit_model")
+_add(_PASSED_ON, "TEXT", "optimizer_device param_device", prefix="offload_")
 _add("No effect, as under accelerate.", "TEXT", "optimizer_nvme_path param_nvme_path", prefix="offload_")
 
-_family(
+_add_family(
     "fsdp_",
     ("TEXT", "version", "1"),
     ("N", "min_num_params", 100_000_000),
@@ -123,7 +129,7 @@ _family(
     ("TEXT", "offload_params forward_prefetch activation_checkpointing activation_checkpointing_offload", "false"),
 )
 
-_family(
+_add_family(
     "megatron_lm_",
     ("N", "tp_degree pp_degree", 1),
     ("NUMBER", "gradient_clipping", 1.0),
@@ -137,7 +143,7 @@ _family(
     ("TEXT", "use_rotary_position_embeddings", None),
 )
 
-_family(
+_add_family(
     "fp8_",
     ("TEXT", "backend", None),
     ("", "use_autocast_during_eval", False),
@@ -148,9 +154,9 @@ _family(
     ("TEXT", "amax_compute_algo", "most_recent"),
     ("BOOL", "enable_fsdp_float8_all_gather pad_inner_dim", 1),
 )
-_add(_TOLD, "BOOLS", "fp8_override_linear_precision", (False, False, False))
+_add(_PASSED_ON, "BOOLS", "fp8_override_linear_precision", (False, False, False))
 
-_family(
+_add_family(
     "parallelism_config_",
     ("N", "dp_replicate_size dp_shard_size tp_size cp_size sp_size", 1),
     ("TEXT", "cp_backend", "torch"),

@@ -1,4 +1,8 @@
-"""The variables through which accelerate's launcher tells a script its settings."""
+"""Builds the environment variables through which `accelerate launch` hands its settings to the script.
+
+The script's `Accelerator` reads them, so their names and the spelling of their values follow
+accelerate/utils/launch.py. translation.py gives them to every rank.
+"""
 
 from __future__ import annotations
 
@@ -28,30 +32,32 @@ _DEEPSPEED_AS_GIVEN = {
     "deepspeed_config_file": "DEEPSPEED_CONFIG_FILE",
     "deepspeed_moe_layer_cls_names": "DEEPSPEED_MOE_LAYER_CLS_NAMES",
 }
-Found = dict[str, object]  # None: not set
+Variables = dict[str, object]  # by name. One whose value is None is not set
 
 
 def for_one_process(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that accelerate sets where it uses neither torchrun nor deepspeed."""
     on_cpu = bool(settings["cpu"] or settings["use_cpu"])
-    found: Found = {"ACCELERATE_USE_CPU": on_cpu, **_common(settings), **_compiler_and_threads(settings, environ)}
+    found: Variables = {"ACCELERATE_USE_CPU": on_cpu, **_common(settings), **_compiler_and_threads(settings, environ)}
     if on_cpu:
         found.update(KMP_AFFINITY="granularity=fine,compact,1,0", KMP_BLOCKTIME=1)
     return _as_text(found)
 
 
 def for_many(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
-    found = {**_common(settings), **_parallelism(settings), **_for_old_drivers(environ)}
+    """Return the variables that accelerate sets where it starts the ranks through torchrun or deepspeed."""
+    found = {**_common(settings), **_parallelism(settings), **_rtx_40_workaround(environ)}
     if settings["use_deepspeed"]:
         return _as_text({**found, **_deepspeed(settings)})
     found.update(_compiler_and_threads(settings, environ))
     if settings["use_fsdp"]:
         found.update(_fsdp(settings))
     if settings["use_megatron_lm"]:
-        found.update(_family(settings, "megatron_lm_"), ACCELERATE_USE_MEGATRON_LM="true")
+        found.update(_with_prefix(settings, "megatron_lm_"), ACCELERATE_USE_MEGATRON_LM="true")
     return _as_text(found)
 
 
-def _as_text(found: Found) -> dict[str, str]:
+def _as_text(found: Variables) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if value is not None}
 
 
@@ -59,12 +65,13 @@ def _lower(value: object) -> str | None:
     return None if value is None else str(value).lower()
 
 
-def _family(settings: Settings, prefix: str) -> Found:
+def _with_prefix(settings: Settings, prefix: str) -> Variables:
+    """Return the settings of the flags that have this prefix, by their names in upper case."""
     return {name.upper(): settings[name] for name in FLAGS if name.startswith(prefix)}
 
 
-def _common(settings: Settings) -> Found:
-    found: Found = {
+def _common(settings: Settings) -> Variables:
+    found: Variables = {
         "ACCELERATE_MIXED_PRECISION": settings["mixed_precision"],
         "ACCELERATE_DEBUG_MODE": "true" if settings["debug"] else None,
         "ACCELERATE_CPU_AFFINITY": 1 if settings["enable_cpu_affinity"] else None,
@@ -77,8 +84,8 @@ def _common(settings: Settings) -> Found:
     return found
 
 
-def _compiler_and_threads(settings: Settings, environ: Mapping[str, str]) -> Found:
-    found = {f"ACCELERATE_{name}": value for name, value in _family(settings, "dynamo_").items()}
+def _compiler_and_threads(settings: Settings, environ: Mapping[str, str]) -> Variables:
+    found = {f"ACCELERATE_{name}": value for name, value in _with_prefix(settings, "dynamo_").items()}
     found["ACCELERATE_DYNAMO_BACKEND"] = str(settings["dynamo_backend"] or "no").upper()
     threads = settings["num_cpu_threads_per_process"] or environ.get("OMP_NUM_THREADS")
     if not threads and settings["use_cpu"]:
@@ -87,15 +94,15 @@ def _compiler_and_threads(settings: Settings, environ: Mapping[str, str]) -> Fou
     return {**found, "OMP_NUM_THREADS": threads or 1}
 
 
-def _fsdp(settings: Settings) -> Found:
-    found = _family(settings, "fsdp_")
+def _fsdp(settings: Settings) -> Variables:
+    found = _with_prefix(settings, "fsdp_")
     found.update({f"FSDP_{name.upper()}": str(settings[f"fsdp_{name}"]).lower() for name in _FSDP_IN_LOWER_CASE})
     found.update({name: str(found[name]) for name in ("FSDP_VERSION", "FSDP_SHARDING_STRATEGY", "FSDP_MIN_NUM_PARAMS")})
     found["FSDP_TRANSFORMER_CLS_TO_WRAP"] = found.pop("FSDP_TRANSFORMER_LAYER_CLS_TO_WRAP")
     return {**found, "FSDP_IGNORED_MODULES": settings.get("fsdp_ignored_modules"), "ACCELERATE_USE_FSDP": "true"}
 
 
-def _deepspeed(settings: Settings) -> Found:
+def _deepspeed(settings: Settings) -> Variables:
     return {
         "ACCELERATE_USE_DEEPSPEED": "true",
         "ACCELERATE_CONFIG_DS_FIELDS": ",".join(map(str, settings["deepspeed_fields"])).lower(),
@@ -104,10 +111,10 @@ def _deepspeed(settings: Settings) -> Found:
     }
 
 
-def _parallelism(settings: Settings) -> Found:
+def _parallelism(settings: Settings) -> Variables:
     if not settings["use_parallelism_config"]:
         return {}
-    found = {name: str(value) for name, value in _family(settings, "parallelism_config_").items()}
+    found = {name: str(value) for name, value in _with_prefix(settings, "parallelism_config_").items()}
     only_if_used = {"CP": ("COMM_STRATEGY",), "SP": ("SEQ_LENGTH", "SEQ_LENGTH_IS_VARIABLE", "ATTN_IMPLEMENTATION")}
     for kind, names in only_if_used.items():
         for name in names if found[f"PARALLELISM_CONFIG_{kind}_SIZE"] in ("0", "1") else ():
@@ -115,8 +122,12 @@ def _parallelism(settings: Settings) -> Found:
     return {**found, "ACCELERATE_USE_PARALLELISM_CONFIG": "true"}
 
 
-def _for_old_drivers(environ: Mapping[str, str]) -> Found:
-    """Before 550.40.07, NVIDIA's driver claimed that RTX 40 cards can reach each other's memory, and NCCL hung."""
+def _rtx_40_workaround(environ: Mapping[str, str]) -> Variables:
+    """Turn off NCCL's peer-to-peer and InfiniBand transports on a machine with RTX 40 cards and an old driver.
+
+    Before 550.40.07, NVIDIA's driver claimed that those cards can reach each other's memory, and NCCL hung. accelerate
+    makes this test in `check_cuda_p2p_ib_support`, in accelerate/utils/environment.py.
+    """
     if not (tool := which("nvidia-smi", dict(environ))):
         return {}
     text = capture([tool, "--query-gpu=name,driver_version", "--format=csv,noheader"], dict(environ), timeout=30)[1]
