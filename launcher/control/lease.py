@@ -1,7 +1,9 @@
-"""Until when an agent may keep its ranks. No I/O, and time is an argument.
+"""Tracks an agent's clock, so that the controller can tell that agent until when it may keep its ranks running.
 
-A beat that only said "carry on" could be held up in the network, and prolong an agent's life after we had given it
-up. So each beat names a moment on the agent's own clock, which we know from the readings in its beats.
+The controller and the agent on each host exchange heartbeats. An agent that hears none for too long stops its ranks. A
+heartbeat that only said "carry on" could be held up in the network, and prolong the ranks' life after the controller
+had given the host up. So each names a deadline on the agent's own clock, which is known from the readings in the
+agent's heartbeats. This module does no I/O, and time is an argument.
 """
 
 from __future__ import annotations
@@ -12,6 +14,8 @@ _DRIFT = 0.001  # the most by which two clocks' rates differ
 
 
 class Lease:
+    """What the controller knows of one agent's clock, and of whether that agent's deadline is suspended."""
+
     def __init__(self) -> None:
         self._ahead = -math.inf  # the agent's clock is at least this far ahead of ours
         self._updated = 0.0
@@ -24,6 +28,7 @@ class Lease:
         return self._paused or self._unanswered_pauses > 0
 
     def asked_to_pause(self) -> None:
+        """Note that the agent was asked to suspend its deadline, as the launcher is about to be stopped by Ctrl-Z."""
         self._unanswered_pauses += 1
 
     def heard_pause(self) -> None:
@@ -31,10 +36,14 @@ class Lease:
         self._paused = True
 
     def heard_beat(self, their_clock: float, paused: bool, our_clock: float) -> None:
-        """A reading that waited behind output is stale, so the best one so far counts."""
+        """Take in the clock reading of an agent's heartbeat.
+
+        A reading that waited behind output is stale, so the best one so far counts, less what the clocks may have
+        drifted.
+        """
         self._ahead = max(their_clock - our_clock, self._ahead - _DRIFT * (our_clock - self._updated))
         self._updated, self._paused = our_clock, paused
 
     def until(self, our_clock: float) -> float:
-        """Translate a moment to the agent's clock, erring early."""
+        """Translate a moment on our clock to the agent's clock, erring early."""
         return max(our_clock + self._ahead, 0)

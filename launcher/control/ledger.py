@@ -1,4 +1,7 @@
-"""Where a job's time went, and how far it got, over all its attempts."""
+"""Accounts for a job's time and counts its steps, over all its attempts. It runs in the controller.
+
+The totals become `progress` in the report, and the end of the line that a finished job prints.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,8 @@ from ..results import Progress, SlowRank
 from ..text.words import plural, show_duration, show_rate
 from .pace import Pace
 
-_NAMES = {
+# The accounts: each one's key in the report, and its name in the job's last line.
+_LABELS = {
     "startup": "start-up",
     "prepare": "prepare",
     "training": "training",
@@ -16,24 +20,32 @@ _NAMES = {
 
 
 class Ledger:
+    """Books each second of a job to one account: start-up, preprocessing, training, stalls or restarts.
+
+    Times are seconds since the job began. Each booking covers the time from the previous one up to its own.
+    """
+
     def __init__(self) -> None:
-        self._seconds = dict.fromkeys(_NAMES, 0.0)
+        self._seconds = dict.fromkeys(_LABELS, 0.0)
         self._booked_until = 0.0
-        self._lead_in = "startup"
+        self._overhead_account = "startup"  # for the time before an attempt trains
         self._steps = self._intervals = 0
         self._stepping = 0.0
         self._slow: dict[int, SlowRank] | None = None
 
     def book_stage(self, stage: str, until: float) -> None:
-        self._book("prepare" if stage == "prepare" else self._lead_in, until)
+        self._book("prepare" if stage == "prepare" else self._overhead_account, until)
 
     def book_attempt(self, pace: Pace, began: float, ended: float) -> None:
-        """Training begins with its first progress, or where none showed, with its ranks."""
-        self._book(self._lead_in, began if pace.first_at is None else min(pace.first_at, ended))
+        """Book an attempt that has ended, and add its steps and its slow ranks.
+
+        Training counts from the attempt's first progress or, where none showed, from the start of its ranks.
+        """
+        self._book(self._overhead_account, began if pace.first_at is None else min(pace.first_at, ended))
         stalls = pace.stalled_for + (ended - pace.moved_at if pace.is_stalled else 0)
         self._book("stalls", min(self._booked_until + stalls, ended))
         self._book("training", ended)
-        self._lead_in = "restarts"
+        self._overhead_account = "restarts"
         self._steps += pace.steps
         self._intervals += max(pace.steps - 1, 0)
         self._stepping += pace.stepping
@@ -58,5 +70,5 @@ class Ledger:
         if not progress.steps:
             return ""
         rate = f" at {show_rate(progress.steps_per_second)}" if progress.steps_per_second else ""
-        spent = (f"{_NAMES[name]} {show_duration(each)}" for name, each in self._seconds.items() if each >= 0.05)
+        spent = (f"{_LABELS[name]} {show_duration(each)}" for name, each in self._seconds.items() if each >= 0.05)
         return f": {plural(progress.steps, 'step')}{rate}; {', '.join(spent)}"

@@ -1,4 +1,8 @@
-"""A running count of how the processes of one stage have ended."""
+"""Collects how the processes of one stage end: the ranks of an attempt, or the preprocessing commands.
+
+It runs in the controller. The agents report each exception and each exit, and this module files them in one `Outcome`
+for each process. The stages read its counts to decide when to stop the job, and then ask it for the verdict.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,14 @@ from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
 from .exchange import Exchange
 
-WORTH_A_WORD = 5.0  # a wait that is longer than this is explained
+WORTH_A_WORD = 5.0  # seconds. The user is told the reason for a wait that is longer
 
 
 class Outcomes:
-    """An exception is evidence, but only an exit status is a failure: the script may yet save and exit with 0.
+    """The outcomes of one stage's processes, with running counts of those that have raised, exited and failed.
+
+    An exception is evidence, but only an exit status is a failure: the script may yet save and exit with 0. The
+    `name_...` methods return a phrase for a message, such as "ranks 0-3 on node1", or "" if no process fits.
 
     The diagnosis is imported at the first exception, so that a healthy job never waits for it.
     """
@@ -28,20 +35,21 @@ class Outcomes:
         self.exited = 0
         self.silent = len(each)  # those that have neither raised nor exited
         self.failures = 0
-        # When we heard of each, in order.
+        # These four map processes to the time at which we heard of them, in that order.
         self.errors: dict[Outcome, float] = {}
-        self.own_errors: dict[Outcome, float] = {}
-        self.timeouts: dict[Outcome, float] = {}
+        self.own_errors: dict[Outcome, float] = {}  # errors that no other rank caused
+        self.timeouts: dict[Outcome, float] = {}  # errors that say that a wait for other ranks timed out
         self.finishing: dict[Outcome, float] = {}  # those that have raised, and not yet exited
-        self._matched: set[Outcome] = set()
-        self._explained = False
+        self._matched: set[Outcome] = set()  # those that printed a line which --fail-on matches
+        self._has_explained_wait = False
         self._order = 0
-        self._shared: dict[str, str] = {}
+        self._tracebacks: dict[str, str] = {}
 
     def record(self, outcome: Outcome, message: Raised | Exited, now: float) -> None:
+        """File an agent's news that a process has raised or exited."""
         if outcome.returncode is not None:
             return
-        self._take_in_order(outcome)
+        self._assign_order(outcome)
         if isinstance(message, Raised):
             outcome.raised = True
             self.finishing[outcome] = now
@@ -64,13 +72,14 @@ class Outcomes:
             self.failures += 1
 
     def _diagnose(self, outcome: Outcome, evidence: Evidence, now: float) -> None:
+        """Work out a process's cause of failure from the evidence, and whether it or another rank is to blame."""
         from ..diagnosis import collectives, live, rules
 
         found = live.cause_of(outcome.returncode, evidence, outcome.host)
         if outcome.rank < 0 or len(self.each) == 1:  # it has no peer to be a victim of
             found = found._replace(blame=rules.OWN)
-        if found.traceback:  # ten thousand ranks mostly have the same one
-            found = found._replace(traceback=self._shared.setdefault(found.traceback, found.traceback))
+        if found.traceback:  # keep one copy, since ten thousand ranks mostly have the same one
+            found = found._replace(traceback=self._tracebacks.setdefault(found.traceback, found.traceback))
         outcome.cause, outcome.trace = found, collectives.parse(evidence.trace)
         self.errors[outcome] = now
         if found.blame == rules.OWN:
@@ -79,17 +88,18 @@ class Outcomes:
             self.timeouts[outcome] = now
 
     def record_match(self, outcome: Outcome, line: str, now: float) -> None:
-        """A line that --fail-on matches is a failure, whatever the rank does next."""
+        """File a line that --fail-on matches. That is a failure, whatever the rank does next."""
         from ..diagnosis import live
 
         if not (outcome.cause or outcome.returncode is not None):
-            self._take_in_order(outcome)
+            self._assign_order(outcome)
             outcome.cause = live.cause_of_a_match(line)
             self.errors[outcome] = self.own_errors[outcome] = now
             self._matched.add(outcome)
             self.failures += 1
 
-    def _take_in_order(self, outcome: Outcome) -> None:
+    def _assign_order(self, outcome: Outcome) -> None:
+        """Number the processes in the order in which the first news of each arrives."""
         if not outcome.order:
             self._order += 1
             self.silent -= 1
@@ -97,13 +107,13 @@ class Outcomes:
 
     def explain_wait(self, exchange: Exchange, grace: Grace) -> float:
         """Say once that a process which raised is still at work. Return when to call again."""
-        if self._explained or not self.finishing:
+        if self._has_explained_wait or not self.finishing:
             return math.inf
         due = next(iter(self.finishing.values())) + WORTH_A_WORD
         if exchange.now < due:
             return due
-        self._explained = True
-        if exchange.now > exchange.heard_of_work_at + WORTH_A_WORD:  # else that wait has words of its own
+        self._has_explained_wait = True
+        if exchange.now > exchange.heard_of_work_at + WORTH_A_WORD:  # else saving.py explains the wait
             exchange.say(f"waiting for {name(self.finishing)} to finish up after an error, {how_long(grace)}")
         return math.inf
 
@@ -111,7 +121,9 @@ class Outcomes:
         return name([outcome for outcome in self.each if outcome.returncode is None and outcome.host in hosts])
 
     def name_cut_short(self) -> str:
-        """Leave out those of which it is known what they were writing."""
+        """Name the processes that were killed when their grace ran out, except those whose unfinished files are
+        known.
+        """
         return name([outcome for outcome in self.each if outcome.cut_short and not outcome.cut_files])
 
     def name_stopped(self) -> str:
@@ -124,6 +136,7 @@ class Outcomes:
         return name([outcome for outcome in self.each if outcome.returncode == returncode and not outcome.cut_short])
 
     def note_survivor(self, dump: RankStack) -> None:
+        """Keep the stack of a rank that has neither raised nor exited, as evidence for the verdict."""
         from ..diagnosis import live
 
         if not self.each[dump.rank].order:
@@ -143,11 +156,13 @@ def judged(run: Run) -> Verdict:
 
 
 def how_long(grace: Grace) -> str:
+    """Say how long a stopped process is waited for, as the end of a sentence."""
     longer = ", or longer if a checkpoint is being written" if grace.longest > grace.seconds else ""
     return f"for up to {show_duration(grace.seconds)}{longer}"
 
 
 def name(outcomes: Collection[Outcome]) -> str:
+    """Name processes for a message, as in "ranks 0-3 on node1" or "preprocessing on node2"."""
     if not outcomes:
         return ""
     ranks = [outcome.rank for outcome in outcomes if outcome.rank >= 0]

@@ -1,4 +1,9 @@
-"""How one attempt's training goes, by its hosts' pulses: its steps, its stalls and its slow ranks."""
+"""Tracks how one attempt's training goes: its steps, its stalls and its slow ranks. It runs in the controller.
+
+Progress is an optimizer step, a collective, or a line that --progress matches. Each host's agent reports its ranks'
+progress in a pulse, with each heartbeat. Some pulses also carry profiles, which say where a rank spends its time.
+stages/warning.py warns the user from these figures, and ledger.py adds them up for the report.
+"""
 
 from __future__ import annotations
 
@@ -11,27 +16,30 @@ from ..node.wire.progress import Profile
 from ..results import SlowRank
 from .roster import Node
 
-_WARN_AFTER, _LOOK_AFTER, _GAPS_IN_A_STALL = 120.0, 10.0, 5
-_WINDOW = 20.0  # of a profile, at least
+_WARN_AFTER, _LOOK_AFTER = 120.0, 10.0  # the least seconds without progress, for `warn_after` and `look_after`
+_GAPS_IN_A_STALL = 5  # a stall lasts at least this many of the usual gaps between two steps
+_PROFILE_SECONDS = 20.0  # the least time that a profile covers
 
 
 class Pace:
+    """The progress of one attempt with `world` ranks, summed up from the pulses of all its hosts."""
+
     def __init__(self, job: Job, world: int) -> None:
         self._job, self._world = job, world
-        self.first_at: float | None = None  # its first progress, and its last
-        self.moved_at = -math.inf
-        self.steps, self.stepping = 0, 0.0
-        self.stalled_for = 0.0  # in all, in the stalls that are over
-        self.is_stalled = False
-        self.slow: list[SlowRank] = []  # now
+        self.first_at: float | None = None  # the time of the first progress
+        self.moved_at = -math.inf  # and of the latest
+        self.steps, self.stepping = 0, 0.0  # the most steps of any rank, and the seconds from its first to its last
+        self.stalled_for = 0.0  # the seconds of all stalls that are over
+        self.is_stalled = False  # the user was warned of a stall, which still lasts
+        self.slow: list[SlowRank] = []  # those that are slow at present
         self.ever_slow: dict[int, SlowRank] = {}
         self._usual_gap = self._longest_stall = self._slow_at = 0.0
-        self._heard: dict[Node, float] = {}  # the longest ago first
-        self._last_moves: dict[Node, float] = {}
-        self._profiles: dict[Node, tuple[Profile, Profile, float]] = {}
+        self._heard: dict[Node, float] = {}  # the time of each host's latest pulse, oldest first
+        self._last_moves: dict[Node, float] = {}  # each host's latest progress, in seconds after its first
+        self._profiles: dict[Node, tuple[Profile, Profile, float]] = {}  # typical rank, busiest rank, arrival
 
     def hear(self, node: Node, pulse: Pulse, now: float) -> float:
-        """Return the length of the stall that this pulse ends, if it ends one."""
+        """Take in a host's pulse. Return the length of the stall that it ends, or 0 if it ends none."""
         self._heard.pop(node, None)
         self._heard[node] = now
         self.first_at = min(now - pulse.since_first, math.inf if self.first_at is None else self.first_at)
@@ -40,7 +48,8 @@ class Pace:
             self._profiles[node] = pulse.typical, pulse.busiest, now
         before, self._last_moves[node] = self._last_moves.get(node, -1), pulse.since_first - pulse.idle
         gap = now - pulse.idle - self.moved_at
-        if gap <= 0 or self._last_moves[node] < before + 0.001:  # by its own clock, since pulses vary in their delay
+        # Whether the host has progressed is judged by its own clock, since pulses vary in their delay.
+        if gap <= 0 or self._last_moves[node] < before + 0.001:
             return 0
         self.moved_at, self._usual_gap = now - pulse.idle, pulse.usual_gap
         if not self.is_stalled:
@@ -55,33 +64,45 @@ class Pace:
 
     @property
     def idle(self) -> float:
-        """Only the time counts for which every host has spoken: a pulse may be held up on its way."""
+        """The seconds since the latest progress.
+
+        Only the time up to which every host has reported counts, since a pulse may be held up on its way.
+        """
         return max(next(iter(self._heard.values())) - self.moved_at, 0) if self._heard else 0
 
     @property
     def warn_after(self) -> float:
-        """By default, a pause that the job has once come back from is no longer news."""
+        """The seconds without progress after which the user is warned.
+
+        Without --stall-warning it grows, since a pause that the job has once come back from is not worth another
+        warning.
+        """
         if self._job.stall_warning is not None:
             return self._job.stall_warning or math.inf
         return max(_WARN_AFTER, _GAPS_IN_A_STALL * self._usual_gap, 1.5 * self._longest_stall)
 
     @property
     def look_after(self) -> float:
-        """A mismatch is worth a warning long before a mere pause is."""
+        """The seconds without progress after which the ranks' collectives are first compared.
+
+        A mismatch between those is worth a warning long before a mere pause is.
+        """
         return min(max(_LOOK_AFTER, _GAPS_IN_A_STALL * self._usual_gap), self.warn_after)
 
     def find_the_slow(self, now: float) -> list[tuple[Node, Slow]]:
-        """Return those that have not been named before."""
-        fresh = {node: each for node, each in self._profiles.items() if now < each[2] + _WINDOW / 4}
+        """Update `slow` from the hosts' recent profiles, and return the ranks that are found slow for the first
+        time.
+        """
+        fresh = {node: each for node, each in self._profiles.items() if now < each[2] + _PROFILE_SECONDS / 4}
         if self.first_at is None or len(fresh) <= len(self._heard) / 2:
             found = []
         else:
-            chances = self._world * (now - self.first_at) / _WINDOW
+            chances = self._world * (now - self.first_at) / _PROFILE_SECONDS
             found = slow_ranks([each[0] for each in fresh.values()], [each[1] for each in fresh.values()], chances)
         hosts = {rank: node for node, each in fresh.items() for rank in each[1].ranks if rank in node.ranks}
         found = [each for each in found if each.ranks and hosts.keys() >= set(each.ranks)]
         new = [(hosts[each.ranks[0]], each) for each in found if not self.ever_slow.keys() >= set(each.ranks)]
-        if found or now > self._slow_at + _WINDOW / 2:
+        if found or now > self._slow_at + _PROFILE_SECONDS / 2:
             self.slow = [SlowRank(rank, hosts[rank].label, each.at) for each in found for rank in each.ranks]
             self._slow_at = now
         self.ever_slow.update((each.rank, each) for each in self.slow)

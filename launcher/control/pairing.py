@@ -1,4 +1,7 @@
-"""Which hosts all-reduce with which in the deep check. In one round, no host is in two pairs."""
+"""Picks the pairs of hosts whose links the deep check (stages/deep_check.py) tests with an all-reduce.
+
+The pairs come in rounds. Those of one round run at the same time, so no host is in two of them.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-FULL_MESH = 8  # hosts, at most
+FULL_MESH = 8  # up to this many hosts, every pair is tested
 
 
 def rounds(hosts: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """Pair the places whose numbers differ by the same bits: by any for a full mesh, else by one at a time."""
+    """Return the pairs to test, round by round.
+
+    Each round pairs the hosts whose indexes differ by one XOR mask. For a few hosts every mask is used, which gives
+    every pair. For more, only masks of a single bit are, so the number of rounds grows with the logarithm.
+    """
     bits = max(len(hosts) - 1, 0).bit_length()
     masks = range(1, 1 << bits) if len(hosts) <= FULL_MESH else [1 << bit for bit in range(bits)]
     found = []
@@ -23,7 +30,7 @@ def rounds(hosts: Sequence[T]) -> list[list[tuple[T, T]]]:
 
 
 def at_once(pairs: Iterable[tuple[T, T]]) -> list[tuple[T, T]]:
-    """Take as many as fit one round, the first ones first."""
+    """Return those of the pairs that fit in one round. Of two with a host in common, the earlier one is taken."""
     taken: set[T] = set()
     found = []
     for pair in pairs:

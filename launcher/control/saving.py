@@ -1,4 +1,9 @@
-"""What the controller does about hosts whose processes should exit, and are still saving or at work."""
+"""The controller's part in waiting for a checkpoint while a job ends.
+
+An agent gives more time to processes that should exit but are still writing or computing, and sends `AtWork` reports
+meanwhile. Those processes are ranks, or leftovers: processes that a rank started and that have outlived it. This module
+tells the user what is waited for. It also tells the other hosts, since a save may need their ranks too.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +17,28 @@ from .outcomes import WORTH_A_WORD
 from .roster import Node
 from .stages.stopping import Stopping
 
-_FRESH, _BETWEEN_RELAYS = 2.5, 0.4  # a host tells of its work twice a second, or on a busy one, every 2 s
+# A host reports its work twice a second, or every 2 s if it is busy.
+_REPORT_LIFETIME, _RELAY_INTERVAL = 2.5, 0.4  # seconds
 
 
 class Saving:
-    """It tells the user what is waited for, and tells the other hosts, whose ranks a save may need."""
+    """The hosts' latest reports of work that holds up the end of the current stage."""
 
     def __init__(self, exchange: Exchange, stopping: Stopping) -> None:
         self._exchange, self._stopping = exchange, stopping
         self._heard: dict[Node, tuple[float, from_agent.AtWork]] = {}
         self._relayed_at = -math.inf
-        self._has_told: set[bool] = set()  # of ranks, and of what they left running
+        self._has_told: set[bool] = set()  # False once a wait for ranks is explained, True for leftovers
 
     def forget(self) -> None:
-        """A new stage begins."""
+        """Drop the reports, as a new stage begins."""
         self._heard, self._has_told = {}, set()
 
     def hear(self, node: Node, work: from_agent.AtWork) -> None:
+        """Take in a host's report, pass it on to the other hosts, and explain a long wait to the user once."""
         now = self._exchange.heard_of_work_at = self._exchange.now
         self._heard[node] = now, work
-        if now >= self._relayed_at + _BETWEEN_RELAYS:
+        if now >= self._relayed_at + _RELAY_INTERVAL:
             self._relayed_at = now
             self._relay()
         if work.waited >= WORTH_A_WORD and bool(work.leftovers) not in self._has_told:
@@ -39,9 +46,10 @@ class Saving:
             self._exchange.say(self._describe(node, work))
 
     def _recent(self) -> dict[Node, from_agent.AtWork]:
-        return {node: work for node, (at, work) in self._heard.items() if self._exchange.now < at + _FRESH}
+        return {node: work for node, (at, work) in self._heard.items() if self._exchange.now < at + _REPORT_LIFETIME}
 
     def _relay(self) -> None:
+        """Send `SavingElsewhere` to each host for which the ranks of some other host are saving."""
         savers = {node: work for node, work in self._recent().items() if work.is_saving and not work.leftovers}
         mid_file = {node for node, work in savers.items() if work.is_mid_file}
         for node in self._exchange.roster.active:

@@ -1,4 +1,8 @@
-"""Passive health before each attempt. A host that ails gives way to a spare, but never ends or shrinks the job."""
+"""The controller's side of the health check, which comes before each attempt and puts no load on the hosts.
+
+Each host's agent reports the state of its GPUs and InfiniBand ports. What is wrong with those is called an ailment. A
+host with one gives way to a spare host if there is one, but an ailment alone never ends or shrinks a job.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,22 @@ from ..roster import Node
 
 
 def examine(exchange: Exchange, nodes: Sequence[Node]) -> Step[None]:
-    """Look again where an attempt has run since the last look, and leave on each node what ails it."""
+    """Bring each node's `ailments` up to date. Only hosts that have run an attempt since their last report are
+    asked.
+    """
     due = [node for node in nodes if not node.is_examined and node.facts and (node.facts.gpus or node.health.ports)]
-    replies = yield from exchange.ask(dict.fromkeys(due, to_agent.Examine()), from_agent.Examined)  # the agent times it
+    # This needs no time-out, since the agent has its own.
+    replies = yield from exchange.ask(dict.fromkeys(due, to_agent.Examine()), from_agent.Examined)
     for node, reply in replies.items():
         node.health, node.is_examined = reply.health or Health([], node.health.ports), True
     compare(nodes)
 
 
 def compare(nodes: Sequence[Node]) -> None:
-    """Most hosts have ports that nobody uses, so one that is down counts if most other hosts have it up."""
+    """Set each node's `ailments` to those that it reported, plus the ports that are down only there.
+
+    Most hosts have ports that nobody uses, so one that is down counts only if most other hosts have it up.
+    """
     up = Counter(port for node in nodes for port, is_up in node.health.ports.items() if is_up)
     for node in nodes:
         told = " ".join(each.cause for each in node.health.ailments)
@@ -34,5 +44,5 @@ def compare(nodes: Sequence[Node]) -> None:
 
 
 def problem(node: Node) -> Problem | None:
-    """Return what surely ails it, for when a host may be refused."""
+    """Return the node's first ailment that is certain, as a `Problem`, for callers that may refuse a host."""
     return next((Problem(kinds.CHECK_FAILED, each.cause, each.fix) for each in node.ailments if each.is_sure), None)

@@ -1,4 +1,9 @@
-"""The prepare stage: one worker for each distinct storage, and a barrier that every host has to pass."""
+"""The controller's side of --prepare, the preprocessing that has to finish before any rank starts.
+
+Hosts that share the output folder need the work done only once, so one of them is picked as their worker. Without
+--prepare-dir, each machine has a worker. A worker that has finished leaves a marker file with a random token in the
+folder. The other hosts wait until they see that token, which proves that the output has reached them.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,11 @@ from .checking import PATIENCE
 
 
 class Preparation:
+    """The preprocessing of one job, over all its attempts.
+
+    Methods that return a `Step` are generators, which yield while they wait for the agents' answers.
+    """
+
     def __init__(self, exchange: Exchange, job: Job, run_id: str) -> None:
         self._exchange, self._job, self._run_id = exchange, job, run_id
         self.outcomes = Outcomes([])
@@ -32,12 +42,16 @@ class Preparation:
         self._round = 0
 
     def on(self, side: Exchange) -> Preparation:
-        """Return one for a host that comes late, which takes the work that the others use as it is."""
+        """Return a preparation for a host that joins the running job, and is reached through the exchange `side`.
+
+        That host accepts the markers that the job already uses, so it does not redo the work under the running ranks.
+        """
         late = Preparation(side, self._job, self._run_id)
         late._tokens, late._round = self._tokens, 1
         return late
 
     def receive(self, node: Node, message: from_agent.Prepared | from_agent.Raised | from_agent.Exited) -> None:
+        """Take in an agent's news: that it refuses the work, or that the command has raised or exited."""
         if isinstance(message, from_agent.Prepared):
             if message.trouble:
                 self._refused.append((node, message.trouble))
@@ -45,7 +59,9 @@ class Preparation:
             self.outcomes.record(self._by_node[node], message, self._exchange.now)
 
     def run(self) -> Step[None]:
-        """Prepare the hosts that are not yet, unless one is lost on the way."""
+        """Prepare the hosts that are not prepared yet. Return early if a host is lost, and raise `Failed` if the
+        work fails.
+        """
         exchange, began = self._exchange, self._exchange.now
         worker_of = yield from self._find_workers()
         if exchange.roster.troubled():
@@ -54,7 +70,7 @@ class Preparation:
         question = to_agent.Prepare(Word(self._run_id), accept=list(self._tokens))
         self._by_node = {node: Outcome(PREPARE, node.label) for node in workers}
         self.outcomes = Outcomes(list(self._by_node.values()))
-        done = yield from self._await(dict.fromkeys(workers, question), began)
+        done = yield from self._await_prepared(dict.fromkeys(workers, question), began)
         self._tokens.update(dict.fromkeys(reply.token for reply in done.values()))
         waiters = {
             node: to_agent.Verify(Word(done[worker].token))
@@ -63,7 +79,7 @@ class Preparation:
         }
         if not exchange.roster.can_go_on():
             return
-        seen = yield from self._await(waiters, began)
+        seen = yield from self._await_prepared(waiters, began)
         for node in (*done, *seen):
             node.prepared = True
         if worked := [node.label for node in workers if node in done and not done[node].skipped]:
@@ -72,7 +88,11 @@ class Preparation:
             exchange.say("preprocessing is up to date, and was skipped")
 
     def _find_workers(self) -> Step[dict[Node, Node]]:
-        """Find out by experiment who shares the folder: each leaves a file there, then looks for the others'."""
+        """Map each host to the host that does the work for it.
+
+        Which machines share the folder is found by experiment: each leaves a file there, and then looks for the
+        others'.
+        """
         exchange, active = self._exchange, self._exchange.roster.active
         self._round += 1
         first_on: dict[str, Node] = {}
@@ -100,7 +120,11 @@ class Preparation:
             )
         return by_machine
 
-    def _await(self, questions: Questions, began: float) -> Step[dict[Node, from_agent.Prepared]]:
+    def _await_prepared(self, questions: Questions, began: float) -> Step[dict[Node, from_agent.Prepared]]:
+        """Send each host its question, and wait until all are prepared or the job has lost too many hosts.
+
+        Raise `Failed` if the command fails, a host refuses the work, or --prepare-timeout has passed since `began`.
+        """
         exchange, roster = self._exchange, self._exchange.roster
         replies = exchange.expect(questions, from_agent.Prepared)
         deadline = began + (self._job.prepare_timeout or math.inf)
@@ -120,10 +144,10 @@ class Preparation:
                 break
             losses = exchange.losses
             if exchange.pending and exchange.now >= deadline:
-                raise Failed(self._timed_out([node.label for node in exchange.pending]))
+                raise Failed(self._timeout_verdict([node.label for node in exchange.pending]))
         return replies
 
-    def _timed_out(self, late: list[str]) -> Verdict:
+    def _timeout_verdict(self, late: list[str]) -> Verdict:
         limit = show_duration(self._job.prepare_timeout or 0)
         summary = f"preprocessing on {fold(late)} {kinds.PREPARE_TIMEOUT.wording} within {limit}"
         return dataclasses.replace(kinds.PREPARE_TIMEOUT.verdict(summary, "prepare"), host=late[0], hosts=late)

@@ -1,4 +1,8 @@
-"""Warning of stalls and slow ranks while an attempt runs on."""
+"""Warns the user of stalls and slow ranks while an attempt runs. It runs in the controller, and ends nothing.
+
+Each host's agent sends pulses, which say how its ranks progress, and `Pace` sums those up. When progress stops for a
+while, this module asks all hosts for their ranks' stacks and latest collectives, and says who is waiting for whom.
+"""
 
 from __future__ import annotations
 
@@ -15,64 +19,73 @@ from ..outcomes import Outcomes
 from ..pace import Pace
 from ..roster import Node
 
-_FOR_THE_ANSWERS, _BETWEEN_REVIEWS, _FOR_TORCH_TO_START = 10.0, 1.0, 120.0
+# In seconds:
+_STACKS_TIMEOUT = 10.0
+_SLOW_RANKS_INTERVAL = 1.0  # between two searches for slow ranks
+_TORCH_START_TIME = 120.0  # that ranks which load torch are allowed for their first progress
 
 
-class _Look:
-    """The stacks and traces of ranks that go on running."""
+class _Inspection:
+    """One request to all hosts for the stacks and latest collectives of their running ranks, and the answers so far."""
 
     def __init__(self, number: int, nodes: Sequence[Node], deadline: float, is_due: bool) -> None:
         self.number, self.pending, self.deadline = number, set(nodes), deadline
-        self.is_due = is_due  # else it warns only of a mismatch
+        self.is_due = is_due  # the stall is long enough for a warning. Else only mismatched collectives get one
         self.answers: list[tuple[Node, from_agent.Stacks]] = []
 
 
 class Warnings:
+    """The warnings of one attempt. The attempt passes on the agents' messages, and calls `review` when that is due."""
+
     def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes) -> None:
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
-        self._look: _Look | None = None
-        self._looks = 0
-        self._looked_at = -math.inf
-        self._review_at = 0.0
+        self._inspection: _Inspection | None = None
+        self._inspections = 0
+        self._inspected_at = -math.inf
+        self._slow_ranks_due_at = 0.0
         self._began = exchange.now
-        # Only a user who counts on progress is told that there is none.
+        # Only a user whose options rely on progress is told that none has shown.
         limits = filter(None, (job.stall_warning, job.stall_timeout))
-        self._patience = min(limits, default=_FOR_TORCH_TO_START if job.progress else math.inf)
+        self._first_progress_limit = min(limits, default=_TORCH_START_TIME if job.progress else math.inf)
 
     def hear(self, node: Node, pulse: from_agent.Pulse) -> None:
+        """Take in a host's pulse, and tell the user if it ends a stall that they were warned of."""
         if stall := self._pace.hear(node, pulse, self._exchange.now):
             self._exchange.say(f"training goes on, after {show_duration(stall)} without progress")
 
     def receive(self, node: Node, answer: from_agent.Stacks) -> None:
-        if self._look and self._look.number == answer.number and node in self._look.pending:
-            self._look.pending.discard(node)
-            self._look.answers.append((node, answer))
+        """Take in a host's stacks, if they answer the inspection that is under way."""
+        if self._inspection and self._inspection.number == answer.number and node in self._inspection.pending:
+            self._inspection.pending.discard(node)
+            self._inspection.answers.append((node, answer))
 
     def review(self) -> float:
-        """Say what is due, and return when to call again."""
-        now, pace, look = self._exchange.now, self._pace, self._look
+        """Give the warnings that are due, and start or finish an inspection. Return the time at which to call again."""
+        now, pace, inspection = self._exchange.now, self._pace, self._inspection
         if self._job.debug_rank is not None:
             return math.inf
         if pace.first_at is None:
-            if now >= self._began + self._patience:
+            if now >= self._began + self._first_progress_limit:
                 self.tell_of_no_progress()
-            return self._began + self._patience
-        if now >= self._review_at:
-            self._review_at = now + _BETWEEN_REVIEWS
-            self._name_the_slow()
-        if look and (not look.pending or now >= look.deadline):
-            self._look = None
-            self._warn_of_a_stall(look)
-        elif not look and pace.idle >= self._next_look():
-            self._begin_a_look()
-        return self._look.deadline if self._look else math.inf
+            return self._began + self._first_progress_limit
+        if now >= self._slow_ranks_due_at:
+            self._slow_ranks_due_at = now + _SLOW_RANKS_INTERVAL
+            self._warn_of_slow_ranks()
+        if inspection and (not inspection.pending or now >= inspection.deadline):
+            self._inspection = None
+            self._warn_of_a_stall(inspection)
+        elif not inspection and pace.idle >= self._next_inspection_after():
+            self._begin_inspection()
+        return self._inspection.deadline if self._inspection else math.inf
 
     def allow_for_torch(self) -> None:
-        self._patience = max(self._patience, _FOR_TORCH_TO_START)
+        """Wait longer for the first progress, since the ranks are known to be loading torch."""
+        self._first_progress_limit = max(self._first_progress_limit, _TORCH_START_TIME)
 
     def tell_of_no_progress(self) -> None:
+        """If no progress has shown yet, warn once that the options which rely on it cannot work."""
         job = self._job
-        if self._pace.first_at is not None or self._patience == math.inf:
+        if self._pace.first_at is not None or self._first_progress_limit == math.inf:
             return
         if job.progress:
             reason = "no line has matched --progress"
@@ -80,47 +93,55 @@ class Warnings:
             reason = "the ranks are not watched. Say with --progress what a step prints"
         else:
             reason = "it takes an optimizer step or a collective, or a line that --progress matches"
-        self._patience, so_far = math.inf, show_duration(self._exchange.now - self._began)
+        self._first_progress_limit, so_far = math.inf, show_duration(self._exchange.now - self._began)
         self._exchange.say(f"no progress has shown in {so_far}, so no stall can be noticed: {reason}", warning=True)
 
-    def _name_the_slow(self) -> None:
+    def _warn_of_slow_ranks(self) -> None:
         for node, slow in self._pace.find_the_slow(self._exchange.now):
             who = f"rank{'s' if slow.ranks[1:] else ''} {fold_numbers(slow.ranks)} on {node.label}"
             where = f", mostly at {slow.at}" if slow.at else ""
             lost = f"the others lose about {slow.excess:.0%} of their time to that"
             self._exchange.say(f"{who} {'are' if slow.ranks[1:] else 'is'} slow{where}: {lost}", warning=True)
 
-    def _next_look(self) -> float:
-        """Return the length of the stall at which to look next: early, when a warning is due, and at each doubling."""
+    def _next_inspection_after(self) -> float:
+        """Return the length of stall at which to inspect the ranks next.
+
+        That is once early, for mismatched collectives, then when a warning is due, and then each time the stall has
+        doubled.
+        """
         pace = self._pace
-        last = self._looked_at - pace.moved_at
+        last = self._inspected_at - pace.moved_at
         if last < pace.look_after:
             return pace.look_after if pace.warn_after < math.inf else math.inf
         return pace.warn_after if last < pace.warn_after else 2 * last
 
-    def _begin_a_look(self) -> None:
+    def _begin_inspection(self) -> None:
+        """Ask every host for stacks. The request's number is negative, to tell it from those of `launch stacks`."""
         exchange, pace = self._exchange, self._pace
-        self._looks += 1
-        self._looked_at = pace.moved_at + pace.idle + 0.001
+        self._inspections += 1
+        self._inspected_at = pace.moved_at + pace.idle + 0.001
         nodes = [node for node in exchange.roster.active if node.linked]
-        self._look = _Look(-self._looks, nodes, exchange.now + _FOR_THE_ANSWERS, pace.idle >= pace.warn_after)
+        self._inspection = _Inspection(
+            -self._inspections, nodes, exchange.now + _STACKS_TIMEOUT, pace.idle >= pace.warn_after
+        )
         for node in nodes:
-            exchange.send(node, to_agent.TakeStacks(-self._looks, ending=False, traces=True))
+            exchange.send(node, to_agent.TakeStacks(-self._inspections, ending=False, traces=True))
 
-    def _warn_of_a_stall(self, look: _Look) -> None:
+    def _warn_of_a_stall(self, inspection: _Inspection) -> None:
         pace = self._pace
-        if pace.moved_at > self._looked_at - pace.look_after / 2 or not look.answers:
-            return  # it has moved meanwhile
+        if pace.moved_at > self._inspected_at - pace.look_after / 2 or not inspection.answers:
+            return  # training has gone on meanwhile, or no host has answered
         from ...diagnosis import live, stalls
 
+        # These stacks go on copies of the outcomes, since a verdict will want later ones.
         ranks = [Outcome(each.rank, each.host) for each in self._outcomes.each]
-        for copy, outcome in zip(ranks, self._outcomes.each, strict=True):  # the verdict will want later stacks
+        for copy, outcome in zip(ranks, self._outcomes.each, strict=True):
             copy.returncode = outcome.returncode
-        for node, answer in look.answers:
+        for node, answer in inspection.answers:
             for dump in answer.ranks:
                 if dump.rank in node.ranks:
                     live.note_survivor(ranks[dump.rank], dump)
-        if text := stalls.warning(ranks, only_a_mismatch=not look.is_due):
+        if text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
             pace.is_stalled = True
             limit = self._job.stall_timeout
             then = f"--stall-timeout ends it at {show_duration(limit)}" if limit else "The job runs on"
