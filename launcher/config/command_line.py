@@ -1,4 +1,8 @@
-"""A job's command line, as its record and its report keep it: without the values of variables."""
+"""Writes a job's options back as a command line, for the run's record, its report and `launch ps`.
+
+Those are kept and shown to others, so the values of variables are left out and secrets are masked. A job from the
+library gets the command line that would have started it.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from collections.abc import Iterable, Mapping
 
 from ..text.secrets import Secrets
 
+# NAME=VALUE or `export name=VALUE` in a shell command. The group is all in front of the value.
 _ASSIGNMENT = r"""((?:(?<![\w.=-])[A-Z_][A-Z0-9_]*|\bexport +\w+)=)(?:"[^"]*"?|'[^']*'?|[^\s;&|"'])+"""
 
 
@@ -19,6 +24,7 @@ def assignments_in(text: str) -> list[tuple[str, str]]:
 
 
 def without_values(text: str) -> str:
+    """Replace the value of each assignment in a shell command by three dots."""
     return re.sub(_ASSIGNMENT, r"\1...", text) if "=" in text else text
 
 
@@ -43,6 +49,6 @@ def words_for(flag: str, value: object) -> list[str]:
 
 
 def compose(options: Mapping[str, object], program: Iterable[str], secrets: Secrets) -> str:
-    """`options` are by flag."""
+    """Return the whole command line. `options` has values by flag, and `program` is the script with its arguments."""
     words = ["launch", *(word for each in options.items() for word in words_for(*each)), *program]
     return shlex.join(map(secrets.mask, words))

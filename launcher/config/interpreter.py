@@ -1,4 +1,8 @@
-"""An active environment that is not the one that launch is installed in, as with pipx."""
+"""Notices when the user's active Python environment is not the one that launch is installed in, as with pipx.
+
+Ranks run on launch's own interpreter by default. A user who has activated another environment probably meant that one,
+and gets advice to name it with --python.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,10 @@ from collections.abc import Mapping
 
 
 def active_elsewhere(environ: Mapping[str, str]) -> str | None:
-    """Return its interpreter. conda activates `base` by itself, which says nothing of what is meant."""
+    """Return the interpreter of the active virtual or conda environment, or None if there is none but launch's own.
+
+    conda activates `base` by itself, so that one says nothing of what the user means.
+    """
     conda = environ.get("CONDA_PREFIX") if environ.get("CONDA_DEFAULT_ENV") != "base" else None
     prefixes = [os.path.realpath(each) for each in (environ.get("VIRTUAL_ENV"), conda) if each]
     if not prefixes or os.path.realpath(sys.prefix) == prefixes[0]:

@@ -1,4 +1,9 @@
-"""Option values as people type them. A parser raises ValueError with what it expected."""
+"""Parsers for the values of options, such as sizes, durations and host lists. The tables of options name them.
+
+A parser takes text from the command line, or any Python value from a caller of the library, and returns it in the form
+that `Job` holds. For a bad value it raises ValueError with what it expected, in words that fit after "expected".
+`integer`, `choice` and `several` are not parsers themselves, but return one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from typing import Any
 
 from ..text.ranges import expand_numbers
 
-C10D_PORT = "29400"  # torchrun's, for an endpoint that names none
+C10D_PORT = "29400"  # DEFAULT_PORT in torch/distributed/elastic/rendezvous/c10d_rendezvous_backend.py
 
 
 def text(value: Any) -> str:
@@ -36,7 +41,8 @@ def run_name(value: Any) -> str:
 
 
 def pattern(value: Any) -> str:
-    if isinstance(value, re.Pattern):  # its flags have to travel in its text
+    """Check a regular expression, and return its text."""
+    if isinstance(value, re.Pattern):  # only its text reaches the hosts, so its flags go into that
         flags = "".join(letter for letter in "aisx" if value.flags & getattr(re, letter.upper()))
         value = f"(?{flags}){text(value.pattern)}" if flags else value.pattern
     written = text(value)
@@ -78,6 +84,7 @@ def choice(*names: str) -> Callable[[Any], str]:
 
 
 def size(value: Any) -> int:
+    """Return bytes. K, M, G and T are powers of 1,024."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?) ?(?:([kmgt])i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError("a size such as 512M, 8G or 8GiB")
@@ -85,6 +92,7 @@ def size(value: Any) -> int:
 
 
 def duration(value: Any) -> float:
+    """Return seconds, for a number of them, a text such as 1h30m, or a timedelta."""
     units = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86400}
     part = r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) ?(ms|sec|min|[smhd]|$) ?"
     written = str(value.total_seconds() if hasattr(value, "total_seconds") else value).strip().lower()
@@ -100,11 +108,13 @@ def timeout(value: Any) -> float:
 
 
 def numbers(value: Any) -> frozenset[int]:
+    """Parse a list with ranges, such as 0,8-9."""
     listed = isinstance(value, Iterable) and not isinstance(value, str)
     return expand_numbers(",".join(map(str, value)) if listed else str(value))
 
 
 def slots(value: Any) -> int | str:
+    """Parse --nproc-per-node: a number of ranks, or a word that has each host count its devices."""
     try:
         return str(value) if value in ("gpu", "cpu", "auto") else integer(1, 4096)(value)
     except ValueError as error:
@@ -142,6 +152,7 @@ def signal_number(value: Any) -> int:
 
 
 def several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    """Return a parser that takes one value or a list, and applies `parse` to each."""
     return lambda value: tuple(map(parse, value if isinstance(value, (list, tuple)) else [value]))
 
 
@@ -153,16 +164,19 @@ def modules(value: Any) -> tuple[str, ...]:
 
 
 def variables(value: Any) -> tuple[str, ...]:
+    """Parse --env into words of the form NAME or NAME=VALUE. In a dictionary, a value of None forwards the variable."""
     if isinstance(value, Mapping):
         value = [name if given is None else f"{name}={given}" for name, given in value.items()]
     return several(text)(value)
 
 
 def host_list(value: Any) -> str | tuple[str, ...]:
+    """Parse --hosts: a hostfile's path or an inline list stays one string, and a list of lines becomes a tuple."""
     return several(text)(value) if isinstance(value, (list, tuple)) else path(value)
 
 
 def command(value: Any) -> Any:
+    """Parse --prepare into a command's words, or keep it if it is a function. Shell syntax is refused."""
     if callable(value):
         return value
     if isinstance(value, (list, tuple)) and value:

@@ -1,1 +1,1 @@
-"""Hostfiles, and the choice of hosts from them."""
+"""Which hosts the user has named: hostfile.py reads --hosts, and selection.py applies --include and --exclude."""

@@ -1,4 +1,9 @@
-"""Hostfiles in the dialects of DeepSpeed, Open MPI, MPICH, PBS, SGE and LSF."""
+"""Parses --hosts into a list of `Host`s: a hostfile, an inline list such as 'node[1-4]:8', or a list of lines.
+
+One parser takes the hostfiles of DeepSpeed, Open MPI, MPICH, PBS, SGE and LSF. A slot is room for one rank, and a host
+that is named several times has its slots added up. Helpers raise ValueError with what they expected, which `parse`
+turns into an error with the line's number.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +20,25 @@ from ...text.words import suggest
 MAX_SLOTS = 4096
 _MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot
 _FORMS = "`host`, `host slots=N` or `host:N`"
-_PLAIN = re.compile(r"([a-z][a-z0-9.-]{0,99})(?: slots=([0-9]{1,3}))?")  # a short cut for generated files
-_KEYS = {
+# Most lines of a generated file have this form, and skip the full parser.
+_SIMPLE_LINE = re.compile(r"([a-z][a-z0-9.-]{0,99})(?: slots=([0-9]{1,3}))?")
+_KEY_SPELLINGS = {
     "slots": "slots", "cpu": "slots", "cpus": "slots", "count": "slots", "port": "port", "user": "user",
     "username": "user", "user_name": "user", "max_slots": "max", "slots_max": "max", "max_cpu": "max", "cpu_max": "max",
     "max_count": "max", "count_max": "max",
 }  # fmt: skip
+# Text that was pasted from a document may have invisible characters, and dashes for hyphens.
 _TYPOGRAPHY = str.maketrans({
     **dict.fromkeys("\u200b\u200c\u200d\u200e\u200f\u2060"), **dict.fromkeys("\u2010\u2011\u2013\u2212", "-"),
 })  # fmt: skip
 
 
 class Host(NamedTuple):
-    """`label` is how output names it. `devices` and `without` are the slots that were included or excluded."""
+    """One host of a job, and how to log in to it. `slots` is None where the host is to count its own GPUs.
+
+    `label` is how output names it. `devices` are the slots that --include or --exclude leave it, or empty for all.
+    `without` are the excluded slots of a host whose number of slots is not known yet.
+    """
 
     label: str
     name: str
@@ -39,8 +50,10 @@ class Host(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """One mention of a host in a hostfile."""
+
     host: Host
-    declared: bool  # by `slots=`, which a host may have only once
+    declared: bool  # its count came from `slots=`, which a host may have only once
 
 
 def load(source: str | tuple[str, ...]) -> list[Host]:
@@ -56,12 +69,13 @@ def load(source: str | tuple[str, ...]) -> list[Host]:
 
 
 def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
+    """Return the hosts that have a slot, in their order. An error names its place by `origin` and `unit`."""
     hosts: dict[tuple[str, str | None, int | None], Host] = {}
     declared = set()
     entries = 0
     for number, line in _uncommented(lines, origin):
         try:
-            for host, by_key in _entries(line):
+            for host, by_key in _parse_line(line):
                 key = host.name.lower(), host.user, host.port
                 if by_key and key in declared:
                     raise ValueError(f"one `slots=` for {host.name}, and this is its second")
@@ -81,13 +95,14 @@ def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
     usable = [host for host in hosts.values() if host.slots != 0]
     if not usable:
         raise LaunchError(f"{origin} names no host with a slot. Expected lines such as {_FORMS}.", options=("hosts",))
-    return _labelled(usable)
+    return _with_unique_labels(usable)
 
 
 def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]:
+    """Yield the number and the tidied text of each line that holds more than comments: #, // or /* */."""
     opened = 0
     for number, raw in enumerate(lines, 1):
-        if not opened and _PLAIN.fullmatch(raw):
+        if not opened and _SIMPLE_LINE.fullmatch(raw):
             yield number, raw
             continue
         kept = []
@@ -106,8 +121,9 @@ def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]
         raise LaunchError(f"{origin}, line {opened}: expected */ to close this comment.", options=("hosts",))
 
 
-def _entries(line: str) -> Iterator[_Entry]:
-    if plain := _PLAIN.fullmatch(line):
+def _parse_line(line: str) -> Iterator[_Entry]:
+    """Yield the hosts of one line, with ranges such as node[1-4] expanded."""
+    if plain := _SIMPLE_LINE.fullmatch(line):
         yield _Entry(Host(plain[1], plain[1], slots=int(plain[2]) if plain[2] else None), bool(plain[2]))
         return
     if len(line) > 1 << 20:
@@ -115,7 +131,7 @@ def _entries(line: str) -> Iterator[_Entry]:
     line = re.sub(r" ?([=,]) ?", r"\1", line)
     words = ranges.split(re.sub(r"(?<!:) ?: ?(?=[0-9]+(?: |,|$))", ":", line), " ")
     columns = [word for word in words[1:] if "=" not in word]
-    keys = _keys(word for word in words[1:] if "=" in word)
+    keys = _parse_keys(word for word in words[1:] if "=" in word)
     if len(words) > 2 and len(words) % 2 == 0 and all(map(str.isdigit, words[1::2])) and "@" not in words[2]:
         pairs = list(zip(words[::2], words[1::2], strict=True))  # LSF: a 4 b 4
     elif not columns:
@@ -128,7 +144,7 @@ def _entries(line: str) -> Iterator[_Entry]:
         raise ValueError(f"{_FORMS}, one host to a line")
     for names, column in pairs:
         for item in ranges.split(names):
-            user, pattern, count = _address(item)
+            user, pattern, count = _split_address(item)
             counts = [each for each in (count, column, keys.get("slots")) if each]
             if len(counts) > 1:
                 raise ValueError("one count of slots. `host:N` is a count too; a port is `port=N`")
@@ -138,17 +154,22 @@ def _entries(line: str) -> Iterator[_Entry]:
             user = user or keys.get("user")
             if user is not None and not re.fullmatch(r"\w[\w.@\\-]{0,254}", user):
                 raise ValueError("a user name of letters, digits and . _ -, that does not start with -")
-            for name in [pattern] if ":" in pattern else map(_checked, ranges.expand(pattern)):
+            for name in [pattern] if ":" in pattern else map(_checked_name, ranges.expand(pattern)):
                 yield _Entry(Host(name, name, user, port, slots), "slots" in keys)
 
 
-def _keys(words: Iterable[str]) -> dict[str, str]:
+def _parse_keys(words: Iterable[str]) -> dict[str, str]:
+    """Read KEY=VALUE words into a dictionary with the keys slots, max, port and user."""
     keys: dict[str, str] = {}
     for word in words:
         written, _, value = word.rstrip(",").partition("=")
-        key = _KEYS.get(written.lower().replace("-", "_"))
+        key = _KEY_SPELLINGS.get(written.lower().replace("-", "_"))
         if key is None:
-            hint = " To bind ranks, use --bind" if written.lower() == "binding" else suggest(written.lower(), _KEYS)
+            hint = (
+                " To bind ranks, use --bind"
+                if written.lower() == "binding"
+                else suggest(written.lower(), _KEY_SPELLINGS)
+            )
             raise ValueError(f"slots=, max_slots=, port= or user=, and not {written[:30]}=.{hint}".rstrip("."))
         if key in keys or not value:
             raise ValueError(f"one value for {written}")
@@ -156,7 +177,7 @@ def _keys(words: Iterable[str]) -> dict[str, str]:
     return keys
 
 
-def _address(item: str) -> tuple[str | None, str, str]:
+def _split_address(item: str) -> tuple[str | None, str, str]:
     """Split `user@name:count`."""
     user, at, rest = item.rpartition("@")
     if rest.count(":") < 2:
@@ -174,7 +195,7 @@ def _address(item: str) -> tuple[str | None, str, str]:
     return user if at else None, name, (match and match[2]) or ""
 
 
-def _checked(name: str) -> str:
+def _checked_name(name: str) -> str:
     if name.startswith("-"):
         raise ValueError("a host name, which cannot start with -")
     if not re.fullmatch(r"\w[\w.-]{0,252}", name, re.A) or name.isdigit():
@@ -188,8 +209,8 @@ def _number(text: str, what: str, lowest: int, highest: int) -> int:
     return int(text)
 
 
-def _labelled(hosts: list[Host]) -> list[Host]:
-    """Where one name leads to several hosts, as with containers behind ports, tell them apart."""
+def _with_unique_labels(hosts: list[Host]) -> list[Host]:
+    """Add the user and port to the labels of hosts that share a name, as containers behind ports do."""
     seen: dict[str, int] = {}
     for host in hosts:
         seen[host.name.lower()] = seen.get(host.name.lower(), 0) + 1

@@ -1,4 +1,8 @@
-"""`--include` and `--exclude`, in deepspeed's grammar (`a@b:0,2`) with host ranges."""
+"""Applies --include and --exclude to a list of hosts, and tells whether a host is this machine.
+
+The grammar is deepspeed's, with host ranges added. `a@b:0,2` means all of host a, and slots 0 and 2 of host b. A slot
+is a GPU, or room for one rank.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +42,7 @@ def select(hosts: list[Host], include: str | None, exclude: str | None) -> list[
 
 
 def _without(host: Host, slots: tuple[int, ...]) -> Host | None:
+    """Return the host without these slots, or None if it has none left. No slots stands for the whole host."""
     if slots and host.slots is None and not host.devices:
         return host._replace(without=slots)  # only the node knows how many it has
     devices = tuple(slot for slot in host.devices or range(host.slots or 0) if slot not in slots)
@@ -45,7 +50,7 @@ def _without(host: Host, slots: tuple[int, ...]) -> Host | None:
 
 
 def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ...]]:
-    """Map the label of each host that is named to its slots; none stands for all."""
+    """Map the label of each host that a filter names to the slots that it names there. No slots stands for all."""
     by_name: dict[str, list[Host]] = {}
     for host in hosts:
         aliases = {host.name.lower(), host.label.lower()}
@@ -55,7 +60,7 @@ def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ..
             by_name.setdefault(name, []).append(host)
     chosen: dict[str, set[int]] = {}
     try:
-        for names, slots in _items(text, by_name):
+        for names, slots in _split_filter(text, by_name):
             for name in names:
                 if name.lower() not in by_name:
                     known = suggest(name, list(by_name)[:2000]) or f" They are {ranges.fold(h.label for h in hosts)}."
@@ -71,7 +76,8 @@ def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ..
     return {label: tuple(sorted(slots)) for label, slots in chosen.items()}
 
 
-def _items(text: str, known: dict[str, list[Host]]) -> list[tuple[list[str], set[int]]]:
+def _split_filter(text: str, known: dict[str, list[Host]]) -> list[tuple[list[str], set[int]]]:
+    """Split a filter into its items, each with host names and slots. A number after a slot is another slot."""
     items: list[tuple[list[str], set[int]]] = []
     for word in ranges.split(text, r"@,\s"):
         if items and items[-1][1] and re.fullmatch(r"[0-9]+(-[0-9]+)?", word):
