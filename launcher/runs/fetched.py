@@ -1,4 +1,6 @@
-"""What `launch fetch` has brought of a run, so that a later one can tell its own files from the user's edits.
+"""Keeps the list of files that `launch fetch` has copied for a run, in fetched.json in the run's folder.
+
+A later fetch uses it to tell an earlier copy, which it may overwrite, from a file that the user has edited.
 
 This is a stored format: `version`, and `files`, with the size and the time in nanoseconds of each, by its full path.
 """
@@ -16,7 +18,7 @@ _NAME = "fetched.json"
 
 
 def read(run_id: str) -> dict[str, list[int]]:
-    """One that cannot be read counts as empty, which only makes a fetch more careful."""
+    """Return the run's list. One that cannot be read counts as empty, which only makes a fetch more careful."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(run_path(run_id, _NAME), "rb") as file:
         stored = json.load(file)
         if stored["version"] == VERSION:

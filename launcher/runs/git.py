@@ -1,4 +1,7 @@
-"""The commit that a run's code came from."""
+"""Asks git about the user's project: for the commit that a run's record keeps, and for --sync's choice of files.
+
+A job never fails for it: without git or a checkout, the answer is empty.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ def top_of(folder: str) -> str | None:
 
 
 def git(folder: str, *words: str) -> bytes:
-    """Return its output, or nothing if it fails. It takes no lock and starts no daemon."""
+    """Run git in a folder and return its output, or nothing if it fails. It takes no lock and starts no daemon."""
     argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "-C", folder, *words]
     try:
         return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=True).stdout
@@ -27,7 +30,9 @@ def git(folder: str, *words: str) -> bytes:
 
 
 def commit_of(folder: str) -> str | None:
-    """Return its hash, with -dirty behind it if a tracked file has changed."""
+    """Return the hash of the commit that a folder has checked out, with -dirty behind it if a tracked file has
+    changed.
+    """
     status = git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no") if top_of(folder) else b""
     found = re.search(rb"^# branch.oid ([0-9a-f]+)$", status, re.M)
     if not found:

@@ -1,4 +1,8 @@
-"""Each rank's first and last lines, kept in memory for the day when a part of the log has to be left out."""
+"""Keeps each rank's first and last lines in memory, in case a part of the run's log has to be left out.
+
+That happens when the log reaches its size limit, or its disk is full or hung. log_writer.py then writes these lines in
+place of the missing part. The log is a series of numbered gzip members, so a part of it is a range of those numbers.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,20 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-_FOR_ALL, _MOST_FOR_ONE, _LEAST_FOR_ONE = 4 << 20, 64 << 10, 1 << 10  # bytes at either end
+# How much is kept of the first lines, and as much again of the last.
+_BYTES_FOR_ALL_RANKS, _MOST_BYTES_PER_RANK, _LEAST_BYTES_PER_RANK = 4 << 20, 64 << 10, 1 << 10
 
 
 class Piece(NamedTuple):
-    """Whole lines of one rank, or of launch's own."""
+    """Whole lines of one rank, or of launch's own, that arrived at one `moment`. `prefix` goes in front of each."""
 
     moment: float
     prefix: bytes
     lines: bytes
 
 
-class _Ends:
-    """One rank's. Each piece has its place in the log: the number of its member, and its own in that."""
+class _RankExcerpt:
+    """One rank's first and last lines. Each piece comes with its member's number and its position in that member."""
 
     def __init__(self) -> None:
         self.first: list[tuple[int, int, Piece]] = []
@@ -27,15 +32,20 @@ class _Ends:
 
 
 class Excerpts:
+    """The first and last lines of all ranks, which it tells apart by their prefixes. Any thread may use it."""
+
     def __init__(self) -> None:
-        self._by_prefix: dict[bytes, _Ends] = {}
+        self._by_prefix: dict[bytes, _RankExcerpt] = {}
         self._lock = threading.Lock()
 
     def note(self, member: int, pieces: list[Piece]) -> None:
-        share = max(min(_FOR_ALL // (len(self._by_prefix) + 1), _MOST_FOR_ONE), _LEAST_FOR_ONE)
+        """Take in the pieces of one member, and keep what is among a rank's first or latest lines."""
+        share = max(
+            min(_BYTES_FOR_ALL_RANKS // (len(self._by_prefix) + 1), _MOST_BYTES_PER_RANK), _LEAST_BYTES_PER_RANK
+        )
         with self._lock:
             for place, piece in enumerate(pieces):
-                ends, lines = self._by_prefix.setdefault(piece.prefix, _Ends()), piece.lines
+                ends, lines = self._by_prefix.setdefault(piece.prefix, _RankExcerpt()), piece.lines
                 if ends.first_size < share:
                     cut = lines.rfind(b"\n", 0, share) + 1
                     ends.first.append(
@@ -52,7 +62,7 @@ class Excerpts:
                         ends.last_size -= len(ends.last.popleft()[2].lines)
 
     def within(self, members: range) -> list[Piece]:
-        """List those that lie in these members, in their order."""
+        """List the pieces that were kept of these members, in the log's order."""
         with self._lock:
             found = [each for ends in self._by_prefix.values() for each in (*ends.first, *ends.last)]
         return [piece for member, _, piece in sorted(found, key=lambda each: each[:2]) if member in members]

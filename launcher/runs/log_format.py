@@ -1,11 +1,12 @@
-"""Format 2 of a run's log: gzip files whose members each hold whole lines, and in their header the lines' times.
+"""Encodes and decodes a run's stored log, in format 2. The launcher writes it, and `launch logs` reads it.
 
-So `zcat` shows the plain text. The header's extra field (RFC 1952, 2.3.1.1) has one subfield, "L\\x02", which holds the
-member's size, whether it is a notice, the time of its first line, and then pairs of an offset in its text and the
-milliseconds since that time. All numbers are little-endian.
+A gzip file may be a series of members that are each compressed by themselves. Here each member holds whole lines, and
+its header holds their times, so `zcat` shows the plain text. The header's extra field (RFC 1952, 2.3.1.1) has one
+subfield, "L\\x02". That holds the member's size, whether it is a notice, the time of its first line, and then pairs of
+an offset in its text and the milliseconds since that time. All numbers are little-endian.
 
-A log is `output.log.gz`, and past half of its bound also `output.2.log.gz` and so on. When the oldest of those are
-removed, `output.1.log.gz` holds what is kept of them.
+A log is `output.log.gz`, and past half of its size limit also `output.2.log.gz` and so on. When the oldest of those are
+removed, `output.1.log.gz` holds each rank's first and last lines from them.
 """
 
 from __future__ import annotations
@@ -17,29 +18,31 @@ from typing import NamedTuple
 
 from ..node.errands.run_files import LOG
 
-EXCERPTS = 1  # the number of that file
+EXCERPTS = 1  # the number of the file that stands in for the removed ones
 MOST_TIMES = 4000  # in a member: the extra field has 64 KiB
 SIGNATURE = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff"  # gzip, with an extra field and nothing else
 _SUBFIELD = b"L\x02"
+# The signature, the extra field's length, the subfield's id and length, the member's size, is_notice, the first time.
 _HEADER = struct.Struct("<10sH2sHI?d")
-_OWN_FIELDS = 13  # the bytes of its last three fields
+_FIXED_FIELDS_SIZE = 13  # the bytes of the header's last three fields, which count towards the subfield
 _TIME, _TRAILER = struct.Struct("<Ii"), struct.Struct("<II")
 
 
 class Block(NamedTuple):
-    """One member."""
+    """The content of one gzip member: whole lines, and the times at which they came."""
 
     text: bytes
     times: Sequence[tuple[int, float]]  # the lines from each offset on came at that time
-    is_notice: bool = False  # it says that something is missing, which goes for each rank
+    is_notice: bool = False  # it says that output is missing, and so is shown whichever rank is asked for
 
     def pieces(self) -> Iterator[tuple[float, bytes]]:
+        """Yield each time with the lines that came then."""
         ends = [*(offset for offset, _ in self.times[1:]), len(self.text)]
         return ((moment, self.text[offset:end]) for (offset, moment), end in zip(self.times, ends, strict=True))
 
 
 class Damaged(Exception):
-    """No member begins there."""
+    """The bytes at that place are not a valid member."""
 
 
 def file_name(number: int) -> str:
@@ -51,6 +54,7 @@ def number_of(name: str) -> int:
 
 
 def notice(text: str, moment: float) -> Block:
+    """Make a block with one line of launch's own, which says that output is missing."""
     return Block(f"launch: {text}\n".encode(), [(0, moment)], is_notice=True)
 
 
@@ -59,13 +63,13 @@ def encode(block: Block, level: int = 1) -> bytes:
     times = b"".join(_TIME.pack(offset, round(1000 * (moment - began))) for offset, moment in block.times)
     packer = zlib.compressobj(level, wbits=-15)
     body = packer.compress(block.text) + packer.flush()
-    size, length = _HEADER.size + len(times) + len(body) + _TRAILER.size, _OWN_FIELDS + len(times)
+    size, length = _HEADER.size + len(times) + len(body) + _TRAILER.size, _FIXED_FIELDS_SIZE + len(times)
     header = _HEADER.pack(SIGNATURE, length + 4, _SUBFIELD, length, size, block.is_notice, began)
     return b"".join((header, times, body, _TRAILER.pack(zlib.crc32(block.text), len(block.text))))
 
 
 def decode(data: bytes | bytearray, start: int) -> tuple[Block, int] | None:
-    """Return the member that begins there and its end, or None while some of it is missing."""
+    """Return the block that begins at `start` and the offset of its end, or None if `data` ends before it does."""
     if len(data) < start + _HEADER.size:
         return None
     signature, _, subfield, length, size, is_notice, began = _HEADER.unpack_from(data, start)
@@ -74,7 +78,7 @@ def decode(data: bytes | bytearray, start: int) -> tuple[Block, int] | None:
     if len(data) < start + size:
         return None
     try:
-        times = _TIME.iter_unpack(data[start + _HEADER.size : start + _HEADER.size + length - _OWN_FIELDS])
+        times = _TIME.iter_unpack(data[start + _HEADER.size : start + _HEADER.size + length - _FIXED_FIELDS_SIZE])
         text = zlib.decompress(data[start : start + size], wbits=31)
     except (zlib.error, struct.error):
         raise Damaged from None

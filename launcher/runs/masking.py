@@ -1,4 +1,7 @@
-"""A job's result without its secrets, which an exception's message may have quoted."""
+"""Masks secrets in a job's result and verdicts, before they are stored or passed on.
+
+A verdict quotes exceptions and lines of output, and those may hold a token or a password that the job was given.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,9 @@ def masked(result: Result, secrets: Secrets) -> Result:
 
 
 def masked_verdict(verdict: Verdict, secrets: Secrets) -> Verdict:
-    """`at` is found in the traceback by its text, so the two are masked alike."""
+    """Return a copy with its texts masked. `at` is later found in the traceback by its text, so both are masked
+    alike.
+    """
     mask = secrets.mask_message
     return dataclasses.replace(
         verdict,
