@@ -1,4 +1,7 @@
-"""From the names that `launch explain` is given to the text of logs."""
+"""Finding and reading the logs that `launch explain` is given: files, folders, gzip files and standard input.
+
+A log may have gigabytes, so it is passed on in blocks of text. `diagnosis/logs/` makes sense of them.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _JOB_ID = re.compile(r"^slurm[-_](\d+)|(?<!rank)[-_.](?:[oe])?(\d{5,})(?:\.(?:ou
 
 
 def files_in(path: str) -> list[str]:
-    """A folder stands for the logs in it: of several jobs, runs or attempts, the last."""
+    """List the logs that a path stands for. Of several jobs, runs or attempts in a folder, take the last."""
     if not os.path.isdir(path):
         return [path]
     files = list(_walk(path, set()))
@@ -57,7 +60,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
 
 
 def source_of(path: str) -> Source:
-    """Read launch's rank-3.log, and torchrun's attempt_0/3/stderr.log."""
+    """Return the rank that a log's name gives, as launch's rank-3.log and torchrun's attempt_0/3/stderr.log do."""
     if rank := re.search(r"rank[-_]?(\d{1,7})\.(log|out|err|txt)$", path):
         return Source(rank=int(rank[1]))
     local = re.search(r"attempt_\d+/(\d{1,4})/std(out|err)\.log$", path)
@@ -65,7 +68,7 @@ def source_of(path: str) -> Source:
 
 
 def blocks_of(path: str, on_read: Callable[[int], object]) -> Iterator[str]:
-    """`on_read` gets each count of bytes, as they lie on the disk."""
+    """Yield a log's text in blocks. `on_read` is told how many bytes each took on the disk, for a progress bar."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             packed = file.peek(2)[:2] == b"\x1f\x8b"  # type: ignore[union-attr]

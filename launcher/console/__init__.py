@@ -1,1 +1,4 @@
-"""All that the user sees: prefixed streams, progress and verdicts."""
+"""What the user sees of a job, in the launcher's terminal: the ranks' output, progress bars and verdicts.
+
+`console.py` is the way in. The other modules are its parts, apart from `layout.py`, which commands use too.
+"""

@@ -1,4 +1,9 @@
-"""Rows that a process redraws while its cursor is hidden, as Rich's bars do."""
+"""A small terminal emulator, for rows that a rank redraws while its cursor is hidden, as rich's progress bars do.
+
+Passed on as they are, its cursor movements would overwrite other ranks' lines. So `lines.py` plays them on a `Canvas`,
+shows its current rows as bars, and prints a row once it is final. `LiveRender.position_cursor` in rich/live_render.py
+shows how a redraw begins.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,10 @@ _CONTROLS = rb"(\r|\n|\x1b\[\d{0,4}[ABEFJK]|\x1b\[[01]?G|\x1b\[H|\x1b\[\?25[lh]|
 
 
 class Canvas:
-    """A row is final once a redraw has begun below it. Such a program rewrites whole rows, so columns are not kept."""
+    """The rows that one process has drawn since it hid its cursor.
+
+    A row is final once a redraw has begun below it. Such a program rewrites whole rows, so columns are not kept.
+    """
 
     def __init__(self, start: bytes) -> None:
         self.rows = [start]
@@ -21,7 +29,7 @@ class Canvas:
         self._is_going_back = False  # to where the redraw begins
 
     def feed(self, data: bytes) -> bytes:
-        """Return the lines that are now final. `data` does not end within a sequence."""
+        """Play some output, and return the lines that are now final. `data` does not end within an escape sequence."""
         final, pieces = [], re.split(_CONTROLS, data)
         for place, piece in enumerate(pieces):
             if place % 2 and piece != b"\n":

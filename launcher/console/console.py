@@ -1,4 +1,9 @@
-"""The one owner of the terminal: ranks' lines behind their prefixes, and the launcher's own words on stderr."""
+"""The launcher's console, through which all of a running job's output goes to stdout and stderr.
+
+It puts a prefix such as `[node1:3]` on each line of a rank, keeps progress bars at the foot of a terminal, and prints
+launch's own notices and verdicts on stderr. It is called on the event loop, and writes on threads. `copies.py` gets
+every line too, for the logs.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,7 @@ def _as_a_line(notice: Notice, coloured: bool) -> str:
 
 
 class _ProcessStream(LineAssembler):
-    """One stream of one process."""
+    """The stdout or stderr of one process, with its prefix. `kind` says which of the two it is."""
 
     __slots__ = ("bar_due", "heard", "host", "kind", "prefix", "rank", "shown")
 
@@ -50,6 +55,12 @@ class _ProcessStream(LineAssembler):
 
 
 class Console:
+    """The only writer to the terminal while a job runs. `output` takes ranks' bytes, and `emit` launch's own events.
+
+    A rank's bytes are put together into lines, and copied to the logs. On a terminal, repeated tracebacks are then
+    collapsed. With --dedup, equal lines are joined last. `live` says that bars can be redrawn in place.
+    """
+
     def __init__(
         self, job: Job, run_id: str, loop: Loop, on_event: Callable[[Event], object] | None, logs: bool = True
     ) -> None:
@@ -83,8 +94,8 @@ class Console:
         self._unfinished = 0
         self._ticking = self._mid_line = False
         self.ranks_see, self.keyboard = for_ranks(job), Keyboard()
-        self.has_prompted = False  # the rank that is debugged has
-        self._open_lines: dict[Worker, _ProcessStream] = {}  # whose line has no newline yet, by where it went
+        self.has_prompted = False  # the debugged rank has shown a prompt since the last Ctrl-C
+        self._open_lines: dict[Worker, _ProcessStream] = {}  # for each destination, whose line lacks its newline
 
     def _new_worker(self) -> Worker:
         self._workers.append(Worker(lambda: self._loop.post(lambda: None), self._fail_from_thread))
@@ -100,6 +111,7 @@ class Console:
         self._warn_from_thread(f"cannot write to {stream}: {cause}. The job goes on, and its output will have gaps.")
 
     def is_behind(self, by: int = HIGH_WATER) -> bool:
+        """Tell whether more than `by` bytes wait for a slow reader or disk."""
         return any(worker.backlog > by for worker in self._workers)
 
     def begin_attempt(self, run_id: str, attempt: int, world: int) -> None:
@@ -111,6 +123,7 @@ class Console:
             dedup.everyone = len(self._job.show_ranks or range(world))
 
     def output(self, host: str, rank: int, local: int, kind: int, data: bytes) -> None:
+        """Take a piece of what a process printed. `local` is its rank on its host, and `kind` is STDOUT or STDERR."""
         source = self._sources.get((host, rank, kind)) or self._add_source(host, rank, local, kind)
         if rank == self._job.debug_rank:
             self._show_at_once(source, data)
@@ -127,11 +140,13 @@ class Console:
             self._end(max(self._sources.values(), key=lambda each: len(each.partial)))
 
     def end_of(self, host: str, rank: int) -> None:
+        """Print what is left of a process's unfinished lines, now that it has ended."""
         for kind in self._streams:
             if source := self._sources.get((host, rank, kind)):
                 self._end(source)
 
     def emit(self, event: Event) -> None:
+        """Show an event, if it is one that the user sees, and pass it on to `on_event`."""
         coloured = self._streams[STDERR].coloured
         if isinstance(event, Notice):
             self._copies.add_own_words(_as_a_line(event, coloured=False))
@@ -155,16 +170,19 @@ class Console:
         self._write(STDERR, _as_a_line(Notice(text), self._streams[STDERR].coloured).encode())
 
     def say(self, text: str) -> None:
+        """Print launch's own text on stderr, after any lines that were being held back."""
         self.folder.release(math.inf)
         self._release_deduplicated(math.inf)
         self._write(STDERR, text.encode(errors="backslashreplace"))
 
     def progress(self, line: Callable[[], str] | None) -> None:
+        """Show a spinner with the text that `line` returns, or remove it."""
         self._progress = line if self.live and not self._job.quiet else None
         if self._progress:
             self._tick_soon()
 
     def flush(self) -> None:
+        """Print all that is unfinished or held back, and clear the bars."""
         for source in self._sources.values():
             self._end(source)
         self._sources.clear()
@@ -175,6 +193,7 @@ class Console:
         self._screen.show([])
 
     def suspend(self) -> None:
+        """Leave the terminal in order, before launch is suspended."""
         self.keyboard.give_back()
         self._screen.show([])
         deadline = time.monotonic() + 0.2
@@ -224,6 +243,7 @@ class Console:
         return b"%s.%03d %s" % (time.strftime("%H:%M:%S", time.localtime(now)).encode(), now % 1 * 1000, source.prefix)
 
     def _put(self, source: _ProcessStream, block: bytes, on_screen: bool = True) -> None:
+        """Send finished lines to the copies and, unless they are hidden, towards the screen."""
         if not block:
             return
         if source in self._with_bars and not (source.bars or source.overwrites):
@@ -246,6 +266,7 @@ class Console:
             self._show(source, block, exact)
 
     def _show(self, source: _ProcessStream, block: bytes, exact: bytes = b"") -> None:
+        """Print lines behind their prefix. `exact` is the same block without a newline that was added to it."""
         prefix = self._prefix(source)
         if self._dedups and source.rank >= 0:
             self._dedups[source.kind].add(source.rank, prefix, block, self._loop.now)
@@ -261,7 +282,7 @@ class Console:
             self._write(source.kind, block if self._streams[source.kind].terminal else exact or block, source)
 
     def _show_at_once(self, source: _ProcessStream, data: bytes) -> None:
-        """A debugger's prompt has no newline to wait for."""
+        """Print the debugged rank's output as it comes, since a prompt has no newline to wait for."""
         prefix = self._prefix(source)
         text = (b"" if self._mid_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
         if self._streams[source.kind].terminal:
@@ -271,12 +292,14 @@ class Console:
         self._mid_line = not data.endswith(b"\n")
 
     def typed(self) -> None:
-        """The terminal has echoed the user's Enter."""
+        """Note that the user has sent the debugger a line. The terminal has echoed the Enter, which ends the prompt's
+        line.
+        """
         if not self.keyboard.is_taken:
             self._mid_line = self._mid_line and not (os.isatty(0) and self._streams[STDOUT].terminal)
 
     def _write(self, kind: int, lines: bytes, source: _ProcessStream | None = None) -> None:
-        """A source's last line gets a newline only if another's would otherwise join it."""
+        """Write to stdout or stderr. An unfinished line gets a newline only if another process's would join it."""
         stream = self._streams[kind]
         if lines and self._open_lines.pop(stream.worker, source) is not source:
             stream.write(b"\n")
@@ -297,6 +320,7 @@ class Console:
             self._loop.later(0.1, self._tick)
 
     def _tick(self) -> None:
+        """Release held lines and redraw the bars. It runs ten times a second while there are any."""
         self._ticking = False
         now = self._loop.now
         self.folder.release(now)

@@ -1,4 +1,7 @@
-"""`--dedup`: holds each line briefly, and shows it once for all the ranks that printed it."""
+"""`--dedup`: showing a line once, with a count, where several ranks print the same.
+
+The console holds each line here until all ranks have printed it, or until a short wait is over.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ _PER_RANK_LEAD = rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-
 
 
 class _Held:
+    """A line that waits to be shown, with the number of ranks that have printed it so far."""
+
     __slots__ = ("first", "key", "last", "line", "prefix", "ranks")
 
     def __init__(self, key: bytes, prefix: bytes, line: bytes, now: float) -> None:
@@ -20,6 +25,11 @@ class _Held:
 
 
 class Dedup:
+    """The held lines of one stream, in order. `everyone` is the number of ranks whose output is shown.
+
+    If a rank prints a line twice, its second copy is counted with the other ranks' second copies.
+    """
+
     def __init__(self) -> None:
         self.everyone = 1
         self._own = re.compile(_PER_RANK_LEAD)
@@ -47,6 +57,7 @@ class Dedup:
             held.last = now
 
     def release(self, now: float) -> Iterator[bytes]:
+        """Yield the lines whose wait is over."""
         while self._order:
             held = self._order[0]
             due = held.ranks >= self.everyone or now >= min(

@@ -1,4 +1,9 @@
-"""On a terminal, one line in place of the victims' tracebacks, and of the repeats of an equal one."""
+"""Collapsing repeated errors on a terminal, so that the one which matters does not scroll away.
+
+When one rank fails, the others print tracebacks too: the same one, or one that only says that they lost a peer. The
+console passes ranks' lines through here, and each such traceback is replaced by a one-line note. Pipes and logs keep
+everything.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ if TYPE_CHECKING:
     from ..diagnosis.gist import Gist
 
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.15, 2.0  # a traceback comes in one burst
-_GATHER_SECONDS = 1.0  # for the other ranks that one note can stand for
+_GATHER_SECONDS = 1.0  # how long a note waits for further ranks that it can stand for
 _MOST_BYTES, _MOST_REMEMBERED = 256 << 10, 64
 _SIGNS = (b"Traceback (most", b"Fatal Python error", b"terminate called", b"ProcessGroupNCCL.cpp")
 _START = rb"Traceback \(most recent|Fatal Python error|terminate called|\[[EF][\d :.]*ProcessGroupNCCL\.cpp"
@@ -22,6 +27,8 @@ Show = Callable[[bytes], object]
 
 
 class _Burst:
+    """What one rank has printed since an error began, held until it is complete."""
+
     __slots__ = ("first", "kind", "last", "show", "text")
 
     def __init__(self, kind: int, show: Show, now: float) -> None:
@@ -30,13 +37,18 @@ class _Burst:
 
 
 class ErrorCollapser:
+    """Holds back output that looks like an error, and then shows it or has `note` print a line in its place.
+
+    `gist_of`, from diagnosis/gist.py, recognises the errors.
+    """
+
     def __init__(self, note: Callable[[str], object]) -> None:
         self._note = note
-        self.gist_of: Callable[[str], Gist | None] | None = None  # until it is imported, nothing folds
+        self.gist_of: Callable[[str], Gist | None] | None = None  # nothing is collapsed until this is set
         self._bursts: dict[int, _Burst] = {}
         self._shown_by: dict[str, int] = {}
         self._victims: dict[int, str] = {}
-        self._folded: dict[str, set[int]] = {}  # by what is to be said of them
+        self._folded: dict[str, set[int]] = {}  # ranks, by the note that is due for them
         self._note_due = math.inf
         self._has_said_how = False
 
@@ -45,7 +57,7 @@ class ErrorCollapser:
         return bool(self._bursts or self._folded)
 
     def add(self, rank: int, kind: int, lines: bytes, show: Show, now: float) -> None:
-        """`show` gets the lines that are not folded, now or in a moment."""
+        """Take whole lines from a rank. `show` gets those that are not collapsed, now or in a moment."""
         burst = self._bursts.get(rank)
         if burst and (burst.kind != kind or len(burst.text) > _MOST_BYTES):
             self._show_or_collapse(rank, now)  # so that a rank's stdout and stderr stay in order
@@ -62,6 +74,7 @@ class ErrorCollapser:
         burst.last = now
 
     def release(self, now: float) -> None:
+        """Deal with the bursts that are complete by `now`, and print the notes that are due."""
         for rank, burst in list(self._bursts.items()):
             if now >= burst.first + _LONGEST_WAIT_SECONDS or (self.gist_of and now >= burst.last + _QUIET_SECONDS):
                 self._show_or_collapse(rank, now)
@@ -73,7 +86,7 @@ class ErrorCollapser:
                 self._note(f"rank{'s' if len(ranks) > 1 else ''} {fold_numbers(ranks)} {what}{how}")
 
     def forget(self) -> None:
-        """Each attempt shows its own errors."""
+        """Forget which errors were shown, so that the next attempt shows its own."""
         self._shown_by.clear()
         self._victims.clear()
 

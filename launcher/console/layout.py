@@ -1,4 +1,8 @@
-"""Verdicts, plans and tables as text."""
+"""Laying out verdicts and tables as text, for the console and for the commands.
+
+`launch explain` reads printed verdicts back from logs (diagnosis/logs/own_verdict.py), so the labels of their rows are
+a stored format.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
 
 
 def _facts(verdict: Verdict) -> str:
-    """Give `launch explain` what the sentence says, in a form that does not change."""
+    """Restate the verdict's sentence as `name=value` pairs, which `launch explain` can read whatever the wording."""
     facts = {
         "stage": verdict.stage,
         "ranks": fold_numbers(verdict.ranks, most=100),

@@ -1,4 +1,8 @@
-"""Whole lines and progress bars, from one process's stream in pieces of any size."""
+"""Putting one process's output, which arrives in pieces of any size, together into whole lines and progress bars.
+
+The console needs whole lines, so that ranks do not tear each other's. A progress bar has no newline and redraws itself,
+so it is kept apart. tqdm moves between nested bars with newlines and cursor-up codes (`tqdm.moveto` in tqdm/std.py).
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,9 @@ def _is_bar(frame: bytes | bytearray) -> bool:
 
 
 class LineAssembler:
-    """Every byte is passed on, except frames of a tqdm bar or a `Canvas` that a later one has replaced.
+    """Splits one stream into finished lines, the `partial` line after them, and progress bars.
+
+    Every byte is passed on, except frames of a tqdm bar or a `Canvas` that a later one has replaced.
 
     A frame is what stands between two carriage returns. `bars` has the latest, for each row of nested bars.
     """

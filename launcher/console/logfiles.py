@@ -1,4 +1,7 @@
-"""`--log-dir`: DIR/RUN/attempt-N/rank-R.log holds all that one rank printed in one attempt."""
+"""Writing the files of `--log-dir`: DIR/RUN/attempt-N/rank-R.log holds all that one rank printed in one attempt.
+
+The launcher writes them, on a thread. A file that cannot be written gives one warning, and the job goes on.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The rows at the foot of a terminal that are redrawn in place: progress, and the ranks' bars."""
+"""The rows at the foot of a terminal that are redrawn in place: launch's spinner, and the ranks' progress bars.
+
+The console sends its other output through here too, so that it scrolls in above those rows.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ from .sink import Stream
 
 
 class Screen:
+    """Remembers the rows that are drawn, so that it can erase them and draw them again below new output."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._rows: list[bytes] = []

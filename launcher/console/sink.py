@@ -1,4 +1,8 @@
-"""Writing in the background, so that a slow reader or disk holds up output but never the loop."""
+"""Writing output on background threads, so that a slow reader or disk never blocks the launcher's event loop.
+
+The console gives each destination a `Worker`. While one is more than `HIGH_WATER` bytes behind, the launcher takes no
+more output from the nodes.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ class _Task:
 
 
 class Worker:
-    """Runs tasks in order on a thread of its own, and knows how many bytes it is behind."""
+    """Runs tasks in order on a thread of its own, and knows how many bytes it is behind.
+
+    That thread calls `on_relief` when the backlog falls to `HIGH_WATER` or to nothing, and `on_error` if a task raises.
+    """
 
     def __init__(self, on_relief: Callable[[], object], on_error: Callable[[Exception], object]) -> None:
         self._on_relief, self._on_error = on_relief, on_error
@@ -48,7 +55,10 @@ class Worker:
         self._tasks.put(_Task(run, size + _OVERHEAD_BYTES))
 
     def write(self, writer: Writer, data: bytes) -> None:
-        """Pieces join while they wait. With a call for each line, this thread would fall far behind the loop."""
+        """Queue bytes for `writer`, joined to those that already wait for it.
+
+        With a call for each line, this thread would fall far behind the loop.
+        """
         with self._growing:
             if not (self._open and self._open[1] == writer and self._open[0].size + len(data) < _BATCH_BYTES):
                 pieces: list[bytes] = []
@@ -80,7 +90,7 @@ class Worker:
 
 
 class Stream:
-    """stdout or stderr. In a notebook it is an object that takes text, and elsewhere a descriptor."""
+    """The launcher's stdout or stderr. In a notebook that is an object that takes text, and elsewhere a descriptor."""
 
     def __init__(self, target: Any) -> None:
         self._target = target

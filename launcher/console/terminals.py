@@ -1,4 +1,8 @@
-"""The launcher's own terminal: what the ranks get to see of it, and its keys for a debugger."""
+"""The launcher's own terminal, as far as it concerns the ranks.
+
+`for_ranks` decides whether ranks get pseudo-terminals, and of what size, so that they print colours and bars as they
+would if run directly. `Keyboard` passes single keys on to the rank of `--debug-rank`.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ _TIME_STAMP_WIDTH = len("12:34:56.789 ")
 
 
 def for_ranks(job: Job) -> Terminal:
+    """Describe which of a rank's streams are to be terminals, and their size."""
     streams = Stream(sys.stdout), Stream(sys.stderr)
     by_default = not (job.detach or job.each_host)  # a detached job writes to its log
     terminal = Terminal(*(each.terminal and by_default if job.tty is None else job.tty for each in streams))
@@ -31,13 +36,16 @@ def for_ranks(job: Job) -> Terminal:
 
 
 def narrowed(terminal: Terminal, job: Job, host: str) -> Terminal:
-    """Leave room for the prefix."""
+    """Return the terminal for one host's ranks, narrower by the prefix that their lines will get."""
     taken = (0 if job.no_prefix else len(f"[{host}:prepare] ")) + (_TIME_STAMP_WIDTH if job.timestamps else 0)
     return Terminal(**{**vars(terminal), "columns": max(terminal.columns - taken, 20)})
 
 
 class Keyboard:
-    """While it is taken, each key comes at once, and the rank's own terminal edits and echoes the line."""
+    """Switches the terminal's line editing and echo off, and back on.
+
+    While it is taken, each key comes at once, and the rank's own terminal edits and echoes the line.
+    """
 
     def __init__(self) -> None:
         self._before: list[Any] | None = None

@@ -1,4 +1,8 @@
-"""Which ranks the others were waiting for."""
+"""Finding the ranks that the others were waiting for, after a collective timed out or while a job hangs.
+
+The judge and the warning of a stall use this. The evidence is, from the best to the worst: ranks that torch names, each
+rank's count of collectives, where each rank's stack is, and which ranks did not complain.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,18 @@ from .outcome import NO_RANK, Outcome, Run
 
 
 class Absent(NamedTuple):
+    """The ranks that did not arrive, whether that is certain, and the lines that show it."""
+
     outcomes: Sequence[Outcome] = ()
     sure: bool = False
     evidence: Sequence[str] = ()
 
 
 def after_a_timeout(run: Run) -> Absent:
-    """Counters decide where there are any, then the stacks, and then who did not complain."""
+    """Find the ranks that never came to the collective in which others timed out.
+
+    Counters decide where there are any, then the stacks, and then who did not complain.
+    """
     timed_out = [each for each in run.outcomes if _timed_out(each)]
     named = {rank for each in timed_out if each.cause for rank in each.cause.absent}
     if named:
@@ -43,11 +52,12 @@ def after_a_timeout(run: Run) -> Absent:
 
 
 def among(alive: Sequence[Outcome]) -> Absent:
-    """In a job in which no rank has complained."""
+    """Find the ranks that hold up the others, in a job in which no rank has complained."""
     return _by_traces(alive) or odd_ones(alive)
 
 
 def _by_traces(outcomes: Sequence[Outcome]) -> Absent | None:
+    """Go by the latest collectives that torch's flight recorder has of each rank."""
     behind, line = collectives.behind(outcomes)
     if not behind or any(each.cause for each in behind):
         return None
@@ -62,6 +72,7 @@ def _timed_out(outcome: Outcome) -> bool:
 
 
 def _by_counters(run: Run) -> Absent | None:
+    """Go by the counts of collectives that torch's NCCL watchdog printed for each rank."""
     counted = {each: each.position for each in run.outcomes if each.position and each.position.enqueued is not None}
     furthest = max((position.enqueued or 0 for position in counted.values() if position.waits), default=-1)
     behind = [each for each, position in counted.items() if not position.waits and (position.enqueued or 0) < furthest]
@@ -74,7 +85,10 @@ def _by_counters(run: Run) -> Absent | None:
 
 
 def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Absent:
-    """Judge by their stacks. `waiting` more ranks are known to wait."""
+    """Find the ranks whose stacks stand out: frozen ones, those outside a collective, or a minority.
+
+    `waiting` counts further ranks that are known to wait, although they have no stack.
+    """
     seen = {each.rank: each.stack for each in alive if each.stack}
     by_rank = {each.rank: each for each in alive}
 

@@ -1,4 +1,7 @@
-"""Why one process failed, and how well that is known."""
+"""The record of why one process failed, and of how well that is known.
+
+`diagnose.py` makes a `Cause` for each failed process, and the judge picks the one that the verdict is about.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from .kinds import Kind
 
 
 class Grade(enum.IntEnum):
-    """A lower grade may explain a higher one, and never contradicts it."""
+    """How well a cause is known. Evidence of a lower grade may explain that of a higher one, and never overrules it."""
 
     GUESSED = enum.auto()  # the likeliest
     READ = enum.auto()  # from text
@@ -19,7 +22,10 @@ class Grade(enum.IntEnum):
 
 
 class Cause(NamedTuple):
-    """`what` happened to the process and `why`, as the two halves of a sentence."""
+    """Why one process failed. `what` happened to it and `why` are the two halves of the verdict's sentence.
+
+    `blame`, one of `rules.BLAMES`, says whether the failure is its own or only follows from another rank's.
+    """
 
     kind: Kind
     what: str
@@ -42,7 +48,7 @@ class Cause(NamedTuple):
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for ranks that failed the same way."""
+        """Return a key that is equal for ranks that failed in the same way."""
         return self.kind, self.what, self.at if self.signal is None else None
 
     @property
@@ -50,4 +56,5 @@ class Cause(NamedTuple):
         return self.blame in rules.VICTIMS
 
     def explained(self, kind: Kind, grade: Grade, *evidence: str) -> Cause:
+        """Return this cause as one of a known kind, with further lines of evidence."""
         return self._replace(kind=kind, why=kind.wording, grade=grade, evidence=(*self.evidence, *evidence))

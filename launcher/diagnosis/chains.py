@@ -1,4 +1,8 @@
-"""Which exception of a chain started it all."""
+"""Finding the root cause in a chain of Python exceptions.
+
+The exception that ends a process is often not the one to report: a library has wrapped the real one, or a clean-up has
+failed after it. But an inner exception may also have been caught on purpose. These rules tell the cases apart.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,10 @@ _CLEAN_UP = re.compile(r"destroy|__exit__|close|clean_?up|teardown|shutdown|fina
 
 
 def root_of(chain: Sequence[Raised]) -> int:
-    """Go inward from the exception that ended the process, as far as each is to blame for the next."""
+    """Return the index of the root cause in a chain whose innermost exception comes first.
+
+    Go inward from the exception that ended the process, as far as each is to blame for the next.
+    """
     index = len(chain) - 1
     while index and _caused(chain[index - 1], chain[index]):
         index -= 1
@@ -24,6 +31,7 @@ def root_of(chain: Sequence[Raised]) -> int:
 
 
 def is_routine(raised: Raised) -> bool:
+    """Tell whether code commonly catches this exception to try something else."""
     return raised.is_a(*_ROUTINE)
 
 
@@ -32,6 +40,7 @@ def is_clean_up(function: str) -> bool:
 
 
 def _caused(inner: Raised, outer: Raised) -> bool:
+    """Tell whether `inner` is to blame for `outer`, which was raised while `inner` was being handled."""
     if outer.link == "wraps":
         return True
     if inner.is_a("Empty", "ArgumentError", "SystemExit"):  # how a DataLoader and argparse notice trouble
@@ -60,7 +69,7 @@ def _caused(inner: Raised, outer: Raised) -> bool:
 
 
 def _same_function(inner: Raised, outer: Raised) -> bool:
-    """An exception's first frame is the one that caught it."""
+    """Tell whether the function that caught `inner` raised `outer`. An exception's first frame is its catcher."""
     if not (inner.frames and outer.frames):
         return False
     caught, raised = inner.frames[0], outer.frames[-1]

@@ -1,4 +1,8 @@
-"""Why a file that a rank loads is damaged or missing, by what earlier attempts and other hosts show."""
+"""Explaining why a file that a rank loads, usually a checkpoint, is damaged or missing.
+
+The judge calls this for the culprit's error. It knows two things that the error does not: which hosts have the file,
+and which files were open for writing when an earlier attempt of the job was stopped.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ _ONLY_ON_SOME = kinds.MISSING_FILE.variant(
 
 
 def explain(cause: Cause, run: Run) -> Cause:
+    """Return the cause with that explanation added, or unchanged if there is none."""
     damaged = cause.kind is rules.DAMAGED_FILE  # == would hold for every variant of its kind
     have, lack = ([host for host, has in run.has_the_file.items() if has == wanted] for wanted in (True, False))
     if cause.kind == kinds.MISSING_FILE and cause.paths and have and lack:
@@ -37,5 +42,5 @@ def explain(cause: Cause, run: Run) -> Cause:
 
 
 def _in_a_checkpoint(cause: Cause) -> bool:
-    """One that is a folder lacks the files that come last."""
+    """Tell whether it failed in checkpoint code. An unfinished checkpoint that is a folder lacks its last files."""
     return any("checkpoint" in frame.file + frame.function for frame in cause.frames[-6:])

@@ -1,4 +1,8 @@
-"""What the ranks' latest collectives show: where they disagree, and who is behind."""
+"""Comparing the ranks' latest collectives, to find where they disagree and which ranks are behind.
+
+Each rank's *trace* lists its latest calls, from torch's flight recorder. Calls are numbered within their process group,
+so those with the same group and number must match. The judge and the warning of a stall use this.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,13 @@ from .frames import place
 from .outcome import Outcome
 from .stacks import name_ranks
 
-# In the others, such as all_to_all, gather and a sparse all_reduce, sizes may differ.
+# The collectives whose size must be equal on all ranks. In others, such as all_to_all, gather and a sparse
+# all_reduce, it may differ.
 _SAME_SIZE = (
     "all_reduce", "broadcast", "reduce", "all_gather", "_all_gather_base", "reduce_scatter", "_reduce_scatter_base",
 )  # fmt: skip
 _ONLY_COPY = ("broadcast", "all_gather", "_all_gather_base")
-_WIDTHS = {
+_WIDTHS = {  # bytes for each element
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
 _FRESH_FOR_CALLS = 2  # a rank that has made more calls since was not held up by that one
@@ -28,22 +33,29 @@ Shape = tuple[str, int, str]
 
 
 class Mismatch(NamedTuple):
+    """A collective on which ranks disagree, and the ranks that made the wrong call."""
+
     culprits: list[Outcome]  # none, where nothing tells one side from the other
     sure: bool
-    what: str  # they did
+    what: str  # what they did, as the rest of a sentence
     at: str | None
     evidence: list[str]
 
 
 @functools.lru_cache(64)
 def parse(text: str) -> Trace | None:
+    """Read a trace as an agent sends it. Return None if it is missing or damaged."""
     with contextlib.suppress(ValueError):
         return loads(Trace, text)
     return None
 
 
 def find_mismatch(outcomes: Sequence[Outcome], has_failed: bool = True) -> Mismatch | None:
-    """A call that has failed counts as complete too. So only where the job `has_failed` can such a one be the cause."""
+    """Find the first collective on which the ranks disagree, and which holds them up.
+
+    The recorder marks a call that has failed as complete too. So a complete call can be the cause only if the job
+    `has_failed`.
+    """
     traced = [(each, each.trace) for each in outcomes if each.trace]
     made: dict[tuple[str, int], dict[Outcome, Call]] = {}
     for outcome, trace in traced:
@@ -73,7 +85,7 @@ def behind(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], str]:
 
 
 def _waits(outcomes: Sequence[Outcome]) -> tuple[dict[Outcome, tuple[str, int]], set[Outcome]]:
-    """Return who is awaited, in which group and call, and who waits."""
+    """Return the ranks that are awaited, each with the group and number of the call, and the ranks that wait."""
     reached: dict[str, dict[Outcome, int]] = {}
     for outcome in outcomes:
         for group in outcome.trace.groups if outcome.trace else ():
@@ -88,6 +100,7 @@ def _waits(outcomes: Sequence[Outcome]) -> tuple[dict[Outcome, tuple[str, int]],
 
 
 def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
+    """Decide which side is wrong, where ranks made different calls as the same collective."""
     sides: dict[Shape, list[Outcome]] = {}
     for outcome, call in calls.items():
         sides.setdefault(_shape(call), []).append(outcome)
@@ -114,7 +127,7 @@ def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
 
 
 def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
-    """Ranks wait for each other in different groups, so one has skipped a call, or made one too many."""
+    """Find ranks that wait for each other in different groups: one has skipped a call, or made one too many."""
     awaited, waiting = _waits(outcomes)
     last = {each: each.trace.calls[-1] for each in awaited if each.trace and each.trace.calls}
     blocked = all(each.cause or (each.stack and each.stack.waits_in) for each in awaited)
@@ -136,6 +149,7 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
 
 
 def _shape(call: Call) -> Shape:
+    """Return what must be equal on all ranks for this call."""
     if call.operation in _ONLY_COPY and (width := _WIDTHS.get(call.dtype)):  # a rank may view the bytes as it likes
         return call.operation, call.size * width, ""
     return (call.operation, call.size, call.dtype) if call.operation in _SAME_SIZE else (call.operation, 0, "")
@@ -149,12 +163,13 @@ def _history(outcome: Outcome, call: Call) -> list[tuple[str, Shape]]:
 
 
 def _keeps_its_pattern(outcome: Outcome, call: Call) -> bool:
-    """Tell whether it has made this call before, after the same one. Training repeats itself."""
+    """Tell whether the rank has made this call before, after the same previous call. Training repeats itself."""
     shapes = _history(outcome, call)
     return any(shapes[index : index + 2] == shapes[-2:] for index in range(len(shapes) - 2))
 
 
 def _comes_later(outcome: Outcome, odd: Call, usual: Call) -> bool:
+    """Tell whether the odd call has followed the usual one before, which suggests that the rank skipped that one."""
     shapes = _history(outcome, odd)
     expected = [(usual.group, _shape(usual)), shapes[-1]]
     return any(shapes[index : index + 2] == expected for index in range(len(shapes) - 2))
@@ -190,7 +205,7 @@ def _describe_with_place(outcome: Outcome, call: Call, with_type: bool = False) 
 
 
 def _place(outcome: Outcome, call: Call) -> str | None:
-    """Where the recorder gave no line, the rank's own will do if it is still in that call."""
+    """Return the line of a call. If the recorder gave none, the rank's stack will do while it is in that call."""
     frames = outcome.cause.frames if outcome.cause else outcome.stack.frames if outcome.stack else ()
     is_its_last = bool(outcome.trace and outcome.trace.calls[-1] is call)
     is_in_torch = any("/torch/" in frame.file for frame in frames[-1:]) or (outcome.stack and outcome.stack.waits_in)

@@ -1,4 +1,8 @@
-"""From one process's exit status, its error and what was measured, to its cause. Jobs and logs both come here."""
+"""Working out the cause of one process's failure, from its exit status, its error and what its node measured.
+
+Both a live job (`live.py`) and a saved log (`logs/records.py`) come here, once for each failed process. The known
+errors are in `rules.py`. Which of several failed processes is to blame is for `judge.py` to decide.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ _LOGGING_FRAME = re.compile(
 
 
 def diagnose(returncode: int | None, error: Error | None, hints: Sequence[str], evidence: Evidence, host: str) -> Cause:
-    """`returncode` is None where it is not known, or not yet."""
+    """Return why a process failed. `returncode` is None where it is not known, or not yet.
+
+    `hints` are lines that libraries printed apart from the error, such as NCCL's warnings.
+    """
     if error and error.is_exception:
         return _from_exception(error, hints, evidence, host)
     if number := signals.signal_of(returncode) or (error and error.signal):
@@ -55,12 +62,16 @@ def last_words(errors: Sequence[Error]) -> Error | None:
 
 
 def blame_of(error: Error) -> str:
+    """Return whose fault an error is, as one of `rules.BLAMES`."""
     match = _recognise(error.chain[chains.root_of(error.chain) :])
     return match[0].rule.blame if match else rules.OWN
 
 
 def _recognise(outward: Sequence[Raised]) -> tuple[Match, Raised] | None:
-    """A wrapper's type may say more than the exception inside it, but never that this is doubtful."""
+    """Find the first exception that a rule knows, from the root cause outward.
+
+    A wrapper's type may say more than the exception inside it, but a wrapper never makes the blame doubtful.
+    """
     for raised in outward:
         match = rules.match(raised)
         if match and (raised is outward[0] or match.rule.blame != rules.DOUBTFUL):
@@ -93,6 +104,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
 
 
 def _signal_of_its_child(raised: Raised) -> int | None:
+    """Return the signal, if the exception reports that a child process crashed."""
     number = signals.signal_of(raised.returncode)
     if not number and raised.family == "RuntimeError" and "once_per_machine: " not in raised.message:
         died = _CHILD_DIED.search(" ".join(raised.lines[:3])[-4000:])
@@ -101,7 +113,11 @@ def _signal_of_its_child(raised: Raised) -> int | None:
 
 
 def _signal_of_a_vanished_worker(raised: Raised, hints: Sequence[str], evidence: Evidence) -> int | None:
-    """A fork server's workers are not the rank's children, so torch does not learn how they died. The agent may."""
+    """Return the signal that killed a DataLoader worker, where torch only says that it is gone.
+
+    A fork server's workers are not the rank's children, so torch does not learn how they died (`_try_get_data` in
+    torch/utils/data/dataloader.py). The agent on the node may have seen it.
+    """
     if not (evidence.shimmed and re.match(r"DataLoader worker .{0,60} exited unexpectedly", raised.message)):
         return None
     if dumped := re.match(r"Fatal Python error: ([A-Za-z -]+)$", evidence.crash, re.M):
@@ -113,11 +129,12 @@ def _signal_of_a_vanished_worker(raised: Raised, hints: Sequence[str], evidence:
 
 
 def _blame_for_a_child(raised: Raised) -> str:
-    """In a log, that child's own words may stand above, and say more."""
+    """Return the blame for a child's crash. In a log, the child's own error may stand above, and say more."""
     return rules.DOUBTFUL if raised.is_a("CalledProcessError") and not raised.observed else rules.OWN
 
 
 def _surfaced_as(outward: Sequence[Raised]) -> list[str]:
+    """Return a line of evidence that names the outermost exception, if it adds to the root cause."""
     outer = outward[-1]
     if outer is outward[0] or outer.link == "wraps" or (outer.is_a("SystemExit") and outer.message.isdigit()):
         return []
@@ -130,6 +147,7 @@ def _more_lines(raised: Raised) -> list[str]:
 
 
 def _unrecognised(cause: Cause, root: Raised, evidence: Evidence) -> Cause:
+    """Make what can be made of an exception that no rule knows."""
     if "torch/distributed/distributed_c10d" in root.origin and root.is_a("RuntimeError") and not root.by_statement:
         return cause._replace(blame=rules.DOUBTFUL)  # it may be a new way of saying that a peer is gone
     if root.short_name.startswith("Dist") and root.is_torchs:
@@ -144,7 +162,7 @@ def _unrecognised(cause: Cause, root: Raised, evidence: Evidence) -> Cause:
 
 
 def _refined_by_hints(match: Match | None, root: Raised, hints: Sequence[str]) -> Match | None:
-    """NCCL, cuBLAS and a DataLoader often give their reason in a line of its own."""
+    """Replace a vague match by a better one. NCCL, cuBLAS and a DataLoader often give the reason in another line."""
     kind = match and match.rule.kind
     vague = root.is_torchs and re.search(r"exited unexpectedly|CU(BLAS|DNN)_STATUS|CUDA error", root.message)
     if not hints or not (vague or kind == kinds.NCCL_ERROR):
@@ -182,6 +200,7 @@ def _from_signal(
 
 
 def _from_line(cause: Cause, error: Error, hints: Sequence[str]) -> Cause:
+    """Explain an exit by an error that is a line of text, such as native code prints, and not an exception."""
     said = error.chain[-1]
     line, is_fatal = shorten(said.message, 300), error.gravity == Gravity.FATAL
     if match := _refined_by_hints(rules.match(said), said, hints):

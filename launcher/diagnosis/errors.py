@@ -1,4 +1,8 @@
-"""An error as one record, whether the shim saw the object or a reader found it in text."""
+"""The record of one error: a chain of exceptions, or a line of text that says what went wrong.
+
+It has the same form whether the shim (launch's code that runs the script inside a rank) saw the exception object, or
+`output.py` found the error in printed text. So one set of rules serves live jobs and saved logs.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,11 @@ _ERRNO = re.compile(r"\[Errno (\d{1,3})\]")
 
 
 class Raised:
-    """One exception, or with no `name` a line that says what went wrong. `Thrown` explains the rest."""
+    """One exception or, with an empty `name`, a line that says what went wrong.
+
+    The fields are those of `Thrown` in node/wire/evidence.py. `observed` says that it comes from the object and not
+    from text.
+    """
 
     __slots__ = (
         "ancestors", "by_statement", "clause", "errno", "frames", "lines", "link", "name", "observed", "returncode",
@@ -69,6 +77,7 @@ class Raised:
 
     @property
     def is_torchs(self) -> bool:
+        """Tell whether torch or native code may have raised it."""
         torchs = ("torch.", "DistBackend", "DistNetwork", "DistStore", "Rendezvous")
         return self.name in ("", "RuntimeError") or self.name.startswith(torchs) or "torch/distributed/" in self.origin
 
@@ -88,17 +97,21 @@ class Gravity(enum.IntEnum):
 
 
 class Error:
-    """`chain` has its exceptions, the innermost first. `dump` is faulthandler's, for `signal`."""
+    """One error that a process raised or printed.
+
+    `chain` has its exceptions, the innermost first. `mark` is its gravity as far as the text around it shows. After a
+    fatal `signal`, `dump` has the lines that faulthandler printed.
+    """
 
     __slots__ = ("chain", "dump", "hooked", "mark", "mixed", "native", "signal", "text")
 
     def __init__(self, chain: list[Raised], mark: Gravity = Gravity.LOGGED, text: str = "") -> None:
         self.chain, self.mark, self.text = chain, mark, text
         self.hooked = False  # torch's excepthook printed it, so that its rank has surely failed
-        self.mixed = False  # with the traceback of another process
+        self.mixed = False  # its lines were mixed with the traceback of another process
         self.signal = 0
         self.dump: list[str] = []
-        self.native: list[str] = []  # frames
+        self.native: list[str] = []  # the frames of a native stack trace
 
     @property
     def is_exception(self) -> bool:

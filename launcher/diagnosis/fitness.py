@@ -1,4 +1,8 @@
-"""What the deep check's measurements say: which host or link is broken, and which is slow."""
+"""Judging the measurements of the deep check, which tests each device and link under load.
+
+`control/stages/deep_check.py` collects them. This module says which hosts and links are broken, which stops a job, and
+which are slow, which is a warning. Slow means far slower than most of the others in the same job.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from . import kinds
 from .hosts import HostWarning, Problem
 
 Pair = tuple[str, str]  # a host with itself stands for the links between its GPUs
-_SLOW_GPU_SHARE, _SLOW_SHARE = 0.75, 0.5  # of the usual. CPUs and networks are shared, and vary more
+_SLOW_GPU_SHARE, _SLOW_SHARE = 0.75, 0.5  # of the usual rate. CPUs and networks are shared, and vary more
 _DEVICE_FIX = "Leave the host out with --exclude, and have it checked."
 _LINK_FIX = "Check the routes, firewalls and cables between them, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
 _SLOW_DEVICE_FIX = "Every step waits for it. Look for heat, a power limit or another job there."
@@ -24,15 +28,15 @@ _TCP_FIX = "Check that libibverbs is installed, and NCCL_IB_DISABLE, NCCL_IB_HCA
 
 @dataclass
 class Measurements:
-    """Each is the best of its tries."""
+    """All that the deep check has measured. Each `Trial` is the best of the tries for one device or link."""
 
     hosts: list[str]
     with_infiniband: set[str]
     devices: dict[str, list[Trial]] = field(default_factory=dict)
     links: dict[Pair, Trial] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)
-    reduced: set[str] = field(default_factory=set)  # those with which an all-reduce between hosts was tried
-    on_tcp: set[str] = field(default_factory=set)  # where NCCL has used it between hosts
+    obstacles: dict[str, str] = field(default_factory=dict)  # by host, why some test could not run there
+    reduced: set[str] = field(default_factory=set)  # the hosts that tried an all-reduce with another
+    on_tcp: set[str] = field(default_factory=set)  # the hosts on which NCCL used TCP to reach another
 
     def between_hosts(self) -> dict[str, dict[str, Trial]]:
         found: dict[str, dict[str, Trial]] = {host: {} for host in self.hosts}
@@ -47,7 +51,7 @@ def device_name(place: int, trial: Trial) -> str:
 
 
 def broken_hosts(measured: Measurements) -> dict[str, Problem]:
-    """A host is to blame for its links if none of them works."""
+    """Find the hosts that cannot be used. A host is to blame for its links only if none of them works."""
     found = {}
     for host, links in measured.between_hosts().items():
         errors = [trial.error for trial in links.values() if trial.error]
@@ -65,7 +69,7 @@ def broken_hosts(measured: Measurements) -> dict[str, Problem]:
 
 
 def broken_links(measured: Measurements) -> dict[Pair, Problem]:
-    """Leave out those that a broken host explains."""
+    """Find the links that failed, apart from those that a broken host explains."""
     explained = broken_hosts(measured).keys()
     return {
         pair: Problem(kinds.CHECK_FAILED, f"the link between {' and '.join(pair)} is broken: {trial.error}", _LINK_FIX)
@@ -86,7 +90,7 @@ def slow_devices(measured: Measurements) -> Iterator[tuple[str, HostWarning]]:
 
 
 def slow_links(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
-    """Give the host to name for each. A host whose best link is slow is named once, by that link.
+    """Find the slow links, each with the host to name for it. A host whose best link is slow is named once.
 
     What is usual goes by each host's best link, since one slow host of four already slows half of all links.
     """
@@ -108,6 +112,7 @@ def slow_links(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
 
 
 def _slow_within(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
+    """Find the hosts whose GPUs all-reduce slowly among themselves, against hosts with as many GPUs."""
     by_size: dict[int, dict[str, float]] = defaultdict(dict)
     for (host, other), trial in measured.links.items():
         if host == other and trial.rate:

@@ -1,4 +1,8 @@
-"""One line of a Python stack, and whose code it is."""
+"""Frames of a Python stack: reading them from text, and telling the user's code from libraries and from launch's.
+
+The diagnosis uses this to point at the user's own line. The *shim* is launch's code that runs the script inside a rank,
+so its frames lie below every stack.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# Python's, faulthandler's, loguru's and rich's.
+# A frame as Python, faulthandler, loguru and rich print it.
 _FRAME = re.compile(
     r'[\s>]*File "([^"]{1,500})", line (\d{1,9}|\?+),?(?: in (<[\w ]{1,60}>|[\w.]{1,200}))?'
     r"|│ (\S{1,500}):(\d{1,9}) in (\S+)"
 )
 _LIBRARY = re.compile(r"-packages/|/lib(64)?/python\d|^<frozen|/torch/(distributed|nn|utils|cuda|autograd|_\w+)/")
-_SHIM = re.compile(r"/node/(rank/\w+|entry|shim|call|zygote)\.py$")  # the last three, in logs of af99b28
+_SHIM = re.compile(r"/node/(rank/\w+|entry|shim|call|zygote)\.py$")  # the last three are the first release's
 _TOOLS = re.compile(r"/bin/(wandb|pip[\d.]*|conda|mamba|huggingface-cli|hf|tensorboard|nvitop|gpustat|ds_report)$")
 
 
@@ -37,7 +41,10 @@ class Frame(NamedTuple):
 
     @property
     def starts_a_program(self) -> bool:
-        """A traceback that begins here was not caught. That of a tool which a batch script calls is not the job's."""
+        """Tell whether a traceback that begins here was uncaught, and is the job's.
+
+        That of a tool which a batch script calls, such as pip, is not the job's.
+        """
         if self.function in ("<module>", ""):
             return self.is_users and not _TOOLS.search(self.file)
         return self.function == "_run_module_as_main"

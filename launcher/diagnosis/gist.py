@@ -1,4 +1,8 @@
-"""What a burst of one rank's output amounts to, so that a terminal need not show it once for each rank."""
+"""Summing up an error that one rank has just printed, so that a terminal need not show it once for each rank.
+
+`console/folding.py` passes in each burst of output that looks like a traceback. The result, its *gist*, says which
+lines are the error, whether another rank printed the same, and whether it only follows from another rank's failure.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,14 @@ _AS_A_VICTIM = {rules.PEER_GONE: "lost a peer", rules.TIMED_OUT: "timed out", ru
 
 
 class Gist(NamedTuple):
-    lines: frozenset[int]  # the numbers of those that belong to an error
+    lines: frozenset[int]  # the numbers of the lines that belong to an error
     text: str  # equal for ranks that printed the same error
     as_a_victim: str  # what happened to the rank, if it only says that another failed
-    only_aborts: bool
+    only_aborts: bool  # it only says that the process aborted, and not why
 
 
 def gist_of(output: str) -> Gist | None:
-    """Return None unless it holds an error, and all of it."""
+    """Return the gist of a burst of output, or None unless it holds a complete error."""
     return _gist_of(_VARYING.sub("0", output))
 
 

@@ -1,4 +1,7 @@
-"""Telling a job that is too large for its GPU from one whose GPU is taken by something else."""
+"""Telling a job that is too large for its GPU from one whose GPU is taken by something else.
+
+torch raises the same out-of-memory error for both, but they need different advice. `diagnose.py` asks here.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def is_taken(raised: Raised) -> bool:
+    """Tell whether it failed as the rank began, or its figures show that others hold over half of the GPU."""
     if raised.frames and raised.frames[-1].function in _AT_THE_START:
         return True
     total = _size(raised, rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity")

@@ -1,4 +1,8 @@
-"""Where the OOM killer takes a whole cgroup, it takes the agent too, and all that shows is a link that closes."""
+"""Messages for a job in a cgroup with `memory.oom.group` set, as a Kubernetes pod may be.
+
+There the OOM killer kills every process at once, launch's agent on that node too, so all that the launcher sees is a
+connection that closes. This module warns beforehand, and explains such a loss by the last figures that the agent sent.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ _NEARLY_FULL_SHARE = 0.9
 
 
 def warning(memory: GroupMemory) -> str:
-    """If launch itself is in that cgroup, this is its last word."""
+    """Return a warning if memory is nearly used up. If launch itself is in that cgroup, it can say nothing later."""
     if not memory.limit or memory.used < _NEARLY_FULL_SHARE * memory.limit:
         return ""
     return (
@@ -21,6 +25,7 @@ def warning(memory: GroupMemory) -> str:
 
 
 def explained(problem: Problem, memory: GroupMemory | None) -> Problem:
+    """Blame memory for a host that was lost without a word, if it has such a cgroup."""
     if not (problem.sudden and memory):
         return problem
     share = f" of its limit of {show_size(memory.limit)}" if memory.limit else ""

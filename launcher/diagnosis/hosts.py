@@ -1,4 +1,8 @@
-"""Trouble with whole hosts: what the checks found, and the verdict when a host cannot be used."""
+"""Trouble with whole hosts, as opposed to single ranks.
+
+`check` judges the facts that each node's agent reports before a job starts. A `Problem` makes a host unusable, and a
+`HostWarning` does not. `verdict` turns the problems of one or more hosts into the job's verdict.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ Finding = TypeVar("Finding", Problem, HostWarning)
 
 
 def check(facts: Mapping[str, Facts], min_shm: int | None, script: str = "") -> list[tuple[str, Problem | HostWarning]]:
-    """Refuse only what cannot work, and warn about the rest."""
+    """Judge each host's facts, and compare the hosts. Refuse only what cannot work, and warn about the rest."""
     found = [(host, problem) for host, each in facts.items() for problem in _check_one(each, min_shm)]
     versions = {host: each.versions for host, each in facts.items() if each.versions.python}  # where they were read
     traits = {
@@ -114,7 +118,7 @@ def low_disk(path: str, free: int) -> HostWarning | None:
 
 
 def folded(found: Iterable[tuple[str, Finding]]) -> list[tuple[str, Finding]]:
-    """Join equal problems, as `node[1-31]`."""
+    """Join the hosts that have equal findings, under one name such as `node[1-31]`."""
     groups: dict[Finding, list[str]] = {}
     for host, problem in found:
         groups.setdefault(problem, []).append(host)
@@ -122,6 +126,7 @@ def folded(found: Iterable[tuple[str, Finding]]) -> list[tuple[str, Finding]]:
 
 
 def verdict(found: list[tuple[str, Problem]], stage: str, ranks: Iterable[int] = ()) -> Verdict:
+    """Return the verdict for hosts that cannot be used. `ranks` are those that ran on them."""
     seen = {problem.kind for _, problem in found}
     if away := next((problem for _, problem in found if problem.kind == kinds.LAUNCHER_AWAY), None):
         return away.kind.verdict(away.cause, stage)  # no host is to blame

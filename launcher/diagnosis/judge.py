@@ -1,4 +1,9 @@
-"""The one judge: from the records of a run, watched or read from a log, to its verdict."""
+"""Deciding which ranks are to blame for a failed run, and giving its verdict.
+
+When one rank fails, the others soon fail too, as they lose it or time out. The judge tells the *culprit*, which failed
+by itself, from these *victims*. It reads the records of `outcome.py`, which come from a live job or from a saved log
+alike.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,11 @@ Failed = list[tuple[Outcome, Cause]]
 
 
 def judge(run: Run) -> Verdict | None:
-    """Return None if nothing failed."""
+    """Return the run's verdict, or None if nothing failed.
+
+    The first of these that applies decides: a notice that the job was ended from outside, ranks that disagree on a
+    collective, a rank's own error, what the victims were waiting for, and a hang.
+    """
     failed = [(each, each.cause) for each in run.outcomes if each.cause]
     failed.sort(key=lambda pair: (rules.BLAMES.index(pair[1].blame), pair[0].presumed, pair[0].order))
     own = [pair for pair in failed if not pair[1].is_victim]
@@ -34,7 +43,10 @@ def judge(run: Run) -> Verdict | None:
 
 
 def _mismatch(run: Run, own: Failed) -> Verdict | None:
-    """A rank that has failed by itself may call anything on its way out, so its error comes first."""
+    """Return the verdict if the ranks disagree on a collective.
+
+    A rank that has failed by itself may call anything on its way out, so its error comes first.
+    """
     causes = [cause for _, cause in own] + [each.pending_error for each in run.outcomes if each.pending_error]
     if any(cause.blame == rules.OWN and cause.kind != kinds.COLLECTIVE_MISMATCH for cause in causes):
         return None
@@ -58,6 +70,7 @@ def _explains(ending: EndNotice, own: Failed) -> bool:
 
 
 def _ended(run: Run, ending: EndNotice, own: Failed) -> Verdict:
+    """Return the verdict for a run that a scheduler or a user ended."""
     culprits, evidence = [], [ending.line]
     if ending.kind == kinds.HOST_OOM:
         culprits = [
@@ -76,6 +89,7 @@ def _ended(run: Run, ending: EndNotice, own: Failed) -> Verdict:
 
 
 def _own_failure(run: Run, own: Failed) -> Verdict:
+    """Blame the first rank that failed by itself, and those that failed in the same way."""
     groups: dict[tuple[object, ...], tuple[list[Outcome], Cause]] = {}
     for outcome, each in own:
         groups.setdefault(each.signature, ([], each))[0].append(outcome)
@@ -106,6 +120,7 @@ def _spread_over_hosts(culprits: Sequence[Outcome], run: Run, cause: Cause) -> l
 
 
 def _only_victims(run: Run, failed: Failed) -> Verdict:
+    """Look for the culprit among the ranks that did not fail, where all that failed had lost or awaited a peer."""
     first, complaint = failed[0]
     timed_out = complaint.blame != rules.PEER_GONE
     where = f" at {complaint.at}" if complaint.at else ""
@@ -173,6 +188,7 @@ def _pending_errors(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _hang(run: Run, silence: float) -> Verdict:
+    """Return the verdict for a job in which no rank failed, and none printed or progressed for `silence` seconds."""
     alive, early = [each for each in run.outcomes if each.stack], [each for each in run.outcomes if each.finished]
     culprits, sure, counted = absence.among(alive)
     lines = _places(alive)
@@ -210,5 +226,6 @@ def _of_kind(kind: Kind, what: str, evidence: Iterable[str]) -> Cause:
 
 
 def _located(cause: Cause, outcome: Outcome) -> Cause:
+    """Give the cause the place where that rank's stack was."""
     frames = outcome.stack.frames if outcome.stack else ()
     return cause._replace(frames=frames, traceback=as_traceback(frames) or None)

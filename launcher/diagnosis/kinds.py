@@ -1,4 +1,8 @@
-"""Every kind of verdict, one row for each. A kind's name is public: reports store it."""
+"""The table of every kind of verdict, such as "cuda-oom" or "host-lost", with one row for each.
+
+A row has the kind's words and all the properties that decide how launch treats it; `Kind` explains the columns. A
+kind's name is public, since reports store it. scripts/reference writes docs/kinds.md from this table.
+"""
 
 from __future__ import annotations
 

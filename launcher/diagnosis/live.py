@@ -1,4 +1,9 @@
-"""Turning what an agent saw of a process into the judge's records."""
+"""Turning what an agent reports of a running job's processes into the records that the judge reads.
+
+This runs in the launcher. The agent on each node sends `Evidence` for a process that fails: the end of its output,
+measurements, and the report of the shim, which runs the script inside the rank and sees its exception. For a rank that
+is still alive it sends a stack.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,10 @@ _RECENT_SECONDS = 2.0  # seconds. An error that was printed longer before a sys.
 
 
 def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
-    """`returncode` is None for a process that has raised and not yet exited. Text counts only where no object does."""
+    """Return why a process failed. `returncode` is None for one that has raised and not yet exited.
+
+    Printed text counts only where the shim saw no exception object.
+    """
     report, number = evidence.report, signal_of(returncode)
     raised = _observed(report.chain, report.traceback) if report and report.chain else None
     hints = _hints(evidence)
@@ -46,6 +54,7 @@ def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
 
 
 def cause_of_a_match(line: str) -> Cause:
+    """Return the cause for a rank that printed a line which --fail-on matches."""
     return Cause(kinds.FAIL_ON, kinds.FAIL_ON.wording, shorten(line.strip(), 300), grade=Grade.OBSERVED)
 
 
@@ -68,6 +77,7 @@ def note_survivor(outcome: Outcome, dump: RankStack) -> None:
 
 
 def _observed(chain: Sequence[Thrown], text: str = "") -> Error:
+    """Build an error from the exceptions that the shim saw, with any that came as text from another process."""
     links = [Raised.seen(thrown) for thrown in chain]
     innermost = links[0]
     if innermost.name == "runpy._Error":  # from python -m
@@ -86,7 +96,7 @@ def _hints(evidence: Evidence) -> list[str]:
 
 
 def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
-    """A wrapper may have sent stderr to stdout."""
+    """Return the errors that the process did not get past. A wrapper script may have sent stderr to stdout."""
     for text in (evidence.stderr, evidence.stdout):
         errors = [(error, work) for error, work in output.errors_in(text) if work.steps < output.STEPS_TO_SURVIVE]
         if any(error.gravity == Gravity.FATAL for error, _ in errors):
@@ -95,7 +105,10 @@ def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
 
 
 def _reason_for_leaving(evidence: Evidence, deliberate: bool) -> Error | None:
-    """After a sys.exit(), only what it printed the moment before can be the reason."""
+    """Find the printed error that explains an exit status.
+
+    After a `deliberate` sys.exit(), only what the process printed the moment before can be the reason.
+    """
     if deliberate and (evidence.lines_after or evidence.stderr_age > _RECENT_SECONDS):
         return None
     fatal = [error for error, work in _printed(evidence) if not (deliberate and work.lines)]
@@ -109,7 +122,10 @@ def _reason_for_leaving(evidence: Evidence, deliberate: bool) -> Error | None:
 
 
 def _recorded(text: str) -> Error | None:
-    """Return the exception in a file from torch's @record."""
+    """Return the exception in a file from torch's @record.
+
+    `record_exception` in torch/distributed/elastic/multiprocessing/errors/error_handler.py writes it.
+    """
     try:
         message = json.loads(text)["message"]
         traceback = message if isinstance(message, str) else str(message["extraInfo"]["py_callstack"])

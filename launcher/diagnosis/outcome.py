@@ -1,4 +1,9 @@
-"""The records that the judge reads: a run, and what became of each of its processes."""
+"""The records from which the judge (`judge.py`) decides who is to blame for a failed job.
+
+An `Outcome` says what became of one process, and a `Run` holds the outcomes of all of them. The launcher fills them in
+as a live job's agents report (`control/outcomes.py`). `launch explain` rebuilds them from a saved log
+(`logs/records.py`), where much stays unknown.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +19,14 @@ if TYPE_CHECKING:
     from .stacks import Stack
     from .watchdog import Position
 
-NO_RANK = -99  # the log does not say. A host that it does not name is ""
+NO_RANK = -99  # for a process whose rank a log does not give. An unknown host is ""
 
 
 class Outcome:
-    """`order` is when the controller heard of its end, or where the log has it: hosts' clocks are never compared."""
+    """What became of one process: whether and how it ended, or where it was if it was still alive.
+
+    It starts out empty, and is filled in as news arrives. Preprocessing has an outcome too, with a negative `rank`.
+    """
 
     __slots__ = (
         "cause",
@@ -40,34 +48,44 @@ class Outcome:
 
     def __init__(self, rank: int, host: str) -> None:
         self.rank, self.host = rank, host
-        self.returncode: int | None = None
-        self.cause: Cause | None = None
+
+        # How it ended.
+        self.returncode: int | None = None  # None while it runs, or if a log does not say
+        self.cause: Cause | None = None  # why it failed, if it did
+        # Its place in the order in which the launcher heard of the processes' ends, or in which a log has them.
+        # That stands in for a time, since the clocks of different hosts are never compared.
         self.order = 0
-        self.raised = False
-        self.stopped = False
-        self.cut_short = False  # it was killed when its grace ran out
-        self.presumed = False  # that this is its rank, or that this error was its end
-        self.writing: Sequence[str] = ()  # the files that it had open when it was stopped
-        self.cut_files: Sequence[str] = ()  # those that look like a checkpoint, and that it could not finish
-        self.position: Position | None = None
-        self.trace: Trace | None = None  # its latest collectives
-        # Of a rank that was still alive after others had failed:
-        self.stack: Stack | None = None
-        self.pending_error: Cause | None = None  # an error that it had not yet died of
+        self.raised = False  # it reported an uncaught exception, and may have lingered after that
+        self.presumed = False  # from a log: it is only a guess that this is its rank, or that this error ended it
+
+        # If launch stopped it.
+        self.stopped = False  # launch told it to stop, so its exit status says nothing about the job
+        self.cut_short = False  # it did not exit in the time that it was given, and was killed
+        self.writing: Sequence[str] = ()  # the files that it had open for writing then
+        self.cut_files: Sequence[str] = ()  # those of them that look like a checkpoint, and that it could not finish
+
+        # How far it had come in its collectives.
+        self.position: Position | None = None  # by the messages of torch's NCCL watchdog
+        self.trace: Trace | None = None  # its latest calls, from torch's flight recorder
+
+        # If it was still alive when others had failed, or when the job hung.
+        self.stack: Stack | None = None  # where its main thread was
+        self.pending_error: Cause | None = None  # an error that it had raised, and had not yet died of
 
     @property
     def finished(self) -> bool:
+        """Tell whether it succeeded by itself."""
         return self.returncode == 0 and not self.stopped and not self.cause
 
     @property
     def own_status(self) -> int | None:
-        """Its exit status, unless that is our doing."""
+        """Return its exit status, or None if launch's own signals caused that status."""
         cut_short = self.raised and self.returncode in (-signal.SIGTERM, -signal.SIGKILL)
         return None if self.stopped or cut_short else self.returncode
 
 
 class EndNotice(NamedTuple):
-    """A scheduler's or a user's word that the run is over."""
+    """A line in a log which says that a scheduler or a user ended the job. It may name a host or a rank."""
 
     kind: Kind
     line: str
@@ -77,11 +95,13 @@ class EndNotice(NamedTuple):
 
 
 class Run(NamedTuple):
+    """All that the judge is told about one attempt at a job, or about its preprocessing."""
+
     outcomes: Sequence[Outcome]
-    stage: str = "train"
-    is_live: bool = True  # else it is read from a log, which may lack ranks, and in which nothing is measured
-    silence: float | None = None  # for how long no rank had printed, if that is what ended it
-    ending: EndNotice | None = None
-    earlier: Sequence[Outcome] = ()  # of earlier attempts, those that were stopped as they wrote
-    has_the_file: Mapping[str, bool] = {}  # by host, for the one that the first culprit missed
-    stalled: bool = False  # it was progress that `silence` lacked, and not output
+    stage: str = "train"  # or "prepare", for preprocessing
+    is_live: bool = True  # launch ran it. Else it is read from a log, which may lack ranks and has no measurements
+    silence: float | None = None  # if it was ended as hung: the seconds for which no rank had printed
+    ending: EndNotice | None = None  # if a log says that it was ended from outside
+    earlier: Sequence[Outcome] = ()  # the ranks of earlier attempts that were stopped while they wrote files
+    has_the_file: Mapping[str, bool] = {}  # if the first rank to fail missed a file: whether each host has it
+    stalled: bool = False  # `silence` is a time without progress (--stall-timeout), and not without output

@@ -1,4 +1,9 @@
-"""Finding the errors in what processes printed, and the work that they did after each. It decides nothing."""
+"""Finding the errors in what processes printed, and measuring how much work followed each.
+
+A job may log an error and go on, so an error counts as its end only if few training steps follow it. `ErrorReader`
+finds the errors, and `WorkCounter` counts the steps and other lines. The diagnosis of live jobs and of saved logs both
+use them, and draw the conclusions.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,8 @@ from .errors import Error, Gravity, Raised
 from .logs.scheduler_prefixes import SCHEDULER_PREFIX
 from .tracebacks import HARMLESS, TracebackReader
 
-STEPS_TO_SURVIVE = 3  # fewer may have been printed by other ranks, before they noticed
+# So many steps after an error show that the job got past it. Other ranks may print fewer before they notice it.
+STEPS_TO_SURVIVE = 3
 _LINES_TO_WIND_UP = 100
 # A line without one of these words starts no error.
 SIGNS = (
@@ -60,19 +66,22 @@ _SAYS_DONE = re.compile(r"(?i)(training|run|job) (is |has )?(complete|finished|d
 
 
 class WorkDone(NamedTuple):
-    """How much work had been seen."""
+    """How much work the output had shown at one point, or between two points."""
 
     steps: int
     lines: int
-    done: int  # times that it said so. A batch script may say it whatever happened
-    is_done: bool  # it has taken no step since
+    done: int  # how often the job said that it was done. A batch script may say so whatever happened
+    is_done: bool  # it has said so, and has taken no step since
 
     def since(self, then: WorkDone) -> WorkDone:
         return WorkDone(self.steps - then.steps, self.lines - then.lines, self.done - then.done, self.is_done)
 
 
 class WorkCounter:
-    """Counts what the job does. A step counts once, however many ranks print it."""
+    """Counts the training steps and other lines that a job prints. A step counts once, however many ranks print it.
+
+    `rewinds` counts the times that the step number fell, which suggests a new run.
+    """
 
     def __init__(self) -> None:
         self.steps = self.lines = self.rewinds = 0
@@ -82,6 +91,7 @@ class WorkCounter:
 
     @property
     def is_done(self) -> bool:
+        """Tell whether the job has said that it is done, and has only wound up since."""
         return self.steps == self._done_at[0] and self.lines < self._done_at[1] + _LINES_TO_WIND_UP
 
     @property
@@ -92,7 +102,7 @@ class WorkCounter:
         return self.now.since(then)
 
     def note(self, line: str) -> bool:
-        """Return whether the line is a step."""
+        """Count one line, and return whether it is a step."""
         line = line[:400]
         if _NO_WORK.search(line):
             return False
@@ -107,7 +117,7 @@ class WorkCounter:
         return True
 
     def note_finished(self) -> None:
-        """A library says so only if it is true."""
+        """Note that a library says that training has finished. Unlike a batch script, it says so only if it is true."""
         self.steps += STEPS_TO_SURVIVE
         self._note_done()
 
@@ -127,12 +137,15 @@ class WorkCounter:
         return bool(step)
 
     def forget_steps(self) -> None:
-        """A new run may print the same ones."""
+        """Forget which steps were seen, since a new run may print the same ones."""
         self._recent.clear()
 
 
 class ErrorReader:
-    """Reads one stream, which several processes may share."""
+    """Finds tracebacks, crash dumps and lines of error in one stream, and calls `found` with each.
+
+    Several processes may share the stream.
+    """
 
     def __init__(self, found: Callable[[Error], object]) -> None:
         self._tracebacks = TracebackReader(found)
@@ -140,7 +153,7 @@ class ErrorReader:
         self._dumping: Error | None = None
 
     def feed(self, line: str, hooked: bool = False) -> bool:
-        """Return whether the line belongs to an error that may have been the end."""
+        """Read a line as `clean` returns it. Return whether it belongs to an error that may have ended the process."""
         if self._dumping and _IN_A_DUMP.match(line):
             del self._dumping.dump[1000:-1000]
             self._dumping.dump.append(line)
@@ -188,12 +201,15 @@ def is_hint(line: str) -> bool:
 
 
 def _is_harmless(line: str) -> bool:
-    """A warning, a shell's trace, a variable or a sample may quote any error."""
+    """Tell whether a line is a warning, a shell's trace, a variable or a sample. Those may quote any error."""
     return bool(HARMLESS.search(line[:200]) or re.match(r"\++ |(declare -x |export )?\w+=|\s{4}|\s*[\"'{]", line))
 
 
 def clean(line: str) -> tuple[str, bool]:
-    """Return a line as a terminal shows it, without margins, and whether torch's excepthook printed it."""
+    """Return a line as a terminal shows it, without margins, and whether torch's excepthook printed it.
+
+    That hook puts `[rankN]: ` before each line (`_distributed_excepthook` in torch/distributed/distributed_c10d.py).
+    """
     line = ansi.strip(line[:4000]).rstrip().rpartition("\r")[2]
     margin = _MARGIN.match(line)
     assert margin

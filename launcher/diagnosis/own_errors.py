@@ -1,4 +1,7 @@
-"""The verdict for an exception in launch's own code."""
+"""The verdict for an exception in launch's own code, in the launcher or in its agent on a node.
+
+It says plainly that the user's job is not at fault, and keeps the traceback for a bug report.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The known errors. To teach the launcher a new one, add a row or a pattern; the first row that fits wins.
+"""The table of known errors, which maps an exception or a line of error to a kind of verdict and to whose fault it is.
 
-A type or an errno decides by itself. A pattern counts only in the message of an exception that can carry it.
+`diagnose.py` calls `match` for each error. To teach launch a new one, add a row or a pattern; the first row that fits
+wins. A type or an errno decides by itself. A pattern counts only in the message of an exception that can carry it.
 Patterns ignore case. Every gap in them is bounded, so no text can make one slow.
 """
 
@@ -15,7 +16,8 @@ from . import kinds
 from .errors import Raised
 from .kinds import Kind
 
-# Whose fault an error is, from the most telling. With ALERTED, a rank only heard that another had timed out.
+# Whose fault an error is, the most telling first: the rank's own, or perhaps its own. Or else the rank is a victim:
+# it timed out waiting, it lost a peer, or it was only alerted that another had timed out.
 BLAMES = OWN, DOUBTFUL, TIMED_OUT, PEER_GONE, ALERTED = "own", "doubtful", "timed-out", "peer-gone", "alerted"
 VICTIMS = (TIMED_OUT, PEER_GONE, ALERTED)
 
@@ -41,7 +43,11 @@ _OS, _IMPORT, _VALUE, _ASSERTION = "OSError", "ImportError", "ValueError", "Asse
 
 
 class Rule(NamedTuple):
-    """`blame` says whether the error is the rank's own, may be, or only shows that another rank failed."""
+    """One row of the table: how to recognise an error, and what it means.
+
+    `blame` says whether the error is the rank's own, may be, or only shows that another rank failed. A rule that is not
+    `certain` gives a verdict that says "likely".
+    """
 
     kind: Kind
     patterns: tuple[str, ...] = ()
@@ -55,7 +61,7 @@ class Rule(NamedTuple):
 
 class Match(NamedTuple):
     rule: Rule
-    line: str = ""  # that a pattern fits
+    line: str = ""  # the line of the message that a pattern fits
 
 
 # fmt: off
@@ -221,6 +227,7 @@ _LIBRARY_MESSAGE_START = re.compile(r"\[|cuda|hip |nccl|gloo|cu(blas|dnn)|datalo
 
 
 def match(raised: Raised) -> Match | None:
+    """Return the first rule that fits an exception, if any does."""
     text = "\n".join(raised.lines)[:6000].strip()
     lowered, family = text.lower(), raised.family
     for rule in RULES:
@@ -238,7 +245,10 @@ def match(raised: Raised) -> Match | None:
 
 
 def _is_only_quoted(raised: Raised, message: str, start: int) -> bool:
-    """The script's own words count only where they begin as the library's do."""
+    """Tell whether the match at `start` is only a mention of a known error.
+
+    A message that the script wrote itself counts only where it begins as a library's does.
+    """
     before = message[:start]
     in_quotes = len(_QUOTE.findall(before.rpartition("\n")[2])) % 2 == 1 and "cuda failure" not in before
     if raised.is_the_scripts_own:

@@ -1,4 +1,9 @@
-"""Why a process died of a signal: by what was measured as it died, and by its last words."""
+"""Explaining why a process died of a signal.
+
+`diagnose.py` calls this. A SIGBUS may be a full /dev/shm, a full disk or a mapped file that changed, and a SIGKILL may
+be the OOM killer or a person. What the node's agent measured as the process died tells these apart; in a log, only the
+last lines printed do.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +29,14 @@ CRASHES: dict[int, Kind] = {
 
 
 def signal_of(returncode: int | None) -> int | None:
-    """A shell reports its child's signal as 128 plus the number."""
+    """Return the signal that an exit status stands for. A shell reports its child's signal as 128 plus the number."""
     if returncode is not None and returncode < 0:
         return -returncode
     return returncode - 128 if returncode and returncode - 128 in CRASHES else None
 
 
 def explain(cause: Cause, number: int, hints: Sequence[str], evidence: Evidence, host: str) -> Cause:
-    """`cause.grade` says how well the signal itself is known."""
+    """Give a cause the kind and evidence for signal `number`. `cause.grade` says how well the signal is known."""
     if number == signal.SIGBUS:
         return _explain_sigbus(cause, hints, evidence, host)
     if number == signal.SIGKILL:
@@ -60,7 +65,8 @@ def _explain_sigbus(cause: Cause, hints: Sequence[str], evidence: Evidence, host
         return cause.explained(kinds.DISK_FULL, seen, f"the disk under the mapped file {found.path} had no space")
     if found := files.get("rewritten") or files.get("replaced"):
         return cause.explained(changed, Grade.GUESSED, f"{found.path} was {found.state} while {host} had it mapped")
-    # torch prints this guess for every bus error in a worker, so a look at the moment of death outranks it.
+    # torch blames shared memory for every bus error in a worker (handler_SIGBUS in torch/csrc/DataLoader.cpp), so a
+    # measurement from the moment of death outranks that.
     guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in hints)
     had_room = shm and (shm.when in ("crash", "unmapped") or shm.free > _AMPLE_FREE_BYTES)
     kind = kinds.SHM_FULL if guessed and not had_room else kinds.SIGBUS
@@ -83,6 +89,7 @@ def _explain_sigkill(cause: Cause, evidence: Evidence, host: str) -> Cause:
 
 
 def with_figures(cause: Cause, evidence: Evidence, host: str) -> Cause:
+    """Add how full /dev/shm was to the evidence, where that bears on the cause."""
     shm = evidence.shm
     if not shm or not cause.kind.shows_shm_figures:
         return cause

@@ -1,6 +1,8 @@
-"""Which ranks are slower than the rest, by how each has spent its time. No clocks are compared.
+"""Finding the ranks that are slower than the rest of a running job, for launch's warning.
 
-Ranks keep in step, so all have the same rate. A slow one is at work of its own while the others wait for it.
+Ranks keep in step, so all have the same rate. A slow one shows by being busy while the others wait for it. A `Profile`
+gives the share of its time for which a rank was busy, estimated from *glances*: samples of its main thread. No clocks
+are compared.
 """
 
 from __future__ import annotations
@@ -11,9 +13,9 @@ from typing import NamedTuple
 
 from ..node.wire.progress import Profile
 
-_LEAST_EXCESS = 0.09  # of the time. A rank that is 25% slower has 0.2
+_LEAST_EXCESS = 0.09  # as a share of the time. A rank that is 25% slower has 0.2
 _LEAST_IN_EACH_QUARTER = 0.04
-_FALSE_ALARMS = 0.001  # in a healthy job, however large and long, as far as chance goes
+_FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy job, however large and long
 
 
 class Slow(NamedTuple):
@@ -23,7 +25,11 @@ class Slow(NamedTuple):
 
 
 def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: float) -> list[Slow]:
-    """Each host gives one profile of each sort. `chances` counts the ranks and the periods looked at so far."""
+    """Return the ranks that are busier than is usual, by more than chance explains, in every quarter of the period.
+
+    Each host gives the profile of its typical rank and of its busiest. `chances` counts the ranks and the periods
+    looked at so far.
+    """
     if not typical:
         return []
     usual = sorted(typical, key=_busy)[(len(typical) - 1) // 2]

@@ -1,4 +1,8 @@
-"""Ranks' stacks, as faulthandler prints them: where each one is, and whether it waits for its peers there."""
+"""Reading ranks' stacks as faulthandler prints them, and saying where each rank is.
+
+What matters most is whether a rank waits for its peers in a collective or does something else. The judge, the warning
+of a stall and the command that shows a job's stacks use this, and list ranks that are in the same place together.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,8 @@ _STATES = {"T": "stopped by a signal", "t": "held by a debugger", "D": "in unint
 
 
 class Stack(NamedTuple):
+    """Where one rank's main thread is. `state` is the process's letter in /proc/PID/stat."""
+
     frames: tuple[Frame, ...]  # the main thread's, outermost first
     state: str
     note: str = ""  # why there are no frames, and what the kernel knows
@@ -46,7 +52,10 @@ class Stack(NamedTuple):
 
     @property
     def is_off_the_gpu(self) -> bool:
-        """With NCCL a rank waits in whatever line next needs the GPU. Tell whether it is surely in no such line."""
+        """Tell whether the rank is surely not waiting for its GPU.
+
+        With NCCL, a rank waits for its peers in whatever line next needs the GPU.
+        """
         in_python_itself = bool(self.frames) and bool(
             re.search(r"/lib/python[\d.]+/(?!\w+-pack)", self.frames[-1].file)
         )
@@ -67,7 +76,7 @@ class Stack(NamedTuple):
 
 
 def parse(text: str, state: str = "", thread: str = "") -> Stack:
-    """Take the thread whose heading holds `thread`, else the main one, which comes last."""
+    """Read one thread of a dump: that whose heading starts with `thread`, else the main one, which comes last."""
     text = text.partition("Current thread's C stack")[0]
     blocks = re.split(r"^(?=Thread 0x|Current thread|Stack \()", text, flags=re.M)
     block = next((each for each in blocks if thread and each.startswith(thread) and "File" in each), blocks[-1])

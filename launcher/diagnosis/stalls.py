@@ -1,4 +1,8 @@
-"""Who holds up whom in a job that has not failed."""
+"""Wording the warning for a job that has stalled, but has not failed: which ranks hold up the others, and where.
+
+`control/stages/warning.py` collects the ranks' stacks and calls this. It uses the same reasoning as the verdict for a
+hang.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from .outcome import Outcome, Run
 
 
 def warning(outcomes: Sequence[Outcome], only_a_mismatch: bool) -> str:
+    """Return the text. With `only_a_mismatch`, it is empty unless the ranks disagree on a collective."""
     run = Run(outcomes)
     if mismatch := collectives.find_mismatch(outcomes, has_failed=False):
         at = f", at {mismatch.at}" if mismatch.at else ""

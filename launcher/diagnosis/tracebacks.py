@@ -1,4 +1,9 @@
-"""Reading Python tracebacks from lines that may be torn, and mixed with those of other processes."""
+"""Reading Python tracebacks from printed lines, and turning them into `Error` records.
+
+`output.py` feeds this the lines of a log or of a rank's output. Ranks often fail at once and share a stream, so lines
+may be torn or mixed with those of other processes. Tracebacks may also be chained, boxed by rich, prefixed by a logger,
+or quoted in the message of another exception.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from .errors import Error, Gravity, Raised
 from .frames import Frame, frame_of
 
 HEADING = "Traceback (most recent call last)"
-CUT_OFF = "an exception"  # the name of one whose traceback ends before its name
+CUT_OFF = "an exception"  # stands for the name of an exception whose traceback ends too early
 HARMLESS = re.compile(
     r"(?i)(^|:)\[?[WIV] ?\d{3,8} |^\[W |^warn|\bwarning\b|\w+warning:|\binfo\b|\bdebug\b|retry|recover|skipping"
     r"|fall(ing|s)? back|\bcaught\b(?! (collective|signal))|ignor(ed|ing)(?! input)|reducing|continuing|\binstead\b"
@@ -50,21 +55,29 @@ class _Heading(NamedTuple):
     mark: Gravity = Gravity.LOGGED
     follows: Error | None = None
     link: str = ""
-    implied: bool = False  # by a frame alone
+    implied: bool = False  # a frame came without the line that heads a traceback
 
 
 def wraps(raised: Raised) -> bool:
+    """Tell whether an exception's message quotes the traceback of another process or thread.
+
+    A DataLoader's does, for one: see `ExceptionWrapper.reraise` in torch/_utils.py.
+    """
     by_its_type = raised.short_name.endswith(("RemoteTraceback", "ProcessRaisedException"))
     return by_its_type or any(map(_WRAPPER.search, raised.lines[:4]))
 
 
 @functools.lru_cache(256)
 def _lead_pattern(shape: str) -> re.Pattern[str]:
+    """Match a logger's prefix with any numbers in it. `shape` has a 0 for each."""
     return re.compile(re.escape(shape).replace("0", r"\d+") + " ?")
 
 
 class TracebackReader:
-    """Calls `found` as soon as an error has a name. Later lines may add to it."""
+    """Reads one stream line by line, and calls `found` as soon as an exception has its name.
+
+    Later lines may still add to that error's message and chain.
+    """
 
     def __init__(self, found: Callable[[Error], object]) -> None:
         self._found = found
@@ -73,11 +86,11 @@ class TracebackReader:
         self._frames: dict[Frame, None] = {}
         self._source_line = ""
         self._mixed = self._named_one = self._hooked = self._boxed = False
-        self._excuse: Gravity | None = None  # from a warning, on the heading's line or the one before
+        self._excuse: Gravity | None = None  # set by a warning on the heading's line or the one before
         self._foreign = 0  # lines that belong to no traceback, since the last that did
         self._lead: re.Pattern[str] | None = None  # what a logger puts before each line
         self._recent: deque[Error] = deque(maxlen=8)
-        self._latest: tuple[Error, Raised] | None = None  # whose message may go on
+        self._latest: tuple[Error, Raised] | None = None  # the exception whose message may go on in the next line
 
     def feed(self, line: str, hooked: bool = False) -> bool:
         """Return whether the line belongs to an error. `hooked` says that it had torch's `[rankN]: `."""
@@ -112,7 +125,7 @@ class TracebackReader:
         self._found(error)
 
     def close(self) -> None:
-        """The process, or the file, ended in the middle of a traceback."""
+        """Report a traceback that is still open as cut off: the process or the file ended in the middle of it."""
         if self._open and self._frames and not (self._named_one or self._open[0].implied):
             self._finish(CUT_OFF, "")
         self._open.clear()
@@ -144,6 +157,7 @@ class TracebackReader:
         self._hooked, self._latest = hooked, None
 
     def _link(self, link: str) -> None:
+        """Note that the next traceback is chained to the latest exception that no other continues."""
         claimed = [heading.follows for heading in (*self._announced, *self._open)]
         earlier = next((error for error in reversed(self._recent) if error.is_exception and error not in claimed), None)
         self._announced.append(_Heading(follows=earlier, link=link))
@@ -176,6 +190,7 @@ class TracebackReader:
         return bool(named)
 
     def _finish(self, name: str, message: str) -> None:
+        """Complete the oldest open traceback: as a new error, or as a link in an earlier one's chain."""
         heading = self._open.popleft()
         module, _, short = name.rpartition(".")
         if stutter := _STUTTER.match(short):
@@ -234,6 +249,7 @@ class TracebackReader:
         return False
 
     def _pass_over(self, text: str) -> None:
+        """Note a line that belongs to no traceback. Enough of those end whatever was open."""
         self._foreign += 1
         if not self._open:
             self._excuse = Gravity.EXCUSED if HARMLESS.search(text[:200]) and _TROUBLE.search(text[:400]) else None

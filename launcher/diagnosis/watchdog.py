@@ -1,4 +1,8 @@
-"""What torch's NCCL watchdog says of a rank's place in its collectives."""
+"""Reading what torch's NCCL watchdog prints when a collective times out.
+
+Its messages say how many collectives a rank has enqueued and completed, and some name the ranks that never arrived.
+`absence.py` compares these between ranks to find the one that the others waited for.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,8 @@ _NAMED_ABSENT = re.compile(
 
 
 class Position(NamedTuple):
+    """How far one rank had come in its collectives, by its watchdog's messages."""
+
     timed_out: bool = False
     enqueued: int | None = None  # in the default group
     completed: int | None = None
@@ -38,5 +44,6 @@ def position_in(errors: Iterable[Error]) -> Position:
 
 
 def named_as_absent(message: str) -> tuple[int, ...]:
+    """Return the ranks that a time-out's message says never arrived."""
     named = _NAMED_ABSENT.search(message)
     return tuple(map(int, re.findall(r"\d{1,7}", named[1] or named[2]))) if named else ()

@@ -1,4 +1,8 @@
-"""Putting a judgement into a verdict's words."""
+"""Turning the judge's decision into a `Verdict`: its sentence, its exit status, and what became of the other ranks.
+
+`judge.py` decides who the culprits are and why they failed. This module names them, and says "likely" where either is a
+guess.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ from .stacks import name_ranks
 
 
 def name(culprits: Sequence[Outcome], run: Run) -> str:
+    """Name the culprits, as "rank 3 on node1" or "all 8 ranks"."""
     hosts, ranks = _hosts(culprits), _ranks(culprits)
     if not ranks:
         who = "a rank" if culprits[0].rank == NO_RANK else "preprocessing"
@@ -32,7 +37,7 @@ def name(culprits: Sequence[Outcome], run: Run) -> str:
 
 
 def sentence(culprits: Sequence[Outcome], cause: Cause, run: Run, sure: bool = True) -> str:
-    """`sure` is about who failed first, and the cause's grade about why."""
+    """Say who failed and why. `sure` is about who failed first, and the cause's grade about why."""
     many = len(_ranks(culprits)) > 1
     what = cause.plural_what if many and cause.plural_what else cause.what
     hedged = cause.why == cause.kind.wording and cause.kind.admits_doubt
@@ -81,7 +86,7 @@ def _ranks(outcomes: Sequence[Outcome]) -> list[int]:
 
 
 def _exit_code(culprits: Sequence[Outcome], run: Run) -> int:
-    """It is the culprit's own status, unless that only waited or was stopped. Then it is the first victim's."""
+    """Return the job's exit status: the culprit's own or, if that only waited or was stopped, the first victim's."""
     named = set(culprits)
     victims = sorted((each for each in run.outcomes if each.cause and each not in named), key=lambda each: each.order)
     failed_itself = culprits and culprits[0].cause and not culprits[0].cause.is_victim
@@ -91,6 +96,7 @@ def _exit_code(culprits: Sequence[Outcome], run: Run) -> int:
 
 
 def _aftermath(run: Run, culprits: set[Outcome]) -> str | None:
+    """Say what became of the ranks that are not to blame."""
     rest = [outcome for outcome in run.outcomes if outcome not in culprits and outcome.rank >= 0]
     blames = {each: each.cause.blame for each in rest if each.cause and culprits}
     victims = [each for each, blame in blames.items() if blame == rules.PEER_GONE]

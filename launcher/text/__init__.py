@@ -1,1 +1,1 @@
-"""How figures, ranges and files are written as text, and read back."""
+"""Small helpers for text, used all over the launcher: figures, host ranges, terminal escapes, files and secrets."""

@@ -1,4 +1,7 @@
-"""Terminal escapes in text that is not ours."""
+"""Removing terminal escapes and control characters from text that ranks or hosts have written.
+
+The launcher does that before it parses such text, or quotes it in its own messages.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ def strip(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Keep a rank's text from moving the cursor."""
+    """Remove all that could move the cursor or reverse the text's direction."""
     return text if text.isprintable() else re.sub(_CONTROL, "", strip(text))
 
 
 def one_row(data: bytes) -> bytes:
-    """Keep its colours, and nothing else that is not text."""
+    """Make bytes fit to draw as one row: keep their colours, and drop other escapes and control characters."""
     text = _SEQUENCE.sub(lambda found: found[0] if found[0].endswith("m") else "", data.decode("latin-1"))
     return re.sub(r"[\x00-\x1a]", "", text).encode("latin-1")

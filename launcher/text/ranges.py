@@ -1,4 +1,8 @@
-"""Slurm-style host ranges, `node[01-03,7]`, in both directions. Order is kept, since it decides the ranks."""
+"""Reading and writing ranges of hosts, such as `node[01-03,7]`, and of numbers, such as `0,8-9`.
+
+The syntax is Slurm's. Options and hostfiles are read with `expand`, which keeps the order, since that decides the
+ranks. Messages name many hosts or ranks with `fold`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def expand(text: str) -> list[str]:
         if len(names) + math.prod(sum(len(span) for span, _ in group) for group in groups) > MAX_HOSTS:
             raise ValueError(f"at most {MAX_HOSTS:,} hosts")
         choices = [[str(n).zfill(width) for span, width in group for n in span] for group in groups]
-        # As in scontrol, the last group changes fastest, then the first, then the second.
+        # As in Slurm, the last group changes fastest, then the first, then the second.
         for picked in itertools.product(*choices[-2::-1], *choices[-1:]):
             pieces[1::2] = [*picked[-2::-1], *picked[-1:]]
             names.append("".join(pieces))
@@ -65,6 +69,7 @@ def _listed(parts: list[str], most: int) -> str:
 
 
 def fold_numbers(numbers: Iterable[int], width: int = 0, most: int = 12) -> str:
+    """Write numbers as `0-3,7`, padded with zeros to `width`, and cut short after `most` parts."""
     return _listed([f"{a:0{width}}" + (f"-{b:0{width}}" if b > a else "") for a, b in _consecutive(numbers)], most)
 
 

@@ -41,7 +41,7 @@ def _could_be_a_secret(value: str) -> bool:
 
 
 def in_words(words: Sequence[str]) -> Iterator[str]:
-    """Yield those of a command line: `--name X`, `--name=X`, `name=X`, a key of JSON, and the shapes."""
+    """Yield the secrets in a command line: `--name X`, `--name=X`, `name=X`, a key of JSON, and known shapes."""
     for before, word in zip(["", *words], words, strict=False):
         if before.startswith("-") and "=" not in before and is_named_as_a_secret(before) and word[:2] != "--":
             yield from filter(_could_be_a_secret, [word])
@@ -53,7 +53,7 @@ def in_words(words: Sequence[str]) -> Iterator[str]:
 
 
 def in_text(text: str) -> Iterator[str]:
-    """The same for a shell's command, or any other text."""
+    """Yield the secrets in a shell's command, or in any other text."""
     value = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&|"',}]+))"""
     for found in re.finditer(rf"""(?<![\w.-])(?=(-[\w.-]{{1,99}} +|[\w.-]{{1,99}}(?:=|["']: *)){value})""", text):
         if is_named_as_a_secret(found[1].rstrip("=:\"' ")) and not (found[4] or "").startswith("--"):
@@ -62,7 +62,11 @@ def in_text(text: str) -> Iterator[str]:
 
 
 class Secrets:
-    """Those of one job. `variables` are what the user set for it, and `environ` is the launcher's own."""
+    """The secrets of one job, and the means to mask them.
+
+    `found` are those from its command line, `variables` are what the user set for it, and `environ` is the launcher's
+    own environment.
+    """
 
     def __init__(
         self, found: Iterable[str] = (), variables: Iterable[tuple[str, str]] = (), environ: Mapping[str, str] = {}
@@ -85,19 +89,19 @@ class Secrets:
         return any(value in text for value in self.sure)
 
     def mask(self, text: str) -> str:
-        """Hide those that surely are secrets."""
+        """Hide the values that surely are secrets."""
         for value, mask in self.sure.items():
             text = text.replace(value, mask) if len(value) >= _DISTINCTIVE_LENGTH else _replace_word(text, value, mask)
         return text
 
     def mask_lines(self, lines: bytes) -> bytes:
-        """A short one is left in a log, where it may well be another word."""
+        """Hide secrets in lines of a log. A short one is left, since there it may well be another word."""
         for value, mask in self._encoded:
             lines = lines.replace(value, mask)
         return lines
 
     def mask_message(self, text: str) -> str:
-        """Hide all that may be one, also where the message was cut in the middle of it."""
+        """Hide every value that may be a secret, also where the message was cut off in the middle of one."""
         for value, mask in self._doubtful.items():
             text = _replace_word(text, value, mask)
         text = self.mask(text)
@@ -120,5 +124,5 @@ def _by_shape(text: str) -> Iterator[str]:
 
 
 def _longest_first(masks: dict[str, str]) -> dict[str, str]:
-    """One may be a part of another."""
+    """Order values for masking, since one may be a part of another."""
     return dict(sorted(masks.items(), key=lambda pair: -len(pair[0])))

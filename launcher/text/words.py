@@ -1,4 +1,4 @@
-"""Sizes, durations, signals and counts as people read them."""
+"""Writing sizes, durations, rates, signals and counts for people to read, alike in all of the launcher's messages."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def signal_name(number: int) -> str:
 
 
 def signal_named(word: str) -> int | None:
-    """Read a number, an exit status, a name, or what a shell prints."""
+    """Return the signal that a word stands for: a number, an exit status, a name, or what a shell prints."""
     if word.lstrip("-").isdigit():
         return abs(int(word)) % 128 or None
     return _SIGNAL_WORDS.get(word.lower()) or getattr(signal.Signals.__members__.get(word.upper()), "value", None)

@@ -1,4 +1,9 @@
-"""The train stage: one attempt, from starting the ranks until every one of them is gone."""
+"""One attempt at training: from starting all ranks until every one of them is gone. A restart is the next attempt.
+
+This is part of the launcher's state machine, and does no I/O. Methods that return a `Step` are generators, which yield
+until the agents on the nodes have answered or time has passed. `training.py` starts and stops the ranks; this module
+follows them, and collects the evidence for the verdict.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +26,18 @@ from ..restarts import Failure, failure_of
 from ..roster import Node
 from .warning import Warnings
 
-_SETTLE_SECONDS = 5.0  # a victim often fails first; this is how long the culprit has to show itself
+_SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
 _GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
 _MOST_WRITERS = 20000
 _STILL_MOVING = "collectives went on meanwhile. --stall-timeout counts those as progress, and --hang-timeout does not"
 
 
 class Attempt:
+    """The state of one attempt: what became of each rank, which hosts were lost, and whether the job hangs.
+
+    `before` is the previous attempt, from which it learns what files were left half written.
+    """
+
     def __init__(self, exchange: Exchange, job: Job, before: Attempt | None) -> None:
         self._exchange, self._job = exchange, job
         self._writers: list[Outcome] = before.writers() if before else []
@@ -36,17 +46,18 @@ class Attempt:
         self.pace = Pace(job, len(self.outcomes.each))
         self.warnings = Warnings(exchange, job, self.pace, self.outcomes)
         self.lost: list[Node] = []
-        self.reaches: list[Reach] = []
+        self.reaches: list[Reach] = []  # how far each rank had got, as reported at the end
         self.may_have_saved = False
         self.running = True
-        self.makes_way = False
+        self.makes_way = False  # it is being stopped so that more hosts can join, and has not failed
         self._began_at = exchange.now
-        self._quiet: set[Node] = set()  # for as long as --hang-timeout, by their own word
+        self._quiet: set[Node] = set()  # the hosts that report no output for as long as --hang-timeout
         self._has_the_file: dict[str, bool] = {}
         self._hung = self._was_moving = False
         self._stalled_for: float | None = None
 
     def receive(self, node: Node, message: from_agent.Raised | from_agent.Exited) -> None:
+        """Record that a rank has raised an exception or has exited."""
         if message.rank in node.ranks:
             outcome = self.outcomes.each[message.rank]
             self.may_have_saved |= isinstance(message, from_agent.Exited) and message.may_have_saved
@@ -56,11 +67,15 @@ class Attempt:
                 self._exchange.emit(RankExited(node.label, outcome.rank, message.returncode))
 
     def heard_match(self, node: Node, message: from_agent.Matched) -> None:
+        """Record that a rank has printed a line which --fail-on matches."""
         if message.rank in node.ranks:
             self.outcomes.record_match(self.outcomes.each[message.rank], message.line, self._exchange.now)
 
     def heard_beat(self, node: Node, quiet: float) -> None:
-        """Agents time the silence, since output that is still on its way is none."""
+        """Note from a host's heartbeat for how many seconds its ranks have printed nothing.
+
+        Agents time that themselves, since output that is still on its way to the launcher is not silence.
+        """
         quiet = min(quiet, self._exchange.now - self._began_at)  # the rest was preprocessing's, or the last attempt's
         if self._job.debug_rank is None and quiet >= (self._job.hang_timeout or math.inf):
             self._quiet.add(node)
@@ -68,7 +83,7 @@ class Attempt:
             self._quiet.discard(node)
 
     def lose(self, node: Node) -> None:
-        """A host whose ranks have all exited is no loss to the attempt."""
+        """Note that a host is gone. If its ranks have all exited, that is no loss to the attempt."""
         self.pace.forget(node)
         if node in self.lost:
             return
@@ -105,6 +120,7 @@ class Attempt:
             yield from self._take_stacks()
 
     def _settle_deadline(self) -> float:
+        """Return until when to wait for further failures, after the first."""
         outcomes = self.outcomes
         # Nobody has just died when a collective times out: it took minutes. The stacks tell more.
         sooner = next(reversed(outcomes.own_errors.values()), next(iter(outcomes.timeouts.values()), math.inf))
@@ -130,7 +146,10 @@ class Attempt:
             self._has_the_file = {node.label: has.exists for node, has in replies.items() if has.exists is not None}
 
     def look_for_saves(self) -> Step[None]:
-        """A checkpoint that is too small to stand out from the ranks' logs may still be found by its time."""
+        """Ask each host whether its ranks may have saved a checkpoint.
+
+        One that is too small to stand out from the ranks' logs may still be found by its time.
+        """
         questions, timeout = dict.fromkeys(self.nodes, to_agent.FindSaves()), self._job.node_timeout + _SETTLE_SECONDS
         replies = yield from self._exchange.ask(questions, from_agent.SavesFound, timeout, stoppable=False)
         self.may_have_saved |= any(reply.may_have_saved for reply in replies.values())
@@ -140,7 +159,10 @@ class Attempt:
         return [*self._writers, *(outcome for outcome in self.outcomes.each if outcome.writing)][-_MOST_WRITERS:]
 
     def await_checkpoints(self, seconds: float, at_the_latest: Callable[[], float]) -> Step[None]:
-        """After Slurm's warning: let ranks save and leave. One that leaves makes victims, which mean nothing."""
+        """After a scheduler's warning, wait for the ranks to save and exit.
+
+        The first to exit makes the others fail, which means nothing here.
+        """
         exchange, outcomes = self._exchange, self.outcomes
         stop, end = exchange.stop, exchange.now + seconds
         while outcomes.exited < len(outcomes.each) and exchange.stop is stop:
@@ -149,11 +171,12 @@ class Attempt:
             yield from exchange.pause(end, stoppable=False)
 
     def ended_before_it_made_way(self) -> bool:
-        """Tell whether it had finished or failed by itself, before the signal came."""
+        """Tell whether it had finished or failed by itself, before it was stopped to let more hosts join."""
         has_failed = any(outcome.returncode and not outcome.stopped for outcome in self.outcomes.own_errors)
         return has_failed or all(outcome.finished for outcome in self.outcomes.each)
 
     def failed_despite_warning(self) -> bool:
+        """Tell whether a rank failed in a way that leaving on a scheduler's warning does not explain."""
         return any(outcome.cause and not outcome.cause.kind.expected_after_a_warning for outcome in self.outcomes.each)
 
     @property
@@ -161,6 +184,7 @@ class Attempt:
         return bool(self.outcomes.failures or self.lost or self._hung)
 
     def verdict(self) -> Verdict | None:
+        """Return why the attempt failed, or None if it did not."""
         everyone = self.outcomes.each
         if not self.failed:
             return None
@@ -186,6 +210,7 @@ class Attempt:
         return verdict
 
     def failure(self, verdict: Verdict) -> Failure:
+        """Sum up how it failed and how far it had got, to tell whether the next attempt only repeats that."""
         cause = None if verdict.rank is None else self.outcomes.each[verdict.rank].cause
         return failure_of(verdict, cause, self.reaches, self._exchange.now - self._began_at, self.may_have_saved)
 
@@ -198,6 +223,7 @@ class Attempt:
         )
 
     def results(self, verdict: Verdict | None) -> list[RankResult]:
+        """List each rank with its role in the verdict, for the report."""
         culprits = set(verdict.ranks if verdict else ())
 
         def role(outcome: Outcome) -> str:

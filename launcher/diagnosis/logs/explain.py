@@ -1,4 +1,8 @@
-"""The verdict for the last run in some logs."""
+"""The core of `launch explain`: from the text of a job's logs to the verdict for the last run in them.
+
+If launch itself printed a verdict there, that is read back. Otherwise the log's errors go to the same judge as those of
+a live job.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ class Explanation(NamedTuple):
 
 
 def explain(logs: Iterable[Log]) -> Explanation:
-    """Several logs are those of one job: its ranks', its hosts', or its stdout and stderr."""
+    """Judge the last run. Several logs are those of one job: its ranks', its hosts', or its stdout and stderr."""
     sections, failures, line = [], 0, 0
     for log in logs:
         scanner = Scanner(log.source)

@@ -1,4 +1,9 @@
-"""From a log's raw lines to what each process wrote: prefixes, torn lines and lost line breaks."""
+"""Splitting a saved log's raw lines into what each process wrote.
+
+Launchers, schedulers and containers put prefixes before each line. This module strips them, and keeps the host and rank
+that they name. It also separates lines that ran together, because ranks wrote at once or a paste lost the line breaks.
+`scanner.py` uses it.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +60,10 @@ _TORN = re.compile(
 
 
 class Source(NamedTuple):
-    """What a line's prefixes say. srun's or mpirun's `task` is a rank only if no other launcher ran inside it."""
+    """Which process wrote a line, as far as its prefixes say.
+
+    srun's or mpirun's `task` is a rank only if no other launcher ran inside it.
+    """
 
     host: str = ""
     rank: int | None = None
@@ -65,12 +73,16 @@ class Source(NamedTuple):
 
 
 class LogLine(NamedTuple):
+    """One line without its prefixes. `hooked` says that torch's excepthook printed it."""
+
     source: Source
     text: str
     hooked: bool = False
 
 
 class LineSplitter:
+    """Splits the raw lines of one file, and remembers the host names that it has seen as prefixes."""
+
     def __init__(self, source: Source) -> None:
         self._source = source  # what the file's name says
         self._hosts: set[str] = set()

@@ -1,4 +1,8 @@
-"""What launchers, shells and schedulers say in a log: that a run starts, that a process ended, that all must stop."""
+"""Recognising *notices* in a saved log: the lines that launchers, shells and schedulers print about a job.
+
+A notice says that a run starts, that a process ended with some status, or that the whole job must stop. `scanner.py`
+passes in every line that may be one. To support another launcher, add its patterns here.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,8 @@ _CODE = r"(?P<code>-?\d{1,3})\b"
 
 
 class Reporter(NamedTuple):
+    """A program that reports the exits of processes, and how its reports are to be read."""
+
     name: str
     starts_ranks: bool = False  # so that an srun or mpirun task around it is no rank
     waits: bool = False  # it speaks once its processes are gone, so that a later error is another host's or run's
@@ -56,7 +62,8 @@ OTHER = Reporter("")
 _EXITS = tuple((reporter, re.compile(pattern)) for reporter, pattern in (
     (TORCHRUN, rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,4}})(?: \(pid: (?P<pid>\d{{1,9}}))?"),
     (TABLE, rf"^\s*exitcode\s*: {_CODE}(?: \(pid: (?P<pid>\d{{1,9}}))?"),
-    # The command before this is that of the last rank to start, and not of the one that failed.
+    # The command before this is that of the last rank to start, and not of the one that failed: see sigkill_handler
+    # in deepspeed/launcher/launch.py.
     (DEEPSPEED, rf"exits with return code = {_CODE}"),
     (DEEPSPEED._replace(waits=False), r"\] Process \d{1,9} (?P<early>exits) successfully"),
     (SPAWN, rf"\[rank: (?P<rank>\d{{1,7}})\] Child process with PID \d{{1,9}} terminated with code {_CODE}"),
@@ -77,7 +84,7 @@ _EXITS = tuple((reporter, re.compile(pattern)) for reporter, pattern in (
     (OTHER, r"\*\*\* (?P<signal>SIG(?:SEGV|BUS|ILL|FPE)) (?:received at|\(@)"),
 ))
 # fmt: on
-# These stand on the lines above the status.
+# The lines of a report that say which process it is about. They stand above its status.
 _ABOUT = re.compile(
     r"^\s*host\s*: (?P<host>\S{1,253})|^\s*rank\s*: (?P<rank>\d{1,7})(?: \(local_rank: (?P<local>\d{1,4}))?"
     r"|Process name: \[\S{1,99},(?P<task>\d{1,7})\]"
@@ -93,6 +100,8 @@ _LAUNCHERS = re.compile(
 
 
 class ExitNotice(NamedTuple):
+    """A report that one process has exited. `source` is that process, and not the one that printed the report."""
+
     line: str
     source: Source
     returncode: int
@@ -103,10 +112,12 @@ class ExitNotice(NamedTuple):
     said_last: str = ""  # the job's last line before it
 
 
-_MOST_TABLES = 1 << 14  # that are being written at once
+_MOST_TABLES = 1 << 14  # the reports of several lines that may be open at once
 
 
 class NoticeReader:
+    """Finds reports of exits. It keeps state, since torchrun and mpirun spread one report over several lines."""
+
     def __init__(self) -> None:
         self._about: dict[tuple[Source, str], Source] = {}  # by where the table is written, and by whom
         self._in_root_cause: set[Source] = set()
@@ -139,6 +150,8 @@ class NoticeReader:
 
 
 def _refined(source: Source, fields: dict[str, str | None]) -> Source:
+    """Return `source` with the host and numbers that a pattern has captured."""
+
     def number(name: str, otherwise: int | None) -> int | None:
         found = fields.get(name) or fields.get(f"mpi_{name}")
         return int(found) if found else otherwise
@@ -163,12 +176,13 @@ def _status(fields: dict[str, str | None]) -> int:
 
 
 def _quoted(text: str) -> str:
-    """The end of a long notice matters, and the command before it does not."""
+    """Shorten a notice for the evidence. In deepspeed's, the end matters and the command before it does not."""
     text = text.strip()
     return "... " + text[text.rindex("exits with") :] if len(text) > 200 and "exits with" in text else shorten(text)
 
 
 def ending(text: str, source: Source) -> EndNotice | None:
+    """Return the notice, if the line says that a scheduler or a signal ended the job."""
     if (kind := find_ending(text)) and "DUE TO TASK FAILURE" not in text:
         task = re.search(r"error: (\S{1,253}): tasks? (\d{1,7})(?![,\d-])", text) if kind == kinds.HOST_OOM else None
         host = re.search(r"error: (\S{1,253}): task", text)
@@ -192,7 +206,7 @@ def is_a_launchers(error: Error) -> bool:
 
 
 def is_an_echo_of_a_stop(error: Error) -> bool:
-    """A scheduler's SIGTERM also reaches a DataLoader's workers."""
+    """Tell whether an error only says that a DataLoader worker got the SIGTERM that was sent to the whole job."""
     return "killed by signal: Terminated" in error.chain[-1].message
 
 

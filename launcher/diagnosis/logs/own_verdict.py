@@ -1,4 +1,8 @@
-"""Reading back the verdict that launch printed, which knows what no other line of the log does."""
+"""Reading back a verdict that launch itself printed into a log.
+
+That verdict rests on measurements which no other line of the log has, so `launch explain` prefers it to judging afresh.
+`console/layout.py` prints it. Logs outlive releases, so this must keep reading the wording of every released version.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,8 @@ _MOST_VERDICT_LINES = 60
 
 
 class OwnVerdictReader:
+    """Picks launch's own lines out of a log, and notes each start, success and verdict on the current section."""
+
     def __init__(self, finder: SectionFinder) -> None:
         self._finder = finder
         self._lines: list[str] = []
@@ -71,7 +77,10 @@ def _parse_verdict(lines: list[str]) -> Verdict:
 
 
 def _facts_from_summary(summary: str, kind: kinds.Kind) -> dict[str, str]:
-    """Release af99b28 printed no `facts` row, and a terminal gets none."""
+    """Take the ranks, hosts and status from the verdict's sentence, where there is no `facts` row.
+
+    A terminal gets no such row, and the first release printed none.
+    """
     stages = {kinds.HOST_UNREACHABLE: "connect", kinds.CHECK_FAILED: "check"}
     facts = {"stage": "prepare" if summary.startswith("preprocessing") else stages.get(kind, "train")}
     lead = r"(?:the likely cause is that )?(?:ranks? ([\d,-]+?),? on |all (\d{1,6}) ranks|preprocessing on )?(\S+)"

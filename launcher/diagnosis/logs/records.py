@@ -1,4 +1,8 @@
-"""Matching a run's errors with its exits, which gives the same records as a watched job does."""
+"""The last step in reading a saved log: turning a run's errors and exits into the records that the judge reads.
+
+An error often has no rank in its prefix, and a launcher's report of an exit has a rank and no reason. This module pairs
+them up into one `Outcome` for each process, as a live job has, and marks those that are guesses as `presumed`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,10 @@ def to_run(sections: Sequence[LogSection], selection: Selection) -> Run:
 
 
 class _RankResolver:
-    """Works out ranks and hosts from tasks and local ranks."""
+    """Works out ranks and hosts from the task numbers and local ranks in a log's prefixes.
+
+    `is_nested` says that a launcher ran inside each task of srun or mpirun, so that a task is not a rank.
+    """
 
     def __init__(self, sections: Sequence[LogSection], selection: Selection) -> None:
         exits = [each for section in sections for each in section.exits]
@@ -75,12 +82,13 @@ class _RankResolver:
 
 
 def _spawned_as(printed: PrintedError) -> int | None:
+    """Return the local rank that an error from torch.multiprocessing.spawn names."""
     said = re.search(r"-- Process (\d{1,4}) terminated with", "\n".join(printed.error.chain[-1].lines[:4]))
     return int(said[1]) if said else None
 
 
 def _each_once(exits: list[ExitNotice]) -> list[ExitNotice]:
-    """Launchers report one exit several times, and those around them report it again."""
+    """Keep one notice for each exit. Launchers report it several times, and those around them report it again."""
     in_tables = {each.pid for each in exits if each.by == notices.TABLE}
     exits = [each for each in exits if not (each.by == notices.TORCHRUN and (each.pid in in_tables or "" in in_tables))]
     for closest in (
@@ -94,6 +102,8 @@ def _each_once(exits: list[ExitNotice]) -> list[ExitNotice]:
 
 
 class _ExitMatcher:
+    """Pairs errors with the exits that they explain. The result is in `outcomes`."""
+
     def __init__(self, errors: list[PrintedError], exits: list[ExitNotice], hints: list[str]) -> None:
         self._hints = hints
         self._by_rank = {each.source.rank: each for each in reversed(exits) if each.returncode}
@@ -128,6 +138,7 @@ class _ExitMatcher:
         return outcome
 
     def _shared_exit(self, printed: PrintedError) -> ExitNotice | None:
+        """Find an exit that names no rank, and that may be the end of the process with this error."""
         near = (each for each in self._unranked[:1000] if _on_one_host(each.source, printed.source))
         return next((each for each in near if _fits(printed, each)), None)
 
@@ -139,7 +150,7 @@ class _ExitMatcher:
         return outcome
 
     def _of_the_nameless(self, nameless: list[PrintedError], free: list[ExitNotice]) -> Iterator[Outcome]:
-        """An error without a prefix is that of a rank whose exit nothing else explains. It takes those from `free`."""
+        """Give errors that name no rank to the ranks whose exits nothing else explains, taking those from `free`."""
         alike: dict[tuple[object, ...], list[tuple[PrintedError, Cause]]] = {}
         for printed in nameless:
             cause = self._outcome(printed, None).cause
@@ -170,7 +181,10 @@ class _ExitMatcher:
         return min((each.order for each in self.outcomes if each.cause and each.cause.blame == blame), default=None)
 
     def _drop_the_aftermath(self) -> None:
-        """After a time-out, NCCL hands ranks garbage. Without a prefix, a later error may be any of theirs."""
+        """Discount errors that a time-out may have caused.
+
+        After a time-out, NCCL hands ranks garbage. Without a prefix, a later error may be any of theirs.
+        """
         timed_out = [each for each in self.outcomes if each.cause and each.cause.blame == rules.TIMED_OUT]
         first = min((each.order for each in timed_out), default=None)
         hosts = {each.host for each in timed_out}
@@ -188,6 +202,7 @@ class _ExitMatcher:
                 each.presumed = True
 
     def _add_unexplained(self, exits: list[ExitNotice], errors: list[PrintedError]) -> None:
+        """Add an outcome for each failed process that printed no error to account for it."""
         timed_out_at = self._first(rules.TIMED_OUT) or self._first(rules.ALERTED)
         nameless = [each for each in errors if each.source.rank is None][:100]
         for record in exits:
@@ -208,6 +223,7 @@ class _ExitMatcher:
             self.outcomes.append(outcome)
 
     def _add_early(self, exits: list[ExitNotice]) -> None:
+        """Add the ranks that exited with status 0 before the others missed a peer."""
         missed_at = self._first(rules.PEER_GONE) or self._first(rules.TIMED_OUT) or 0
         for record in exits:
             if missed_at and (record.order < missed_at or record.by == notices.MPI):
@@ -246,7 +262,10 @@ def _fits(printed: PrintedError, record: ExitNotice) -> bool:
 
 
 def _silent_ranks(sections: Sequence[LogSection], outcomes: list[Outcome], named: set[int]) -> list[int]:
-    """A log may be that of one host, so it holds only the ranks around those that it mentions."""
+    """Infer the ranks that printed no error, which may be those that the others waited for.
+
+    A log may be that of one host, so it holds only the ranks around those that it mentions.
+    """
     known = {each.rank for each in outcomes} - {NO_RANK}
     seen = known.union(named, *(section.ranks for section in sections))
     world = max(section.world for section in sections)

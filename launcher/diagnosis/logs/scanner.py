@@ -1,4 +1,9 @@
-"""One pass over one file, in memory that grows with its ranks and not with its length."""
+"""Reading one saved log in a single pass, to find its errors and its launchers' notices.
+
+A log may have gigabytes, so only the lines around a *sign*, a word that an error or a notice may contain, are read
+closely; `sieve.py` finds those. The rest are only counted. Memory grows with the number of ranks, and not with the
+log's length.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,8 @@ _OPENING_LINES = 12
 
 
 class Scanner:
+    """Reads one file. Call `feed` with each block of its text, and then `finish` for the section of its last run."""
+
     def __init__(self, source: Source) -> None:
         self._work = WorkCounter()
         self.finder = SectionFinder(self._work)
@@ -39,7 +46,7 @@ class Scanner:
         self._watch_until = _LINES_AFTER
 
     def feed(self, block: str) -> None:
-        """Each block ends at a line's end."""
+        """Read a block of text, which ends at a line's end."""
         if "process rank" in block:
             block = _WRAPPED_BY_OPEN_MPI.sub(lambda found: " ".join(found[0].split()), block)
         for chunk in _chunks(block):
@@ -64,6 +71,7 @@ class Scanner:
             place = suspect + 1
 
     def _pass_over(self, count: int, last_lines: list[str]) -> None:
+        """Count lines without reading them, and keep the last few in case a sign follows."""
         self._number += count
         self._work.lines += count - last_lines.count("")
         self._passed.extend(filter(None, last_lines))
@@ -75,6 +83,7 @@ class Scanner:
         return self.finder.last()
 
     def _is_watching(self) -> bool:
+        """Tell whether every line is to be read, as after a sign, or while the run may have ended."""
         if self._number < self._watch_until:
             return True
         section = self.finder.current
@@ -82,14 +91,17 @@ class Scanner:
         return bool(in_doubt or section.has_ended) and self._number < self._worst_at + _LINES_AFTER_TROUBLE
 
     def _read_suspect(self, raw: str) -> None:
-        """A step that merely has a word such as error_rate in it need not be read again."""
+        """Read a line that has a sign.
+
+        If it is only a step with a word such as error_rate in it, lines of its shape are skipped from then on.
+        """
         self._read_passed()
         order, steps = self._order, self._work.steps
         if self._read_raw(raw) == self._order - order == self._work.steps - steps and not self._is_watching():
             self._sieve.let_through(raw)
 
     def _read_raw(self, raw: str) -> int:
-        """Return how many lines it held."""
+        """Read one line of the file, and return how many lines of output it held."""
         self._number += 1
         self._read_passed()
         lines = list(self._splitter.split(raw))
@@ -127,7 +139,10 @@ class Scanner:
         return self._readers[source]
 
     def _unquote_table(self, line: LogLine) -> LogLine:
-        """With @record, torchrun's table holds each rank's traceback, indented."""
+        """Give a traceback that torchrun quotes to the rank that raised it.
+
+        With @record, torchrun's table holds each rank's traceback, indented.
+        """
         if re.match(r"\s*traceback : Traceback", line.text) and len(self._recorded) < MOST_RANKS:
             self._recorded[line.source] = self._notices.subject(line.source)._replace(process="table")
             return LogLine(self._recorded[line.source], line.text.partition(": ")[2], True)
@@ -187,6 +202,7 @@ class Scanner:
             self.finder.current.trouble_line = self.finder.current.trouble_line or self._number
 
     def _take_work(self, text: str) -> None:
+        """Count an ordinary line. One of the log's first lines that comes again after a failure suggests a new run."""
         is_step = self._work.note(text)
         if is_step:
             self.finder.note_work()

@@ -1,4 +1,8 @@
-"""Splitting a log into its runs. People append to one file, and schedulers requeue into it."""
+"""Splitting a saved log into *sections*, each of which holds one run of a job.
+
+People append to one file and schedulers requeue into it, but only the last run is to be explained. `scanner.py` reports
+each error and notice here. A boundary is seldom marked, so it is inferred from what follows a failure.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,15 @@ from . import notices
 from .lines import Source
 from .notices import ExitNotice
 
-_KEPT_OF_ONE, _KEPT_OF_MANY = 16, 2000  # errors of a rank; of a stream that ranks share
-MOST_RANKS = 1 << 14  # of further ones, only errors and exits of a new shape are kept
+_KEPT_OF_ONE, _KEPT_OF_MANY = 16, 2000  # how many errors: of one rank, and of a stream that ranks share
+MOST_RANKS = 1 << 14  # of further ranks, only errors and exits of a new shape are kept
 _MOST_SHAPES = 2000
 _NEXT_TO_NOTHING, _A_FEW_LINES, _MANY_STEPS = 4, 40, 500
 
 
 class FoundError(NamedTuple):
+    """An error in a log, with the process that printed it and its place among the lines."""
+
     error: Error
     source: Source
     order: int
@@ -27,11 +33,11 @@ class FoundError(NamedTuple):
 
 
 class LogSection:
-    """What a log shows of one run."""
+    """What a log shows of one run: its errors, its exits, and the notices that ended it. Its size is bounded."""
 
     def __init__(self, began: WorkDone, announced: bool = False) -> None:
         self.began = self.ended = self.last_notice = began
-        self.announced = announced  # by a launcher's first words
+        self.announced = announced  # it began with a launcher's first words
         self.reopened_at = 0  # where the log's first lines came again
         self.errors: dict[Source, list[FoundError]] = {}
         self.exits: list[ExitNotice] = []
@@ -44,7 +50,7 @@ class LogSection:
         self.world = 0
         self.verdict: Verdict | None = None  # launch's own
         self.succeeded = False
-        self.is_over = False  # a launcher has said so, after its processes were gone
+        self.is_over = False  # a launcher has reported a failure after its processes were gone
         self.is_crowded = False  # it has more ranks than are kept
         self._shapes: set[object] = set()
 
@@ -53,12 +59,14 @@ class LogSection:
             self.exits.append(record)
 
     def _is_new(self, shape: object) -> bool:
+        """Once the section is full, tell whether an error or exit is of a shape that it does not have yet."""
         self.is_crowded = True
         is_new = shape not in self._shapes and len(self._shapes) < _MOST_SHAPES
         self._shapes.update([shape] if is_new else [])
         return is_new
 
     def add(self, found: FoundError) -> None:
+        """Keep an error. If its process has too many, drop the least telling."""
         is_one_too_many = found.source not in self.errors and len(self.errors) >= MOST_RANKS
         if is_one_too_many and not self._is_new(re.sub(r"\d+", "0", str(found.error.chain[-1])[:200])):
             return
@@ -81,6 +89,7 @@ class LogSection:
         return not self.succeeded and bool(self.verdict or self.has_ended or stopped_there)
 
     def absorb(self, later: LogSection) -> None:
+        """Take in the next section, which has turned out to be more of the same run."""
         for found in (found for kept in later.errors.values() for found in kept):
             self.add(found)
         for record in later.exits:
@@ -96,7 +105,11 @@ class LogSection:
 
 
 class SectionFinder:
-    """A new part begins wherever a new run may. When it is complete, it shows whether it was one."""
+    """Tracks the current section as a log is read, and counts the failed runs before it.
+
+    It begins a new section wherever a new run may begin. When that is complete, it is joined to the one before if both
+    turn out to be one run.
+    """
 
     def __init__(self, work: WorkCounter) -> None:
         self._work = work
@@ -110,11 +123,12 @@ class SectionFinder:
         self.current = LogSection(since or self._work.now, announced)
 
     def restart(self) -> None:
-        """A launcher says that it starts its ranks."""
+        """Begin a section that is surely a new run, because a launcher says that it starts its ranks."""
         self.begin(announced=True)
         self._retire()
 
     def note_start(self) -> None:
+        """Note a launcher's first words. Each host prints them, so they mean a new run only after a failure."""
         self.current.ended = self._work.now
         if self.current.has_failed:
             self.begin(announced=True)
@@ -123,13 +137,17 @@ class SectionFinder:
             self.current.announced = True  # its batch script had spoken first
 
     def note_opening_line(self, order: int) -> None:
+        """Note that one of the log's first lines has come again."""
         if self.current.has_ended:
             self.begin()
             self._work.forget_steps()
         self.current.reopened_at = order
 
     def note_work(self) -> None:
-        """After a scheduler's word, ranks may go on for a moment, or flush what they had printed before."""
+        """Note a training step, which may show that a new run has begun.
+
+        After a scheduler's notice, ranks may also go on for a moment, or flush what they had printed before.
+        """
         section = self.current
         steps = self._work.since(section.last_notice).steps
         if steps >= STEPS_TO_SURVIVE and section.has_ended:
@@ -181,7 +199,10 @@ class SectionFinder:
 
 
 def _is_one_run(first: LogSection, second: LogSection) -> bool:
-    """Each host has a launcher that reports by itself, so one run may end many times."""
+    """Tell whether two neighbouring sections are the same run.
+
+    Each host has a launcher that reports by itself, so one run may end many times.
+    """
     reported = {each.pid for each in first.exits if each.by == notices.TORCHRUN}
     reported -= {each.pid for each in first.exits if each.by == notices.TABLE}
     if any(each.by == notices.TABLE and each.pid in reported for each in second.exits):

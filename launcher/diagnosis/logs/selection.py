@@ -1,4 +1,8 @@
-"""Which of a run's errors, exits and notices count: an error needs an ending, and what follows a stop is its effect."""
+"""Choosing which of the errors, exits and notices in a log's last run bear on its verdict.
+
+A log has many errors that the job got past, and a stop from outside causes further ones. An error counts only if little
+work followed it and it came before any such stop. `records.py` takes the selection from here.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,8 @@ _AFTER_A_LINE, _AFTER_A_TRACEBACK, _AFTER_A_FATAL_ONE = 10, 40, 400
 
 
 class PrintedError(NamedTuple):
+    """An error in a log, with what the job did after it. `presumed` says that it only may have been the end."""
+
     error: Error
     source: Source
     order: int
@@ -43,15 +49,17 @@ class PrintedError(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """What counts of one run. `hints` are libraries' notes, such as NCCL's warnings, that may explain an error."""
+
     errors: list[PrintedError]
     exits: list[ExitNotice]  # failures, and ranks that left with status 0
     ending: EndNotice | None
     hints: list[str]
-    earlier_runs: int  # that failed, and that nothing but their errors sets apart
+    earlier_runs: int  # how many failed runs came before it, with nothing but their errors to set them apart
 
 
 def select(sections: Sequence[LogSection]) -> Selection:
-    """Several parts are the files of one run."""
+    """Make the selection for one run. There is a section for each of its files."""
     printed: list[PrintedError] = []
     exits: list[ExitNotice] = []
     endings: list[EndNotice] = []
@@ -74,6 +82,7 @@ def select(sections: Sequence[LogSection]) -> Selection:
 
 
 def _until_the_stop(section: LogSection) -> tuple[list[PrintedError], list[ExitNotice], list[EndNotice]]:
+    """Return a section's errors, exits and notices, without what a stop from outside has caused."""
     kept = sorted((found for each in section.errors.values() for found in each), key=lambda found: found.order)
     printed = [
         PrintedError(each.error, each.source, each.order, section.ended.since(each.moment), each.moment.is_done)
@@ -104,7 +113,7 @@ def _is_a_fresh_failure(error: Error) -> bool:
 
 
 def _without_the_killed(section: LogSection) -> list[ExitNotice]:
-    """Launchers end the other ranks with TERM and then KILL."""
+    """Leave out the ranks that their launcher killed. It ends the others with TERM and then KILL once one fails."""
     crashed = any(signal_of(each.returncode) in (signal.SIGSEGV, signal.SIGBUS) for each in section.exits)
 
     def was_killed(record: ExitNotice) -> bool:
@@ -115,7 +124,10 @@ def _without_the_killed(section: LogSection) -> list[ExitNotice]:
 
 
 def _rerun_at(printed: list[PrintedError], section: LogSection) -> int:
-    """A process dies once. Where no launcher says so, a second uncaught error shows that it was started again."""
+    """Return the place where the job was started again although no launcher says so, or 0.
+
+    A process dies once, so a second uncaught error from it shows that.
+    """
     deaths = [each for each in printed if each.error.gravity == Gravity.FATAL and not each.was_got_past]
     deaths = [each for each in deaths if each.error.was_uncaught or ": error: " in each.error.chain[0].message]
     deaths = [each for each in deaths if blame_of(each.error) == rules.OWN]
@@ -130,7 +142,7 @@ def _rerun_at(printed: list[PrintedError], section: LogSection) -> int:
 
 
 def _ending(endings: list[EndNotice], exits: list[ExitNotice]) -> EndNotice | None:
-    """A scheduler says why, where a launcher only tells of its signal."""
+    """Pick the notice that best says why the job was ended. A scheduler says why; a launcher only names a signal."""
     if endings:
         best = min(endings, key=lambda each: each.kind.vagueness)
         return next((each for each in endings if each.kind == best.kind and each.host), best)
@@ -145,6 +157,7 @@ def _ending(endings: list[EndNotice], exits: list[ExitNotice]) -> EndNotice | No
 def _errors_that_count(
     printed: list[PrintedError], failures: list[ExitNotice], ending: EndNotice | None, finished: bool
 ) -> list[PrintedError]:
+    """Pick the errors that may have ended the run: the fatal ones, and lesser ones where those explain nothing."""
     standing = [each for each in printed if not each.was_got_past]
     if not failures:
         standing = [each for each in standing if each.error.was_uncaught or not each.was_done]

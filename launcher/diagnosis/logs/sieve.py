@@ -1,6 +1,7 @@
-"""Telling quickly whether a stretch of a log is worth reading.
+"""Telling quickly whether a stretch of a saved log may hold an error or a notice, so that `scanner.py` can skip it.
 
-Nearly all of a large log is a few lines over and over, with other numbers. So only a line of a new shape is searched.
+Nearly all of a large log is a few lines over and over, with other numbers. A line's *shape* is its text with every
+digit made 0, and only a line of a new shape is searched.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _MOST_BYTES = 2 << 20  # of the shapes that are kept
 
 
 def without_chatter(text: str) -> str:
-    """Its lines stay, as empty ones."""
+    """Blank the warnings of torch.compile, which look like errors. They stay as empty lines, to keep the count."""
     return _CHATTER.sub("\n", f"\n{text}\n")[1:-1] if "torch/_" in text else text
 
 
@@ -31,6 +32,8 @@ def _shapes(text: str) -> set[bytes]:
 
 
 class Sieve:
+    """Searches text for the words of errors and notices, and remembers the shapes of lines that have none."""
+
     def __init__(self) -> None:
         self._plain: set[bytes] = set()
         self._size = 0
