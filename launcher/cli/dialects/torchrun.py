@@ -85,9 +85,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     if "logs_specs" in given:
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
     notes = [f"{flag(name)} has no effect: {_WHY_IGNORED[name]}" for name in given if name in _WHY_IGNORED]
-    notes += (
-        f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0"
-    )
+    notes += (f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0")
     options: dict[str, object] = {
         "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),
         "max_restarts": given.get("max_restarts"),
