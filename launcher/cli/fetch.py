@@ -10,11 +10,11 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
+from ..archive import fetched
 from ..config import parsers
 from ..config.job import parse_option
 from ..errors import LaunchError
 from ..node.wire.errands import Packed
-from ..runs import fetched
 from ..text.ansi import printable
 from ..text.ranges import fold
 from ..text.words import first_few, plural, show_size

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..archive.record import timestamp
 from ..config import parsers
 from ..console.layout import table
 from ..diagnosis import stacks as diagnosis
@@ -20,7 +21,6 @@ from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.wire.evidence import RankStack
 from ..node.wire.records import load
-from ..runs.record import timestamp
 from ..runtime import control_socket
 from ..schedulers.slurm.scheduler import Slurm
 from ..text.ansi import printable

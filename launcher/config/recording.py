@@ -1,4 +1,4 @@
-"""Making the record of a run from its job. `runs/record.py` has the record's format."""
+"""Making the record of a run from its job. `archive/record.py` has the record's format."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import socket
 import time
 
-from ..runs import requeued
-from ..runs.record import VERSION, BatchJob, Login, Route, RunRecord
+from ..archive import requeued
+from ..archive.record import VERSION, BatchJob, Login, Route, RunRecord
 from .hosts.hostfile import Host
 from .job import Job, working_folder
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from ..archive.record import Login, Route
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..diagnosis import kinds
@@ -17,7 +18,6 @@ from ..node.wire.channel import Channel
 from ..node.wire.errands import Refusal
 from ..node.wire.loop import Loop
 from ..node.wire.records import Record
-from ..runs.record import Login, Route
 from .connector import Arrival
 from .direct import Direct, RemoteShell
 

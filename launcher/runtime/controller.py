@@ -12,6 +12,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from ..archive.masking import masked_verdict
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
@@ -27,7 +28,6 @@ from ..node.wire.frames import MESSAGE, STDOUT
 from ..node.wire.loop import Loop
 from ..node.wire.records import Word, unreachable
 from ..results import Result
-from ..runs.masking import masked_verdict
 from ..schedulers.base import EndingHandler
 from ..sync.keeper import CodeKeeper
 from ..text.ranges import fold

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from glob import glob
 
+from ..archive import store
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, working_folder
@@ -17,7 +18,6 @@ from ..config.plan import Plan, planned_ranks
 from ..console.layout import table
 from ..errors import LaunchError
 from ..results import RankResult, Result
-from ..runs import store
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import first_few, plural, show_size

@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable
 
 from .. import schedulers
+from ..archive import store
+from ..archive.record import BatchJob, RunRecord
 from ..config.hosts.selection import is_this_machine, this_machine
 from ..config.job import Job, working_folder
 from ..config.plan import Plan
@@ -25,8 +27,6 @@ from ..links.connector import Connector
 from ..links.direct import Direct
 from ..links.rendezvous import NotFirst, RendezvousServer, may_lead
 from ..node.wire.loop import Loop
-from ..runs import store
-from ..runs.record import BatchJob, RunRecord
 from ..schedulers.base import Scheduler
 from ..sync.drift import Drift
 from ..sync.keeper import CodeKeeper

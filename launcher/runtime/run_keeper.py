@@ -11,15 +11,15 @@ import os
 import time
 from collections.abc import Callable
 
+from ..archive import git, pruning, requeued, store
+from ..archive.record import RunRecord, timestamp
+from ..archive.recorder import Recorder
 from ..config.job import Job
 from ..errors import LaunchError
 from ..events import Notice
 from ..node.errands.run_files import LOG, run_path
 from ..node.wire.loop import Loop
 from ..results import Result
-from ..runs import git, pruning, requeued, store
-from ..runs.record import RunRecord, timestamp
-from ..runs.recorder import Recorder
 from ..text.secrets import Secrets
 
 DISK_TIMEOUT = 10.0

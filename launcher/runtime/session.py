@@ -10,11 +10,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
+from ..archive.masking import masked
 from ..control.exchange import StallWarning, StopRequest
 from ..diagnosis import own_errors
 from ..events import AttemptFailed, Event, Notice, StageStarted
 from ..results import Result
-from ..runs.masking import masked
 from .control_socket import ControlSocket
 from .controller import Controller
 from .frontend import Frontend

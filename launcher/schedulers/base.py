@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
+from ..archive.record import BatchJob
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..config.plan import Plan
@@ -28,7 +29,6 @@ from ..links.connector import Connector
 from ..links.direct import RemoteShell
 from ..node.wire.loop import Loop
 from ..results import Result
-from ..runs.record import BatchJob
 
 
 class Copies(NamedTuple):

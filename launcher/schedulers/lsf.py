@@ -11,10 +11,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from ..archive.record import BatchJob
 from ..config.job import Job
 from ..links import ssh
 from ..links.direct import RemoteShell
-from ..runs.record import BatchJob
 from .node_list import NodeListScheduler
 
 

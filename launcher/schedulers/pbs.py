@@ -10,11 +10,11 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
+from ..archive.record import BatchJob
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..links import ssh
 from ..links.direct import RemoteShell
-from ..runs.record import BatchJob
 from ..text.files import read_lines
 from .node_list import NodeListScheduler
 

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 
 import pathspec
 
+from ..archive import git
 from ..node.sync.listing import is_an_environment
 from ..node.system.paths import folders_above
 from ..node.wire.manifest import STATE
-from ..runs import git
 from ..text.files import read_lines
 
 OWN_FILE = ".launchignore"

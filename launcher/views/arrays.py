@@ -11,7 +11,7 @@ import os
 import time
 from typing import NamedTuple
 
-from ..runs import store
+from ..archive import store
 from ..schedulers.base import QueuedJob, Scheduler
 from . import catalogue
 from .run import Run

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from ..archive import store
+from ..archive.record import RunRecord
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, REPORT
-from ..runs import store
-from ..runs.record import RunRecord
 from ..text.words import first_few, suggest
 from .contact import led_here
 from .run import Run

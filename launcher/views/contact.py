@@ -9,6 +9,7 @@ import socket
 from typing import Any, cast
 
 from .. import schedulers
+from ..archive.record import Login, RunRecord
 from ..errors import LaunchError
 from ..links.visit import Visit
 from ..node.errands import job_socket
@@ -18,7 +19,6 @@ from ..node.system.private_dir import NodeError
 from ..node.wire import errands, messages
 from ..node.wire.errands import AskJob, JobSaid, ListLog, LogFiles, LogPiece, Look, ReadLog, Seen
 from ..node.wire.records import Word
-from ..runs.record import Login, RunRecord
 from ..runtime.control_socket import Request
 
 

@@ -14,13 +14,13 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from ..archive.record import Login, RunRecord
 from ..errors import LaunchError
 from ..links.visit import Visit
 from ..node.errands.packing import stamp_of
 from ..node.system.paths import stays_inside
 from ..node.wire.errands import Entry, FindWriters, Pack, Packed, Writers
 from ..node.wire.frames import PAYLOAD
-from ..runs.record import Login, RunRecord
 
 Stamps = dict[str, list[int]]  # a size and a time, by path
 _BROUGHT = 0  # as the time of a link, it says that a fetch made it. Only the user's own are followed

@@ -1,4 +1,4 @@
-"""A run's log as whole lines: all of it, its end, or as it grows. runs/log_format.py describes its files."""
+"""A run's log as whole lines: all of it, its end, or as it grows. archive/log_format.py describes its files."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from ..archive import log_format, store
+from ..archive.log_format import Block, Damaged
 from ..links.visit import Unreachable
 from ..node.errands.run_files import LOG, PIECE, run_path
-from ..runs import log_format, store
-from ..runs.log_format import Block, Damaged
 from ..text.words import show_size
 from .run import Run
 from .run_state import MAY_GO_ON

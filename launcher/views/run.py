@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator
 
 from .. import schedulers
+from ..archive import record as records
+from ..archive import store
+from ..archive.record import RunRecord
 from ..node.errands.run_files import run_path
 from ..results import Result
-from ..runs import record as records
-from ..runs import store
-from ..runs.record import RunRecord
 from ..runtime.control_socket import JobStatus
 from ..schedulers.base import Scheduler
 from .contact import Contact

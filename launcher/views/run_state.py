@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Literal, Protocol
 
-from ..runs.record import RunRecord
+from ..archive.record import RunRecord
 
 RunState = Literal["queued", "running", "succeeded", "failed", "unfinished", "unreachable"]
 MAY_GO_ON: tuple[RunState, ...] = ("queued", "running", "unreachable")

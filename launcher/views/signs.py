@@ -17,16 +17,16 @@ import time
 from typing import Literal
 
 from .. import schedulers
+from ..archive import record as records
+from ..archive import requeued, store
+from ..archive.record import RunRecord
+from ..archive.recorder import HEARTBEAT
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.errands.run_files import REPORT, run_path
 from ..node.system import folder_use
 from ..node.wire.records import load
 from ..results import Result, from_report
-from ..runs import record as records
-from ..runs import requeued, store
-from ..runs.record import RunRecord
-from ..runs.recorder import HEARTBEAT
 from ..runtime.control_socket import JobStatus, Status
 from .contact import Contact
 from .run_state import RunState

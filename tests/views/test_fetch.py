@@ -5,11 +5,11 @@ import os
 import pytest
 from harness import LAUNCH, wait_until
 
+from launcher.archive.record import Login, Route, RunRecord
 from launcher.errors import LaunchError
 from launcher.node.wire import messages
 from launcher.node.wire.errands import Entry
 from launcher.node.wire.frames import MESSAGE, PAYLOAD
-from launcher.runs.record import Login, Route, RunRecord
 from launcher.views import fetching
 
 

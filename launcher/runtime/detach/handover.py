@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...archive.record import RunRecord
 from ...config.job import Job
 from ...config.plan import Plan
 from ...node.wire.facts import Facts
 from ...node.wire.records import Record
 from ...results import HostChange
-from ...runs.record import RunRecord
 
 
 class Awake(Record):

@@ -13,6 +13,9 @@ import hashlib
 import os
 import pickle
 
+from ...archive import log_format, store
+from ...archive import record as records
+from ...archive.recorder import Recorder
 from ...config.plan import Plan
 from ...control.exchange import Failed
 from ...control.lives.checking_for_a_lead import CheckingForALead
@@ -29,9 +32,6 @@ from ...node.wire import from_agent, to_agent
 from ...node.wire.errands import StartLead
 from ...node.wire.records import Word
 from ...results import Result
-from ...runs import log_format, store
-from ...runs import record as records
-from ...runs.recorder import Recorder
 from ..briefing import window
 from ..run_keeper import DISK_TIMEOUT
 from ..session import Session

@@ -12,6 +12,9 @@ import sys
 import sysconfig
 from typing import NamedTuple
 
+from ...archive import record as records
+from ...archive import store
+from ...archive.record import BatchJob
 from ...config import hidden_words, queued_code
 from ...config.command_line import words_for
 from ...config.job import OPTIONS, FlagValues, Job, flag, working_folder
@@ -20,9 +23,6 @@ from ...config.variables import VALUE_PREFIX
 from ...errors import LaunchError
 from ...node.checks.own_variables import is_set_by_launch
 from ...node.errands.run_files import RECORD, run_path
-from ...runs import record as records
-from ...runs import store
-from ...runs.record import BatchJob
 from . import request
 from .scheduler import Slurm
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
+from ...archive.record import BatchJob
 from ...config.hosts.hostfile import Host
 from ...config.job import Job
 from ...config.plan import Grant, Plan
@@ -19,7 +20,6 @@ from ...links.connector import Connector
 from ...links.direct import RemoteShell
 from ...node.system.programs import which
 from ...node.wire.loop import Loop
-from ...runs.record import BatchJob
 from ...text import ranges
 from ...text.words import plural
 from .. import secret

@@ -12,10 +12,10 @@ import time
 import pytest
 from harness import ROOT, wait_until
 
+from launcher.archive import log_writer, store
+from launcher.archive.recorder import Recorder
 from launcher.config.job import build
 from launcher.config.recording import record_of
-from launcher.runs import log_writer, store
-from launcher.runs.recorder import Recorder
 from launcher.text.secrets import Secrets
 from launcher.views.log import Log
 from launcher.views.run import Run
@@ -160,7 +160,7 @@ def test_only_old_logs_are_pruned_by_size_and_logs_says_so(here):
     wait_until(lambda: ":0] " in here.command("logs", "running").out)
     for path in here.path.glob(".state/launch/runs/*"):
         os.utime(path, (0, time.time() - 40 * 86400))
-    here.python("from launcher.runs import pruning; pruning.LOGS_KEPT = 0; pruning.prune()")
+    here.python("from launcher.archive import pruning; pruning.LOGS_KEPT = 0; pruning.prune()")
     assert "removed to make room" in here.command("logs", "old", status=1).err
     assert "succeeded" in here.command("explain", "old").out
     assert [":0] " in here.command("logs", name).out for name in ("new", "running")] == [True, True]

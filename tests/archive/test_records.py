@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from launcher.archive import record, store
 from launcher.config.job import build
 from launcher.errors import LaunchError
-from launcher.runs import record, store
 
 
 @pytest.fixture
