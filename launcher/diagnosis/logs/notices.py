@@ -17,8 +17,8 @@ from ...text.words import shorten, signal_name, signal_named
 from .. import kinds
 from ..errors import Error
 from ..outcome import NO_RANK, EndNotice
-from ..schedulers import find_ending
 from .lines import Source
+from .scheduler_notices import find_ending
 
 # A line without one of these words is no notice.
 SIGNS = (

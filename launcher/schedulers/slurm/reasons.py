@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...diagnosis import kinds
 from ...diagnosis.kinds import Kind
-from ...diagnosis.schedulers import CANCELLED_IN_SLURM, OVER_SLURMS_MEMORY, find_ending
+from ...diagnosis.logs.scheduler_notices import CANCELLED_IN_SLURM, OVER_SLURMS_MEMORY, find_ending
 from .job_state import JobState
 
 # Where the state and the notices differ, the earlier one here counts. Most endings also look like a cancellation.

@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from . import kinds
-from .kinds import Kind
+from .. import kinds
+from ..kinds import Kind
 
 OVER_SLURMS_MEMORY = kinds.HOST_OOM.variant(
     "the job exceeded its Slurm memory limit", "Ask for more with --mem, or use fewer DataLoader workers."
