@@ -1,10 +1,11 @@
-"""The keywords of `run` and `start`, for editors and type checkers. `launch run --help` explains each."""
+"""The keywords of `run`, `start` and `submit`, for editors and type checkers. `launch run --help` explains each."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Literal, TypedDict
 
 Path = str | os.PathLike[str]
@@ -73,3 +74,38 @@ class Options(TypedDict, total=False):
     name: str | None
     detach: bool
     notify: str | None
+
+
+class SubmitOptions(Options, total=False):
+    """Those of `submit`: all of the above, and the options of `launch sbatch`."""
+
+    nodes: int | str | tuple[int, int] | None
+    gpus_per_node: int | str | None
+    gpus: int | str | None
+    gres: str | None
+    cpus_per_task: int | None
+    cpus_per_gpu: int | None
+    mem: int | str | None
+    mem_per_cpu: int | str | None
+    mem_per_gpu: int | str | None
+    exclusive: bool
+    time: int | str | timedelta | None
+    time_min: int | str | timedelta | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    reservation: str | None
+    constraint: str | None
+    nodelist: str | Sequence[str] | None
+    array: str | Sequence[int] | None
+    dependency: str | None
+    begin: str | None
+    hold: bool
+    job_name: str | None
+    comment: str | None
+    output: Path | None
+    error: Path | None
+    mail_type: str | Sequence[str] | None
+    mail_user: str | None
+    sbatch_option: str | Sequence[str]
+    wait: bool
