@@ -9,7 +9,7 @@ from harness import ROOT
 PROBE = """
 import opcode, sys
 sys.path.insert(0, sys.argv[1])
-from calls import native_call
+from native_calls import native_call
 def sleep(*args, **options): print(native_call(sys._getframe(1)) or "-")
 class Handle: wait = item = staticmethod(sleep)
 def main(handle, pause):

@@ -20,7 +20,7 @@ from ..watch.node_watch import NodeWatch
 from ..watch.readings import reading
 from ..wire import from_agent, to_agent
 from ..wire.progress import Reading
-from . import ranks
+from . import rank_command
 from .cautions import Cautions
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Starter:
         if survey.spec.preload and not survey.trouble:
             from ..processes.preload import Preloader
 
-            self._preloader = Preloader(supervisor, survey.spec, survey.python, ranks.node_environment(survey))
+            self._preloader = Preloader(supervisor, survey.spec, survey.python, rank_command.node_environment(survey))
 
     def start(self, layout: to_agent.Start) -> None:
         forensics.gauges.reset()
@@ -63,7 +63,7 @@ class Starter:
             child.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
-            starts.append((child, ranks.command(survey, layout, local, child.error_file)))
+            starts.append((child, rank_command.command(survey, layout, local, child.error_file)))
         self._outbox.loop.background(lambda: self._get_ready(layout), lambda trouble: self._spawn(starts, trouble))
 
     def pulse(self) -> None:

@@ -12,7 +12,7 @@ from ..wire import from_agent
 from ..wire.outbox import Outbox
 from ..wire.records import unreachable
 from ..wire.to_agent import ClosePort, Examine, Listen, Probe, ProbeAll, Try
-from . import ranks
+from . import rank_command
 
 ORDERS = (Listen, ClosePort, Probe, ProbeAll, Examine, Try)
 _Order = Union[Listen, ClosePort, Probe, ProbeAll, Examine, Try]
@@ -40,7 +40,7 @@ class Tester:
                 _FOR_A_LOOK, self._survey.health.look, lambda found: send(from_agent.Examined(found))
             )
         elif isinstance(order, Try):
-            runner = self._runner = self._runner or Runner(self._survey, ranks.node_environment(self._survey))
+            runner = self._runner = self._runner or Runner(self._survey, rank_command.node_environment(self._survey))
             loop.background(lambda: from_agent.Tried(runner.ask(order.meeting)), send)
         else:
             unreachable(order)

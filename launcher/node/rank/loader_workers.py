@@ -76,7 +76,10 @@ def _redirect_terminate(popen_fork: Any) -> None:
 
 
 def _shield_the_fork_server(forkserver: Any) -> None:
-    """Workers end when their parent does. It inherits a blocked SIGTERM, which workers.py unblocks in its children."""
+    """Start the fork server with SIGTERM blocked, since workers end when their parent does.
+
+    Its children inherit that, and spawned_workers.py unblocks the signal in them.
+    """
     plain = forkserver.ForkServer.ensure_running
 
     def ensure_running(self: Any) -> None:

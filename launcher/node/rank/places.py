@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..location import NODE_FOLDER
-from .calls import PYTHON, native_call
+from .native_calls import PYTHON, native_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

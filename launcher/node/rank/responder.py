@@ -16,8 +16,8 @@ import sys
 from os import getpid, read, write  # a script may patch the module
 
 from . import descriptors, exceptions
-from .calls import PYTHON, native_call
-from .collector import CollectorPause
+from .gc_pause import CollectorPause
+from .native_calls import PYTHON, native_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) ->
 
 
 class _Responder:
-    """Its threads take turns. They are two since no wait for both a socket and a time suits collector.py."""
+    """Its threads take turns. They are two since no wait for both a socket and a time suits gc_pause.py."""
 
     def __init__(self, fd: int, recheck: Callable[[], None], watcher: Watcher | None) -> None:
         self._fd, self._recheck, self._main = fd, recheck, _thread.get_ident()

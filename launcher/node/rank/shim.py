@@ -42,9 +42,9 @@ def run(mode: str, target: str, args: list[str]) -> None:
 
         loader_workers.shield()
     if under_slurm or sys.version_info >= (3, 14):
-        from . import workers
+        from . import spawned_workers
 
-        workers.invite(shields=under_slurm)
+        spawned_workers.invite(shields=under_slurm)
     atexit.register(gloo.let_threads_rest)  # first, so that it runs once our own threads are gone
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()
@@ -63,7 +63,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
         sys.orig_argv[1:] = ["-u", "-m", target, *args] if mode == "module" else ["-u", target, *args]
     try:
         if mode == "function":
-            from .call import call
+            from .function_job import call
 
             call()
         elif mode == "module" or _is_package(target):

@@ -11,7 +11,7 @@ import time
 
 from ..system import procs
 from ..wire.records import loads
-from . import descriptors, leaving, shim
+from . import descriptors, quick_exit, shim
 from .fork_request import ForkRequest
 from .seeds import Seeds
 
@@ -42,7 +42,7 @@ def main() -> None:
             control.close()
             _become_rank(request, dict(zip(request.fds, fds)), agent, environment)
             seeds.after_fork()
-            with leaving.QuickAfterAnError():
+            with quick_exit.QuickAfterAnError():
                 shim.run(mode, target, request.args)
             return
         for each in fds:

@@ -10,7 +10,7 @@ from ..wire.outbox import Outbox
 from ..wire.progress import Profile, Reach, Sample
 from ..wire.spec import Spec
 from .history import History
-from .patterns import LineSplitter
+from .lines import LineSplitter
 
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
 _BETWEEN_PROFILES = 1.9

@@ -23,9 +23,9 @@ import _signal, sys
 try:
     shielded_by and _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
     sys.modules.setdefault("_launch_node", type(sys)("_launch_node")).__path__ = [folder]
-    from _launch_node.rank import loader_workers, workers
+    from _launch_node.rank import loader_workers, spawned_workers
     shielded_by and loader_workers.join(shielded_by)
-    pipe and workers.join(pipe, known_as)
+    pipe and spawned_workers.join(pipe, known_as)
 except Exception:
     pass
 """
