@@ -404,7 +404,7 @@ class Agent:
             spared = [] if order.may_kill else supervisor.would_die_of(number)
             if self._spec and number == self._spec.requeue_signal:  # it must not kill one that is saving already
                 at_risk = supervisor.would_die_of(number)
-                spared += [child for child in at_risk if child.shuts_down or supervisor.already_told]
+                spared += [child for child in at_risk if child.responder.has_said_goodbye or supervisor.already_told]
             supervisor.pass_on(number, order.rank, spared)
 
         if self._starter:

@@ -60,7 +60,7 @@ class Starter:
                 self._stdin = child.open_stdin()
                 self._outbox.send(from_agent.WantsInput())
             child.error_file = os.path.join(survey.upkeep.scratch, f"error-{layout.attempt}-{local}.json")
-            child.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
+            child.responder.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             starts.append((child, rank_command.command(survey, layout, local, child.error_file)))

@@ -21,6 +21,7 @@ from ..wire.evidence import RankStack, Report
 from ..wire.loop import Loop
 from ..wire.records import load
 from .child import Child
+from .polling import poll_until
 
 _PATIENCE = 2.0  # for each of the three
 _PAUSE = 0.02
@@ -38,37 +39,29 @@ class StackRequest:
         self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
         self._texts: dict[Child, str] = {}
         for child in children:
-            child.answers.stack = b""
+            child.responder.answers.stack = b""
         question = responder.ASK_AT_THE_END if ending else responder.ASK
-        self._asked = [child for child in self._silent() if child.ask_responder(question)]
+        self._asked = [child for child in self._silent() if child.responder.ask(question)]
         self._traced = self._asked if traces else []
         for child in self._traced:
-            child.ask_for_a_trace(ending)
+            child.responder.ask_for_a_trace(ending)
         self._wait(lambda: all(map(self._has_answered, self._asked)), self._spy)
 
     def _has_answered(self, child: Child) -> bool:
-        awaits_trace = child in self._traced and child.answers.trace is None
-        return child.returncode is not None or (bool(child.answers.stack) and not awaits_trace)
+        awaits_trace = child in self._traced and child.responder.answers.trace is None
+        return child.returncode is not None or (bool(child.responder.answers.stack) and not awaits_trace)
 
     def _silent(self) -> list[Child]:
         alive = (child for child, state in self._states.items() if child.returncode is None and state not in "Tt")
         return [child for child in alive if not self._texts.get(child)]
 
     def _wait(self, ready: Callable[[], bool], then: Callable[[], None], pause: float = _PAUSE) -> None:
-        deadline = self._loop.now + _PATIENCE
-
-        def check() -> None:
-            if ready() or self._loop.now >= deadline:
-                then()
-            else:
-                self._loop.later(pause, check)
-
-        check()
+        poll_until(self._loop, ready, then, _PATIENCE, pause)
 
     def _spy(self) -> None:
-        self._texts.update(
-            (child, child.answers.stack.decode(errors="replace")) for child in self._asked if child.answers.stack
-        )
+        for child in self._asked:
+            if stack := child.responder.answers.stack:
+                self._texts[child] = stack.decode(errors="replace")
         silent = self._silent()
         for child in silent:
             work = functools.partial(_ask_py_spy, child.pid, self._env)
@@ -76,22 +69,24 @@ class StackRequest:
         self._wait(lambda: all(child in self._texts for child in silent), self._signal)
 
     def _signal(self) -> None:
-        doomed = [child for child in self._silent() if self._ending and _dies_at_once(child) and child.can_dump()]
+        doomed = [child for child in self._silent() if self._ending and _dies_at_once(child)]
+        doomed = [child for child in doomed if child.responder.can_dump(child.pid)]
         for child in doomed:
-            child.answers.dumped = b""
+            child.responder.answers.dumped = b""
             child.signal(responder.STACK_SIGNAL)
         sizes: list[int] = []
 
         def settled() -> bool:  # a dump has no mark at its end
             before = sizes[:]
-            sizes[:] = [len(child.answers.stack + child.answers.dumped) for child in doomed if child.returncode is None]
+            answers = [child.responder.answers for child in doomed if child.returncode is None]
+            sizes[:] = [len(each.stack + each.dumped) for each in answers]
             return sizes == before and all(sizes)
 
         def finish() -> None:
             for child in doomed:
                 # If the signal freed the GIL, the responder has answered too, but of where the rank went next.
-                dump = child.answers.dumped.partition(responder.START_OF_STACK)[0]
-                self._texts[child] = (dump or child.answers.stack).decode(errors="replace")
+                dump = child.responder.answers.dumped.partition(responder.START_OF_STACK)[0]
+                self._texts[child] = (dump or child.responder.answers.stack).decode(errors="replace")
             self._done([self._entry(child) for child in self._states])
 
         self._wait(settled, finish, pause=0.1)
@@ -106,7 +101,7 @@ class StackRequest:
                 lines.append(line)
         entry.text = "\n".join(lines)
         entry.note = "" if entry.text or child.returncode is not None else self._why_silent(child)
-        entry.trace = child.answers.trace or "" if child in self._traced else ""
+        entry.trace = child.responder.answers.trace or "" if child in self._traced else ""
         if self._ending:
             entry.output = child.last_output(min(_OUTPUT, _ALL_OUTPUT // len(self._states)))
         return entry

@@ -57,7 +57,11 @@ class Supervisor:
     def would_die_of(self, number: int) -> list[Child]:
         """List the ranks that have no handler for a signal that needs one."""
         ranks = (child for child in self.running() if child.rank >= 0 and number not in _NO_HARM)
-        return [child for child in ranks if not child.pid or child.shuts_down or procs.would_die_of(child.pid, number)]
+        return [
+            child
+            for child in ranks
+            if not child.pid or child.responder.has_said_goodbye or procs.would_die_of(child.pid, number)
+        ]
 
     def pass_on(self, number: int, rank: int | None, spared: list[Child]) -> None:
         """Signal one rank or all."""

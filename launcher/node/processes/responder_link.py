@@ -1,0 +1,56 @@
+"""The agent's end of the socket to a rank's responder.
+
+The responder (rank/responder.py) is a thread inside each Python rank. The agent sends it requests of one byte, for the
+rank's stacks or for a trace of its latest collectives. The responder also sends samples of its progress, unasked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+
+from ..rank import responder
+from ..system import procs, writes
+from .answers import Answers
+from .pipes import Pipes, socket_pair
+
+
+class ResponderLink:
+    """Sends requests to one rank's responder, and keeps what comes back in `answers`.
+
+    For a process that is not Python it is never opened, and requests go nowhere.
+    """
+
+    def __init__(self, pipes: Pipes) -> None:
+        self.answers = Answers()
+        self.has_said_goodbye = False  # the rank's exit handlers have run, and Python drops its signal handlers next
+        self.is_holding_still = False  # it has confirmed a HOLD_STILL
+        self._pipes, self._fd = pipes, -1
+        self._their_end = ""  # as /proc/PID/fd names it
+
+    def open(self) -> None:
+        self._fd = self._pipes.attach("stacks", socket_pair(), self._on_data)
+        self.ask(responder.WATCH if self.answers.on_sample else responder.NO_WATCH)
+        self._their_end = procs.read_link(f"/proc/self/fd/{self._pipes.theirs['stacks']}")
+
+    def ask(self, request: bytes) -> bool:
+        """Send a request, and return whether there is a responder to hear it."""
+        return self._pipes.write(self._fd, request)
+
+    def ask_for_a_trace(self, ending: bool) -> None:
+        """If the rank is watched, ask for its latest collectives. `answers.trace` is None until they come."""
+        if self.answers.on_sample and self.ask(responder.TRACE_AT_THE_END if ending else responder.TRACE):
+            self.answers.trace = None
+
+    def can_dump(self, pid: int) -> bool:
+        """Tell whether STACK_SIGNAL would reach the rank's faulthandler, and that would write into this socket."""
+        return self._their_end in writes.descriptors(pid).values() and procs.catches(pid, responder.STACK_SIGNAL)
+
+    def _on_data(self, data: bytes) -> None:
+        if responder.GOODBYE in data:
+            self.has_said_goodbye = True
+            with socket.socket(fileno=os.dup(self._fd)) as twin, contextlib.suppress(OSError):
+                twin.shutdown(socket.SHUT_WR)  # which ends the responder's threads
+        self.is_holding_still |= responder.STILL in data
+        self.answers.feed(data.translate(None, responder.GOODBYE + responder.STILL))
