@@ -12,20 +12,19 @@ from typing import TYPE_CHECKING
 
 from ..checks.survey import Survey
 from ..processes.command import memory_file
-from ..processes.stacks import StackRequest
 from ..processes.supervisor import Supervisor
 from ..sync.inbox import Inbox
-from ..system import cgroups, forensics, procs, recent_files, strays
+from ..system import cgroups, forensics, procs, strays
 from ..system.private_dir import NodeError
 from ..wire import frames, from_agent, messages, to_agent
 from ..wire.channel import Channel
-from ..wire.evidence import RankStack
 from ..wire.loop import Loop
 from ..wire.outbox import Outbox
 from ..wire.records import unreachable
 from ..wire.spec import Grace, Spec
 from . import tester
 from .link import SharedLink
+from .queries import QUERIES, Queries
 from .starter import Starter
 
 if TYPE_CHECKING:
@@ -62,6 +61,7 @@ class Agent:
         self._loop, self._channel, self._link, self._id = loop, channel, link, agent_id
         self._outbox = Outbox(loop, channel)
         self._supervisor = Supervisor(self._outbox)
+        self._queries = Queries(self._supervisor)
         self._spec: Spec | None = None
         self._survey: Survey | None = None
         self._preparer: Preparer | None = None
@@ -214,12 +214,8 @@ class Agent:
             self._loop.background(functools.partial(self._nonces_for(message).find, message.nonce), self._outbox.send)
         elif isinstance(message, to_agent.RemoveNonce):
             self._loop.background(self._nonces_for(message).remove, lambda _: None)
-        elif isinstance(message, to_agent.FindFile):
-            self._find_file(message.path)
-        elif isinstance(message, to_agent.FindSaves):
-            self._find_saves()
-        elif isinstance(message, to_agent.ListCode):
-            self._list_code(message)
+        elif isinstance(message, QUERIES):
+            self._queries.answer(message)
         elif isinstance(message, to_agent.Rejoin):
             self._rejoin(message)
         elif isinstance(message, to_agent.Prepare):
@@ -230,14 +226,8 @@ class Agent:
             self._start(message)
         elif isinstance(message, to_agent.Signal):
             self._relay(message)
-        elif isinstance(message, to_agent.FindHandlers):
-            self._find_handlers(message)
         elif isinstance(message, to_agent.SavingElsewhere):
             self._supervisor.saves.hear_of_another_host(message.is_mid_file)
-        elif isinstance(message, to_agent.TakeStacks):
-            self._take_stacks(message)
-        elif isinstance(message, to_agent.TakeReadings):
-            self._take_readings(message.number)
         elif isinstance(message, to_agent.Stop):
             self._stop(message)
         else:
@@ -330,35 +320,13 @@ class Agent:
             procs.give_back_memory()
             self._tester = tester.Tester(self._outbox, survey)
             self._starter = Starter(self._supervisor, survey, self._payloads.get(0))
+            self._queries.survey, self._queries.starter = survey, self._starter
 
     def _renew_lease(self, until: float) -> None:
         left = until - time.monotonic()
         if self._paused:  # this beat may have waited all that time
             left = max(left, self._patience)
         self._lease, self._paused = max(self._lease, self._loop.now + left), False
-
-    def _find_file(self, path: str) -> None:
-        self._loop.background_within(
-            2, lambda: os.path.exists(path), lambda exists: self._outbox.send(from_agent.FileFound(exists))
-        )
-
-    def _find_saves(self) -> None:
-        since = self._starter.trained_since if self._starter else 0
-        self._loop.background_within(
-            2,
-            lambda: recent_files.any_written_since(".", since),
-            lambda found: self._outbox.send(from_agent.SavesFound(found is not False)),
-        )
-
-    def _list_code(self, message: to_agent.ListCode) -> None:
-        def listing() -> from_agent.CodeListed:
-            from ..sync.listing import checksums
-
-            return from_agent.CodeListed(checksums(message.stamps))
-
-        if not self._survey:
-            raise messages.out_of_turn(message)
-        self._loop.background(listing, self._outbox.send)
 
     def _rejoin(self, order: to_agent.Rejoin) -> None:
         warnings: list[str] = []
@@ -410,25 +378,6 @@ class Agent:
         if self._starter:
             self._starter.note_signal(number)
         self._loop.later(0.5 if self._scheduled else 0, relay)
-
-    def _find_handlers(self, question: to_agent.FindHandlers) -> None:
-        at_risk = self._supervisor.would_die_of(question.signal)
-        ranks = [from_agent.Handling(each.rank, each not in at_risk) for each in self._supervisor.running()]
-        self._outbox.send(from_agent.Handlers(question.number, [each for each in ranks if each.rank >= 0]))
-
-    def _take_stacks(self, message: to_agent.TakeStacks) -> None:
-        def answer(stacks: list[RankStack]) -> None:
-            self._outbox.send(from_agent.Stacks(message.number, stacks))
-
-        children = [child for child in self._supervisor.running() if child.pid]
-        env = self._survey.env if self._survey else {}
-        StackRequest(self._loop, children, env, message.ending, message.traces, answer)
-
-    def _take_readings(self, number: int) -> None:
-        if self._starter:
-            self._starter.take_readings(lambda rows: self._outbox.send(from_agent.Readings(number, rows)))
-        else:
-            self._outbox.send(from_agent.Readings(number, []))
 
     def _stop(self, message: to_agent.Stop) -> None:
         if self._preparer:

@@ -1,0 +1,88 @@
+"""The agent's answers to those of the controller's questions that change nothing on the node.
+
+They are about files (does one exist, has anything been saved, which code is here) and about the running ranks (their
+signal handlers, their stacks, and their rows in `launch top`). Whatever may block runs in a thread.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Union
+
+from ..checks.survey import Survey
+from ..processes.stacks import StackRequest
+from ..processes.supervisor import Supervisor
+from ..sync.listing import checksums
+from ..system import recent_files
+from ..wire import from_agent, messages
+from ..wire.evidence import RankStack
+from ..wire.records import unreachable
+from ..wire.to_agent import FindFile, FindHandlers, FindSaves, ListCode, TakeReadings, TakeStacks
+from .starter import Starter
+
+QUERIES = (FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings)
+_Query = Union[FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings]
+_DISK_TIMEOUT = 2.0
+
+
+class Queries:
+    """Answers each query with one message. The agent sets `survey` and `starter` once the node has been checked."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.survey: Survey | None = None
+        self.starter: Starter | None = None
+        self._supervisor, self._loop, self._send = supervisor, supervisor.outbox.loop, supervisor.outbox.send
+
+    def answer(self, query: _Query) -> None:
+        if isinstance(query, FindFile):
+            self._find_file(query.path)
+        elif isinstance(query, FindSaves):
+            self._find_saves()
+        elif isinstance(query, ListCode):
+            self._list_code(query)
+        elif isinstance(query, FindHandlers):
+            self._find_handlers(query)
+        elif isinstance(query, TakeStacks):
+            self._take_stacks(query)
+        elif isinstance(query, TakeReadings):
+            self._take_readings(query.number)
+        else:
+            unreachable(query)
+
+    def _find_file(self, path: str) -> None:
+        self._loop.background_within(
+            _DISK_TIMEOUT, lambda: os.path.exists(path), lambda exists: self._send(from_agent.FileFound(exists))
+        )
+
+    def _find_saves(self) -> None:
+        """Look for a file that was written since training began. If the disk does not answer, there may be one."""
+        since = self.starter.trained_since if self.starter else 0
+        self._loop.background_within(
+            _DISK_TIMEOUT,
+            lambda: recent_files.any_written_since(".", since),
+            lambda found: self._send(from_agent.SavesFound(found is not False)),
+        )
+
+    def _list_code(self, query: ListCode) -> None:
+        if not self.survey:
+            raise messages.out_of_turn(query)
+        self._loop.background(lambda: from_agent.CodeListed(checksums(query.stamps)), self._send)
+
+    def _find_handlers(self, query: FindHandlers) -> None:
+        at_risk = self._supervisor.would_die_of(query.signal)
+        ranks = [from_agent.Handling(each.rank, each not in at_risk) for each in self._supervisor.running()]
+        self._send(from_agent.Handlers(query.number, [each for each in ranks if each.rank >= 0]))
+
+    def _take_stacks(self, query: TakeStacks) -> None:
+        def answer(stacks: list[RankStack]) -> None:
+            self._send(from_agent.Stacks(query.number, stacks))
+
+        children = [child for child in self._supervisor.running() if child.pid]
+        env = self.survey.env if self.survey else {}
+        StackRequest(self._loop, children, env, query.ending, query.traces, answer)
+
+    def _take_readings(self, number: int) -> None:
+        if self.starter:
+            self.starter.take_readings(lambda rows: self._send(from_agent.Readings(number, rows)))
+        else:
+            self._send(from_agent.Readings(number, []))
