@@ -83,7 +83,7 @@ class Agent:
         loop.on_error = self._on_own_error
         channel.on_frame = self._on_frame
         channel.on_close = self._leave
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        for number in procs.STOP_SIGNALS:
             loop.on_signal(number, self._told_to_stop)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             loop.on_signal(number, lambda received: self._signalled_at.update({received: loop.now}))

@@ -18,7 +18,6 @@ from ..wire.frames import ERRAND, MARKER
 from .link import SharedLink
 
 STUCK_AGENT = 4.0  # how long an agent that has lost its link may show no life
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def main() -> None:
@@ -34,7 +33,7 @@ def main() -> None:
         errand.main()
         return
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would throw exit statuses away
-    signal.pthread_sigmask(signal.SIG_SETMASK, {*_STOPS, signal.SIGUSR1, signal.SIGUSR2})
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2})
     try:
         node_dir()
     except NodeError as error:
@@ -76,13 +75,13 @@ def _watch(agent: int, link: SharedLink) -> None:
 
     if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up
         _thread.start_new_thread(end_a_stuck_agent, ())
-    for number in _STOPS:
+    for number in procs.STOP_SIGNALS:
         signal.signal(number, lambda received, _: procs.send([agent], received))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, procs.STOP_SIGNALS)
     pid, status = os.wait()
     while pid != agent:
         pid, status = os.wait()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, procs.STOP_SIGNALS)
     if os.WIFSIGNALED(status):
         _complain(f"the agent was killed by {signal.Signals(os.WTERMSIG(status)).name}")
 

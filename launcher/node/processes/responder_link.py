@@ -11,7 +11,7 @@ import os
 import socket
 
 from ..rank import responder
-from ..system import procs, writes
+from ..system import procs, signal_masks, writes
 from .answers import Answers
 from .pipes import Pipes, socket_pair
 
@@ -45,7 +45,7 @@ class ResponderLink:
 
     def can_dump(self, pid: int) -> bool:
         """Tell whether STACK_SIGNAL would reach the rank's faulthandler, and that would write into this socket."""
-        return self._their_end in writes.descriptors(pid).values() and procs.catches(pid, responder.STACK_SIGNAL)
+        return self._their_end in writes.descriptors(pid).values() and signal_masks.catches(pid, responder.STACK_SIGNAL)
 
     def _on_data(self, data: bytes) -> None:
         if responder.GOODBYE in data:

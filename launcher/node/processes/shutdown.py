@@ -13,7 +13,7 @@ import os
 import signal
 from typing import Callable
 
-from ..system import procs, writes
+from ..system import procs, signal_masks, writes
 from ..wire import from_agent
 from ..wire.outbox import Outbox
 from ..wire.spec import Grace
@@ -208,12 +208,12 @@ def _down_to_the_script(child: Child) -> list[int]:
 
 
 def _handles(child: Child, number: int) -> bool:
-    return any(not procs.would_die_of(pid, number) for pid in _down_to_the_script(child))
+    return any(not signal_masks.would_die_of(pid, number) for pid in _down_to_the_script(child))
 
 
 def _wants_term(child: Child) -> bool:
     """Tell whether the script has a SIGTERM handler, or is deaf to SIGINT, as a shell's `python train.py &` is."""
     return any(
-        procs.catches(pid, signal.SIGTERM) or (not child.shimmed and procs.ignores(pid, signal.SIGINT))
+        signal_masks.catches(pid, signal.SIGTERM) or (not child.shimmed and signal_masks.ignores(pid, signal.SIGINT))
         for pid in _down_to_the_script(child)
     )

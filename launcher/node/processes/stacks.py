@@ -14,7 +14,7 @@ from typing import Callable
 
 from ..location import NODE_FOLDER
 from ..rank import exceptions, responder
-from ..system import procs
+from ..system import procs, signal_masks
 from ..system.private_dir import NodeError
 from ..system.programs import capture, which
 from ..wire.evidence import RankStack, Report
@@ -116,7 +116,7 @@ class StackRequest:
 
 def _dies_at_once(child: Child) -> bool:
     term = signal.SIGTERM
-    return not (child.raised or procs.catches(child.pid, term) or procs.ignores(child.pid, term))
+    return not (child.raised or signal_masks.catches(child.pid, term) or signal_masks.ignores(child.pid, term))
 
 
 def _ask_py_spy(pid: int, env: dict[str, str]) -> str:

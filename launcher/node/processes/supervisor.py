@@ -7,7 +7,7 @@ import signal
 from collections import deque
 from typing import Callable
 
-from ..system import procs, writes
+from ..system import procs, signal_masks, writes
 from ..wire import from_agent
 from ..wire.outbox import Outbox
 from ..wire.spec import Grace
@@ -60,7 +60,7 @@ class Supervisor:
         return [
             child
             for child in ranks
-            if not child.pid or child.responder.has_said_goodbye or procs.would_die_of(child.pid, number)
+            if not child.pid or child.responder.has_said_goodbye or signal_masks.would_die_of(child.pid, number)
         ]
 
     def pass_on(self, number: int, rank: int | None, spared: list[Child]) -> None:

@@ -11,6 +11,7 @@ import _signal  # type: ignore[import-not-found]  # as the shim, this imports on
 import os
 import sys
 
+from ..system.signal_masks import catches
 from .crashes import WORKERS_HANDLERS
 from .importing import once_imported
 
@@ -34,17 +35,9 @@ def join(rank: int) -> None:
     once_imported(WORKERS_HANDLERS, lambda module: _shield_if_it_becomes_a_worker(module, rank))
 
 
-def _catches(pid: int, number: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/status", "rb") as file:
-            return bool(int(file.read().partition(b"SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
-    except (OSError, IndexError):
-        return False
-
-
 def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
     def on_sigterm(*_: object) -> None:
-        if os.getpid() != worker or not _catches(rank, _signal.SIGTERM):
+        if os.getpid() != worker or not catches(rank, _signal.SIGTERM):
             _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
             os.kill(os.getpid(), _signal.SIGTERM)
 
@@ -67,7 +60,7 @@ def _redirect_terminate(popen_fork: Any) -> None:
     plain = popen_fork.Popen.terminate
 
     def terminate(self: Any) -> None:
-        if self.returncode is None and _catches(self.pid, _TERMINATE):
+        if self.returncode is None and catches(self.pid, _TERMINATE):
             self._send_signal(_TERMINATE)
         else:
             plain(self)

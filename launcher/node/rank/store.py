@@ -14,13 +14,13 @@ import sys
 
 from . import descriptors
 from .importing import once_imported
+from .torch_adapter import C10D_MODULE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 FINISHED = b"finished"
-_GROUPS = "torch.distributed.distributed_c10d"
 
 
 class StoreKeeper:
@@ -32,7 +32,7 @@ class StoreKeeper:
         self._groups_made = 0
         self._has_succeeded = False
         if self._world != "1":
-            once_imported(_GROUPS, self._watch_rendezvous)
+            once_imported(C10D_MODULE, self._watch_rendezvous)
 
     def _watch_rendezvous(self, torch: Any) -> None:
         plain = getattr(torch, "rendezvous", None)
@@ -52,12 +52,12 @@ class StoreKeeper:
         if self._is_its_host and self._store is None:
             self._store = store
         if self._groups_made > 1:
-            store = sys.modules[_GROUPS].PrefixStore(f"launch-{self._groups_made}", store)
+            store = sys.modules[C10D_MODULE].PrefixStore(f"launch-{self._groups_made}", store)
         return store, rank, world
 
     def script_succeeded(self) -> None:
         """Take hold of a store that the script made itself, before an exit handler destroys the process group."""
-        self._has_succeeded, torch = True, sys.modules.get(_GROUPS)
+        self._has_succeeded, torch = True, sys.modules.get(C10D_MODULE)
         if self._is_its_host and self._store is None and torch and os.getpid() == self._pid:
             try:
                 self._store = torch._get_default_store()

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-_NATIVE, _GROUPS = "torch._C._distributed_c10d", "torch.distributed.distributed_c10d"
+C10D_MODULE = "torch.distributed.distributed_c10d"
+_NATIVE_MODULE = "torch._C._distributed_c10d"
 
 
 def _optional(call: Callable[[], T]) -> T | None:
@@ -56,7 +57,7 @@ def steps_taken(optimizer: Any) -> int | None:
 
 
 def _world() -> Any:
-    return sys.modules[_GROUPS]._world
+    return sys.modules[C10D_MODULE]._world
 
 
 def members() -> dict[str, dict[int, int]]:
@@ -69,7 +70,7 @@ def never_had_peers() -> bool:
     """torch keeps its first group's backend even after the group has been destroyed."""
     others = any(name in sys.modules for name in ("horovod", "mpi4py", "hivemind"))
     by_rpc = _optional(lambda: sys.modules["torch._C._distributed_rpc"]._is_current_rpc_agent_set())
-    return getattr(sys.modules.get(_GROUPS), "_backend", "unknown") is None and not (others or by_rpc or members())
+    return getattr(sys.modules.get(C10D_MODULE), "_backend", "unknown") is None and not (others or by_rpc or members())
 
 
 def counts() -> dict[str, int]:
@@ -101,7 +102,7 @@ def gloo_status() -> dict[str, tuple[str, str]] | None:
     """
 
     def read() -> dict[str, tuple[str, str]]:
-        status = sys.modules["json"].loads(sys.modules[_NATIVE]._dump_fr_trace_json(False, False))["pg_status"]
+        status = sys.modules["json"].loads(sys.modules[_NATIVE_MODULE]._dump_fr_trace_json(False, False))["pg_status"]
         return {
             key: (each["last_enqueued_collective"], each["last_completed_collective"]) for key, each in status.items()
         }
@@ -118,7 +119,7 @@ def recorded(ending: bool) -> dict[str, list[dict[str, Any]]]:
     with_frames = ending and "torch._inductor" in sys.modules
 
     def read(name: str) -> list[dict[str, Any]]:
-        dump = getattr(sys.modules[_NATIVE], name)(True, with_frames, False)
+        dump = getattr(sys.modules[_NATIVE_MODULE], name)(True, with_frames, False)
         return list(sys.modules["pickle"].loads(dump)["entries"])
 
     gloo = _optional(lambda: read("_dump_fr_trace")) or []

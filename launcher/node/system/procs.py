@@ -9,7 +9,10 @@ import signal
 import time
 from typing import Callable, Collection, Iterable
 
+from .signal_masks import blocks, ignores
+
 libc = ctypes.CDLL(None, use_errno=True)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # those that ask an agent to end
 KILL_PATIENCE = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
 TIDY_PATIENCE = 5.0  # torch_shm_manager waits 2 s for new clients before it cleans up
 
@@ -57,34 +60,22 @@ def let_look(agent: int) -> None:
     _prctl(0x59616D61, agent)  # PR_SET_PTRACER
 
 
-def wants_a_cpu(pid: int) -> bool:
-    """Tell whether any of its threads is running, or ready to."""
+def threads(pid: int) -> list[str]:
+    """List the folders of a process's threads below /proc, as "PID/task/TID"."""
     try:
-        return any(stat_fields(f"{pid}/task/{thread}")[:1] == ["R"] for thread in os.listdir(f"/proc/{pid}/task"))
+        return [f"{pid}/task/{thread}" for thread in os.listdir(f"/proc/{pid}/task")]
     except OSError:
-        return False
+        return []
+
+
+def wants_a_cpu(pid: int) -> bool:
+    """Tell whether any thread of a process is running, or ready to."""
+    return any(stat_fields(thread)[:1] == ["R"] for thread in threads(pid))
 
 
 def stat_fields(pid: int | str) -> list[str]:
     """Return /proc/PID/stat from the state onward; the name before it may hold anything."""
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-
-
-def catches(pid: int, number: int) -> bool:
-    return _in_mask(pid, "SigCgt:", number)
-
-
-def ignores(pid: int, number: int) -> bool:
-    return _in_mask(pid, "SigIgn:", number)
-
-
-def would_die_of(pid: int, number: int) -> bool:
-    return not any(_in_mask(pid, label, number) for label in ("SigCgt:", "SigIgn:", "SigBlk:"))
-
-
-def _in_mask(pid: int, label: str, number: int) -> bool:
-    mask = read_text(f"/proc/{pid}/status").partition(label)[2].split()
-    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
 def read_link(path: str) -> str:
@@ -135,7 +126,7 @@ def tidies_up(pid: int) -> bool:
     if read_text(f"/proc/{pid}/comm").startswith("torch_shm_manag"):
         return True
     # multiprocessing's and loky's. Reading the command line of just any process could block.
-    deaf = _in_mask(pid, "SigBlk:", signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # blocked while it starts
+    deaf = blocks(pid, signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # blocked while it starts
     return deaf and "resource_tracker import main" in read_text(f"/proc/{pid}/cmdline")
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections import deque
 
+from .writes import is_surely_a_log
+
 _MOST_LOOKED_AT = 5000  # the shallowest. A checkpoint that is further away is noticed by its size
-_NO_CHECKPOINT = r"^\.|^(__pycache__|wandb)$|tfevents|\.(log|out|err)$"
+_SKIPPED_FOLDERS = ("__pycache__", "wandb")
 
 
 def any_written_since(folder: str, moment: float) -> bool:
@@ -18,7 +19,7 @@ def any_written_since(folder: str, moment: float) -> bool:
             for entry in entries:
                 if (count := count + 1) > _MOST_LOOKED_AT:
                     return False
-                if re.search(_NO_CHECKPOINT, entry.name):
+                if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS or is_surely_a_log(entry.name):
                     continue
                 if entry.is_dir():
                     waiting.append(entry.path)

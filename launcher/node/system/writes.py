@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from typing import Iterable, NamedTuple
 
-from .procs import read_link, read_text, stat_fields
+from .procs import read_link, read_text, stat_fields, threads
 
+_WAITING_FOR_FUSE = "request_wait_answer"  # the kernel function in which a call waits for a FUSE daemon
 _OF_SOME_SIZE = 64 << 10
 _LOG = r"tfevents|\.(log|out|err|wandb)$"
 _LOG_OR_RESULTS = (".txt", ".csv", ".jsonl")
@@ -74,10 +74,8 @@ def size_of_logs(files: list[OpenFile]) -> int:
 
 
 def waits_for_storage(pid: int) -> bool:
-    """Tell whether a thread of it does, as in fsync, or in the close that sends a file to its server."""
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            task = f"{pid}/task/{thread}"
-            if stat_fields(task)[:1] == ["D"] or read_text(f"/proc/{task}/wchan") == "request_wait_answer":  # FUSE's
-                return True
-    return False
+    """Tell whether a thread of a process is blocked on storage, as in fsync, or in a close that uploads the file."""
+    return any(
+        stat_fields(thread)[:1] == ["D"] or read_text(f"/proc/{thread}/wchan") == _WAITING_FOR_FUSE
+        for thread in threads(pid)
+    )

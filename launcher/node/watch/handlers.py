@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 
-from ..system import procs
+from ..system import signal_masks
 from ..wire.outbox import Outbox
 
 _WITHOUT_A_STEP = 60.0  # by its first step a script has its handlers; one that shows none gets this long
@@ -27,7 +27,7 @@ class HandlerCheck:
         """It takes two looks to settle, since a rank has the agent's handlers for its first moment."""
         if self._looks_in_order == 2 or not pids:
             return
-        in_order = not any(procs.would_die_of(pid, self._number) for pid in pids)
+        in_order = not any(signal_masks.would_die_of(pid, self._number) for pid in pids)
         self._looks_in_order = self._looks_in_order + 1 if in_order else 0
         if self._looks_in_order == 2 and self._warned:
             self._outbox.note(f"its ranks now handle {self._name}")
