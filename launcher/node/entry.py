@@ -3,7 +3,6 @@
 The folder is imported under a private name, so that a user's own `launcher` module is never shadowed.
 """
 
-import gc
 import sys
 
 _PROGRAMS = {
@@ -18,9 +17,5 @@ if __name__ == "__main__":
     package = type(sys)("_launch_node")
     package.__path__ = [folder]
     sys.modules[package.__name__] = package
-    collects = gc.isenabled()
-    gc.disable()  # importing makes no garbage
     program = __import__("_launch_node." + _PROGRAMS[sys.argv.pop(1)], fromlist=["main"])
-    if collects:
-        gc.enable()
     program.main()

@@ -8,9 +8,12 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from typing import TYPE_CHECKING
 
 from ..checks.survey import Survey
+from ..prepare.nonces import Nonces
+from ..prepare.preparer import Preparer
 from ..processes.command import memory_file
 from ..processes.supervisor import Supervisor
 from ..sync.inbox import Inbox
@@ -28,8 +31,6 @@ from .queries import QUERIES, Queries
 from .starter import Starter
 
 if TYPE_CHECKING:
-    from ..prepare.nonces import Nonces
-    from ..prepare.preparer import Preparer
     from ..wire.handshake import Connection
 
 _FOR_THE_CHECKS = 120.0  # they take milliseconds on a healthy host
@@ -43,7 +44,7 @@ def serve(link: SharedLink, agent_id: str) -> None:
     procs.adopt_orphans()
     loop = Loop()
     if "LAUNCH_DIAL" in os.environ:
-        from .dial_back import dial_back
+        from .dial_back import dial_back  # only where needed: it loads OpenSSL, which takes megabytes
 
         channel = dial_back().channel(loop)
     else:
@@ -113,8 +114,6 @@ class Agent:
     def _on_own_error(self, error: Exception) -> None:
         """The controller orders a stop as usual. If that is what is broken, the guardian ends it all in time."""
         if not self._faulty:
-            import traceback
-
             self._faulty = True
             self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_PATIENCE)
             self._outbox.send(from_agent.Fault("".join(traceback.format_exception(None, error, error.__traceback__))))
@@ -285,21 +284,15 @@ class Agent:
             if count := strays.sweep_after_the_dead():
                 self._outbox.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
             if self._sync:
-                from ..sync.receiver import Receiver
+                from ..sync.receiver import Receiver  # only where needed: it loads OpenSSL
 
                 Receiver(self._sync, self._outbox.post).run(spec.cwd, spec.sync_force)
             survey = Survey(spec, self._id, self._show_setup)
             for text in survey.notes:
                 self._outbox.note(text)
-            if spec.preload:
-                from ..processes import preload  # noqa: F401  (here, since the loop must not import)
             if spec.grows:
-                from ..prepare.nonces import Nonces
-
                 self._nonces = Nonces(".")
             if spec.prepare and spec.prepare.words:
-                from ..prepare.preparer import Preparer
-
                 self._preparer = Preparer(self._supervisor, survey, spec.prepare, self._payloads.get(frames.PREPARE))
         except NodeError as error:
             return error
@@ -332,7 +325,7 @@ class Agent:
         warnings: list[str] = []
 
         def dial() -> Connection | str:
-            from .dial_back import dial_the_lead
+            from .dial_back import dial_the_lead  # only where needed: it loads OpenSSL
 
             if self._starter and not order.is_a_spare:
                 warnings.extend(self._starter.cautions.ahead_of_detaching(order.run_id))

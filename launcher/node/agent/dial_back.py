@@ -26,7 +26,7 @@ def dial_back() -> Connection:
 
 def dial_the_lead(order: Rejoin) -> Connection | str:
     try:
-        from ..wire.tunnel import Tunnel
+        from ..wire.tunnel import Tunnel  # here, since a node's Python may lack ssl
     except ImportError:
         return "its Python has no ssl module, and the job's output is not sent in the clear"
     outcome = _dial(order.address, order.port, order.token, Introduction(Word(""), order.index))

@@ -5,12 +5,11 @@ If the guardian is the one to be killed, the agent gets SIGHUP and cleans up ins
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import gc
 import os
 import signal
 import sys
+import threading
 
 from ..system import procs, strays
 from ..system.private_dir import NodeError, node_dir
@@ -28,7 +27,7 @@ def main() -> None:
             os.write(1, MARKER)
         return
     if os.environ.pop(ERRAND, ""):
-        from ..errands import errand
+        from ..errands import errand  # no job needs it, and the guardian stays in memory for the whole of one
 
         errand.main()
         return
@@ -47,11 +46,8 @@ def main() -> None:
     try:
         if agent == 0:
             procs.die_with(guardian, signal.SIGHUP)
-            gc.disable()  # importing makes no garbage, and every job waits for it
-            from .agent import serve
+            from .agent import serve  # after the fork, so that the guardian's memory holds none of the agent's code
 
-            gc.freeze()
-            gc.enable()
             serve(link, agent_id)
         else:
             _watch(agent, link)
@@ -74,7 +70,7 @@ def _watch(agent: int, link: SharedLink) -> None:
         procs.send([agent], signal.SIGKILL)
 
     if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up
-        _thread.start_new_thread(end_a_stuck_agent, ())
+        threading.Thread(target=end_a_stuck_agent, daemon=True).start()
     for number in procs.STOP_SIGNALS:
         signal.signal(number, lambda received, _: procs.send([agent], received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, procs.STOP_SIGNALS)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import _socket  # `socket` takes longer to import than the guardian may
 import contextlib
 import os
 import select
+import socket
 import struct
 
 _FD = struct.Struct("i")
@@ -18,17 +18,17 @@ class SharedLink:
         self.fds = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDWR), 0)
         os.dup2(2, 1)  # a stray print must not reach the protocol
-        self._agents_end, self._guardians_end = _socket.socketpair()
+        self._agents_end, self._guardians_end = socket.socketpair()
 
     def replace(self, fd: int) -> None:
         """In the agent."""
-        self._agents_end.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _FD.pack(fd))])
+        self._agents_end.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
         leave_the_login()
 
     def show_life(self) -> None:
         """In an agent that is ending its ranks, which may take long."""
         with contextlib.suppress(OSError):
-            self._agents_end.send(b"+", _socket.MSG_DONTWAIT)
+            self._agents_end.send(b"+", socket.MSG_DONTWAIT)
 
     def wait_for_silence(self, seconds: float) -> None:
         """In the guardian: return once the agent has shown no life for that long."""
@@ -45,7 +45,7 @@ class SharedLink:
             poll.register(self._guardians_end.fileno(), select.POLLIN)
             if self._guardians_end.fileno() not in dict(poll.poll()):
                 return
-            for _, _, packed in self._guardians_end.recvmsg(1, _socket.CMSG_SPACE(_FD.size))[1]:
+            for _, _, packed in self._guardians_end.recvmsg(1, socket.CMSG_SPACE(_FD.size))[1]:
                 for fd in set(self.fds):
                     os.close(fd)
                 self.fds = _FD.unpack(packed) * 2

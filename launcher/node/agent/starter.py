@@ -7,11 +7,12 @@ import functools
 import os
 import select
 import time
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
 from ..checks.survey import Survey
 from ..processes.child import Child
 from ..processes.command import Command
+from ..processes.preload import Preloader
 from ..processes.supervisor import Supervisor
 from ..system import forensics
 from ..system.private_dir import NodeError
@@ -22,9 +23,6 @@ from ..wire import from_agent, to_agent
 from ..wire.progress import Reading
 from . import rank_command
 from .cautions import Cautions
-
-if TYPE_CHECKING:
-    from ..processes.preload import Preloader
 
 
 class Starter:
@@ -39,8 +37,6 @@ class Starter:
         self._first_rank = 0
         self.trained_since = 0.0  # what the last attempt wrote before this time was its own set-up
         if survey.spec.preload and not survey.trouble:
-            from ..processes.preload import Preloader
-
             self._preloader = Preloader(supervisor, survey.spec, survey.python, rank_command.node_environment(survey))
 
     def start(self, layout: to_agent.Start) -> None:

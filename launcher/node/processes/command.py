@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which each fork would pay for
 import os
+import signal
 from typing import Sequence
 
 from ..location import ENTRY
@@ -12,10 +12,7 @@ from ..system import procs
 from ..system.private_dir import anonymous_file
 
 # What the agent catches, or Python and nohup ignore.
-_OURS = (
-    _signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP, _signal.SIGQUIT, _signal.SIGUSR1, _signal.SIGUSR2,
-    _signal.SIGPIPE, _signal.SIGXFSZ,
-)  # fmt: skip
+_OURS = (*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def python_command(python: str, *words: str) -> list[str]:
@@ -43,13 +40,13 @@ class Command:
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
         """Return the pid, without waiting for a program that may lie on a hung file system."""
         parent = os.getpid()
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
         try:
             pid = os.fork()
             if pid == 0:
                 self._become(fds, shimmed, parent)
         finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return pid
 
     def _become(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
@@ -58,10 +55,10 @@ class Command:
             os.setsid()
             procs.die_with(parent)
             procs.let_look(parent)
-            _signal.set_wakeup_fd(-1)
+            signal.set_wakeup_fd(-1)
             for number in _OURS:
-                _signal.signal(number, _signal.SIG_DFL)
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for fd, name in enumerate(("stdin", "stdout", "stderr")):
                 if name in fds:
                     os.dup2(fds[name], fd)

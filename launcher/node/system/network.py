@@ -152,6 +152,7 @@ def probe(addresses: list[str], port: int, nonce: str) -> Probed:
 
 
 def probe_all(hosts: list[Probe]) -> ProbedAll:
+    # Few jobs get here, and it loads `logging` too, which would stay in the memory of every agent.
     from concurrent.futures import ThreadPoolExecutor
 
     def error_of(host: Probe) -> str:

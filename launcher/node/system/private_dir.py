@@ -5,7 +5,11 @@ This file's text is also the first program that a remote Python runs, so it stan
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import marshal
 import os
+import signal
 import stat
 import sys
 
@@ -99,11 +103,6 @@ def _drop_damaged_bytecode(root: str) -> None:
 
 def boot(digest: str, size: int, settings: dict[str, str]) -> None:
     """Read the agent's code from stdin, cache it under its digest, then run it in this process."""
-    import contextlib
-    import fcntl
-    import marshal
-    import signal
-
     signal.alarm(600)  # the network may go while it is on its way
     files = marshal.loads(sys.stdin.buffer.read(size))
     signal.alarm(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 
 from .private_dir import anonymous_file
 
@@ -15,8 +16,6 @@ def which(program: str, env: dict[str, str]) -> str:
 
 def capture(argv: list[str], env: dict[str, str], timeout: float) -> tuple[int, str]:
     """Run a helper, and return its status and output. Into a file, which no daemon that it starts can hold up."""
-    import subprocess
-
     with open(anonymous_file(), "rb") as output:
         try:
             process = subprocess.Popen(
