@@ -33,7 +33,7 @@ from .starter import Starter
 if TYPE_CHECKING:
     from ..wire.handshake import Connection
 
-_FOR_THE_CHECKS = 120.0  # they take milliseconds on a healthy host
+_SURVEY_TIMEOUT = 120.0  # they take milliseconds on a healthy host
 _WHILE_LEAVING = (
     to_agent.SavingElsewhere, to_agent.Credit, to_agent.Signal, to_agent.FindHandlers, to_agent.TakeStacks,
     to_agent.TakeReadings,
@@ -79,13 +79,13 @@ class Agent:
         self._paused = False
         self._grace_if_lost = Grace(0, 0)
         # Before the spec, only SSH needs a limit: a local link closes with its launcher, and Slurm ends its steps.
-        self._patience = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
+        self._silence_timeout = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
         self._leaving = self._faulty = False
         loop.on_error = self._on_own_error
         channel.on_frame = self._on_frame
         channel.on_close = self._leave
         for number in procs.STOP_SIGNALS:
-            loop.on_signal(number, self._told_to_stop)
+            loop.on_signal(number, self._on_stop_signal)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             loop.on_signal(number, lambda received: self._signalled_at.update({received: loop.now}))
         loop.every(forensics.SAMPLE_PERIOD, self._tick)
@@ -104,7 +104,7 @@ class Agent:
         if self._supervisor.children:
             self._supervisor.tick()
             forensics.gauges.sample()
-        silent = self._loop.now - self._channel.heard > self._patience
+        silent = self._loop.now - self._channel.heard > self._silence_timeout
         if silent and not self._spec and not self._leaving:
             print(frames.NO_SPEC, file=sys.stderr, flush=True)
             self._leave("")
@@ -115,14 +115,14 @@ class Agent:
         """The controller orders a stop as usual. If that is what is broken, the guardian ends it all in time."""
         if not self._faulty:
             self._faulty = True
-            self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_PATIENCE)
+            self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_TIMEOUT)
             self._outbox.send(from_agent.Fault("".join(traceback.format_exception(None, error, error.__traceback__))))
 
     def _finish_unless_saving(self, delay: float) -> None:
         last_moment = self._loop.now + self._supervisor.grace.longest
 
         def check() -> None:
-            if self._supervisor.saves.go_on and self._loop.now < last_moment:
+            if self._supervisor.saves.in_progress and self._loop.now < last_moment:
                 self._loop.later(1, check)
             else:
                 self._finish()
@@ -132,7 +132,7 @@ class Agent:
     def _finish(self) -> None:
         self.finished = True
 
-    def _told_to_stop(self, number: int) -> None:
+    def _on_stop_signal(self, number: int) -> None:
         if number == signal.SIGTERM and self._scheduled:
             self._supervisor.already_told = True
             self._outbox.send(from_agent.Signalled(number))
@@ -174,12 +174,12 @@ class Agent:
                 self._obey_while_leaving(to_agent.decode(body))
         elif kind == frames.STDIN:
             if self._starter:
-                self._starter.feed(body)
+                self._starter.feed_stdin(body)
         elif not self._spec:
             self._begin(messages.decode(body, Spec))
         elif kind == frames.PAYLOAD and self._payload_due:
             self._keep_payload(rank, body)
-            self._survey_when_briefed(self._spec)
+            self._survey_once_payloads_are_in(self._spec)
         elif kind == frames.SYNC and self._spec.sync:
             if self._sync:  # else it has failed, with more on its way
                 self._sync.put(body)
@@ -246,13 +246,13 @@ class Agent:
 
     def _begin(self, spec: Spec) -> None:
         """Beats start at once, since a function's payload may take long to follow."""
-        self._spec, self._payload_due, self._patience = spec, spec.payload_bytes, spec.node_timeout
+        self._spec, self._payload_due, self._silence_timeout = spec, spec.payload_bytes, spec.node_timeout
         self._sync, self._may_rejoin = Inbox() if spec.sync else None, spec.detach
         self._outbox.grant(spec.window)
         self._outbox.send(from_agent.Hello(self._id))
         self._beat()
         self._loop.every(spec.beat_period, self._beat)
-        self._survey_when_briefed(spec)
+        self._survey_once_payloads_are_in(spec)
 
     def _beat(self) -> None:
         self._outbox.beat(self._paused, self._supervisor.expects_output(), self._kill_group.reading())
@@ -266,10 +266,10 @@ class Agent:
             file.write(piece)
         self._payload_due -= len(piece)
 
-    def _survey_when_briefed(self, spec: Spec) -> None:
+    def _survey_once_payloads_are_in(self, spec: Spec) -> None:
         if not self._payload_due:
-            patience = float("inf") if spec.setup or spec.sync else _FOR_THE_CHECKS
-            self._loop.background_within(patience, lambda: self._take_survey(spec), self._surveyed)
+            timeout = float("inf") if spec.setup or spec.sync else _SURVEY_TIMEOUT
+            self._loop.background_within(timeout, lambda: self._take_survey(spec), self._surveyed)
 
     def _show_setup(self, text: bytes) -> None:
         while self._outbox.room <= 0:
@@ -302,7 +302,7 @@ class Agent:
 
     def _surveyed(self, survey: Survey | NodeError | None) -> None:
         fix = "Look for a hung file system or GPU driver on it."
-        survey = survey or NodeError(f"its checks did not finish within {_FOR_THE_CHECKS:.0f} s", fix)
+        survey = survey or NodeError(f"its checks did not finish within {_SURVEY_TIMEOUT:.0f} s", fix)
         self._sync = None
         facts, errors = (None, [survey]) if isinstance(survey, NodeError) else (survey.facts, survey.trouble)
         self._outbox.send(from_agent.Ready(facts, [from_agent.Trouble(error.cause, error.fix) for error in errors]))
@@ -318,7 +318,7 @@ class Agent:
     def _renew_lease(self, until: float) -> None:
         left = until - time.monotonic()
         if self._paused:  # this beat may have waited all that time
-            left = max(left, self._patience)
+            left = max(left, self._silence_timeout)
         self._lease, self._paused = max(self._lease, self._loop.now + left), False
 
     def _rejoin(self, order: to_agent.Rejoin) -> None:

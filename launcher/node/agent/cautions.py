@@ -15,8 +15,8 @@ from ..system.procs import read_text
 from ..wire.outbox import Outbox
 from ..wire.to_agent import Start
 
-_WORTH_WAITING = 0.5
-_SLOTS = "slots"  # in an agent's folder: its run's id, then a line for each GPU or slot that it uses
+_READ_TIMEOUT = 0.5
+_SLOTS_FILE = "slots"  # in an agent's folder: its run's id, then a line for each GPU or slot that it uses
 
 
 class Cautions:
@@ -44,7 +44,7 @@ class Cautions:
         if self._spec.not_forwarded or layout.max_restarts:
             reader = threading.Thread(target=self._read_code, daemon=True)
             reader.start()
-            reader.join(_WORTH_WAITING)
+            reader.join(_READ_TIMEOUT)
 
     def _warn(self, text: str) -> None:
         if text not in self._given:
@@ -72,9 +72,9 @@ class Cautions:
         ours, scratch = self._survey.shares, self._survey.upkeep.scratch
         if not ours:
             return
-        write_whole(os.path.join(scratch, _SLOTS), "\n".join([run_id, *ours]).encode())
+        write_whole(os.path.join(scratch, _SLOTS_FILE), "\n".join([run_id, *ours]).encode())
         for agent in strays.neighbours_of(os.path.basename(scratch)):
-            other, *theirs = read_text(os.path.join(os.path.dirname(scratch), agent, _SLOTS)).split("\n")
+            other, *theirs = read_text(os.path.join(os.path.dirname(scratch), agent, _SLOTS_FILE)).split("\n")
             if other != run_id and (both := [each for each in ours if each in theirs]):
                 kind, numbers = both[0].split()[0], ",".join(each.split()[1] for each in both)
                 fix = "Choose others with --include or --exclude, or see launch ps"

@@ -16,7 +16,7 @@ from ..system.private_dir import NodeError, node_dir
 from ..wire.frames import ERRAND, MARKER
 from .link import SharedLink
 
-STUCK_AGENT = 4.0  # how long an agent that has lost its link may show no life
+_STUCK_AGENT_TIMEOUT = 4.0  # how long an agent that has lost its link may show no life
 
 
 def main() -> None:
@@ -65,8 +65,8 @@ def main() -> None:
 
 def _watch(agent: int, link: SharedLink) -> None:
     def end_a_stuck_agent() -> None:
-        link.wait_for_its_end()
-        link.wait_for_silence(STUCK_AGENT)
+        link.wait_for_hang_up()
+        link.wait_for_silence(_STUCK_AGENT_TIMEOUT)
         procs.send([agent], signal.SIGKILL)
 
     if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up

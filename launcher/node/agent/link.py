@@ -37,7 +37,7 @@ class SharedLink:
         while poll.poll(1000 * seconds):
             self._guardians_end.recv(4096)
 
-    def wait_for_its_end(self) -> None:
+    def wait_for_hang_up(self) -> None:
         """In the guardian."""
         while True:
             poll = select.poll()

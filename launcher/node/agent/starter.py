@@ -90,7 +90,7 @@ class Starter:
 
         self._outbox.loop.background_within(3, self._survey.gpu_use, finish)
 
-    def feed(self, data: bytes) -> None:
+    def feed_stdin(self, data: bytes) -> None:
         """Pass on one piece of the launcher's stdin, and then ask for the next. An empty piece is its end."""
         fd = self._stdin
         if fd is None:

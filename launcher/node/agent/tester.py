@@ -16,7 +16,7 @@ from . import rank_command
 
 ORDERS = (Listen, ClosePort, Probe, ProbeAll, Examine, Try)
 _Order = Union[Listen, ClosePort, Probe, ProbeAll, Examine, Try]
-_FOR_A_LOOK = 120.0
+_HEALTH_TIMEOUT = 120.0
 
 
 class Tester:
@@ -34,10 +34,10 @@ class Tester:
             self._close_port()
             send(from_agent.PortClosed())
         elif isinstance(order, (Probe, ProbeAll)):
-            self._call(order)
+            self._start_probe(order)
         elif isinstance(order, Examine):
             loop.background_within(
-                _FOR_A_LOOK, self._survey.health.look, lambda found: send(from_agent.Examined(found))
+                _HEALTH_TIMEOUT, self._survey.health.look, lambda found: send(from_agent.Examined(found))
             )
         elif isinstance(order, Try):
             runner = self._runner = self._runner or Runner(self._survey, rank_command.node_environment(self._survey))
@@ -66,7 +66,7 @@ class Tester:
             self._port.close()
             self._port = None
 
-    def _call(self, order: Probe | ProbeAll) -> None:
+    def _start_probe(self, order: Probe | ProbeAll) -> None:
         def work() -> from_agent.Probed | from_agent.ProbedAll:
             if isinstance(order, ProbeAll):
                 return network.probe_all(order.hosts)

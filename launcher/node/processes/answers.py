@@ -9,7 +9,7 @@ from ..rank import exceptions, responder
 from ..wire.progress import Sample
 from ..wire.records import load
 
-_LONGEST_STACK, _LONGEST_TRACE = 64 << 10, 512 << 10
+_MAX_STACK_BYTES, _MAX_TRACE_BYTES = 64 << 10, 512 << 10
 
 
 class Answers:
@@ -30,10 +30,10 @@ class Answers:
     def _gather(self, piece: bytes) -> None:
         if self._marked is None:
             plain, mark, piece = piece.partition(responder.MARK)
-            self.dumped = (self.dumped + plain)[-_LONGEST_STACK:]
+            self.dumped = (self.dumped + plain)[-_MAX_STACK_BYTES:]
             self._marked = b"" if mark else None
         if self._marked is not None:
-            self._marked = (self._marked + piece)[:_LONGEST_TRACE]
+            self._marked = (self._marked + piece)[:_MAX_TRACE_BYTES]
 
     def _finish(self) -> None:
         marked, self._marked = self._marked, None

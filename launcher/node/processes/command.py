@@ -12,7 +12,7 @@ from ..system import procs
 from ..system.private_dir import anonymous_file
 
 # What the agent catches, or Python and nohup ignore.
-_OURS = (*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE, signal.SIGXFSZ)
+_SIGNALS_TO_RESET = (*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def python_command(python: str, *words: str) -> list[str]:
@@ -40,7 +40,7 @@ class Command:
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
         """Return the pid, without waiting for a program that may lie on a hung file system."""
         parent = os.getpid()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _OURS)  # until the child has dropped our handlers
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_TO_RESET)  # until the child has dropped our handlers
         try:
             pid = os.fork()
             if pid == 0:
@@ -54,9 +54,9 @@ class Command:
             words = self.argv + self.args
             os.setsid()
             procs.die_with(parent)
-            procs.let_look(parent)
+            procs.allow_tracing_by(parent)
             signal.set_wakeup_fd(-1)
-            for number in _OURS:
+            for number in _SIGNALS_TO_RESET:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for fd, name in enumerate(("stdin", "stdout", "stderr")):

@@ -6,7 +6,7 @@ import re
 import signal
 
 START = b"Fatal Python error"
-_ENDS = 24 << 10  # the thread that crashed may come first, and the main one is last
+_KEPT_AT_EACH_END = 24 << 10  # the thread that crashed may come first, and the main one is last
 _SIGNALS = {"Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
@@ -22,7 +22,7 @@ class Dump:
         if data.startswith(START):
             self._earlier, self.text = self.text, ""
         text = self.text + data.decode(errors="replace")
-        self.text = text if len(text) < 2 * _ENDS else text[:_ENDS] + text[-_ENDS:]
+        self.text = text if len(text) < 2 * _KEPT_AT_EACH_END else text[:_KEPT_AT_EACH_END] + text[-_KEPT_AT_EACH_END:]
         lines, newline, rest = (self._line + data).rpartition(b"\n")
         self._line = rest[: 32 << 10]
         return lines + newline

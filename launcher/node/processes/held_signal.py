@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ..system.writes import OpenFile
-from .save_meter import WINDOW
+from .save_meter import SAVE_WINDOW
 
-_GROWTH = 512 << 10
-_TO_SEE_GROWTH = 2.5  # for a file that is open when the stop comes
-BETWEEN_FILES = 1.0  # of one checkpoint
+_GROWTH_BYTES = 512 << 10
+_GROWTH_TIMEOUT = 2.5  # for a file that is open when the stop comes
+_NEXT_FILE_TIMEOUT = 1.0  # of one checkpoint
 _MOST_FILES = 100  # more are a job's steady output
 
 
@@ -37,11 +37,11 @@ class HeldSignal:
             self._closed.add(path)
             self._closed_at = now
         self._marks = {path: self._marks.get(path, 0) for path in present}
-        self._undecided &= present.keys() if now < self._began + _TO_SEE_GROWTH else set()
-        self._grew_at = {path: at for path, at in self._grew_at.items() if path in present and now < at + WINDOW}
+        self._undecided &= present.keys() if now < self._began + _GROWTH_TIMEOUT else set()
+        self._grew_at = {path: at for path, at in self._grew_at.items() if path in present and now < at + SAVE_WINDOW}
         for path, file in present.items():
             is_flushed = waits_for_storage and (path in self._undecided or path in self._grew_at)
-            if is_flushed or (file.may_be_a_checkpoint and file.position >= self._marks[path] + _GROWTH):
+            if is_flushed or (file.may_be_a_checkpoint and file.position >= self._marks[path] + _GROWTH_BYTES):
                 self._marks[path], self._grew_at[path] = file.position, now
                 self._goes_on_for_good |= path in self._closed or len(self._closed) > _MOST_FILES
         if waits_for_storage and self._closed and not self._grew_at:  # a file that is being closed is no longer listed
@@ -50,4 +50,4 @@ class HeldSignal:
     def may_be_sent(self, another_host_writes: bool, now: float) -> bool:
         if self._grew_at or self._undecided:
             return False
-        return self._goes_on_for_good or not (another_host_writes or now < self._closed_at + BETWEEN_FILES)
+        return self._goes_on_for_good or not (another_host_writes or now < self._closed_at + _NEXT_FILE_TIMEOUT)

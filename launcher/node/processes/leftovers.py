@@ -6,10 +6,10 @@ import os
 import re
 
 from ..system import procs
-from .save_meter import WINDOW, SaveMeter
+from .save_meter import SAVE_WINDOW, SaveMeter
 
-_TO_SHOW_WORK, _TO_SHOW_A_SAVE = 1.0, 0.4  # seconds in which a process does nothing before it counts as idle
-_BETWEEN_WRITES = 3.0
+# Leftovers count as idle after so many seconds without computing, without the start of a save, and after a write.
+_CPU_TIMEOUT, _SAVE_TIMEOUT, _WRITE_TIMEOUT = 1.0, 0.4, 3.0
 
 
 class Leftovers:
@@ -27,14 +27,14 @@ class Leftovers:
             return True
         if self._any_work_counts and any(procs.stat_fields(pid)[:1] in (["R"], ["D"]) for pid in pids):
             return True
-        between_writes = WINDOW if meter.has_a_large_file_open else _BETWEEN_WRITES
-        if meter.is_saving or (meter.has_a_large_file_open and now < self.found_at + _BETWEEN_WRITES):
+        between_writes = SAVE_WINDOW if meter.has_a_large_file_open else _WRITE_TIMEOUT
+        if meter.is_saving or (meter.has_a_large_file_open and now < self.found_at + _WRITE_TIMEOUT):
             return True
         if not self._any_work_counts:
-            return now < max(self.found_at, meter.moved_at) + _TO_SHOW_A_SAVE
-        if meter.has_a_connection and now < max(self.found_at, meter.moved_at) + WINDOW:  # its server may be slow
+            return now < max(self.found_at, meter.moved_at) + _SAVE_TIMEOUT
+        if meter.has_a_connection and now < max(self.found_at, meter.moved_at) + SAVE_WINDOW:  # its server may be slow
             return True
-        return now < max(max(self.found_at, meter.computed_at) + _TO_SHOW_WORK, meter.moved_at + between_writes)
+        return now < max(max(self.found_at, meter.computed_at) + _CPU_TIMEOUT, meter.moved_at + between_writes)
 
 
 def names_of(pids: list[int]) -> str:

@@ -33,14 +33,14 @@ class Preloader:
             )
             zygote.spawn(Command(argv + spec.preload, env, inherit=(theirs.fileno(),)))
         supervisor.keep(zygote)
-        supervisor.outbox.loop.watch(self._control.fileno(), self._hear)
+        supervisor.outbox.loop.watch(self._control.fileno(), self._read_readiness)
 
     def start(self, child: Child, command: Command) -> None:
         self._waiting.append((child, command))
         if self._usable is not None:
-            self._serve()
+            self._start_waiting_ranks()
 
-    def _hear(self) -> None:
+    def _read_readiness(self) -> None:
         try:
             objection = self._control.recv(4096)
         except OSError:
@@ -48,7 +48,7 @@ class Preloader:
         self._supervisor.outbox.loop.watch(self._control.fileno())
         if objection == b"\0":
             self._usable = True
-            self._serve()
+            self._start_waiting_ranks()
         else:
             self._give_up(objection.rstrip(b"\0").decode(errors="replace") or "its process died")
 
@@ -58,9 +58,9 @@ class Preloader:
             self._supervisor.outbox.note(
                 f"--preload is off, and ranks start as fresh interpreters: {reason}", warning=True
             )
-            self._serve()
+            self._start_waiting_ranks()
 
-    def _serve(self) -> None:
+    def _start_waiting_ranks(self) -> None:
         waiting, self._waiting = self._waiting, []
         for child, command in waiting:
             if child.returncode is None and not (self._usable and child.delegate(self._request(command))):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ..system import procs, traffic, writes
 from ..system.traffic import Traffic
 
-PACE, WINDOW = 2 << 20, 10.0  # bytes, seconds
-_BUSY = 0.05  # of a core. A process that only polls uses less
+SAVE_BYTES, SAVE_WINDOW = 2 << 20, 10.0  # bytes, seconds
+_BUSY_SHARE = 0.05  # of a core. A process that only polls uses less
 
 
 class _Reading(NamedTuple):
@@ -76,7 +76,7 @@ class SaveMeter:
             if moved.written or moved.sent > 2 * moved.received + 1024:
                 self.moved_at = now
             cpu += after.cpu - before.cpu
-        if cpu > max(_BUSY * (now - self._looked_at), 0.015):  # the kernel counts in hundredths
+        if cpu > max(_BUSY_SHARE * (now - self._looked_at), 0.015):  # the kernel counts in hundredths
             self.computed_at = now
 
     def _written(self, before: _Reading, after: _Reading) -> int:
@@ -95,14 +95,14 @@ class SaveMeter:
 
     def _judge(self, readings: dict[int, _Reading], now: float) -> None:
         recent = self._recent
-        while recent and recent[0].at < now - WINDOW:
+        while recent and recent[0].at < now - SAVE_WINDOW:
             recent.popleft()
         self.sessions = set()
-        if sum(each.written for each in recent) >= PACE:
+        if sum(each.written for each in recent) >= SAVE_BYTES:
             largest = max(each.written for each in recent)
             self.sessions |= {each.session for each in recent if each.written > largest / 100}
         # Collectives receive about as much as they send, and an upload does not.
-        if sum(each.sent - 2 * each.received for each in recent) >= PACE:
+        if sum(each.sent - 2 * each.received for each in recent) >= SAVE_BYTES:
             self.sessions |= {each.session for each in recent if each.sent > 2 * each.received}
         self._have_saved |= self.sessions
         for pid, reading in readings.items():

@@ -12,8 +12,8 @@ from typing import Callable
 from ..wire.loop import Loop
 from .save_meter import SaveMeter
 
-_BETWEEN_LOOKS = 0.25
-_WORD_HOLDS = 3.0  # the controller repeats it each second
+_LOOK_PERIOD = 0.25
+_NEWS_LIFETIME = 3.0  # the controller repeats it each second
 
 
 class Saves:
@@ -32,16 +32,16 @@ class Saves:
             return False
         began = time.monotonic()
         self.meter.look(self._processes(), self._loop.now)
-        self._next_look = self._loop.now + min(max(_BETWEEN_LOOKS, 5 * (time.monotonic() - began)), 2)
+        self._next_look = self._loop.now + min(max(_LOOK_PERIOD, 5 * (time.monotonic() - began)), 2)
         return True
 
     def hear_of_another_host(self, is_mid_file: bool) -> None:
-        self._elsewhere_until = self._loop.now + _WORD_HOLDS
+        self._elsewhere_until = self._loop.now + _NEWS_LIFETIME
         if is_mid_file:
             self._mid_file_until = self._elsewhere_until
 
     @property
-    def go_on(self) -> bool:
+    def in_progress(self) -> bool:
         return self.meter.is_saving or self._loop.now < self._elsewhere_until
 
     @property

@@ -34,13 +34,13 @@ class Shutdown:
         self._outbox, self._loop = outbox, outbox.loop
         self._children, self._saves, self._processes, self._grace = children, saves, processes, grace
         self.began, self._began_since_boot = self._loop.now, procs.since_boot()
-        self._stuck_at, self._last_moment = self.began + grace.seconds, self.began + grace.longest
-        self._is_hurried = self._has_swept = False
+        self._grace_ends_at, self._longest_grace_ends_at = self.began + grace.seconds, self.began + grace.longest
+        self._is_hurried = self._leftovers_signalled = False
         self._held: HeldSignal | None = None
         self._unsignalled: dict[Child, int] = {}
         self._leftovers: Leftovers | None = None
         self._left: list[int] = []
-        self._killed_at, self._tidy_until = math.inf, 0.0
+        self._killed_at, self._shm_cleanup_ends_at = math.inf, 0.0
         self._cut_files: list[str] = []
 
     def signal_ranks(self, number: int, term_if_handled: bool, already_told: bool, wrote_lately: bool) -> None:
@@ -65,8 +65,8 @@ class Shutdown:
             self._signal_the_rest()
 
     def shorten_to(self, grace: Grace) -> None:
-        self._stuck_at = min(self._stuck_at, self._loop.now + grace.seconds)
-        self._last_moment = min(self._last_moment, self._loop.now + grace.longest)
+        self._grace_ends_at = min(self._grace_ends_at, self._loop.now + grace.seconds)
+        self._longest_grace_ends_at = min(self._longest_grace_ends_at, self._loop.now + grace.longest)
         self._is_hurried |= not grace.longest
 
     def advance(self) -> from_agent.Idle | None:
@@ -77,19 +77,20 @@ class Shutdown:
             return None
         now, everyone = self._loop.now, self._processes()
         released = [child.pid for child in self._children if child.keeps_store]
-        left = self._left = [pid for pid in everyone if not (pid in released or procs.tidies_up(pid))]
-        if left or not self._has_swept:
-            self._tidy_until = now + procs.TIDY_PATIENCE
-        elif everyone and now >= self._tidy_until:
+        left = self._left = [pid for pid in everyone if not (pid in released or procs.cleans_up_shm(pid))]
+        if left or not self._leftovers_signalled:
+            self._shm_cleanup_ends_at = now + procs.SHM_CLEANUP_TIMEOUT
+        elif everyone and now >= self._shm_cleanup_ends_at:
             procs.send(everyone, signal.SIGKILL)
         # It takes two looks that find nothing: a scan of /proc can miss a process that forks and exits.
-        is_clear = not everyone and self._has_swept and all(child.reported for child in self._children)
-        if is_clear or now >= (self._killed_at if left or self._running() else self._tidy_until) + procs.KILL_PATIENCE:
+        is_clear = not everyone and self._leftovers_signalled and all(child.reported for child in self._children)
+        killed_at = self._killed_at if left or self._running() else self._shm_cleanup_ends_at
+        if is_clear or now >= killed_at + procs.KILL_TIMEOUT:
             return from_agent.Idle(left or everyone, self._cut_files)
-        if self._running() or self._is_hurried or (self._has_swept and self._time_is_up()):
+        if self._running() or self._is_hurried or (self._leftovers_signalled and self._time_is_up()):
             self._kill(left)
-        elif not self._has_swept and not (left and self._waits_for(left)):
-            self._sweep(left)
+        elif not self._leftovers_signalled and not (left and self._waits_for(left)):
+            self._terminate_leftovers(left)
         return None
 
     @property
@@ -98,14 +99,15 @@ class Shutdown:
         return self._held.file if self._held else ""
 
     def working_leftovers(self) -> str:
-        return names_of(self._left) if self._leftovers and not self._has_swept else ""
+        return names_of(self._left) if self._leftovers and not self._leftovers_signalled else ""
 
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.returncode is None]
 
     def _time_is_up(self) -> bool:
-        goes_on = self._saves.meter.is_saving if self._leftovers else self._saves.go_on or self.file_in_progress
-        return self._loop.now >= (self._last_moment if goes_on else min(self._stuck_at, self._last_moment))
+        goes_on = self._saves.meter.is_saving if self._leftovers else self._saves.in_progress or self.file_in_progress
+        now = self._loop.now
+        return now >= self._longest_grace_ends_at or (now >= self._grace_ends_at and not goes_on)
 
     def _files_of_the_unsignalled(self) -> list[writes.OpenFile]:
         reached = (child.writers(_goes_to_the_group(child, number)) for child, number in self._unsignalled.items())
@@ -115,7 +117,7 @@ class Shutdown:
         now, alive = self._loop.now, [child for child in self._unsignalled if child.returncode is None]
         held.look(self._files_of_the_unsignalled(), any(writes.waits_for_storage(child.pid) for child in alive), now)
         if not alive or held.may_be_sent(self._saves.another_host_is_mid_file, now):
-            self._stuck_at = now + self._grace.seconds  # a KeyboardInterrupt may lead to another save
+            self._grace_ends_at = now + self._grace.seconds  # a KeyboardInterrupt may lead to another save
             self._signal_the_rest()
 
     def _signal_the_rest(self) -> None:
@@ -139,7 +141,8 @@ class Shutdown:
             self._saves.start_over()
             self._saves.look_if_due()
             self._leftovers = self._find_leftovers(left)
-            self._stuck_at = max(self._stuck_at, self._loop.now + self._grace.seconds)  # the ranks may have used it up
+            # They get a grace of their own, since the ranks may have used theirs up.
+            self._grace_ends_at = max(self._grace_ends_at, self._loop.now + self._grace.seconds)
         return not self._time_is_up() and self._leftovers.are_working(self._saves.meter, left, self._loop.now)
 
     def _find_leftovers(self, left: list[int]) -> Leftovers:
@@ -149,8 +152,8 @@ class Shutdown:
         for_the_stop = {pid for pid in late if has_answered and parents.isdisjoint(procs.stat_fields(pid)[1:2])}
         return Leftovers(self._loop.now, self._ranks_succeeded or bool(late), for_the_stop)
 
-    def _sweep(self, left: list[int]) -> None:
-        now, self._has_swept = self._loop.now, True
+    def _terminate_leftovers(self, left: list[int]) -> None:
+        now, self._leftovers_signalled = self._loop.now, True
         if self._were_wrappers:
             groups = {str(child.pid) for child in self._children}
             procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
@@ -163,14 +166,15 @@ class Shutdown:
             why = "its grace had run out" if was_working else "it was idle"
             self._outbox.send(from_agent.Note(f"ended what was left running, since {why}: {names}", was_working))
         procs.send(left, signal.SIGTERM)
-        self._stuck_at, self._last_moment = now + LEFTOVER_GRACE, max(self._last_moment, now + LEFTOVER_GRACE)
+        self._grace_ends_at = now + LEFTOVER_GRACE
+        self._longest_grace_ends_at = max(self._longest_grace_ends_at, self._grace_ends_at)
 
     def _kill(self, left: list[int]) -> None:
         if self._killed_at == math.inf:
             self._killed_at = self._loop.now
             ranks = {pid for child in self._running() for pid in child.writers()}
             self._note_files_cut([pid for pid in left if pid not in ranks])
-        self._held, self._has_swept, self._last_moment = None, True, 0
+        self._held, self._leftovers_signalled, self._longest_grace_ends_at = None, True, 0
         for child in self._running():
             child.cut_short()
         procs.send(left, signal.SIGKILL)

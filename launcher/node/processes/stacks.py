@@ -23,9 +23,9 @@ from ..wire.records import load
 from .child import Child
 from .polling import poll_until
 
-_PATIENCE = 2.0  # for each of the three
-_PAUSE = 0.02
-_OUTPUT, _ALL_OUTPUT = 8 << 10, 2 << 20  # of one rank, and of a node
+_TIMEOUT = 2.0  # for each of the three
+_POLL_PERIOD = 0.02
+_OUTPUT_BYTES, _ALL_OUTPUT_BYTES = 8 << 10, 2 << 20  # of one rank, and of a node
 
 
 class StackRequest:
@@ -45,7 +45,7 @@ class StackRequest:
         self._traced = self._asked if traces else []
         for child in self._traced:
             child.responder.ask_for_a_trace(ending)
-        self._wait(lambda: all(map(self._has_answered, self._asked)), self._spy)
+        self._wait(lambda: all(map(self._has_answered, self._asked)), self._try_py_spy)
 
     def _has_answered(self, child: Child) -> bool:
         awaits_trace = child in self._traced and child.responder.answers.trace is None
@@ -55,10 +55,10 @@ class StackRequest:
         alive = (child for child, state in self._states.items() if child.returncode is None and state not in "Tt")
         return [child for child in alive if not self._texts.get(child)]
 
-    def _wait(self, ready: Callable[[], bool], then: Callable[[], None], pause: float = _PAUSE) -> None:
-        poll_until(self._loop, ready, then, _PATIENCE, pause)
+    def _wait(self, ready: Callable[[], bool], then: Callable[[], None], pause: float = _POLL_PERIOD) -> None:
+        poll_until(self._loop, ready, then, _TIMEOUT, pause)
 
-    def _spy(self) -> None:
+    def _try_py_spy(self) -> None:
         for child in self._asked:
             if stack := child.responder.answers.stack:
                 self._texts[child] = stack.decode(errors="replace")
@@ -66,9 +66,9 @@ class StackRequest:
         for child in silent:
             work = functools.partial(_ask_py_spy, child.pid, self._env)
             self._loop.background(work, functools.partial(self._texts.setdefault, child))
-        self._wait(lambda: all(child in self._texts for child in silent), self._signal)
+        self._wait(lambda: all(child in self._texts for child in silent), self._try_faulthandler)
 
-    def _signal(self) -> None:
+    def _try_faulthandler(self) -> None:
         doomed = [child for child in self._silent() if self._ending and _dies_at_once(child)]
         doomed = [child for child in doomed if child.responder.can_dump(child.pid)]
         for child in doomed:
@@ -103,7 +103,7 @@ class StackRequest:
         entry.note = "" if entry.text or child.returncode is not None else self._why_silent(child)
         entry.trace = child.responder.answers.trace or "" if child in self._traced else ""
         if self._ending:
-            entry.output = child.last_output(min(_OUTPUT, _ALL_OUTPUT // len(self._states)))
+            entry.output = child.last_output(min(_OUTPUT_BYTES, _ALL_OUTPUT_BYTES // len(self._states)))
         return entry
 
     def _why_silent(self, child: Child) -> str:
@@ -124,7 +124,7 @@ def _ask_py_spy(pid: int, env: dict[str, str]) -> str:
     if not (tool := which("py-spy", env)):
         return ""
     try:
-        text = capture([tool, "dump", "--nonblocking", "--json", "--pid", str(pid)], env, _PATIENCE)[1]
+        text = capture([tool, "dump", "--nonblocking", "--json", "--pid", str(pid)], env, _TIMEOUT)[1]
         return "\n".join(
             f"Thread 0x{thread['thread_id']:016x} (most recent call first):\n"
             + "".join(f'  File "{f["filename"]}", line {f["line"]} in {f["name"]}\n' for f in thread["frames"])

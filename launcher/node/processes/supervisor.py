@@ -12,12 +12,12 @@ from ..wire import from_agent
 from ..wire.outbox import Outbox
 from ..wire.spec import Grace
 from .child import Child
-from .save_meter import PACE, WINDOW
+from .save_meter import SAVE_BYTES, SAVE_WINDOW
 from .saves import Saves
 from .shutdown import Shutdown
 
-_BETWEEN_REPORTS = 0.45
-_NO_HARM = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGCONT, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
+_REPORT_PERIOD = 0.45
+_NONFATAL_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGCONT, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 
 
 class Supervisor:
@@ -56,7 +56,7 @@ class Supervisor:
 
     def would_die_of(self, number: int) -> list[Child]:
         """List the ranks that have no handler for a signal that needs one."""
-        ranks = (child for child in self.running() if child.rank >= 0 and number not in _NO_HARM)
+        ranks = (child for child in self.running() if child.rank >= 0 and number not in _NONFATAL_SIGNALS)
         return [
             child
             for child in ranks
@@ -75,16 +75,16 @@ class Supervisor:
         now, raised = self._loop.now, [child for child in self.running() if child.raised]
         if not self._written or now >= self._written[-1][0] + 1:
             self._written.append((now, self._written_in_all()))
-            while self._written[0][0] < now - WINDOW:
+            while self._written[0][0] < now - SAVE_WINDOW:
                 self._written.popleft()
         if not (raised or self._shutdown):
             self.saves.start_over()
             return
-        if self.saves.look_if_due() and now >= self._reported_at + _BETWEEN_REPORTS:
+        if self.saves.look_if_due() and now >= self._reported_at + _REPORT_PERIOD:
             began = [child.raised_at for child in raised] + ([self._shutdown.began] if self._shutdown else [])
             self._report_what_it_waits_for(now - min(began))
         for child in raised:
-            allowed = self.grace.longest if self.saves.go_on else self.grace.seconds
+            allowed = self.grace.longest if self.saves.in_progress else self.grace.seconds
             if now >= child.raised_at + max(allowed, 1):  # even with no grace, it prints its traceback
                 child.cut_short()
 
@@ -98,7 +98,7 @@ class Supervisor:
             self._shutdown.shorten_to(grace)
             return
         self._reap()
-        wrote_lately = bool(self._written) and self._written_in_all() - self._written[0][1] >= PACE
+        wrote_lately = bool(self._written) and self._written_in_all() - self._written[0][1] >= SAVE_BYTES
         self._shutdown = Shutdown(self.outbox, self.children, self.saves, self._processes, grace)
         self._shutdown.signal_ranks(number, term_if_handled, self.already_told, wrote_lately)
         self._advance(self._shutdown, 0.001)

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import TracebackType
 
-_LONGEST_CHAIN, _DEEPEST, _MOST_PATHS = 12, 200, 16
+_LONGEST_CHAIN, _MOST_FRAMES, _MOST_PATHS = 12, 200, 16
 _READ_ERRORS = ("UnpicklingError", "EOFError", "SafetensorError", "BadZipFile")
 _READERS = ("load", "checkpoint", "resume")
 
@@ -52,7 +52,7 @@ def describe(error: BaseException, *, may_read_files: bool) -> list[dict[str, ob
         seen.add(id(current))
         earlier, link = _earlier(current)
         clause = _clause(current, earlier) if earlier is not None and link == "context" and may_read_files else ""
-        chain.insert(0, {**_one(current, 20000 if may_read_files else 2000), "link": link, "clause": clause})
+        chain.insert(0, {**_describe_one(current, 20000 if may_read_files else 2000), "link": link, "clause": clause})
         current = earlier
     return chain
 
@@ -67,7 +67,7 @@ def _earlier(error: BaseException) -> tuple[BaseException | None, str]:
     return None, ""
 
 
-def _one(error: BaseException, longest: int) -> dict[str, object]:
+def _describe_one(error: BaseException, longest: int) -> dict[str, object]:
     kind, entries = type(error), _entries(error)
     module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
     try:
@@ -78,7 +78,7 @@ def _one(error: BaseException, longest: int) -> dict[str, object]:
     status = vars(error).get("returncode", vars(error).get("exit_code"))  # subprocess's, and torch.multiprocessing's
     frames = (
         f'  File "{each.tb_frame.f_code.co_filename}", line {each.tb_lineno}, in {each.tb_frame.f_code.co_name}\n'
-        for each in entries[-_DEEPEST:]
+        for each in entries[-_MOST_FRAMES:]
     )
     return {
         "name": module + kind.__qualname__,

@@ -28,7 +28,7 @@ def call() -> None:
     with open(f"/proc/self/fd/{descriptors.find('payload')}", "rb") as payload:
         sys.path[:0] = pickle.load(payload)
         function, args = pickle.load(payload)
-    _furnish_main(function, args)
+    _add_to_main(function, args)
     try:
         value = function(*args)
     except Exception as error:
@@ -42,7 +42,7 @@ def call() -> None:
     send(body)
 
 
-def _furnish_main(function: Any, args: tuple[Any, ...]) -> None:
+def _add_to_main(function: Any, args: tuple[Any, ...]) -> None:
     """Put the caller's classes and functions where plain pickle, and so torch.save, looks for them."""
     used = [function, *args, *getattr(getattr(function, "func", function), "__globals__", {}).values()]
     for value in (*used, *map(type, used)):

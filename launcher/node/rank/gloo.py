@@ -11,14 +11,14 @@ from io import FileIO
 from os import listdir  # a script may patch the modules
 from time import monotonic, sleep
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _AT_WORK = b"(pt_gloo_runloop) R "
 
 
 def let_threads_rest() -> None:
     if "torch.distributed" not in sys.modules:
         return
-    deadline = monotonic() + _PATIENCE
+    deadline = monotonic() + _TIMEOUT
     try:
         # Look twice: one thread may wake another that has just been looked at.
         while (_is_at_work() or _is_at_work()) and monotonic() < deadline:

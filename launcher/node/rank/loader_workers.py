@@ -12,14 +12,14 @@ import os
 import sys
 
 from ..system.signal_masks import catches
-from .crashes import WORKERS_HANDLERS
+from .crashes import LOADER_SIGNALS_MODULE
 from .importing import once_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_TERMINATE = 42  # a real-time signal
+_TERMINATE_SIGNAL = 42  # a real-time signal
 
 
 def shield() -> None:
@@ -27,12 +27,14 @@ def shield() -> None:
     rank = os.getpid()
     once_imported("multiprocessing.popen_fork", _redirect_terminate)
     once_imported("multiprocessing.forkserver", _shield_the_fork_server)
-    os.register_at_fork(after_in_child=lambda: _shield_if_it_becomes_a_worker(sys.modules.get(WORKERS_HANDLERS), rank))
+    os.register_at_fork(
+        after_in_child=lambda: _shield_if_it_becomes_a_worker(sys.modules.get(LOADER_SIGNALS_MODULE), rank)
+    )
 
 
 def join(rank: int) -> None:
     """In a process that multiprocessing has started afresh, or through its fork server."""
-    once_imported(WORKERS_HANDLERS, lambda module: _shield_if_it_becomes_a_worker(module, rank))
+    once_imported(LOADER_SIGNALS_MODULE, lambda module: _shield_if_it_becomes_a_worker(module, rank))
 
 
 def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
@@ -46,7 +48,7 @@ def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
 
         install()
         libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(512)  # larger than any struct sigaction
-        if libc.sigaction(_signal.SIGTERM, None, action) == 0 and libc.sigaction(_TERMINATE, action, None) == 0:
+        if libc.sigaction(_signal.SIGTERM, None, action) == 0 and libc.sigaction(_TERMINATE_SIGNAL, action, None) == 0:
             _signal.signal(_signal.SIGTERM, on_sigterm)
             _signal.siginterrupt(_signal.SIGTERM, False)
 
@@ -60,8 +62,8 @@ def _redirect_terminate(popen_fork: Any) -> None:
     plain = popen_fork.Popen.terminate
 
     def terminate(self: Any) -> None:
-        if self.returncode is None and catches(self.pid, _TERMINATE):
-            self._send_signal(_TERMINATE)
+        if self.returncode is None and catches(self.pid, _TERMINATE_SIGNAL):
+            self._send_signal(_TERMINATE_SIGNAL)
         else:
             plain(self)
 

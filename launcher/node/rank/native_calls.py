@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 PYTHON = "<python>"  # it is in no call
-_NAMING = ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL", "LOAD_NAME")
-_REACH = 400  # bytes of code that a call's arguments may take
+_LOADS_A_NAME = ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL", "LOAD_NAME")
+_LOOK_BACK_BYTES = 400  # bytes of code that a call's arguments may take
 
 
 def native_call(frame: FrameType) -> str:
@@ -32,7 +32,7 @@ def native_call(frame: FrameType) -> str:
         count -= steps.pop()[2]
     if steps and steps[-1][0] == "PUSH_NULL":
         steps.pop()
-    if count or not steps or steps[-1][0] not in _NAMING or name.endswith("_EX"):
+    if count or not steps or steps[-1][0] not in _LOADS_A_NAME or name.endswith("_EX"):
         return ""
     name, index, _ = steps[-1]
     has_a_flag = sys.version_info >= {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}.get(name, (9, 0))
@@ -42,7 +42,7 @@ def native_call(frame: FrameType) -> str:
 def _steps_up_to(code: CodeType, last: int, opcode: Any) -> list[tuple[str, int, int]]:
     """List each instruction's name, argument and effect on the stack. `dis` takes milliseconds for a long function."""
     raw, steps, extended = code.co_code, [], 0
-    for offset in range(max(last - _REACH, 0), last + 1, 2):
+    for offset in range(max(last - _LOOK_BACK_BYTES, 0), last + 1, 2):
         number, argument = raw[offset], raw[offset + 1] | extended
         name = opcode.opname[number]
         extended = argument << 8 if name == "EXTENDED_ARG" else 0

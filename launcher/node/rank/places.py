@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 WAITING, BACKWARD, ON_THE_CPU, COMPUTING = range(4)
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py", "nn/parallel/distributed.py")
 _OFF_THE_GPU = ("/torch/utils/data/", "/numpy/", "/PIL/", "/datasets/", "/pyarrow/", "/tokenization_utils")
-_CHORES = (PYTHON, "sleep", "read", "readline", "readinto", "write", "open", "recv", "stat", "fsync", "collect")
-_MOST_KNOWN = 4096
+_CPU_CALLS = (PYTHON, "sleep", "read", "readline", "readinto", "write", "open", "recv", "stat", "fsync", "collect")
+_CACHE_SIZE = 4096
 
 
 def is_users(file: str) -> bool:
@@ -59,7 +59,7 @@ class Places:
 
 
 def _make_room(known: dict[str, bool] | dict[tuple[str, int, int], int]) -> None:
-    if len(known) > _MOST_KNOWN:
+    if len(known) > _CACHE_SIZE:
         known.clear()
 
 
@@ -74,4 +74,4 @@ def _doing(frame: FrameType) -> int:
     call = native_call(frame)
     if call == "wait":
         return WAITING
-    return ON_THE_CPU if call in _CHORES and "/torch/" not in file else COMPUTING
+    return ON_THE_CPU if call in _CPU_CALLS and "/torch/" not in file else COMPUTING

@@ -36,7 +36,7 @@ END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent
 START_OF_STACK = b"\4"  # faulthandler writes to the same socket
 MARK, SAMPLE = b"\2", b"w"  # an answer that is no stack begins with the mark, and then SAMPLE or TRACE
 HANDLING, CALLING = "Handling ", "  Calling "  # the lines that faulthandler would not write
-_DEEPEST = 100
+_MOST_FRAMES = 100
 
 
 def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) -> None:
@@ -184,18 +184,18 @@ def _describe(main: int, ours: set[int], ending: bool) -> str:
     others = "".join(_one_thread(ident, frame) + "\n" for ident, frame in frames.items() if ident not in ours)
     call = native_call(innermost) if innermost else ""
     calling = f"{CALLING}{call}\n" if call not in ("", PYTHON) else ""
-    return others + (_in_hand(main) if ending else "") + _one_thread(main, innermost) + calling
+    return others + (_exception_being_handled(main) if ending else "") + _one_thread(main, innermost) + calling
 
 
 def _one_thread(ident: int, frame: FrameType | None) -> str:
     lines = [f"Thread 0x{ident:016x} (most recent call first):\n"]
-    while frame and len(lines) <= _DEEPEST:
+    while frame and len(lines) <= _MOST_FRAMES:
         lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno or "???"} in {frame.f_code.co_name}\n')
         frame = frame.f_back
     return "".join(lines)
 
 
-def _in_hand(main: int) -> str:
+def _exception_being_handled(main: int) -> str:
     """Describe the exception that a thread is handling. That runs its `__str__`, so not in a rank that is to go on."""
     found = sys._current_exceptions().get(main) if hasattr(sys, "_current_exceptions") else None  # since Python 3.10
     error = found[1] if isinstance(found, tuple) else found

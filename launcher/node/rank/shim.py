@@ -12,7 +12,7 @@ import sys
 
 from ..location import NODE_FOLDER
 from . import arguments, descriptors, exceptions, gloo, responder
-from .crashes import Crashes
+from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
 
@@ -33,7 +33,7 @@ def search_path(mode: str, target: str) -> list[str]:
 
 def run(mode: str, target: str, args: list[str]) -> None:
     descriptors.take_over()
-    crashes = Crashes()
+    crashes = CrashReporter()
     crashes.arm()
     descriptors.guard(crashes.recheck)
     under_slurm = "SLURM_JOB_ID" in os.environ
@@ -44,7 +44,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
     if under_slurm or sys.version_info >= (3, 14):
         from . import spawned_workers
 
-        spawned_workers.invite(shields=under_slurm)
+        spawned_workers.set_up_when_spawned(shields=under_slurm)
     atexit.register(gloo.let_threads_rest)  # first, so that it runs once our own threads are gone
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()
@@ -133,7 +133,7 @@ def _hide_own_frames(error: BaseException) -> BaseException:
     return error.with_traceback(frames)
 
 
-class _Diversion:
+class _StderrCapture:
     """Stands in for stderr, and keeps what one thread writes. Other threads still get through."""
 
     def __init__(self) -> None:
@@ -153,13 +153,13 @@ class _Diversion:
 
 def _render(error: BaseException) -> str:
     """Format a traceback through the interpreter's own printer."""
-    diversion = sys.stderr = _Diversion()
-    _kept.append(diversion)  # another thread's print() holds no reference to it
+    capture = sys.stderr = _StderrCapture()
+    _kept.append(capture)  # another thread's print() holds no reference to it
     try:
         sys.__excepthook__(type(error), error, error.__traceback__)
-        return "".join(diversion.pieces)
+        return "".join(capture.pieces)
     finally:
-        sys.stderr = diversion.stderr
+        sys.stderr = capture.stderr
 
 
 def _report(error: BaseException) -> None:

@@ -10,7 +10,7 @@ import os
 
 from ..location import NODE_FOLDER
 from . import descriptors
-from .crashes import WORKERS_HANDLERS, Crashes
+from .crashes import LOADER_SIGNALS_MODULE, CrashReporter
 from .importing import once_imported
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ except Exception:
 """
 
 
-class _Invitation:
+class _WorkerSetUp:
     def __init__(self, shielded_by: int) -> None:
         self._shielded_by = shielded_by
 
@@ -42,14 +42,14 @@ class _Invitation:
         return exec, (_IN_THE_WORKER, told)
 
 
-def invite(shields: bool) -> None:
-    invitation = _Invitation(shielded_by=os.getpid() if shields else 0)
+def set_up_when_spawned(shields: bool) -> None:
+    set_up = _WorkerSetUp(shielded_by=os.getpid() if shields else 0)
 
     def extend_what_is_sent(spawn: Any) -> None:
         plain = spawn.get_preparation_data
 
         def get_preparation_data(name: str) -> dict[str, object]:
-            return {**plain(name), "launch": invitation}
+            return {**plain(name), "launch": set_up}
 
         descriptors.replace(spawn, get_preparation_data)
 
@@ -67,7 +67,7 @@ def join(pipe: str, known_as: str) -> None:
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)  # blocking, and in packets, like the rank's own end
     os.environ[descriptors.VARIABLE] = descriptors.hand_over({"crash": fd})
     descriptors.take_over()
-    crashes = Crashes()
+    crashes = CrashReporter()
     crashes.arm()
     descriptors.guard(crashes.recheck)
-    once_imported(WORKERS_HANDLERS, lambda _: crashes.go_before_a_workers_handlers())
+    once_imported(LOADER_SIGNALS_MODULE, lambda _: crashes.run_before_loader_handlers())

@@ -12,11 +12,12 @@ from time import monotonic, thread_time
 from . import places, torch_adapter, traces
 from .steps import StepCounter
 
-_BETWEEN_GLANCES, _BETWEEN_SAMPLES, _UNTIL_TORCH = 0.033, 0.5, 0.1
-_BUDGET = 0.006  # of a core. Where waking up costs more, it glances less often
+_GLANCE_PERIOD, _SAMPLE_PERIOD, _IDLE_PERIOD = 0.033, 0.5, 0.1
+_CPU_BUDGET = 0.006  # of a core. Where waking up costs more, it glances less often
 _GOLDEN = 0.618034  # its multiples spread evenly, so the glances do not fall in step with training
-_WARM_UP = 10  # steps that a script may take before it makes its process group
-_STALE = 60.0  # a group that has begun nothing for this long, while others have, is not what a backward pass waits for
+_WARM_UP_STEPS = 10  # steps that a script may take before it makes its process group
+# A group that has begun nothing for this long, while others have, is not what a backward pass waits for.
+_STALE_SECONDS = 60.0
 
 
 class Watcher:
@@ -30,17 +31,17 @@ class Watcher:
         self._counts: dict[str, int] | None = {}
         self._status: dict[str, tuple[str, float]] = {}  # each group's last collective, and when it was first seen
         self._calls = self._glances = 0
-        self._lines: dict[str, int] = {}
+        self._busy_at: dict[str, int] = {}
         self._at = ""
         self._on_a_gpu = self._is_blind = self._has_moved = False
 
     def pause(self) -> float:
         """Return how long to wait until the next `look`."""
         if "torch" not in sys.modules:
-            return _UNTIL_TORCH
+            return _IDLE_PERIOD
         self._phase = (self._phase + _GOLDEN) % 1
-        between = min(max(self._cost / _BUDGET, _BETWEEN_GLANCES), _UNTIL_TORCH)
-        return between * (0.5 + self._phase) if self._has_moved else _UNTIL_TORCH
+        between = min(max(self._cost / _CPU_BUDGET, _GLANCE_PERIOD), _IDLE_PERIOD)
+        return between * (0.5 + self._phase) if self._has_moved else _IDLE_PERIOD
 
     def look(self) -> dict[str, object] | None:
         """Return a sample, when one is due."""
@@ -49,7 +50,7 @@ class Watcher:
         self._counter.hook_in()
         self._glance()
         has_begun = self._counter.calls and not self._calls  # so that even a short attempt tells where it resumed
-        return self.sample(ending=False) if has_begun or monotonic() >= self._sampled_at + _BETWEEN_SAMPLES else None
+        return self.sample(ending=False) if has_begun or monotonic() >= self._sampled_at + _SAMPLE_PERIOD else None
 
     def sample(self, ending: bool = True) -> dict[str, object] | None:
         if "torch" not in sys.modules:
@@ -67,11 +68,11 @@ class Watcher:
             "first_step_at": counter.first_at,
             "last_step_at": counter.last_at,
             "glances": self._glances,
-            "busy_at": self._lines,
+            "busy_at": self._busy_at,
             "sees_waiting": not (self._on_a_gpu or self._is_blind),
             "has_peers": any(len(ranks) > 1 for ranks in self._members.values()),
             "at": self._at,
-            "is_alone": counter.steps > (0 if ending else _WARM_UP) and torch_adapter.never_had_peers(),
+            "is_alone": counter.steps > (0 if ending else _WARM_UP_STEPS) and torch_adapter.never_had_peers(),
             "resumed_at": counter.resumed_at,
             "collectives": sum((self._counts or {}).values()),
             "is_last": ending,
@@ -79,7 +80,7 @@ class Watcher:
         self._has_moved |= moved
         before, self._worked = self._worked, thread_time()
         self._cost += (min((self._worked - before) / max(self._glances, 1), 0.001) - self._cost) / 4
-        self._calls, self._glances, self._lines, self._sampled_at = counter.calls, 0, {}, monotonic()
+        self._calls, self._glances, self._busy_at, self._sampled_at = counter.calls, 0, {}, monotonic()
         return sample
 
     def trace(self, ending: bool) -> str:
@@ -105,7 +106,7 @@ class Watcher:
             return
         self._glances += 1
         if busy:
-            self._lines[self._at] = self._lines.get(self._at, 0) + 1
+            self._busy_at[self._at] = self._busy_at.get(self._at, 0) + 1
 
     def _awaits_gloo(self) -> bool:
         """No thread is in torch.distributed, and none can enter it while this call holds the GIL."""
@@ -116,4 +117,4 @@ class Watcher:
                 self._status[group] = begun, now
                 self._begun_at = now
         open_groups = (group for group, (begun, complete) in (status or {}).items() if begun != complete)
-        return any(self._status[group][1] > self._begun_at - _STALE for group in open_groups)
+        return any(self._status[group][1] > self._begun_at - _STALE_SECONDS for group in open_groups)

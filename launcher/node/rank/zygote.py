@@ -96,7 +96,7 @@ def _become_rank(request: ForkRequest, fds: dict[str, int], agent: int, original
     while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
         time.sleep(0.001)
     procs.die_with(agent)
-    procs.let_look(agent)
+    procs.allow_tracing_by(agent)
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if name in fds:
             os.dup2(fds[name], number)

@@ -13,8 +13,8 @@ from .signal_masks import blocks, ignores
 
 libc = ctypes.CDLL(None, use_errno=True)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # those that ask an agent to end
-KILL_PATIENCE = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
-TIDY_PATIENCE = 5.0  # torch_shm_manager waits 2 s for new clients before it cleans up
+KILL_TIMEOUT = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
+SHM_CLEANUP_TIMEOUT = 5.0  # torch_shm_manager waits 2 s for new clients before it cleans up
 
 
 def read_text(path: str) -> str:
@@ -55,7 +55,7 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
         os.kill(os.getpid(), number)
 
 
-def let_look(agent: int) -> None:
+def allow_tracing_by(agent: int) -> None:
     """Under Yama only an ancestor may read a process, and the py-spy that the agent starts is none."""
     _prctl(0x59616D61, agent)  # PR_SET_PTRACER
 
@@ -121,7 +121,7 @@ def returncode(status: int) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def tidies_up(pid: int) -> bool:
+def cleans_up_shm(pid: int) -> bool:
     """Tell whether a process exists to clear /dev/shm once its clients are gone, and then exits by itself."""
     if read_text(f"/proc/{pid}/comm").startswith("torch_shm_manag"):
         return True
@@ -139,8 +139,8 @@ def kill_all(find: Callable[[], list[int]]) -> list[int]:
             send(chosen, number)
             time.sleep(0.005)
 
-    kill_for(KILL_PATIENCE, lambda: [pid for pid in find() if not tidies_up(pid)])
-    kill_for(TIDY_PATIENCE, lambda: list(filter(tidies_up, find())), 0)  # signal 0 does nothing
+    kill_for(KILL_TIMEOUT, lambda: [pid for pid in find() if not cleans_up_shm(pid)])
+    kill_for(SHM_CLEANUP_TIMEOUT, lambda: list(filter(cleans_up_shm, find())), 0)  # signal 0 does nothing
     kill_for(1, find)
     return find()
 

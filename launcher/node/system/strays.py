@@ -15,7 +15,7 @@ from .private_dir import NodeError, node_dir
 
 VARIABLE = "LAUNCH_AGENT_ID"
 SWEEP = "LAUNCH_SWEEP"  # in a guardian's environment: only clear up after that agent
-_LONGEST_WAIT = 3600  # sshd does not notice a caller whose network has gone
+_SWEEP_TIMEOUT = 3600  # sshd does not notice a caller whose network has gone
 
 
 def agent_id(pid: int) -> str:
@@ -75,7 +75,7 @@ def sweep_after(agent: str) -> bool:
     """
     caller = select.poll()
     caller.register(0, select.POLLRDHUP)
-    for _ in range(_LONGEST_WAIT * 20):
+    for _ in range(_SWEEP_TIMEOUT * 20):
         if _is_dead(agent):
             return _sweep(agent)
         if caller.poll(50):

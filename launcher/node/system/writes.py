@@ -9,7 +9,7 @@ from typing import Iterable, NamedTuple
 from .procs import read_link, read_text, stat_fields, threads
 
 _WAITING_FOR_FUSE = "request_wait_answer"  # the kernel function in which a call waits for a FUSE daemon
-_OF_SOME_SIZE = 64 << 10
+_MIN_CHECKPOINT_BYTES = 64 << 10
 _LOG = r"tfevents|\.(log|out|err|wandb)$"
 _LOG_OR_RESULTS = (".txt", ".csv", ".jsonl")
 
@@ -31,7 +31,7 @@ class OpenFile(NamedTuple):
 
     @property
     def may_be_a_checkpoint(self) -> bool:
-        return self.position >= _OF_SOME_SIZE and not self.appends and not is_named_as_a_log(self.path)
+        return self.position >= _MIN_CHECKPOINT_BYTES and not self.appends and not is_named_as_a_log(self.path)
 
 
 class Counters(NamedTuple):

@@ -21,8 +21,8 @@ from ..wire.records import dumps, loads
 from ..wire.trials import LONGEST, Request, Trial, Trials
 from . import workloads
 
-_PATIENCE = 30.0  # for a peer
-_FOR_THE_OTHERS = 2.0  # once one rank of an all-reduce has failed
+_PEER_TIMEOUT = 30.0  # for a peer
+_TIMEOUT_AFTER_A_FAILURE = 2.0  # once one rank of an all-reduce has failed
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         if obstacle:
             trials = Trials([], obstacle)
         elif request.meeting:
-            work = functools.partial(workloads.all_reduce, torch, meeting=request.meeting, patience=_PATIENCE)
+            work = functools.partial(workloads.all_reduce, torch, meeting=request.meeting, peer_timeout=_PEER_TIMEOUT)
             trials = _on_each(gpus if request.meeting.on_gpus else 0, work, request)
         else:
             trials = _on_each(gpus, functools.partial(workloads.multiply, torch), request)
@@ -52,7 +52,7 @@ def _on_each(gpus: int, work: Callable[[int | None], Trial], request: Request) -
     deadline = time.monotonic() + LONGEST
     while not all([worker.has_ended() for worker in workers]) and time.monotonic() < deadline:  # noqa: C419
         if request.meeting and any(worker.status for worker in workers):
-            deadline = min(deadline, time.monotonic() + _FOR_THE_OTHERS)
+            deadline = min(deadline, time.monotonic() + _TIMEOUT_AFTER_A_FAILURE)
         time.sleep(0.01)
     one_failed = request.meeting and any(worker.status for worker in workers)
     ends = [worker.finish("" if one_failed else f"it did not finish within {LONGEST:.0f} s") for worker in workers]
@@ -84,7 +84,7 @@ class _Worker:
         """One that is stuck in the driver may outlast its SIGKILL, so it is not waited for."""
         if self.status is None:
             os.kill(self._pid, signal.SIGKILL)
-        result, output = _take(self._result), _take(self._output)
+        result, output = _read_and_close(self._result), _read_and_close(self._output)
         trials = Trials([Trial(error=if_running)])
         if self.status is not None:
             last_words = "".join(output.strip().splitlines()[-1:])[:160]
@@ -115,7 +115,7 @@ def _in_short(error: Exception) -> str:
     return re.sub(r"^\[[^]]*\] ", "", first)[:200].rstrip(".")  # gloo begins with its source file
 
 
-def _take(fd: int) -> str:
+def _read_and_close(fd: int) -> str:
     with open(fd, "rb") as file:
         file.seek(0)
         return file.read(4 << 20).decode(errors="replace")

@@ -12,7 +12,7 @@ from ..system import network
 from ..wire.records import dumps, loads
 from ..wire.trials import LONGEST, Meeting, Request, Trials
 
-_TO_IMPORT_TORCH = 180.0
+_IMPORT_TIMEOUT = 180.0
 
 
 class Runner:
@@ -20,7 +20,7 @@ class Runner:
         """On the loop: a process dies with the thread that started it."""
         self._survey = survey
         self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_TO_IMPORT_TORCH + LONGEST)
+        self._socket.settimeout(_IMPORT_TIMEOUT + LONGEST)
         self._answers = self._socket.makefile("rb")
         env = {**env, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}  # so that it names its network
         env.pop("NCCL_DEBUG_FILE", None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..wire.trials import WRONG, Meeting, Trial
 
-_FOR_PRODUCTS, _FOR_ONE_ALL_REDUCE, _REPEATS = 0.5, 0.1, 5
+_PRODUCTS_SECONDS, _ALL_REDUCE_SECONDS, _REPEATS = 0.5, 0.1, 5
 
 
 def _device(torch: Any, gpu: int | None) -> Any:
@@ -29,7 +29,7 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
     first = left @ right
     is_right = torch.equal(first.sum(1, dtype=torch.float32).cpu(), row_sums)
     began, count = time.monotonic(), 0
-    while is_right and (seconds := time.monotonic() - began) < _FOR_PRODUCTS:
+    while is_right and (seconds := time.monotonic() - began) < _PRODUCTS_SECONDS:
         is_right = torch.equal(left @ right, first)  # which waits for the GPU
         count += 1
     if not is_right:
@@ -38,10 +38,10 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
     return Trial(2 * size**3 * count / seconds, model, gpu is not None)
 
 
-def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, patience: float) -> Trial:
+def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: float) -> Trial:
     """The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out."""
     device, dist = _device(torch, gpu), torch.distributed
-    rank, world, timeout = meeting.first_rank + (gpu or 0), meeting.world, datetime.timedelta(seconds=patience)
+    rank, world, timeout = meeting.first_rank + (gpu or 0), meeting.world, datetime.timedelta(seconds=peer_timeout)
     store = dist.TCPStore(meeting.address, meeting.port, world, rank == 0, timeout)
     dist.init_process_group(
         "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=world, timeout=timeout
@@ -66,7 +66,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, patience: float) -
 
     elements, most = 1 << 16, 1 << (22 if gpu is None else 26)
     timed(elements)  # NCCL connects at first use
-    while elements < most and (timed(elements) < _FOR_ONE_ALL_REDUCE or timed(elements) < _FOR_ONE_ALL_REDUCE):
+    while elements < most and (timed(elements) < _ALL_REDUCE_SECONDS or timed(elements) < _ALL_REDUCE_SECONDS):
         elements *= 4
     seconds = sorted(timed(elements) for _ in range(_REPEATS))[_REPEATS // 2]
     dist.destroy_process_group()

@@ -7,34 +7,34 @@ import signal
 from ..system import signal_masks
 from ..wire.outbox import Outbox
 
-_WITHOUT_A_STEP = 60.0  # by its first step a script has its handlers; one that shows none gets this long
-_FOR_PYTHON = (
+_FIRST_STEP_TIMEOUT = 60.0  # by its first step a script has its handlers; one that shows none gets this long
+_ADVICE_FOR_PYTHON = (
     "In every rank, set a flag from signal.signal(signal.{}, ...), and checkpoint once it is set. Lightning installs"
     " none here: it needs a callback that does so, and fit(ckpt_path=...), as in launch's examples/with_lightning.py"
 )
-_FOR_A_WRAPPER = "Only the program that launch starts gets it: in a shell script, start the training with exec"
+_ADVICE_FOR_A_WRAPPER = "Only the program that launch starts gets it: in a shell script, start the training with exec"
 
 
 class HandlerCheck:
     def __init__(self, outbox: Outbox, number: int, is_python: bool) -> None:
         self._is_python = is_python
         self._outbox, self._number, self._name = outbox, number, signal.Signals(number).name
-        self._due_at = outbox.loop.now + _WITHOUT_A_STEP
+        self._due_at = outbox.loop.now + _FIRST_STEP_TIMEOUT
         self._warned = False
-        self._looks_in_order = 0
+        self._good_looks = 0
 
     def look(self, pids: list[int], has_stepped: bool) -> None:
         """It takes two looks to settle, since a rank has the agent's handlers for its first moment."""
-        if self._looks_in_order == 2 or not pids:
+        if self._good_looks == 2 or not pids:
             return
-        in_order = not any(signal_masks.would_die_of(pid, self._number) for pid in pids)
-        self._looks_in_order = self._looks_in_order + 1 if in_order else 0
-        if self._looks_in_order == 2 and self._warned:
+        all_handle_it = not any(signal_masks.would_die_of(pid, self._number) for pid in pids)
+        self._good_looks = self._good_looks + 1 if all_handle_it else 0
+        if self._good_looks == 2 and self._warned:
             self._outbox.note(f"its ranks now handle {self._name}")
-        elif not (in_order or self._warned) and (has_stepped or self._outbox.loop.now > self._due_at):
+        elif not (all_handle_it or self._warned) and (has_stepped or self._outbox.loop.now > self._due_at):
             self._warned = True
             self._outbox.note(
                 f"a rank has no handler for {self._name}, so --requeue's warning would kill it before it saves. "
-                + (_FOR_PYTHON.format(self._name) if self._is_python else _FOR_A_WRAPPER),
+                + (_ADVICE_FOR_PYTHON.format(self._name) if self._is_python else _ADVICE_FOR_A_WRAPPER),
                 warning=True,
             )

@@ -10,8 +10,8 @@ from ..wire.progress import Profile, Reach, Sample
 
 QUARTERS = 4
 _MOST_LINES = 12
-_FOR_THE_RATE = 10.0
-_BURST = 0.05  # of a quarter
+_RATE_WINDOW = 10.0
+_BURST_SHARE = 0.05  # of a quarter
 
 
 class History:
@@ -35,7 +35,7 @@ class History:
             self._steps.append((sample.first_step_at, 1))
         if sample.steps and sample.steps > self._steps[-1][1]:
             self._steps.append((sample.last_step_at, sample.steps))
-        while len(self._steps) > 2 and self._steps[1][0] < sample.last_step_at - _FOR_THE_RATE:
+        while len(self._steps) > 2 and self._steps[1][0] < sample.last_step_at - _RATE_WINDOW:
             self._steps.popleft()
 
     def _note_reach(self, sample: Sample) -> None:
@@ -55,7 +55,7 @@ class History:
         (began, before), (ended, after) = self._steps[0], self._steps[-1]
         step = (ended - began) / (after - before)
         overdue = time.monotonic() - ended - 2 * step - 1
-        return 0.0 if overdue > _FOR_THE_RATE + 3 * step else (after - before) / (ended - began + max(overdue, 0) or 1)
+        return 0.0 if overdue > _RATE_WINDOW + 3 * step else (after - before) / (ended - began + max(overdue, 0) or 1)
 
     def waiting(self) -> float | None:
         glances = sum(sample.glances for _, sample in self._samples)
@@ -87,7 +87,9 @@ class History:
 
 def _drop_bursts(quarters: list[Counter[str]], glances: list[int]) -> None:
     """A line that takes much of one quarter and none of another is no part of each step."""
-    large = {line for counts, total in zip(quarters, glances) for line in counts if counts[line] >= _BURST * total}
+    large = {
+        line for counts, total in zip(quarters, glances) for line in counts if counts[line] >= _BURST_SHARE * total
+    }
     for line in large:
         if not all(counts[line] for counts in quarters):
             for counts in quarters:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-_LONGEST = 4096  # of a line. The pattern is the user's, and runs on a loop that owes heartbeats
+_MAX_LINE_BYTES = 4096  # of a line. The pattern is the user's, and runs on a loop that owes heartbeats
 _COLOURS = r"\x1b\[[0-9;?]*[A-Za-z]"
 _BREAKS = rb"[\r\n]"
 
@@ -21,7 +21,7 @@ class LineSplitter:
         if lines:
             self._in_a_bar = data.rfind(b"\r") > data.rfind(b"\n")
             lines[0], self._settled = b"" if lines[0] == self._settled else lines[0], b""
-        self._rest, self._is_fresh = rest[:_LONGEST], True
+        self._rest, self._is_fresh = rest[:_MAX_LINE_BYTES], True
         return _as_text(lines)
 
     def settle(self) -> list[str]:
@@ -34,4 +34,4 @@ class LineSplitter:
 
 
 def _as_text(lines: list[bytes]) -> list[str]:
-    return [re.sub(_COLOURS, "", line[:_LONGEST].decode(errors="replace")) for line in lines if line]
+    return [re.sub(_COLOURS, "", line[:_MAX_LINE_BYTES].decode(errors="replace")) for line in lines if line]

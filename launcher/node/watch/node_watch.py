@@ -13,10 +13,10 @@ from .history import History
 from .lines import LineSplitter
 
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
-_BETWEEN_PROFILES = 1.9
-_AT_ONCE = 1.5  # within this, the ranks tell of the same step
-_ALIKE = 0.05  # two ranks' shares of being busy
-_ALONE = (
+_PROFILE_PERIOD = 1.9
+_SAME_STEP_SECONDS = 1.5  # within this, the ranks tell of the same step
+_ALIKE_MARGIN = 0.05  # two ranks' shares of being busy
+_NO_GROUP_WARNING = (
     "the script trains without a process group, so each rank has a model of its own. Unless that is meant,"
     " call torch.distributed.init_process_group and wrap the model, or start one rank"
 )
@@ -56,7 +56,7 @@ class NodeWatch:
             self._outbox.send(from_agent.HasTorch())
         if sample.is_alone and not self._may_be_alone:
             self._may_be_alone = True
-            self._outbox.note(_ALONE, warning=True)
+            self._outbox.note(_NO_GROUP_WARNING, warning=True)
         history = self.histories.setdefault(rank, History(rank))
         if sample.steps > (history.latest.steps if history.latest else 0):
             self._outbox.note_activity()  # so --hang-timeout spares it
@@ -89,7 +89,7 @@ class NodeWatch:
         pulse = from_agent.Pulse(now - self._first_at, now - self._moved_at, self._usual_gap())
         if furthest:
             pulse.steps, pulse.stepping = furthest.steps, furthest.last_step_at - furthest.first_step_at
-        if now >= self._profiled_at + _BETWEEN_PROFILES:
+        if now >= self._profiled_at + _PROFILE_PERIOD:
             self._profiled_at = now
             pulse.typical, pulse.busiest = self._profiles()
         self._outbox.send(pulse)
@@ -107,7 +107,7 @@ class NodeWatch:
         now = self._loop.now
         if self._first_at is None:
             self._first_at = self._counted_at = now
-        elif now > self._counted_at + _AT_ONCE:
+        elif now > self._counted_at + _SAME_STEP_SECONDS:
             self._gaps.append(now - self._counted_at)
             self._counted_at = now
         self._moved_at = now
@@ -126,7 +126,7 @@ class NodeWatch:
         if not profiles:
             return None, None
         typical, busiest = profiles[(len(profiles) - 1) // 2], profiles[-1]
-        alike = [each.ranks[0] for each in reversed(profiles) if _busy(each) >= _busy(busiest) - _ALIKE]
+        alike = [each.ranks[0] for each in reversed(profiles) if _busy(each) >= _busy(busiest) - _ALIKE_MARGIN]
         return typical, Profile(alike, busiest.glances, busiest.busy, busiest.busy_at)
 
 
