@@ -1,4 +1,7 @@
-"""`python entry.py PROGRAM ARGS...` runs one of the programs in this folder.
+"""The start of each of our programs on a node: `python entry.py PROGRAM ARGS...` imports it and calls its `main`.
+
+`guardian` starts the node's agent. `shim` runs the user's script in a rank, and `zygote` forks ranks for `--preload`.
+`imports` lists the files that a script imports, and `trials` tests the hardware.
 
 The folder is imported under a private name, so that a user's own `launcher` module is never shadowed.
 """
@@ -13,7 +16,7 @@ _PROGRAMS = {
 if __name__ == "__main__":
     folder = __file__.rpartition("/")[0]
     if sys.path and sys.path[0].rpartition("/")[2] == folder.rpartition("/")[2]:
-        del sys.path[0]
+        del sys.path[0]  # Python put this folder there, where its modules would shadow the script's
     package = type(sys)("_launch_node")
     package.__path__ = [folder]
     sys.modules[package.__name__] = package

@@ -1,4 +1,4 @@
-"""Where this code lies: in the installed package, or in a node's cache."""
+"""The paths of this folder and its entry script. They lie in the installed package, or in a node's cache of it."""
 
 import os
 

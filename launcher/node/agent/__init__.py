@@ -1,1 +1,4 @@
-"""The process that serves the controller on a node, and its guardian."""
+"""The *agent*, the process on each node that carries out the controller's orders, and the *guardian*, its parent.
+
+guardian.py runs first. agent.py takes each message, and leaves the work to the other modules.
+"""

@@ -1,4 +1,12 @@
-"""The agent: one on each node, doing what the controller says and stopping its ranks once it hears no more."""
+"""The agent: the process on each node that carries out the orders of the controller, which runs in the launcher.
+
+Its first message is the `Spec`, which describes the job. It checks the node (the *survey*) and answers `Ready`. From
+then on it tests, preprocesses, starts and stops ranks as it is told. All runs on one event loop, which must go on
+sending heartbeats, so whatever may block goes to a thread.
+
+Each heartbeat from the controller renews a *lease*. If that runs out, or the link closes, the agent *leaves*: it stops
+its ranks, and exits.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +41,7 @@ from .starter import Starter
 if TYPE_CHECKING:
     from ..wire.handshake import Connection
 
-_SURVEY_TIMEOUT = 120.0  # they take milliseconds on a healthy host
+_SURVEY_TIMEOUT = 120.0  # it takes milliseconds on a healthy host
 _WHILE_LEAVING = (
     to_agent.SavingElsewhere, to_agent.Credit, to_agent.Signal, to_agent.FindHandlers, to_agent.TakeStacks,
     to_agent.TakeReadings,
@@ -41,6 +49,7 @@ _WHILE_LEAVING = (
 
 
 def serve(link: SharedLink, agent_id: str) -> None:
+    """Be the agent until it has left. The guardian, the first process on the node, calls this in the child it forks."""
     procs.adopt_orphans()
     loop = Loop()
     if "LAUNCH_DIAL" in os.environ:
@@ -57,6 +66,10 @@ def serve(link: SharedLink, agent_id: str) -> None:
 
 
 class Agent:
+    """Takes each message from the controller to the part that deals with it, and ends the node's work once
+    it is alone.
+    """
+
     def __init__(self, loop: Loop, channel: Channel, link: SharedLink, agent_id: str) -> None:
         self.finished = False
         self._loop, self._channel, self._link, self._id = loop, channel, link, agent_id
@@ -69,14 +82,14 @@ class Agent:
         self._nonces: Nonces | None = None  # in the working folder
         self._starter: Starter | None = None
         self._tester: tester.Tester | None = None
-        self._payloads: dict[int, int] = {}
+        self._payloads: dict[int, int] = {}  # files with pickled functions: the ranks' under 0, and preprocessing's
         self._payload_due = 0  # bytes
         self._sync: Inbox | None = None
         self._may_rejoin = False
         self._lease = 0.0  # until when its processes may live, unless it is paused
         self._signalled_at: dict[int, float] = {}
         self._kill_group = cgroups.KillGroup()
-        self._paused = False
+        self._paused = False  # the launcher is suspended, so its silence is expected
         self._grace_if_lost = Grace(0, 0)
         # Before the spec, only SSH needs a limit: a local link closes with its launcher, and Slurm ends its steps.
         self._silence_timeout = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
@@ -99,6 +112,7 @@ class Agent:
         return self._spec is not None and self._spec.scheduled
 
     def _tick(self) -> None:
+        """Do the periodic work, and leave if the controller has been silent for too long."""
         if self._leaving:
             self._link.show_life()
         if self._supervisor.children:
@@ -112,7 +126,11 @@ class Agent:
             self._leave("it lost touch with the launcher")
 
     def _on_own_error(self, error: Exception) -> None:
-        """The controller orders a stop as usual. If that is what is broken, the guardian ends it all in time."""
+        """Report a bug of the agent's own.
+
+        The controller then orders a stop as usual. In case stopping is what is broken, the agent exits after a while
+        anyway, and the guardian kills what is left.
+        """
         if not self._faulty:
             self._faulty = True
             self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_TIMEOUT)
@@ -142,6 +160,7 @@ class Agent:
             )
 
     def _leave(self, reason: str) -> None:
+        """Stop all processes, clean up and finish. A `reason` tells the controller that this was not on its order."""
         if self._leaving:
             return
         self._leaving = True
@@ -187,6 +206,7 @@ class Agent:
             self._obey(to_agent.decode(body))
 
     def _obey_while_leaving(self, message: to_agent.Message) -> None:
+        """Take only the orders that bear on the stop under way. A `Stop` may shorten it."""
         if isinstance(message, to_agent.Stop) and self._supervisor.children:
             self._supervisor.stop(lambda _: None, message.grace)
         elif isinstance(message, _WHILE_LEAVING):
@@ -238,6 +258,7 @@ class Agent:
         return self._preparer
 
     def _nonces_for(self, message: to_agent.LeaveNonce | to_agent.FindNonce | to_agent.RemoveNonce) -> Nonces:
+        """Return the folder's nonces: files by which hosts find out whether they share it."""
         if not (isinstance(message, to_agent.RemoveNonce) or message.in_cwd):
             return self._preparer_for(message).nonces
         if not self._nonces:
@@ -245,7 +266,7 @@ class Agent:
         return self._nonces
 
     def _begin(self, spec: Spec) -> None:
-        """Beats start at once, since a function's payload may take long to follow."""
+        """Take the spec. Heartbeats start at once, since a function job's pickled payload may take long to follow."""
         self._spec, self._payload_due, self._silence_timeout = spec, spec.payload_bytes, spec.node_timeout
         self._sync, self._may_rejoin = Inbox() if spec.sync else None, spec.detach
         self._outbox.grant(spec.window)
@@ -272,6 +293,7 @@ class Agent:
             self._loop.background_within(timeout, lambda: self._take_survey(spec), self._surveyed)
 
     def _show_setup(self, text: bytes) -> None:
+        """Send the output of `--setup` from the survey's thread, which waits until there is room for it."""
         while self._outbox.room <= 0:
             time.sleep(0.05)
         sent = threading.Event()
@@ -280,6 +302,7 @@ class Agent:
         sent.wait()
 
     def _take_survey(self, spec: Spec) -> Survey | NodeError:
+        """In a thread: clear up after earlier jobs, receive the code of `--sync`, and check the node."""
         try:
             if count := strays.sweep_after_the_dead():
                 self._outbox.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
@@ -301,6 +324,7 @@ class Agent:
         return survey
 
     def _surveyed(self, survey: Survey | NodeError | None) -> None:
+        """Answer `Ready`, and make the parts that need the survey. None means that it timed out."""
         fix = "Look for a hung file system or GPU driver on it."
         survey = survey or NodeError(f"its checks did not finish within {_SURVEY_TIMEOUT:.0f} s", fix)
         self._sync = None
@@ -322,6 +346,7 @@ class Agent:
         self._lease, self._paused = max(self._lease, self._loop.now + left), False
 
     def _rejoin(self, order: to_agent.Rejoin) -> None:
+        """For `--detach`, exchange the login's link for one to the *lead*, the controller that takes the job over."""
         warnings: list[str] = []
 
         def dial() -> Connection | str:
@@ -356,6 +381,7 @@ class Agent:
         self._starter.start(message)
 
     def _relay(self, order: to_agent.Signal) -> None:
+        """Pass a signal on to the ranks, unless they have had it already, or it must not kill them and would."""
         supervisor, number = self._supervisor, order.number
 
         def relay() -> None:

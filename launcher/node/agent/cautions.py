@@ -1,4 +1,8 @@
-"""Warnings of a job that would run, but perhaps not as it was meant to. None may end it, and all may block."""
+"""Warnings about a job that will run, but perhaps not as it was meant to. The agent gives them before each attempt.
+
+There are three: another run uses the same GPUs, the code reads variables that were not forwarded to this host, or the
+code has been edited since the last attempt. None may end the job, and all the checks may block.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ _SLOTS_FILE = "slots"  # in an agent's folder: its run's id, then a line for eac
 
 
 class Cautions:
+    """Makes those checks on one node, and remembers the code's digests from one attempt to the next."""
+
     def __init__(self, outbox: Outbox, survey: Survey) -> None:
         self._outbox, self._survey, self._spec = outbox, survey, survey.spec
         self._digests: dict[str, str] | None = None
@@ -31,11 +37,11 @@ class Cautions:
             self._given += self._neighbours(run_id)
         if self._spec.not_forwarded:
             self._given += self._read_the_code_first()
-            self._digests = None  # an edit until then is none between attempts
+            self._digests = None  # an edit before the first attempt is not one between attempts
         return self._given
 
     def before_an_attempt(self, layout: Start) -> None:
-        """A large project takes longer to read than its ranks should wait."""
+        """Send the warnings. The code is read in a thread, since that may take longer than the ranks should wait."""
         if self._spec.each_host:
             return
         with contextlib.suppress(OSError, NodeError):
@@ -60,6 +66,7 @@ class Cautions:
         self._digests = training.digests(list(self._digests))
 
     def _read_the_code_first(self) -> list[str]:
+        """Take the code's first digests, and return the warning about variables, if there is one."""
         spec, survey = self._spec, self._survey
         with contextlib.suppress(OSError, NodeError):
             paths = training.files_of(spec.mode, spec.target, spec.args, survey.python, survey.env)
@@ -68,7 +75,10 @@ class Cautions:
         return []
 
     def _neighbours(self, run_id: str) -> Iterator[str]:
-        """Ours is written first, so that of two jobs that start at once, at least one sees the other."""
+        """Yield a warning for each other run on this machine that uses our GPUs or slots.
+
+        Our own list is written first, so that of two jobs that start at once, at least one sees the other.
+        """
         ours, scratch = self._survey.shares, self._survey.upkeep.scratch
         if not ours:
             return

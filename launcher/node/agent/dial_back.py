@@ -1,4 +1,8 @@
-"""Under srun, and in a detached job, an agent's link is a connection of its own to the controller."""
+"""How an agent connects to its controller over TCP, where its stdin and stdout cannot be the link.
+
+That is so under srun, and in a detached job, whose controller (the *lead*) runs on the first host after the user's
+login has ended. The job's token proves to each side who the other is.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,9 @@ from ..wire.to_agent import Rejoin
 
 
 def dial_back() -> Connection:
-    """Try the address that srun itself uses, then the controller's name."""
+    """Connect to the launcher that ran srun, or exit. Try the address that srun itself uses, then the
+    launcher's name.
+    """
     address, problems = loads(Address, os.environ["LAUNCH_DIAL"]), []
     introduction = Introduction(Word(os.environ.get("SLURMD_NODENAME", "")))
     for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), address.host)):
@@ -25,6 +31,7 @@ def dial_back() -> Connection:
 
 
 def dial_the_lead(order: Rejoin) -> Connection | str:
+    """Return an encrypted connection to the lead, or why there is none."""
     try:
         from ..wire.tunnel import Tunnel  # here, since a node's Python may lack ssl
     except ImportError:
@@ -40,7 +47,9 @@ def dial_the_lead(order: Rejoin) -> Connection | str:
 
 
 def _dial(host: str, port: int, token: str, introduction: Introduction, tries: int = 10) -> Connection | str:
-    """Return the connection, or why there is none."""
+    """Return the connection, or why there is none. A listener that many agents call at once may reset some,
+    so retry.
+    """
     try:
         return dial(host, port, token, introduction)
     except (OSError, WrongJob, ProtocolError) as error:

@@ -1,6 +1,10 @@
-"""The first process on a node. It starts the agent, and kills all that is left once the agent is gone.
+"""The guardian: the first of our processes on a node. It forks the agent, and kills all that is left once that is gone.
 
-If the guardian is the one to be killed, the agent gets SIGHUP and cleans up instead.
+The agent does the node's work. The guardian is there so that even a SIGKILL of the agent leaves no rank behind. If the
+guardian is the one to be killed, the agent gets SIGHUP and cleans up instead.
+
+A variable can give the process a short task in place of a job: to clear up after a lost agent, or an *errand* for a
+command such as `launch logs`.
 """
 
 from __future__ import annotations
@@ -31,7 +35,7 @@ def main() -> None:
 
         errand.main()
         return
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would throw exit statuses away
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would throw exit statuses away: wait(2)
     signal.pthread_sigmask(signal.SIG_SETMASK, {*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2})
     try:
         node_dir()
@@ -64,6 +68,8 @@ def main() -> None:
 
 
 def _watch(agent: int, link: SharedLink) -> None:
+    """Wait for the agent to exit. Pass signals on to it, and kill it if it hangs after its link has closed."""
+
     def end_a_stuck_agent() -> None:
         link.wait_for_hang_up()
         link.wait_for_silence(_STUCK_AGENT_TIMEOUT)

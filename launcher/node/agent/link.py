@@ -1,4 +1,9 @@
-"""The link that an agent and its guardian share. In a detached job it is exchanged once, for one to the lead."""
+"""The connection to the controller, as the agent and its parent, the guardian, share it.
+
+It begins as the process's stdin and stdout. In a detached job it is exchanged once, for a socket to the *lead*, the
+controller that takes the job over. A private socket pair lets the agent pass that on, and show the guardian that it
+lives.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,11 @@ _FD = struct.Struct("i")
 
 
 class SharedLink:
-    """Made before the fork. The guardian keeps it open too, so that its end tells the controller that all is clean."""
+    """The link's descriptors, taken before the guardian forks the agent.
+
+    The guardian keeps them open too, so the link closes only once both are gone. That tells the controller that the
+    node is clean.
+    """
 
     def __init__(self) -> None:
         self.fds = os.dup(0), os.dup(1)
@@ -21,12 +30,12 @@ class SharedLink:
         self._agents_end, self._guardians_end = socket.socketpair()
 
     def replace(self, fd: int) -> None:
-        """In the agent."""
+        """In the agent: hand the guardian a new link, and let go of the login."""
         self._agents_end.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
         leave_the_login()
 
     def show_life(self) -> None:
-        """In an agent that is ending its ranks, which may take long."""
+        """In an agent that is ending its ranks, which may take long: tell the guardian that it is not stuck."""
         with contextlib.suppress(OSError):
             self._agents_end.send(b"+", socket.MSG_DONTWAIT)
 
@@ -38,7 +47,7 @@ class SharedLink:
             self._guardians_end.recv(4096)
 
     def wait_for_hang_up(self) -> None:
-        """In the guardian."""
+        """In the guardian: return once the controller has hung up. Meanwhile, take over any new link."""
         while True:
             poll = select.poll()
             poll.register(self.fds[0], select.POLLRDHUP)
@@ -53,7 +62,7 @@ class SharedLink:
 
 
 def leave_the_login() -> None:
-    """sshd keeps a session for as long as anything holds one of its pipes."""
+    """Point the standard streams at /dev/null: sshd keeps a session for as long as anything holds one of its pipes."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(nowhere, fd)

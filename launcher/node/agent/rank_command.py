@@ -1,4 +1,8 @@
-"""Each rank's command line and variables: torchrun's and deepspeed's both."""
+"""Building each rank's command line and environment, in the agent.
+
+A rank gets the variables of both torchrun and deepspeed, so that a script written for either runs unchanged. torchrun's
+are those of `_start_workers` in torch/distributed/elastic/agent/server/local_elastic_agent.py.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,8 @@ def node_environment(survey: Survey) -> dict[str, str]:
     if survey.spec.mode == "program":
         env.setdefault("PYTHONUNBUFFERED", "1")
     elif survey.spec.watch and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:
-        env.setdefault(
-            "TORCH_FR_BUFFER_SIZE", "2000"
-        )  # torch 2.13's default. Up to 2.10 the recorder is off without it
+        # torch 2.13's default, in c10d/FlightRecorder.hpp. Up to 2.10 the flight recorder is off without it.
+        env.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     if survey.spec.bind == "cores":
         env["OMP_NUM_THREADS"] = str(len(survey.cpus[0]))
     elif survey.ranks > 1 and survey.spec.limit_threads:
@@ -28,6 +31,7 @@ def node_environment(survey: Survey) -> dict[str, str]:
 
 
 def command(survey: Survey, layout: Start, local: int, error_file: str) -> Command:
+    """Return the command of the node's rank number `local`. A Python script is run through rank/shim.py."""
     spec, rank = survey.spec, layout.first_rank + local
     if spec.each_host:
         return Command([spec.target], {"PYTHONUNBUFFERED": "1", **survey.env}, spec.args, ())

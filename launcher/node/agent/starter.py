@@ -1,4 +1,8 @@
-"""Starting a node's ranks for each attempt, with their watch, and stdin for the one that is debugged."""
+"""Starting a node's ranks for each attempt, in the agent.
+
+Each attempt also gets a new `NodeWatch`, which follows the ranks' progress. With `--debug-rank`, the launcher's stdin
+is passed on to that rank from here.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ from .cautions import Cautions
 
 
 class Starter:
+    """Starts the ranks, as children of the `Supervisor`, and holds what belongs to the current attempt."""
+
     def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
         self._supervisor, self._survey, self._payload = supervisor, survey, payload
         self._outbox = supervisor.outbox
@@ -40,6 +46,7 @@ class Starter:
             self._preloader = Preloader(supervisor, survey.spec, survey.python, rank_command.node_environment(survey))
 
     def start(self, layout: to_agent.Start) -> None:
+        """Begin an attempt. The processes start a moment later, once a thread has done what may block."""
         forensics.gauges.reset()
         self.trained_since = time.time()
         survey, spec, starts = self._survey, self._survey.spec, []
@@ -63,6 +70,7 @@ class Starter:
         self._outbox.loop.background(lambda: self._get_ready(layout), lambda trouble: self._spawn(starts, trouble))
 
     def pulse(self) -> None:
+        """With each heartbeat, report the ranks' progress, and check their handlers for `--requeue`'s signal."""
         if self._watch and not self._outbox.is_backed_up:
             self._watch.pulse(excused=self._outbox.is_starved or not self._supervisor.expects_output())
         if self._watch and self._handlers:
@@ -70,7 +78,9 @@ class Starter:
             self._handlers.look([each.pid for each in training], self._watch.has_stepped)
 
     def note_signal(self, number: int) -> None:
-        """After the warning, a script may put its handlers back as it leaves."""
+        """Stop checking handlers once `--requeue`'s signal has come: a script may put the old ones back as
+        it leaves.
+        """
         if number == self._survey.spec.requeue_signal:
             self._handlers = None
 
@@ -82,6 +92,8 @@ class Starter:
         self._watch = None
 
     def take_readings(self, done: Callable[[list[Reading]], object]) -> None:
+        """Call `done` with the ranks' rows for `launch top`."""
+
         def finish(gpus: dict[int, tuple[float, int]] | None) -> None:
             histories = self._watch.histories if self._watch else {}
             ranks = [child for child in self._supervisor.running() if child.pid and child.rank >= 0]

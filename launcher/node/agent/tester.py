@@ -1,4 +1,8 @@
-"""Testing a node's network and hardware, as the controller asks."""
+"""The agent's part in testing a node's network and hardware, before the ranks start.
+
+On the controller's orders it holds the master port open, tries to reach another host's, looks at the node's health, and
+runs the load tests of the deep check.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ _HEALTH_TIMEOUT = 120.0
 
 
 class Tester:
+    """Carries out the `ORDERS`, and answers each with one message."""
+
     def __init__(self, outbox: Outbox, survey: Survey) -> None:
         self._outbox, self._loop, self._survey = outbox, outbox.loop, survey
         self._port: network.MasterPort | None = None
@@ -46,6 +52,7 @@ class Tester:
             unreachable(order)
 
     def finish(self) -> None:
+        """Free the master port and end the load tests, since ranks are about to start or the job stops."""
         self._close_port()
         if self._runner:
             self._runner.close()

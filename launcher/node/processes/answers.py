@@ -1,4 +1,8 @@
-"""What comes back from a rank's responder: stacks, traces and the watcher's samples."""
+"""Parsing what a rank's responder sends to the agent: stacks, traces of collectives, and samples of progress.
+
+The responder (rank/responder.py) is our thread inside a Python rank. Each of its answers ends with END_OF_ANSWER, and
+one that is not a stack begins with MARK. faulthandler writes to the same socket, with no framing at all.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,17 @@ _MAX_STACK_BYTES, _MAX_TRACE_BYTES = 64 << 10, 512 << 10
 
 
 class Answers:
+    """The latest answer of each kind from one rank. Samples are not kept, but passed to `on_sample`."""
+
     def __init__(self) -> None:
         self.stack = b""  # the last whole one
-        self.dumped = b""  # faulthandler's, and then perhaps part of the next
+        self.dumped = b""  # what faulthandler wrote, and then perhaps the start of the next stack
         self.trace: str | None = ""  # None while one is awaited
         self.on_sample: Callable[[Sample], object] | None = None
         self._marked: bytes | None = None  # the part of a trace or sample that has come
 
     def feed(self, data: bytes) -> None:
+        """Take the next bytes from the socket, which may end anywhere in an answer."""
         *whole, rest = data.split(responder.END_OF_ANSWER)
         for piece in whole:
             self._gather(piece)

@@ -1,4 +1,7 @@
-"""A command line, and turning it into a process that has its own session and dies with the agent."""
+"""A command line, and how the agent turns it into a process that has its own session and dies with the agent.
+
+Ranks, preprocessing and helpers all start this way, by a plain fork and exec.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ _SIGNALS_TO_RESET = (*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal
 
 
 def python_command(python: str, *words: str) -> list[str]:
+    """Return the command that runs one of entry.py's programs in that interpreter."""
     return [python, "-u", ENTRY, *words]
 
 
@@ -30,6 +34,12 @@ def memory_file(content: bytes = b"") -> int:
 
 
 class Command:
+    """What to run, with which variables and on which CPUs.
+
+    `args` are the script's own, and follow `argv`. `inherit` lists descriptors to leave open. `secret_words` are
+    arguments that `ps` is not to show.
+    """
+
     def __init__(
         self, argv: list[str], env: dict[str, str], args: Sequence[str] = (), cpus: Sequence[int] = (),
         inherit: Sequence[int] = (), secret_words: Sequence[str] = (),
@@ -38,7 +48,11 @@ class Command:
         self._secret_words = secret_words
 
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
-        """Return the pid, without waiting for a program that may lie on a hung file system."""
+        """Fork the process and return its pid, without waiting for a program that may lie on a hung file system.
+
+        `fds` has its ends of the pipes, by name. If it is `shimmed`, it runs rank/shim.py, which is told of the extra
+        ones.
+        """
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_TO_RESET)  # until the child has dropped our handlers
         try:
@@ -50,6 +64,7 @@ class Command:
         return pid
 
     def _become(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
+        """In the forked child, set the process up and exec. It never returns."""
         try:
             words = self.argv + self.args
             os.setsid()

@@ -1,4 +1,7 @@
-"""What faulthandler writes when a process crashes. It comes a word at a time."""
+"""Collecting the dump of stacks that faulthandler writes when a Python rank crashes.
+
+The agent reads it from the rank's crash pipe (crash_handshake.py), where it comes a word at a time.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,19 @@ import re
 import signal
 
 START = b"Fatal Python error"
-_KEPT_AT_EACH_END = 24 << 10  # the thread that crashed may come first, and the main one is last
+_KEPT_AT_EACH_END = 24 << 10  # of a long dump: the crashed thread may come first, and the main one is last
 _SIGNALS = {"Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
 class Dump:
-    """`text` is the latest: a rank and the processes that it forks share one pipe."""
+    """The crash dumps of one rank. `text` is the latest: a rank and the processes that it forks share one pipe."""
 
     def __init__(self) -> None:
         self.text = self._earlier = ""
         self._line = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Return the lines that are now whole."""
+        """Take the next piece, and return the lines that it completes."""
         if data.startswith(START):
             self._earlier, self.text = self.text, ""
         text = self.text + data.decode(errors="replace")
@@ -28,9 +31,10 @@ class Dump:
         return lines + newline
 
     def settle(self, returncode: int) -> int:
-        """Return how the process would have ended without us.
+        """Return the status that the process would have had without faulthandler, and keep the matching dump.
 
-        faulthandler can itself crash on the frames of a thread that runs on. It then writes a heading, and no stack.
+        faulthandler can itself crash on the frames of a thread that runs on. It then writes a second heading with no
+        stack, and the process dies of SIGSEGV instead of its first signal.
         """
         if returncode != -signal.SIGSEGV or "(most recent call first)" in self.text:
             return returncode

@@ -1,4 +1,8 @@
-"""When to signal ranks that would die of it, so that a checkpoint which they are in the middle of is not torn."""
+"""Deciding when to send a stop's signal to ranks that would die of it, so that no checkpoint is torn.
+
+A rank with no handler dies at once, perhaps in the middle of a file. So the agent's `Shutdown` holds the signal back,
+shows this module the ranks' open files again and again, and asks whether it may be sent yet.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +10,16 @@ from ..system.writes import OpenFile
 from .save_meter import SAVE_WINDOW
 
 _GROWTH_BYTES = 512 << 10
-_GROWTH_TIMEOUT = 2.5  # for a file that is open when the stop comes
-_NEXT_FILE_TIMEOUT = 1.0  # of one checkpoint
-_MOST_FILES = 100  # more are a job's steady output
+_GROWTH_TIMEOUT = 2.5  # a file that is open when the stop comes has this long to show that it grows
+_NEXT_FILE_TIMEOUT = 1.0  # the longest pause between two files of one checkpoint
+_MOST_FILES = 100  # more than this are a job's steady output, and not one checkpoint
 
 
 class HeldSignal:
-    """It is held until the files that grow are closed, and no next one has followed.
+    """A signal that is held until the files that grow are closed, and no next one has followed.
 
-    A script that writes one file again and again, or ever more of them, would hold it for good. That one gets it
-    as soon as it is between two.
+    A script that writes one file again and again, or ever more files, would hold it for good. Such a script gets it as
+    soon as it is between two files.
     """
 
     def __init__(self, files: list[OpenFile], now: float) -> None:
@@ -32,6 +36,7 @@ class HeldSignal:
         return next(iter(self._grew_at), "")
 
     def look(self, files: list[OpenFile], waits_for_storage: bool, now: float) -> None:
+        """Note which of the ranks' open files have grown, and which have been closed, since the last call."""
         present = {file.path: file for file in files}
         for path in (self._undecided | self._grew_at.keys()) - present.keys():
             self._closed.add(path)

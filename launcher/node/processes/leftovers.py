@@ -1,4 +1,8 @@
-"""What ranks leave running, such as an upload of their checkpoint. It is waited for while it works."""
+"""Deciding whether the *leftovers* of a job still work: processes that outlive the ranks that started them.
+
+One may be uploading a checkpoint. So at a stop the agent (shutdown.py) waits while they work, and ends them once they
+are idle.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,11 @@ _CPU_TIMEOUT, _SAVE_TIMEOUT, _WRITE_TIMEOUT = 1.0, 0.4, 3.0
 
 
 class Leftovers:
-    """They are judged together, since a shell is idle while its command works.
+    """All the leftovers of one stop. They are judged together, since a shell is idle while its command works.
 
-    Only where `any_work_counts` does computing keep them. Otherwise they are a failed rank's workers, whose results
-    nobody wants. Those `for_the_stop` were started by a rank in answer to its signal, and are never idle.
+    Only where `any_work_counts` does computing keep them alive. Otherwise they are a failed rank's workers, whose
+    results nobody wants. The pids `for_the_stop` were started by a rank in answer to its signal, and never count as
+    idle.
     """
 
     def __init__(self, now: float, any_work_counts: bool, for_the_stop: set[int]) -> None:
@@ -38,14 +43,14 @@ class Leftovers:
 
 
 def names_of(pids: list[int]) -> str:
-    """Name their programs and scripts, but no argument, which may be a secret."""
+    """Name the programs and scripts that these processes run, but no argument, which may be a secret."""
     names = list(dict.fromkeys(filter(None, map(_name_of, pids))))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
 
 
 def _name_of(pid: int) -> str:
     program = procs.read_text(f"/proc/{pid}/comm").strip()
-    if not re.match(r"python|(ba|da)?sh$", program) or procs.stat_fields(pid)[:1] == ["D"]:  # reading on could block
+    if not re.match(r"python|(ba|da)?sh$", program) or procs.stat_fields(pid)[:1] == ["D"]:  # cmdline could block
         return program
     words = procs.read_text(f"/proc/{pid}/cmdline").split("\0")[1:]
     scripts = (word for word in words if re.fullmatch(r"\S+\.(py|sh)", word) and not word.endswith("node/entry.py"))

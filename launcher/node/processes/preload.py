@@ -1,4 +1,8 @@
-"""The agent's side of `--preload`: it starts the zygote and asks it for ranks."""
+"""The agent's side of `--preload`, which saves each rank the time of importing large modules.
+
+The agent starts one *zygote* (rank/zygote.py): a Python that imports those modules once, and then forks a rank for each
+request. If the zygote objects to being forked, or dies, the user is warned and ranks start as fresh interpreters.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,11 @@ from .supervisor import Supervisor
 
 
 class Preloader:
+    """Starts the zygote, and has it fork ranks. Ranks that are asked for before its imports are done wait for it."""
+
     def __init__(self, supervisor: Supervisor, spec: Spec, python: str, env: dict[str, str]) -> None:
         self._supervisor = supervisor
-        self._usable: bool | None = None
+        self._usable: bool | None = None  # None while the zygote is importing
         self._waiting: list[tuple[Child, Command]] = []
         self._control, theirs = socket.socketpair()
         with theirs:
@@ -41,6 +47,7 @@ class Preloader:
             self._start_waiting_ranks()
 
     def _read_readiness(self) -> None:
+        """Read the zygote's one message: a lone NUL if it is ready, or else why it cannot fork ranks."""
         try:
             objection = self._control.recv(4096)
         except OSError:
@@ -67,6 +74,8 @@ class Preloader:
                 child.spawn(command)
 
     def _request(self, command: Command) -> Callable[[dict[str, int]], bool]:
+        """Return the function that sends the zygote a request for this command, with the rank's descriptors."""
+
         def send(fds: dict[str, int]) -> bool:
             request = ForkRequest(command.args, command.env, command.cpus, list(fds))
             file = memory_file(dumps(request).encode())

@@ -1,6 +1,8 @@
-"""Telling processes that save their work from those that are stuck, by what they write and upload.
+"""Telling processes that are saving their work from those that are stuck, by what they write and upload.
 
-They are saving while they move 2 MiB in 10 s, which a checkpoint passes on the slowest storage and a log does not.
+The agent uses it during a stop, to decide whether to wait longer. It reads /proc and the kernel's counters of TCP
+connections. Processes are saving while they move 2 MiB in 10 s, which a checkpoint passes on the slowest storage and a
+log does not.
 """
 
 from __future__ import annotations
@@ -37,7 +39,10 @@ class _Moved(NamedTuple):
 
 
 class SaveMeter:
-    """It knows nothing until its second look."""
+    """Compares each `look` at some processes with the one before, so it knows nothing until its second.
+
+    Processes are grouped by session, since each rank leads its own.
+    """
 
     def __init__(self) -> None:
         self.sessions: set[int] = set()  # of the processes that are saving
@@ -80,7 +85,7 @@ class SaveMeter:
             self.computed_at = now
 
     def _written(self, before: _Reading, after: _Reading) -> int:
-        """No one counter sees every file system and every way to write, so the largest counts."""
+        """Return the bytes written between two readings. No one counter sees every write, so the largest counts."""
         growth = {
             path: max(file.position - (before.files[path].position if path in before.files else 0), 0)
             for path, file in after.files.items()
@@ -94,6 +99,7 @@ class SaveMeter:
         return max(written - logged, min(written, 1))  # a log is work, but no save
 
     def _judge(self, readings: dict[int, _Reading], now: float) -> None:
+        """Work out which sessions are saving: they write, upload, or wait for storage with data in hand."""
         recent = self._recent
         while recent and recent[0].at < now - SAVE_WINDOW:
             recent.popleft()
@@ -125,5 +131,6 @@ def _read(pid: int, connections: dict[str, Traffic]) -> _Reading | None:
 
 
 def _carried(before: _Reading, after: _Reading) -> Traffic:
+    """Return the bytes that a process's connections carried between two readings."""
     pairs = [(before.sockets.get(name, Traffic(0, 0)), counts) for name, counts in after.sockets.items()]
     return Traffic(sum(b.sent - a.sent for a, b in pairs), sum(b.received - a.received for a, b in pairs))

@@ -1,7 +1,7 @@
-"""Whether anything of the job is being saved, on this host or another, while its processes are waited for.
+"""Whether any part of the job is saving, on this host or another, while the agent waits for its processes to exit.
 
-The answer is the same for all ranks. One that has written its own shard still has to be there when the last is done,
-or a distributed checkpoint fails.
+While one is, the grace of a stop is extended. The answer is the same for all ranks: one that has written its own shard
+still has to be there when the last is done, or a distributed checkpoint fails.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ from ..wire.loop import Loop
 from .save_meter import SaveMeter
 
 _LOOK_PERIOD = 0.25
-_NEWS_LIFETIME = 3.0  # the controller repeats it each second
+_NEWS_LIFETIME = 3.0  # seconds for which news of another host holds. The controller repeats it each second
 
 
 class Saves:
+    """Joins this node's own measurements (`meter`) with what the controller says of the other hosts."""
+
     def __init__(self, loop: Loop, processes: Callable[[], list[int]]) -> None:
         self._loop, self._processes = loop, processes
         self.meter = SaveMeter()
@@ -27,7 +29,9 @@ class Saves:
         self.meter, self._next_look = SaveMeter(), 0.0
 
     def look_if_due(self) -> bool:
-        """Return whether it has looked. With thousands of descriptors that takes a while, and is done less often."""
+        """Measure, if it is time to, and return whether it was. With thousands of descriptors that is done
+        less often.
+        """
         if self._loop.now < self._next_look:
             return False
         began = time.monotonic()
@@ -36,6 +40,7 @@ class Saves:
         return True
 
     def hear_of_another_host(self, is_mid_file: bool) -> None:
+        """Note the controller's message that another host is saving."""
         self._elsewhere_until = self._loop.now + _NEWS_LIFETIME
         if is_mid_file:
             self._mid_file_until = self._elsewhere_until

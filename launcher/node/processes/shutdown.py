@@ -1,4 +1,4 @@
-"""One stop on one node, from its first signal until no process is left.
+"""One stop on one node, as the agent carries it out, from its first signal until no process is left.
 
 1. The ranks get a signal. Those that would die of it in the middle of a checkpoint get it afterwards.
 2. They have their grace, which goes on while the job saves, up to its longest.
@@ -26,7 +26,10 @@ LEFTOVER_GRACE = 2.0
 
 
 class Shutdown:
-    """`processes` lists all that has to go."""
+    """The state of one stop. The `Supervisor` calls `signal_ranks` once, and then `advance` until that answers.
+
+    `processes` lists all that has to go: the ranks, their descendants, and *leftovers*, which have outlived their rank.
+    """
 
     def __init__(
         self, outbox: Outbox, children: list[Child], saves: Saves, processes: Callable[[], list[int]], grace: Grace
@@ -44,7 +47,11 @@ class Shutdown:
         self._cut_files: list[str] = []
 
     def signal_ranks(self, number: int, term_if_handled: bool, already_told: bool, wrote_lately: bool) -> None:
-        """A child that is already on its way out gets no signal until the grace is over."""
+        """Send each rank the signal, or hold it back from one that it might kill in the middle of a checkpoint.
+
+        With `term_if_handled`, a rank that handles SIGTERM gets that instead. `already_told` says that the scheduler
+        has signalled them itself. A child that is already on its way out gets no signal until the grace is over.
+        """
         leaving = [child for child in self._running() if child.is_leaving()]
         for child in self._children:
             child.release()
@@ -76,6 +83,7 @@ class Shutdown:
         if self._running() and not self._time_is_up():
             return None
         now, everyone = self._loop.now, self._processes()
+        # Processes that clear /dev/shm exit by themselves once the others are gone, so they get time to.
         released = [child.pid for child in self._children if child.keeps_store]
         left = self._left = [pid for pid in everyone if not (pid in released or procs.cleans_up_shm(pid))]
         if left or not self._leftovers_signalled:
@@ -99,6 +107,7 @@ class Shutdown:
         return self._held.file if self._held else ""
 
     def working_leftovers(self) -> str:
+        """Name the leftovers that are being waited for, if any are."""
         return names_of(self._left) if self._leftovers and not self._leftovers_signalled else ""
 
     def _running(self) -> list[Child]:
@@ -135,6 +144,7 @@ class Shutdown:
         return bool(self._children) and all(not child.stopped and child.returncode == 0 for child in self._children)
 
     def _waits_for(self, left: list[int]) -> bool:
+        """Tell whether to go on waiting for these leftovers."""
         if self._were_wrappers or not self._children:
             return False
         if not self._leftovers:
@@ -153,6 +163,7 @@ class Shutdown:
         return Leftovers(self._loop.now, self._ranks_succeeded or bool(late), for_the_stop)
 
     def _terminate_leftovers(self, left: list[int]) -> None:
+        """Send the leftovers SIGTERM, and tell the user of those that may be missed."""
         now, self._leftovers_signalled = self._loop.now, True
         if self._were_wrappers:
             groups = {str(child.pid) for child in self._children}
@@ -185,9 +196,10 @@ class Shutdown:
 
 
 def _goes_to_the_group(child: Child, number: int) -> bool:
-    """A Python rank needs its DataLoader workers while it checkpoints, and a shell passes nothing on.
+    """Tell whether a signal is for the rank's whole process group, or for its first process alone.
 
-    SIGINT goes where a terminal sends it.
+    A Python rank needs its DataLoader workers while it checkpoints, but a shell passes nothing on. SIGINT goes to the
+    group, as it does from a terminal.
     """
     return not child.shimmed or number == signal.SIGINT
 
@@ -200,7 +212,10 @@ def _signal(child: Child, number: int, is_fatal: bool) -> None:
 
 
 def _down_to_the_script(child: Child) -> list[int]:
-    """Behind a wrapper, the script is the first Python. What lies below are its workers, which torch gives handlers."""
+    """List a rank's processes from its wrapper, if it has one, down to the first Python, which is the script.
+
+    What lies below that are its workers. torch gives them handlers, which say nothing about the script.
+    """
     if child.shimmed:
         return [child.pid]
     found = []

@@ -1,7 +1,8 @@
-"""Finding out where ranks are, without disturbing them.
+"""Collecting the Python stacks of a node's ranks without disturbing them, for the controller to show.
 
-A rank's responder answers unless the GIL is held. Then py-spy may, if it is installed. faulthandler comes last, and
-only for a rank that the coming SIGTERM will kill anyway, since its signal can break a healthy one.
+The agent tries three ways in turn. A rank's responder, our thread inside it, answers unless the GIL is held. Then
+py-spy may, if it is installed. faulthandler comes last, and only for a rank that the coming SIGTERM will kill anyway,
+since its signal can break a healthy one.
 """
 
 from __future__ import annotations
@@ -23,13 +24,16 @@ from ..wire.records import load
 from .child import Child
 from .polling import poll_until
 
-_TIMEOUT = 2.0  # for each of the three
+_TIMEOUT = 2.0  # for each of the three ways
 _POLL_PERIOD = 0.02
-_OUTPUT_BYTES, _ALL_OUTPUT_BYTES = 8 << 10, 2 << 20  # of one rank, and of a node
+_OUTPUT_BYTES, _ALL_OUTPUT_BYTES = 8 << 10, 2 << 20  # sent along for one rank, and for a whole node
 
 
 class StackRequest:
-    """Calls `done` with an entry for each child. `ending` says that they are about to be stopped."""
+    """One round of asking, which begins when it is made, and calls `done` with an entry for each child.
+
+    `ending` says that the ranks are about to be stopped. `traces` asks for their latest collectives as well.
+    """
 
     def __init__(
         self, loop: Loop, children: list[Child], env: dict[str, str], ending: bool, traces: bool,
@@ -52,6 +56,7 @@ class StackRequest:
         return child.returncode is not None or (bool(child.responder.answers.stack) and not awaits_trace)
 
     def _silent(self) -> list[Child]:
+        """List the children whose stack is still missing, less those that have exited or are suspended."""
         alive = (child for child, state in self._states.items() if child.returncode is None and state not in "Tt")
         return [child for child in alive if not self._texts.get(child)]
 
@@ -120,7 +125,9 @@ def _dies_at_once(child: Child) -> bool:
 
 
 def _ask_py_spy(pid: int, env: dict[str, str]) -> str:
-    """Return its answer as faulthandler would write it. Unless told not to block, it would pause the process."""
+    """Return py-spy's stacks of a process, in faulthandler's format. Without --nonblocking it would pause
+    the process.
+    """
     if not (tool := which("py-spy", env)):
         return ""
     try:

@@ -1,4 +1,8 @@
-"""The processes of one stage on one node: reaping them, passing signals on, and ending every last one."""
+"""The agent's keeper of all the processes on its node: it reaps them, passes signals on, and ends every last one.
+
+Its children are the ranks of the current attempt, or the preprocessing. The agent adopts orphans, so what they start
+stays within reach too. shutdown.py has the steps of a stop.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,8 @@ _NONFATAL_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGCONT, signal.SIGC
 
 
 class Supervisor:
+    """Owns the `Child` objects of the current stage. Callers append to `children`, and a stop empties the list."""
+
     def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
         self.children: list[Child] = []
@@ -28,11 +34,11 @@ class Supervisor:
         self.grace = Grace(0, 0)  # for a child that has raised, and for what preprocessing leaves running
         self._loop = outbox.loop
         self._kept: list[Child] = []
-        self._skipped: set[int] = set()
+        self._skipped: set[int] = set()  # processes that a stop leaves alone, with their descendants
         self.saves = Saves(outbox.loop, self._processes)
         self._shutdown: Shutdown | None = None
         self._when_clear: list[Callable[[from_agent.Idle], object]] = []
-        self._written: deque[tuple[float, int]] = deque()  # by its children in all, at recent moments
+        self._written: deque[tuple[float, int]] = deque()  # recent moments, and the bytes written by then
         self._reported_at = 0.0
 
     def begin(self, grace: Grace) -> None:
@@ -43,7 +49,7 @@ class Supervisor:
         self._reap()
 
     def keep(self, child: Child) -> None:
-        """Let a helper live through stops."""
+        """Let a helper, such as `--preload`'s zygote, live through stops."""
         self._kept.append(child)
         self._skipped.add(child.pid)
 
@@ -51,7 +57,7 @@ class Supervisor:
         return [child for child in self.children if child.returncode is None]
 
     def expects_output(self) -> bool:
-        """Silence is no hang while ranks wait for --preload's imports, or one that raised is saving."""
+        """Tell whether silence would be a hang. It is none while ranks wait for --preload, or one that raised saves."""
         return bool(self.children) and all(child.pid and not child.raised for child in self.running())
 
     def would_die_of(self, number: int) -> list[Child]:
@@ -64,14 +70,17 @@ class Supervisor:
         ]
 
     def pass_on(self, number: int, rank: int | None, spared: list[Child]) -> None:
-        """Signal one rank or all."""
+        """Signal one rank, or all if `rank` is None."""
         if number != signal.SIGTERM or not self.already_told:
             for child in self.running():
                 if child.rank >= 0 and rank in (None, child.rank) and child not in spared:
                     child.signal(number)
 
     def tick(self) -> None:
-        """Call it a few times a second. A child that has raised has its grace to exit, even if no stop comes."""
+        """Follow what is being saved, and kill a child that has raised and not exited within its grace.
+
+        Call it a few times a second. That grace runs even if no stop comes.
+        """
         now, raised = self._loop.now, [child for child in self.running() if child.raised]
         if not self._written or now >= self._written[-1][0] + 1:
             self._written.append((now, self._written_in_all()))
@@ -134,6 +143,7 @@ class Supervisor:
                     child.ended(procs.returncode(status), usage.ru_maxrss * 1024, usage.ru_oublock * 512)
 
     def _advance(self, shutdown: Shutdown, pause: float) -> None:
+        """Drive a stop to its end, looking at it less and less often."""
         self._reap()
         if not (answer := shutdown.advance()):
             self._loop.later(pause, lambda: self._advance(shutdown, min(pause * 1.5 + 0.001, 0.05)))

@@ -1,4 +1,8 @@
-"""Pseudo-terminals in place of pipes. None becomes a process's controlling terminal, so none sends it signals."""
+"""Pseudo-terminals in place of pipes, so that a rank prints its colours and progress bars as it would for the user.
+
+The agent opens one for each stream of a rank that is to be a terminal. None becomes a process's controlling terminal,
+so none sends it signals.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,9 @@ _MOVES_BY_ITSELF = rb"\x1b\[[0-9;?]*[A-Za-z]|\d+(:\d\d)+|[^0-9A-Za-z]"  # colour
 
 
 def open_pair(size: Terminal) -> tuple[int, int]:
-    """Return our end and the process's, which passes its bytes on unchanged. Where there is none, a pipe does."""
+    """Return our end and the process's end of a new terminal that passes bytes on unchanged, or failing
+    that, a pipe.
+    """
     try:
         ours, theirs = os.openpty()
     except OSError:
@@ -28,7 +34,7 @@ def open_pair(size: Terminal) -> tuple[int, int]:
 
 
 def read_all(fd: int, size: int) -> bytes:
-    """One read gives at most a page."""
+    """Read up to `size` bytes from a terminal, where one read gives at most a page."""
     data = os.read(fd, size)
     try:
         while len(data) < size and (more := os.read(fd, size - len(data))):
@@ -39,7 +45,11 @@ def read_all(fd: int, size: int) -> bytes:
 
 
 class Redraws:
-    """On a terminal, Rich redraws a bar from a thread, even in a job that hangs. That is no sign of life."""
+    """Tells new output from a progress bar that is only drawn again.
+
+    On a terminal, Rich redraws a bar from a thread, even in a job that hangs, so that is no sign of life. The escapes
+    are those of `position_cursor` in rich/live_render.py.
+    """
 
     def __init__(self) -> None:
         self._frame = b""

@@ -1,4 +1,7 @@
-"""Passing a script's secret arguments in the environment, which other users cannot read as they can `ps`."""
+"""Keeping a script's secret arguments out of `ps`, by passing them to the rank in its environment.
+
+Other users can read a process's command line, but not its environment.
+"""
 
 from __future__ import annotations
 
@@ -18,5 +21,5 @@ def hide(words: list[str], secret: Sequence[str], env: dict[str, str]) -> list[s
 
 
 def restored(words: list[str]) -> list[str]:
-    """In the shim."""
+    """In the rank: put the secret words back in their places, and remove them from the environment."""
     return [os.environ.pop(f"{_PREFIX}{len(words) - place}", word) for place, word in enumerate(words)]

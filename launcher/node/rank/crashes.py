@@ -1,6 +1,8 @@
-"""Where faulthandler writes in a rank: into the agent's pipe, which holds a crashing process while the agent measures.
+"""Pointing faulthandler, inside a rank, at the agent's crash pipe.
 
-faulthandler has one destination, and keeps only its number. A script that asks for a file of its own gets that file.
+If the rank crashes, writing the dump into that pipe blocks it until the agent has examined it: see
+processes/crash_handshake.py. faulthandler has one destination, and keeps only its number, which the script may close or
+reuse. A script that asks for a file of its own gets that file.
 """
 
 from __future__ import annotations
@@ -19,14 +21,18 @@ LOADER_SIGNALS_MODULE = "torch.utils.data._utils.signal_handling"
 
 
 class CrashReporter:
+    """Keeps faulthandler writing to the right place, whatever the script does with it or with its descriptors."""
+
     def __init__(self) -> None:
         self._enable = faulthandler.enable
         self._stderr = descriptors.identity(2)
-        self._asked_file: object = None  # faulthandler would keep it alive
+        self._asked_file: object = None  # held only to keep it open, as faulthandler would
         self._asked_fd: int | None = None
         self._options: dict[str, Any] = {}
 
     def arm(self) -> None:
+        """Turn faulthandler on, and patch `faulthandler.enable` so that we learn what the script asks for."""
+
         def enable(file: Any = None, all_threads: bool = True, **more: Any) -> None:
             self._enable(file, all_threads, **more)  # first, for its errors
             self._asked_file = file = sys.stderr if file is None else file
@@ -39,7 +45,7 @@ class CrashReporter:
         os.register_at_fork(after_in_child=self.run_before_loader_handlers)
 
     def recheck(self) -> None:
-        """Call this whenever a number may have changed hands."""
+        """Choose the destination again. Call this whenever a descriptor may have been closed or replaced."""
         if faulthandler.is_enabled():
             self._choose_destination()
 
@@ -56,7 +62,10 @@ class CrashReporter:
             self._enable(fd, **self._options)
 
     def run_before_loader_handlers(self) -> None:
-        """A DataLoader worker installs handlers that die at once. Behind ours, they still run."""
+        """Have faulthandler run first in a DataLoader worker, whose own handlers die at once. They still run after it.
+
+        torch/utils/data/_utils/worker.py installs them, by `_set_worker_signal_handlers`.
+        """
         worker = sys.modules.get(LOADER_SIGNALS_MODULE)
         install = getattr(worker, "_set_worker_signal_handlers", None)
         if worker and install and not self._has_own_file():

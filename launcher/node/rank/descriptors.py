@@ -1,7 +1,8 @@
-"""The descriptors that the agent leaves open in a rank, in a table that belongs to the script.
+"""The file descriptors by which a rank talks to its node's agent, and keeping them safe from the user's script.
 
-A script may close them and use their numbers for its own files. So they sit at the top of the table, which new
-files reach last, and each is checked before it is used. Only built-in modules are imported, as in the shim.
+Each has a name, such as "report" or "crash", and they are listed in an environment variable. A script may close them
+and use their numbers for its own files. So they sit at the top of the table, which new files reach last, and each is
+checked before it is used. Only built-in modules are imported, since the script would see any other.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ def hand_over(fds: dict[str, int]) -> str:
 
 
 def take_over() -> None:
-    """A script that runs its own command line again comes back here with none of them."""
+    """In the rank, learn the descriptors from VARIABLE. A script that runs its own command line again has
+    none of them.
+    """
     for entry in os.environ.pop(VARIABLE, "").split():
         name, fd, known_as = entry.split("=")
         if identity(int(fd)) == known_as:
@@ -53,7 +56,7 @@ def find(name: str) -> int | None:
 
 
 def guard(after_dup2: Callable[[], None]) -> None:
-    """Have `os.closerange` pass over ours, which under python would not be there, and `os.dup2` tell us."""
+    """Patch `os.closerange` to skip ours, which plain python would not have, and `os.dup2` to call `after_dup2`."""
     plain_closerange, plain_dup2 = os.closerange, os.dup2
 
     def closerange(fd_low: int, fd_high: int, /) -> None:

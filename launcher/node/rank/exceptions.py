@@ -1,6 +1,7 @@
-"""An exception object as plain data, in the shape of `Thrown` in wire/evidence.py.
+"""Turning an exception into plain data inside a rank, for the agent to pass on to the diagnosis.
 
-Only built-in modules are imported, as in the shim.
+The shape is that of `Thrown` in wire/evidence.py. `pack` and `unpack` carry such data from the rank to the agent, by
+marshal rather than JSON: only built-in modules are imported, since the user's script would see any other.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ _READERS = ("load", "checkpoint", "resume")
 
 
 def _raise_opcode() -> int:
-    """Python's versions number it differently."""
+    """Return the opcode of a `raise` statement, which Python's versions number differently."""
     try:
         raise Exception
     except Exception as error:
@@ -30,7 +31,7 @@ def pack(value: object) -> str:
 
 
 def unpack(packed: str) -> object:
-    """Raises ValueError for anything that `pack` did not write."""
+    """Undo `pack`. Raise ValueError for anything that it did not write."""
     try:
         return marshal.loads(bytes.fromhex(packed))
     except (EOFError, TypeError) as error:
@@ -38,13 +39,14 @@ def unpack(packed: str) -> object:
 
 
 def abridged(text: str, most: int) -> str:
+    """Cut the middle out of a text that is too long, and escape what UTF-8 cannot carry."""
     if len(text) > most:
         text = text[: most // 2] + "\n...\n" + text[-most // 2 :]
     return text.encode(errors="backslashreplace").decode()
 
 
 def describe(error: BaseException, *, may_read_files: bool) -> list[dict[str, object]]:
-    """Return its chain, the innermost first."""
+    """Describe an exception and those that led to it, the innermost first."""
     chain: list[dict[str, object]] = []
     current: BaseException | None = error
     seen = set()
@@ -58,6 +60,7 @@ def describe(error: BaseException, *, may_read_files: bool) -> list[dict[str, ob
 
 
 def _earlier(error: BaseException) -> tuple[BaseException | None, str]:
+    """Return the exception that led to this one, if any, and how the two are linked."""
     if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
         return error.exceptions[0], "wraps"  # type: ignore[attr-defined]
     if error.__cause__ is not None:
@@ -105,7 +108,10 @@ def _opcode(entry: TracebackType) -> int:
 
 
 def _clause(error: BaseException, handled: BaseException) -> str:
-    """Say in what clause of a `try` the one was raised, while the other was being handled."""
+    """Say in what clause of a `try` the error was raised while the other was being handled, by reading the source.
+
+    It is "finally", "named" for an `except` of particular exceptions, "any" for one that catches all, or "".
+    """
     frame = handled.__traceback__ and handled.__traceback__.tb_frame
     entry = next((each for each in _entries(error) if each.tb_frame is frame), None)
     if not entry:
@@ -155,6 +161,7 @@ def _paths_read(error: BaseException) -> list[str]:
 
 
 def _names_in(entry: TracebackType) -> list[str]:
+    """List the strings, paths and open files' names among a frame's variables and constants."""
     frame, names = entry.tb_frame, []
     variables = [value for name, value in frame.f_locals.items() if not name.startswith("__")]
     for value in (*variables, *frame.f_code.co_consts):

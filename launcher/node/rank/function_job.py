@@ -1,4 +1,8 @@
-"""Runs a function job inside a rank, and sends back what it returned or raised."""
+"""The body of a rank in a function job, one that `launcher.run()` was given a Python function for.
+
+It unpickles the function from a file that the agent has left open, calls it, and writes the pickled result or exception
+into a pipe, which leads back to the caller.
+"""
 
 from __future__ import annotations
 

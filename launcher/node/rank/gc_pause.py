@@ -1,7 +1,8 @@
-"""Keeping the garbage collector off our threads.
+"""Keeping the garbage collector from running on the threads that we add to a rank (responder.py).
 
-A collection would run the script's finalizers there, and before 3.11.9 could deadlock in `sys._current_frames`.
-Scripts switch the collector on and off themselves, so this changes its threshold instead.
+A collection would run the script's finalizers there, and before 3.11.9 could deadlock in `sys._current_frames`:
+https://github.com/python/cpython/issues/106883. Scripts switch the collector on and off themselves, so this changes its
+threshold instead.
 
 Making a list, a tuple or an exception is what starts a collection. So between two pauses a thread makes none: it may
 wait in a read or for a lock, but not in a poll, which returns a list.
@@ -17,7 +18,10 @@ _NEVER = (0,)  # a call with these arguments needs no new tuple
 
 
 class CollectorPause:
-    """One thread at a time is in it. It is no context manager, since `with` makes objects."""
+    """A time without collections, from `begin` to `end`. One thread at a time is in it, so it is also a lock.
+
+    It is not a context manager, since `with` makes objects.
+    """
 
     def __init__(self) -> None:
         self._turn = allocate_lock()

@@ -1,7 +1,8 @@
-"""Letting gloo's threads come to rest before Python shuts down.
+"""An exit handler for each rank, which lets gloo's threads come to rest before Python shuts down.
 
-One frees a collective's tensors after the script has moved on, and needs the GIL for that. If Python is shutting down
-by then, the process aborts. `destroy_process_group` is no cure: torch's own modules often still hold the group.
+gloo is torch's backend for collectives on CPUs. One of its threads (`ProcessGroupGloo::runLoop`) frees a collective's
+tensors after the script has moved on, and needs the GIL for that. If Python is shutting down by then, the process
+aborts. `destroy_process_group` is no cure: torch's own modules often still hold the group.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from os import listdir  # a script may patch the modules
 from time import monotonic, sleep
 
 _TIMEOUT = 5.0
-_AT_WORK = b"(pt_gloo_runloop) R "
+_AT_WORK = b"(pt_gloo_runloop) R "  # the thread's name and state, in its stat file
 
 
 def let_threads_rest() -> None:
@@ -28,7 +29,7 @@ def let_threads_rest() -> None:
 
 
 def _is_at_work() -> bool:
-    """A thread that waits for the GIL counts too, since each read lets go of that."""
+    """Tell whether one of gloo's threads is running. One that waits for the GIL counts, since each read frees that."""
     for thread in listdir("/proc/self/task"):
         try:
             with FileIO(f"/proc/self/task/{thread}/stat") as file:

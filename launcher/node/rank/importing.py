@@ -1,4 +1,7 @@
-"""Acting on a module once the script has imported it, without importing it for the script."""
+"""Import hooks that act on a module once the user's script has imported it, without importing it for the script.
+
+With these, our code inside a rank patches torch and multiprocessing, if and when they are loaded.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,8 @@ class AfterImport:
 
 
 def once_imported(name: str, call: Callable[[Any], None]) -> None:
+    """Call a function with a module: now if it is loaded, or else as soon as it is."""
+
     def imported(module: object) -> None:
         if finder in sys.meta_path:
             sys.meta_path.remove(finder)

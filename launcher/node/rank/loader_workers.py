@@ -19,11 +19,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_TERMINATE_SIGNAL = 42  # a real-time signal
+_TERMINATE_SIGNAL = 42  # a real-time signal, which takes SIGTERM's place between a rank and its workers
 
 
 def shield() -> None:
-    """In a rank."""
+    """In a rank: patch multiprocessing and torch, once they are imported, so that its workers are protected."""
     rank = os.getpid()
     once_imported("multiprocessing.popen_fork", _redirect_terminate)
     once_imported("multiprocessing.forkserver", _shield_the_fork_server)
@@ -33,7 +33,9 @@ def shield() -> None:
 
 
 def join(rank: int) -> None:
-    """In a process that multiprocessing has started afresh, or through its fork server."""
+    """Protect this process if it becomes a worker. It is for one that multiprocessing spawns, or its fork
+    server forks.
+    """
     once_imported(LOADER_SIGNALS_MODULE, lambda module: _shield_if_it_becomes_a_worker(module, rank))
 
 
@@ -58,7 +60,7 @@ def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
 
 
 def _redirect_terminate(popen_fork: Any) -> None:
-    """Every way to start a process has this class below it."""
+    """Have `terminate()` send a protected worker the other signal. Every start method derives from this class."""
     plain = popen_fork.Popen.terminate
 
     def terminate(self: Any) -> None:

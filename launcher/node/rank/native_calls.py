@@ -1,4 +1,8 @@
-"""Naming the native function that a frame is in, such as a handle's `wait`, from its bytecode."""
+"""Naming the native function that a Python frame is calling, such as a handle's `wait`, from the frame's bytecode.
+
+A native function has no frame of its own, so no stack shows it. Our threads inside a rank use this to tell a rank that
+waits for others from one that computes.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,16 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any
 
-PYTHON = "<python>"  # it is in no call
+PYTHON = "<python>"  # the frame is running its own bytecode
 _LOADS_A_NAME = ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL", "LOAD_NAME")
-_LOOK_BACK_BYTES = 400  # bytes of code that a call's arguments may take
+_LOOK_BACK_BYTES = 400  # the most code that a call's arguments may take
 
 
 def native_call(frame: FrameType) -> str:
-    """Return "" where that cannot be told."""
+    """Return the name of the function being called, PYTHON if the frame is in no call, or "" if that cannot be told.
+
+    It walks back from the call over the instructions that pushed its arguments, to the one that loaded the function.
+    """
     opcode = sys.modules.get("opcode")  # torch loads it
     if not hasattr(opcode, "stack_effect"):
         return ""
@@ -27,7 +34,7 @@ def native_call(frame: FrameType) -> str:
         return PYTHON if name.startswith(("JUMP", "RESUME", "FOR_ITER", "POP_JUMP")) else ""
     if steps and steps[-1][0] == "PRECALL":
         steps.pop()
-    count += name.endswith("_KW")  # their names are one more
+    count += name.endswith("_KW")  # the tuple of keywords is one more item on the stack
     while steps and count > 0:
         count -= steps.pop()[2]
     if steps and steps[-1][0] == "PUSH_NULL":
@@ -35,6 +42,7 @@ def native_call(frame: FrameType) -> str:
     if count or not steps or steps[-1][0] not in _LOADS_A_NAME or name.endswith("_EX"):
         return ""
     name, index, _ = steps[-1]
+    # From these versions on, the argument's lowest bit is a flag, and the rest is the name's index.
     has_a_flag = sys.version_info >= {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}.get(name, (9, 0))
     return frame.f_code.co_names[index >> has_a_flag]
 

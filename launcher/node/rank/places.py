@@ -1,4 +1,8 @@
-"""Where a rank's main thread is: at which line of the user's, and whether at work of its own."""
+"""Reading from a stack frame where a rank's main thread is: at which line of the user's own code, and doing what.
+
+The watcher (watcher.py) asks many times a second, inside the rank. It needs to tell a rank that is busy with work of
+its own from one that waits for the others, since a slow rank is the one that never waits.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-# What the innermost frame shows. In a backward pass DDP may wait, and only the recorder tells.
+# What the innermost frame shows. In a backward pass DDP may wait, and only torch's flight recorder tells.
 WAITING, BACKWARD, ON_THE_CPU, COMPUTING = range(4)
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py", "nn/parallel/distributed.py")
 _OFF_THE_GPU = ("/torch/utils/data/", "/numpy/", "/PIL/", "/datasets/", "/pyarrow/", "/tokenization_utils")
@@ -18,6 +22,7 @@ _CACHE_SIZE = 4096
 
 
 def is_users(file: str) -> bool:
+    """Tell whether a file is the user's own, and not Python's, an installed package's or ours."""
     return not ("-packages/" in file or _is_pythons(file) or file.startswith(NODE_FOLDER))
 
 
@@ -31,13 +36,14 @@ def describe(file: str, line: int | None, function: str) -> str:
 
 
 class Places:
-    """It remembers what it has worked out, since it is asked many times a second."""
+    """Answers those two questions about a frame, and caches what it has worked out."""
 
     def __init__(self) -> None:
         self._users: dict[str, bool] = {}
         self._doing: dict[tuple[str, int, int], int] = {}
 
     def line(self, innermost: FrameType) -> str:
+        """Describe the innermost line of the user's own code, or if there is none, the innermost line of all."""
         frame: FrameType | None = innermost
         while frame:
             file = frame.f_code.co_filename
@@ -51,6 +57,7 @@ class Places:
         return describe(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
     def doing(self, frame: FrameType) -> int:
+        """Return WAITING, BACKWARD, ON_THE_CPU, or COMPUTING, which may be on a GPU."""
         key = frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
         if key not in self._doing:
             _make_room(self._doing)

@@ -1,7 +1,8 @@
-"""How a rank that was forked from `--preload`'s process ends.
+"""How a rank that `--preload` has forked ends: with its files flushed, and after an error, quickly.
 
-What was preloaded is frozen, so Python's last collection passes over it. If the script has patched a function into
-any of it, all the script's globals would then stay alive, and a file among them would never be flushed.
+What was preloaded is frozen by `gc.freeze`, so Python's last collection passes over it. If the script has patched a
+function into any of it, all the script's globals would then stay alive, and a file among them would never be flushed.
+So at exit the objects are unfrozen, or after an error, the open files are flushed directly.
 """
 
 from __future__ import annotations
@@ -19,7 +20,10 @@ _BUFFERED = {id(io.TextIOWrapper), id(io.BufferedWriter), id(io.BufferedRandom)}
 
 
 class QuickAfterAnError:
-    """Collecting torch's objects, and its native destructors, would each take longer than all else in a restart."""
+    """A context around the script. If that raises, the process skips its slow clean-up.
+
+    Collecting torch's objects, and its native destructors, would each take longer than all else in a restart.
+    """
 
     def __enter__(self) -> None:
         self._has_raised = False
@@ -40,6 +44,7 @@ def _flush_files() -> None:
 
 
 def _skip_native_clean_up() -> None:
+    """Have C's `exit` flush its streams and end the process, before any library's destructor runs."""
     libc = procs.libc
     if hasattr(libc, "on_exit"):  # glibc's. Handlers run last to first, and this one is given the status
         libc.on_exit(libc._exit, None)

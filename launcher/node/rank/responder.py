@@ -1,7 +1,11 @@
-"""A thread in each Python rank that says where the rank is, so that looking needs no signal, and one for the watcher.
+"""The *responder*: our threads inside each Python rank, which talk to the node's agent over a socket.
 
-A signal interrupts native calls, and faulthandler walks the frames of threads that may be exiting. These threads hold
-the GIL while they look. They take no signals, and `threading` does not know of them.
+One answers the agent's requests, for the rank's stacks or its latest collectives. The other runs the watcher
+(watcher.py), and sends its samples of the rank's progress. processes/responder_link.py is the agent's end.
+
+Threads are used so that looking needs no signal. A signal interrupts native calls, and faulthandler walks the frames of
+threads that may be exiting. These threads hold the GIL while they look. They take no signals, and `threading` does not
+know of them.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 STACK_SIGNAL = 41  # only for a rank that is about to be killed. A real-time one: USR1 and USR2 belong to the script
-# From the agent. The first byte says whether to watch.
+# Requests from the agent. The first byte says whether to watch. AT_THE_END means that the rank is about to be stopped.
 WATCH, NO_WATCH, ASK, ASK_AT_THE_END, TRACE, TRACE_AT_THE_END, RECHECK = b"w", b"n", b"s", b"e", b"t", b"u", b"r"
 HOLD_STILL, GO_ON = b"h", b"g"
 END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent
@@ -40,6 +44,7 @@ _MOST_FRAMES = 100
 
 
 def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) -> None:
+    """Start the threads, if there is an agent. `recheck` is called when the script may have closed our descriptors."""
     fd = descriptors.find("stacks")
     if fd is None:
         return
@@ -58,7 +63,11 @@ def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) ->
 
 
 class _Responder:
-    """Its threads take turns. They are two since no wait for both a socket and a time suits gc_pause.py."""
+    """The two threads. They take turns, since each works only within the one `CollectorPause`.
+
+    One thread could not do both jobs. It would have to wait for a socket and a time at once, by a poll, and the list
+    that a poll returns could start a garbage collection. See gc_pause.py.
+    """
 
     def __init__(self, fd: int, recheck: Callable[[], None], watcher: Watcher | None) -> None:
         self._fd, self._recheck, self._main = fd, recheck, _thread.get_ident()
@@ -108,9 +117,10 @@ class _Responder:
             running.release()
 
     def _listen(self) -> None:
-        """A read keeps its socket if the script closes the descriptor meanwhile.
+        """Answer requests until the agent hangs up. A read keeps its socket if the script closes the descriptor.
 
-        To hold still is to keep the turn, and to stay in this frame: faulthandler is about to walk them all.
+        HOLD_STILL comes during a crash, when faulthandler is about to walk the frames of all threads. This thread then
+        stays in this frame, and keeps its turn so that the other cannot run either.
         """
         try:
             requests = b""
@@ -133,6 +143,7 @@ class _Responder:
             self._listening.release()
 
     def _watch(self) -> None:
+        """Let the watcher look at the rank at its own pace, until the listening thread ends."""
         wait_for_the_end = self._listening.acquire
         while self._watcher and descriptors.find("stacks") is not None:
             for_a_pause = (True, self._watcher.pause())

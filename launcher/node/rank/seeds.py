@@ -1,6 +1,8 @@
-"""Random generators across `--preload`'s fork: one that was seeded holds, and one that was not starts afresh.
+"""Making random generators behave under `--preload` as they would in a fresh interpreter.
 
-A generator's state does not show which it is, so the calls that seed are watched while the modules are imported.
+There, modules are imported once and the ranks are forked afterwards, so all would draw the same numbers. A generator
+that a module seeded must keep its state, and one that it did not must be seeded anew in each rank. A generator's state
+does not show which it is, so the calls that seed are watched while the modules are imported.
 """
 
 from __future__ import annotations
@@ -40,6 +42,10 @@ class _Origins:
 
 
 class Seeds:
+    """Tracks the generators of `random`, numpy and torch. Import within `watching`, then call `after_fork` in each
+    rank.
+    """
+
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._python, self._numpy = _Origins(), _Origins()
@@ -56,7 +62,7 @@ class Seeds:
             self._undo.callback(sys.meta_path.remove, finder)
             self._watch_python()
             yield
-        self._global_state = self._global.getstate()  # `random` reseeds this one at every fork
+        self._global_state = self._global.getstate()  # random.py reseeds this one at every fork, by register_at_fork
         self._bit_generators = self._unseeded_bit_generators()
 
     def after_fork(self) -> None:

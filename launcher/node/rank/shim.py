@@ -1,4 +1,7 @@
-"""Runs a Python script as `__main__`, just as the interpreter would, and tells the agent how it ends.
+"""The shim: the program that each Python rank starts as. It runs the user's script as `__main__`, just as python would.
+
+Before that it sets up what lets the node's agent see into the rank: crash dumps, and threads that report stacks and
+progress. If the script raises, the shim sends the exception to the agent, and waits while that examines the process.
 
 Every rank pays for this file's imports, and a script's folder can shadow any module, so they are built-in ones.
 """
@@ -32,6 +35,7 @@ def search_path(mode: str, target: str) -> list[str]:
 
 
 def run(mode: str, target: str, args: list[str]) -> None:
+    """Run a "script", a "module" or a pickled "function", as `mode` says. Its exception or exit passes through."""
     descriptors.take_over()
     crashes = CrashReporter()
     crashes.arm()
@@ -113,6 +117,7 @@ def _is_package(target: str) -> bool:
 
 
 def _no_debugger(*_: object, **__: object) -> None:
+    """Stand in for `breakpoint()` in a rank that has no stdin, and say once for each place that it was skipped."""
     caller = sys._getframe(1)
     place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
     if place not in _skipped:
@@ -163,7 +168,7 @@ def _render(error: BaseException) -> str:
 
 
 def _report(error: BaseException) -> None:
-    """Tell the agent, and wait while it looks at this process's mappings."""
+    """Tell the agent how the script has ended, and wait while it examines this process."""
     try:
         text = _render(error).replace("\r", "\\r")  # on a screen, what came before it would be overwritten
         report = {

@@ -1,7 +1,9 @@
-"""Measuring the crash of a worker that multiprocessing starts afresh, as it does by default from Python 3.14 on.
+"""Extending a rank's crash reporting to the workers that multiprocessing starts afresh, by spawn or a fork server.
 
-A fork inherits the agent's crash pipe. Such a worker has to be told of it, along with what multiprocessing sends it.
-Under Slurm, it is told to join loader_workers.py in the same way.
+That is its default from Python 3.14 on. A forked worker inherits the pipe through which the agent holds and examines a
+crashing process (crashes.py). A fresh one has to be told of it, so an object that sets it up is added to the data that
+multiprocessing sends it: see `get_preparation_data` in multiprocessing/spawn.py. Under Slurm, the same object has the
+worker survive SIGTERM (loader_workers.py).
 """
 
 from __future__ import annotations
@@ -32,6 +34,8 @@ except Exception:
 
 
 class _WorkerSetUp:
+    """An object whose unpickling, in the worker, runs `_IN_THE_WORKER`."""
+
     def __init__(self, shielded_by: int) -> None:
         self._shielded_by = shielded_by
 
@@ -43,6 +47,7 @@ class _WorkerSetUp:
 
 
 def set_up_when_spawned(shields: bool) -> None:
+    """In a rank: have each worker that starts afresh call `join`, and if `shields`, that of loader_workers.py too."""
     set_up = _WorkerSetUp(shielded_by=os.getpid() if shields else 0)
 
     def extend_what_is_sent(spawn: Any) -> None:
@@ -57,6 +62,7 @@ def set_up_when_spawned(shields: bool) -> None:
 
 
 def join(pipe: str, known_as: str) -> None:
+    """In a worker: open the rank's crash pipe by its path in /proc, and send faulthandler's dumps there."""
     import faulthandler
     import fcntl
 

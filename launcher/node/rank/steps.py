@@ -1,4 +1,7 @@
-"""Counting a rank's optimizer steps, by a hook that runs on the script's own thread."""
+"""Counting a rank's training steps, by a hook that torch calls after each `optimizer.step()`.
+
+The hook runs on the script's own thread. The watcher (watcher.py) reads the count, and sends it to the agent.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ _THE_SCRIPT, _AN_OPTIMIZER, _DEEPSPEED = range(3)
 
 
 class StepCounter:
-    """A step is one of the script's, in which each of its optimizers may have a turn."""
+    """Counts the script's steps. In one of those, each of several optimizers may have a turn, as in a GAN.
+
+    `calls` counts the turns. `resumed_at` is how many steps the optimizer had behind it at the start, if that is known.
+    """
 
     def __init__(self) -> None:
         self.steps = self.calls = 0
@@ -31,6 +37,7 @@ class StepCounter:
         self._autograd_count: int | None = None
 
     def hook_in(self, on_the_main_thread: bool = False) -> None:
+        """Install the hook, once torch's optimizers are loaded. It may be called again and again until then."""
         hooks, is_compiling = torch_adapter.step_hooks(), torch_adapter.compile_test()
         if self._hooked or hooks is None or is_compiling is None:
             return
@@ -40,6 +47,10 @@ class StepCounter:
             hooks["launch"] = _hook(is_compiling, self._count)
 
     def _count(self, optimizer: object) -> None:
+        """Count one optimizer's turn. It begins a step if that optimizer has had a turn in this step already.
+
+        The turn of an unknown optimizer begins one if a forward pass came before it.
+        """
         try:
             self.calls += 1
             caller, key = _called_by(sys._getframe(2)), ref(optimizer)
@@ -66,7 +77,10 @@ class StepCounter:
             return  # a count that is wrong is better than a job that fails
 
     def _take_back_turns(self, returning: object) -> int:
-        """A new optimizer may replace the old one. If the old one returns, as in a GAN, they shared a step."""
+        """Uncount the steps that new optimizers began, now that an older one returns, and return their number.
+
+        A new optimizer may replace the old one. But if the old one returns, as in a GAN, they shared a step.
+        """
         if not (newcomers := self._newcomers):
             return 0
         shared = len(newcomers) - (newcomers.index(returning) + 1 if returning in newcomers else 0)
@@ -82,7 +96,7 @@ class StepCounter:
 
 
 def _called_by(wrapper: FrameType) -> int:
-    """An optimizer may call another's step, and DeepSpeed calls one for each group of parameters."""
+    """Tell who called `step`: an optimizer may call another's, and DeepSpeed calls one for each group of parameters."""
     caller = wrapper.f_back
     for _ in range(4):
         if caller is None:

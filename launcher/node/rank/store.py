@@ -1,10 +1,12 @@
 """Keeping torch's store alive after rank 0 has destroyed its process group or finished, as torchrun's agent does.
 
-A store that is kept has the addresses of the last process group, so each later one gets keys of its own.
+The store is the key-value server by which ranks find each other. Here it lives in rank 0's process, and slower ranks
+may still need it. A store that is kept has the addresses of the last process group, so each later one gets keys of its
+own.
 
-At the end, the process goes through Python's own clean-up. It then closes its connections to its peers, as
-its exit would, tells the agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that.
-What the functions here import, torch has loaded already.
+At the end, rank 0 goes through Python's own clean-up. It then closes its connections to its peers, as its exit would,
+tells the node's agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that. What the
+functions here import, torch has loaded already.
 """
 
 from __future__ import annotations
@@ -24,6 +26,8 @@ FINISHED = b"finished"
 
 
 class StoreKeeper:
+    """Holds a reference to the store in rank 0, and in every rank gives later process groups their own keys."""
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._world, self._port = os.environ.get("WORLD_SIZE", "1"), os.environ.get("MASTER_PORT", "")
@@ -35,6 +39,7 @@ class StoreKeeper:
             once_imported(C10D_MODULE, self._watch_rendezvous)
 
     def _watch_rendezvous(self, torch: Any) -> None:
+        """Wrap `rendezvous`, from which `init_process_group` in distributed_c10d.py gets its store."""
         plain = getattr(torch, "rendezvous", None)
 
         def rendezvous(*args: object, **kwargs: object) -> object:
@@ -65,6 +70,7 @@ class StoreKeeper:
                 return
 
     def at_exit(self) -> None:
+        """If this process still serves the store, and its script succeeded, arrange for it to stay."""
         report = descriptors.find("report")
         if self._store is None or not self._has_succeeded or report is None or os.getpid() != self._pid:
             return
@@ -76,6 +82,7 @@ class StoreKeeper:
             return
 
     def _stay(self, report: int, connections: list[int]) -> None:
+        """Register the C exit handlers that close `connections`, send FINISHED, and wait for the agent's answer."""
         import ctypes
 
         libc = ctypes.CDLL(None)
@@ -91,7 +98,7 @@ class StoreKeeper:
 
 
 def _local_ports() -> dict[int, str]:
-    """List this process's internet sockets."""
+    """Return the local port of each of this process's internet sockets, by descriptor."""
     import contextlib
     import socket
 

@@ -1,6 +1,8 @@
-"""Every call that the watcher makes into torch. All are private, so each may be missing, and then gives None.
+"""Every call into torch that the watcher makes, which follows a rank's training from a thread inside it.
 
-Nothing here imports a module: what it uses, torch has loaded.
+All are private to torch, so each may be missing in some version, and then gives None or nothing. They are from
+torch/optim/optimizer.py and torch/distributed/distributed_c10d.py, and from the *flight recorder*, torch's log of
+recent collectives. Nothing here imports a module: what it uses, torch has loaded.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ def compile_test() -> Callable[[], bool] | None:
 
 
 def autograd_count() -> int | None:
-    """It grows with each operation that this thread records for a backward pass."""
+    """Return a number that grows with each operation that this thread records for a backward pass."""
     return _optional(lambda: int(sys.modules["torch._C._autograd"]._get_sequence_nr()))
 
 
@@ -67,7 +69,10 @@ def members() -> dict[str, dict[int, int]]:
 
 
 def never_had_peers() -> bool:
-    """torch keeps its first group's backend even after the group has been destroyed."""
+    """Tell whether the script has never made a process group, nor used another way to reach other ranks.
+
+    torch keeps its first group's backend even after the group has been destroyed.
+    """
     others = any(name in sys.modules for name in ("horovod", "mpi4py", "hivemind"))
     by_rpc = _optional(lambda: sys.modules["torch._C._distributed_rpc"]._is_current_rpc_agent_set())
     return getattr(sys.modules.get(C10D_MODULE), "_backend", "unknown") is None and not (others or by_rpc or members())
@@ -86,11 +91,12 @@ def _backends() -> dict[str, str]:
 
 
 def on_gloo_alone() -> set[str]:
+    """Name the groups that have no backend but gloo."""
     return {name for name, backend in _backends().items() if backend in ("gloo", "cpu:gloo")}
 
 
 def uses_a_gpu() -> bool:
-    """Then a rank waits for the others in whatever line next needs the GPU."""
+    """Tell whether the rank does. It then waits for the others in whatever line next needs the GPU."""
     started = any(getattr(sys.modules.get(name), "_initialized", False) for name in ("torch.cuda", "torch.xpu"))
     return started or any(backend.endswith("ccl") and ":" not in backend for backend in _backends().values())
 

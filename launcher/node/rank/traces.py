@@ -1,4 +1,8 @@
-"""A rank's latest collectives, in the shape of `Trace` in wire/progress.py."""
+"""Building a rank's *trace*: its latest collectives, and how far it has got in each process group.
+
+It runs inside the rank when the agent asks, and reads torch's flight recorder. The controller compares the ranks'
+traces to find one that is behind, or that called another collective. The shape is that of `Trace` in wire/progress.py.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,19 @@ _MOST_GROUPS, _MOST_MEMBERS = 64, 1024
 
 
 def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
-    """Return it as JSON, or "" if there is nothing to tell."""
+    """Return the trace as JSON, or "" if there is nothing to tell.
+
+    `members` has each group's ranks, by its name. `ending` says that the rank is about to be stopped.
+    """
     counts, on_gloo = torch_adapter.counts(), torch_adapter.on_gloo_alone()
     groups: dict[str, dict[str, object]] = {}
     calls: list[dict[str, object]] = []
 
     def note(name: str, recorder: str, reached: int, label: str = "") -> str:
-        """Disjoint groups may share a name, and a group with two backends counts its calls in each."""
+        """Record how far the rank has got in a group, and return the group's key.
+
+        The name alone is no key: disjoint groups may share one, and a group with two backends counts its calls in each.
+        """
         ranks = members.get(name, {})
         key = f"{name}/{0 if name == '0' else min(ranks, default='')}/{recorder}"
         listed = list(ranks) if len(ranks) < _MOST_MEMBERS else []
@@ -48,7 +58,7 @@ def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
 
 
 def _of_the_present_groups(entries: list[dict[str, Any]], counts: dict[str, int]) -> list[dict[str, Any]]:
-    """After destroy_process_group(), names are used again."""
+    """Drop the entries of groups that are gone. After destroy_process_group(), their names are used again."""
     latest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}
     unused = {name for name, count in counts.items() if not count}
     return [

@@ -1,6 +1,8 @@
-"""Watching a rank train, from a thread of the responder's. It never imports torch, and never touches CUDA.
+"""The *watcher*, which follows a rank's training from inside it, so that stalls and slow ranks can be reported.
 
-It glances at the main thread up to 30 times a second, and twice a second sums up, as a `Sample` of wire/progress.py.
+It runs on a thread of responder.py. Up to 30 times a second it *glances* at the main thread, to see which line that is
+at, and whether it is busy or waits for other ranks. Twice a second it sums that up with the count of steps, as a
+`Sample` of wire/progress.py, which goes to the agent. It never imports torch, and never touches CUDA.
 """
 
 from __future__ import annotations
@@ -21,6 +23,8 @@ _STALE_SECONDS = 60.0
 
 
 class Watcher:
+    """Watches the thread whose id is `main`. Its caller alternates between waiting for `pause` and calling `look`."""
+
     def __init__(self, main: int) -> None:
         self._main = main
         self._counter, self._places = StepCounter(), places.Places()
@@ -44,7 +48,7 @@ class Watcher:
         return between * (0.5 + self._phase) if self._has_moved else _IDLE_PERIOD
 
     def look(self) -> dict[str, object] | None:
-        """Return a sample, when one is due."""
+        """Glance at the main thread, and return a sample if one is due."""
         if "torch" not in sys.modules:
             return None
         self._counter.hook_in()
@@ -53,6 +57,7 @@ class Watcher:
         return self.sample(ending=False) if has_begun or monotonic() >= self._sampled_at + _SAMPLE_PERIOD else None
 
     def sample(self, ending: bool = True) -> dict[str, object] | None:
+        """Sum up what has happened since the last sample. `ending` says that this is the rank's last."""
         if "torch" not in sys.modules:
             return None
         counter = self._counter
@@ -109,7 +114,11 @@ class Watcher:
             self._busy_at[self._at] = self._busy_at.get(self._at, 0) + 1
 
     def _awaits_gloo(self) -> bool:
-        """No thread is in torch.distributed, and none can enter it while this call holds the GIL."""
+        """Tell whether a backward pass is waiting for a collective that gloo has not completed.
+
+        Asking is safe only because no thread is in torch.distributed, and none can enter it while this call holds the
+        GIL.
+        """
         status, now = torch_adapter.gloo_status(), monotonic()
         self._is_blind = status is None and bool(self._members)
         for group, (begun, _) in (status or {}).items():

@@ -1,4 +1,9 @@
-"""`--preload`: imports modules once, in the ranks' interpreter, and forks each rank from the result."""
+"""The *zygote* of `--preload`: a process that imports large modules once, and then forks each rank from itself.
+
+The agent (processes/preload.py) starts one on each node, in the ranks' interpreter. Over a socket the zygote first
+answers whether it is safe to fork, and then takes one request for each rank, in every attempt. The forked process is
+made to look like a fresh one, and runs the script through shim.py.
+"""
 
 from __future__ import annotations
 
@@ -92,6 +97,7 @@ def _receive(control: socket.socket) -> tuple[ForkRequest, list[int]] | None:
 
 
 def _become_rank(request: ForkRequest, fds: dict[str, int], agent: int, original: dict[str, str]) -> None:
+    """In the forked process, take on the rank's streams, variables and CPUs, and tell the agent its pid."""
     os.setsid()
     while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
         time.sleep(0.001)

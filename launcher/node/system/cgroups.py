@@ -1,4 +1,7 @@
-"""The memory cgroups that this process is in."""
+"""Reading the memory cgroups that this process is in, of version 1 or 2.
+
+The agent reports their limits and use, so that a death by the OOM killer can be named as one.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def memory_cgroups() -> list[str]:
 
 
 def memory_limit(groups: list[str]) -> int:
-    """Return the lowest of their limits, or 0."""
+    """Return the lowest limit of these cgroups in bytes, or 0 if none has one."""
     limits = [read_text(f"{group}/memory.{name}") for group in groups for name in ("max", "limit_in_bytes")]
     return min((int(text) for text in limits if text.strip().isdigit() and int(text) < 1 << 60), default=0)
 
@@ -33,7 +36,10 @@ class KillGroup:
         self._groups = groups[marked[-1] :] if marked else []
 
     def reading(self) -> GroupMemory | None:
-        """The page cache does not count, since the kernel frees that first."""
+        """Return its memory in use and its limit, or None if this process is in no such cgroup.
+
+        The page cache does not count, since the kernel frees that first.
+        """
         if not self._groups:
             return None
         sizes = re.findall(r"^(?:anon|shmem) (\d+)", read_text(self._groups[0] + "/memory.stat"), re.M)

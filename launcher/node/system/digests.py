@@ -1,4 +1,7 @@
-"""Short digests of values and files. Markers store them, so they must never change."""
+"""Short SHA-256 digests of values and files, for telling whether code or data has changed.
+
+The markers that record finished preprocessing store them on disk, so the way they are computed must never change.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Marking a folder as in use for as long as a process lives, without writing to it.
 
-The mark is a read lock. Nobody can take a write lock on a folder, so it never holds anyone up, as `flock` could.
+That is how others can tell that a run is live, or that a job runs in a working folder. The mark is a read lock, by
+F_OFD_SETLK of fcntl(2). Nobody can take a write lock on a folder, so it never holds anyone up, as `flock` could.
 """
 
 from __future__ import annotations
@@ -15,14 +16,17 @@ _WHOLE_FILE = struct.Struct("hhqqi4x")
 
 
 def hold(folder: str) -> int:
-    """Return a descriptor that keeps the mark until it is closed."""
+    """Mark a folder, and return a descriptor that keeps the mark until it is closed."""
     fd = os.open(folder, os.O_RDONLY)
     _lock(fd, _OFD_SETLK, fcntl.F_RDLCK)
     return fd
 
 
 def is_held(folder: str) -> bool | None:
-    """Return None where the file system cannot tell. On a network's, it may know only of this machine's processes."""
+    """Tell whether a folder is marked, or return None where the file system cannot tell.
+
+    A network file system may know only of this machine's processes.
+    """
     try:
         fd = os.open(folder, os.O_RDONLY)
     except OSError:

@@ -1,4 +1,8 @@
-"""Measurements that say why a process died. Most are gone a moment after it."""
+"""Measurements that say why a process died. The agent takes them, since most are gone a moment after the death.
+
+A SIGBUS comes from a full /dev/shm, or from a mapped file that shrank or vanished (see mmap(2)): `examine` looks for
+those while the crashing process is held. A SIGKILL may be the OOM killer's: `gauges` follows its counters.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +53,7 @@ def examine(pid: int) -> tuple[ShmReading | None, list[MappedFile]]:
 
 
 def _inspect(pid: int, span: str, access: str, offset: str, device: str, inode: str, name: str) -> MappedFile | None:
+    """Return what is wrong with the file behind one line of /proc/PID/maps, if anything could explain a SIGBUS."""
     start, end = (int(address, 16) for address in span.split("-"))
     mapped = int(offset, 16) + end - start
     deleted = name.endswith(" (deleted)")
@@ -86,7 +91,7 @@ def _inspect(pid: int, span: str, access: str, offset: str, device: str, inode: 
 
 
 def _is_gone_from_the_server(path: str, device: str, inode: int) -> bool:
-    """Before version 4, an NFS server does not know that a client still has a file open."""
+    """Tell whether a mapped file was deleted on NFS before version 4, whose server does not know of open files."""
     try:
         if os.stat(path).st_ino == inode:
             return False
@@ -100,7 +105,9 @@ def _is_gone_from_the_server(path: str, device: str, inode: int) -> bool:
 
 
 class Gauges:
-    """Recent samples, for a process that dies without passing through our handler."""
+    """Recent samples of /dev/shm and of the OOM killer's counters, for a process that dies before it can be
+    examined.
+    """
 
     def __init__(self) -> None:
         self.began = 0.0
@@ -145,6 +152,8 @@ class Gauges:
         return OomKills("kernel" if kernel != kernel_before and not ruled_out else "", limit)
 
     def _count_kills(self) -> tuple[int | None, int | None]:
+        """Return how many OOM kills our cgroup has counted, and how many the whole kernel has."""
+
         def count(*paths: str) -> int | None:
             match = re.search(r"^oom_kill (\d+)", "".join(map(read_text, paths)), re.M)
             return int(match[1]) if match else None
@@ -153,4 +162,4 @@ class Gauges:
         return count(*own), count("/proc/vmstat")
 
 
-gauges = Gauges()
+gauges = Gauges()  # the agent resets it for each stage, and samples it every SAMPLE_PERIOD

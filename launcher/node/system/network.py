@@ -1,4 +1,9 @@
-"""Finding a master address and port by trying them."""
+"""Finding a master address and port, at which all ranks can reach rank 0, by trying them.
+
+The first host's agent lists its addresses (`candidates`) and listens on a port (`MasterPort`). The other agents `probe`
+each address, and must get back that listener's *nonce*, a random word. The launcher uses the same helpers for its own
+listeners.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +27,8 @@ _BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")
 
 
 class _Interface(ctypes.Structure):
+    """The start of `struct ifaddrs`. See getifaddrs(3)."""
+
     _fields_ = (
         ("next", ctypes.c_void_p), ("name", ctypes.c_char_p), ("flags", ctypes.c_uint), ("address", ctypes.c_void_p),
     )  # fmt: skip
@@ -59,7 +66,9 @@ def resolve(name: str) -> list[str]:
 
 
 def candidates(named: list[str]) -> list[str]:
-    """List this node's addresses, best first: those of its name, then the one that ssh came in by."""
+    """List this node's addresses, best first: those that its name resolves to (`named`), then the one ssh
+    came in by.
+    """
     own = interfaces()
     preferred = named + os.environ.get("SSH_CONNECTION", "").split()[2:3]
     order = sorted(own, key=lambda a: (own[a].startswith(_BRIDGES), a not in named, a not in preferred, ":" in a))
@@ -67,7 +76,10 @@ def candidates(named: list[str]) -> list[str]:
 
 
 def gloo_interface(own_addr: str, named: list[str]) -> str:
-    """Return the one that gloo has to be told. It advertises the first address of the host's name, else loopback."""
+    """Return the interface that gloo has to be told to use, or "" if it will find the right one.
+
+    By itself gloo advertises the first address of the host's name (`named`), or else loopback.
+    """
     return interfaces().get(own_addr, "") if own_addr and all(map(is_loopback, named[:1])) else ""
 
 
@@ -152,7 +164,8 @@ def probe(addresses: list[str], port: int, nonce: str) -> Probed:
 
 
 def probe_all(hosts: list[Probe]) -> ProbedAll:
-    # Few jobs get here, and it loads `logging` too, which would stay in the memory of every agent.
+    """Probe many hosts at once, and return an error for each, which is "" if it was reached."""
+    # Only the deep check and --grow get here. It loads `logging` too, which would stay in the memory of every agent.
     from concurrent.futures import ThreadPoolExecutor
 
     def error_of(host: Probe) -> str:

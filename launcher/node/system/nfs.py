@@ -1,4 +1,8 @@
-"""What an NFS client keeps to itself, and how to make it let go."""
+"""Getting past an NFS client's caches, so that one host sees what another has written.
+
+Preprocessing needs that for its shared folder, and the diagnosis of a SIGBUS for mapped files. The caches and their
+options are described in nfs(5), and AT_STATX_FORCE_SYNC in statx(2).
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,14 @@ CAN_REVALIDATE = hasattr(libc, "statx")  # from glibc 2.28 on
 
 
 class Mount(Record):
+    """What matters about one NFS mount."""
+
     caches_for: float  # the longest that it trusts what it knows of a file or folder
     is_stateless: bool  # before version 4: a dead client's locks stay, and an open file can be deleted
 
 
 def mount_of(path: str) -> Mount | None:
-    """Return None for any other file system."""
+    """Return the NFS mount that a path is on, or None for any other file system."""
     return mount_on(os.stat(path).st_dev)
 
 

@@ -1,4 +1,4 @@
-"""Questions about a path."""
+"""Small tests on file paths, chiefly whether one stays inside a folder. Both the launcher and the nodes use them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import Iterator
 
 
 def stays_inside(path: str) -> bool:
+    """Tell whether a relative path, as another machine may have sent it, names something below its folder."""
     return "\0" not in path and not {"", ".", ".."}.intersection(path.split("/"))
 
 
 def folders_above(path: str) -> Iterator[str]:
-    """Yield them nearest first, without the top."""
+    """Yield the folders that contain a path, nearest first, without "/" or "."."""
     while (path := os.path.dirname(path)).strip("/"):
         yield path
 
@@ -21,4 +22,5 @@ def is_home_or_root(folder: str) -> bool:
 
 
 def is_within(path: str, folder: str) -> bool:
+    """Tell whether a path is a folder or lies below it, once symbolic links are followed."""
     return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")

@@ -1,6 +1,7 @@
-"""The user's private folder on a node, and the cache of agent code in it.
+"""The user's private folder on a node, /tmp/launch-UID, and the cache of the agent's code in it.
 
-This file's text is also the first program that a remote Python runs, so it stands alone.
+This file's text is also the first program that a remote Python runs: the launcher sends it over ssh with a call of
+`boot` appended, which receives the rest of the code. So it imports nothing of ours, and `NodeError` is here too.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class NodeError(Exception):
 
 
 def node_dir(*parts: str) -> str:
-    """Return a node-local folder that only this user can enter. TMPDIR is no use: it often differs between jobs."""
+    """Make and return a node-local folder that only this user can enter. TMPDIR often differs between jobs."""
     root = os.path.join(os.environ.get("LAUNCH_NODE_DIR") or "/tmp", f"launch-{os.geteuid()}")
     fix = "Remove it, or set LAUNCH_NODE_DIR to another folder on a local disk."
     try:
@@ -45,6 +46,7 @@ def node_dir(*parts: str) -> str:
 
 
 def anonymous_file(content: bytes = b"") -> int:
+    """Return the descriptor of a new file that has no name."""
     path = os.path.join(node_dir(), os.urandom(8).hex())
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.unlink(path)
@@ -85,7 +87,7 @@ def _files(root: str, ending: str) -> list[str]:
 
 
 def store(root: str, files: dict[str, bytes]) -> None:
-    """Write those that are missing or damaged. A machine that crashes can leave a file full of zeros."""
+    """Write those of the files that are missing or damaged. A machine that crashes can leave a file full of zeros."""
     for name, content in files.items():
         path = os.path.join(root, name)
         if _content(path) != content:
@@ -94,7 +96,10 @@ def store(root: str, files: dict[str, bytes]) -> None:
 
 
 def _drop_damaged_bytecode(root: str) -> None:
-    """Python checks only a .pyc file's header. A sound one has no long run of zeros, and does not end with a block."""
+    """Empty each .pyc file that a crash may have damaged, since Python checks only its header.
+
+    A sound one has no long run of zeros, and is unlikely to end exactly with a disk block.
+    """
     for path in _files(root, ".pyc"):
         content = _content(path)
         if content and (bytes(64) in content or len(content) % 4096 == 0):
@@ -109,7 +114,7 @@ def boot(digest: str, size: int, settings: dict[str, str]) -> None:
     os.environ.update(settings)
     try:
         root = node_dir("code", digest)
-        # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days.
+        # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days. See tmpfiles.d(5).
         with contextlib.suppress(OSError):
             fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
         store(root, files)

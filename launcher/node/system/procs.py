@@ -1,4 +1,8 @@
-"""Finding and ending this process's descendants. Always by id, never by name."""
+"""Reading about processes in /proc, and finding and ending this process's descendants: always by id, never by name.
+
+With these the agent on a node, and its parent the guardian, make sure that nothing outlives a job. The files are
+described in proc(5), and the PR_ options in prctl(2).
+"""
 
 from __future__ import annotations
 
@@ -44,19 +48,20 @@ def adopt_orphans() -> None:
 
 
 def give_back_memory() -> None:
-    """glibc keeps what has been freed, such as the megabytes in which the agent's code was parsed."""
+    """Return freed memory to the system. glibc keeps it, such as the megabytes in which the agent's code was parsed."""
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def die_with(parent: int, number: int = signal.SIGKILL) -> None:
+    """Have this process get a signal when its parent dies."""
     _prctl(1, number)  # PR_SET_PDEATHSIG
     if os.getppid() != parent:  # it does not fire for a parent that is already gone
         os.kill(os.getpid(), number)
 
 
 def allow_tracing_by(agent: int) -> None:
-    """Under Yama only an ancestor may read a process, and the py-spy that the agent starts is none."""
+    """Let the agent's descendants read this process, as py-spy must. Under Yama only an ancestor may otherwise."""
     _prctl(0x59616D61, agent)  # PR_SET_PTRACER
 
 
@@ -74,7 +79,11 @@ def wants_a_cpu(pid: int) -> bool:
 
 
 def stat_fields(pid: int | str) -> list[str]:
-    """Return /proc/PID/stat from the state onward; the name before it may hold anything."""
+    """Return the fields of /proc/PID/stat from the state onward, or none if the process is gone.
+
+    The name before them may hold anything. By index: 0 is the state, 1 the parent, 2 the process group, 3 the session,
+    11 to 14 CPU times, 19 the start time, and 21 the resident pages.
+    """
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
@@ -86,7 +95,7 @@ def read_link(path: str) -> str:
 
 
 def started_at(pid: int) -> float:
-    """Return when it did, in seconds since the boot; 0 if it is gone."""
+    """Return when a process started, in seconds since the boot, or 0 if it is gone."""
     return int((stat_fields(pid)[19:20] or ["0"])[0]) / os.sysconf("SC_CLK_TCK")
 
 
@@ -112,12 +121,14 @@ def offspring(skip: Collection[int] = ()) -> list[int]:
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Signal each of these processes that still exists and is ours."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def returncode(status: int) -> int:
+    """Turn a status of wait() into an exit code, or a signal's number negated."""
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
@@ -125,13 +136,14 @@ def cleans_up_shm(pid: int) -> bool:
     """Tell whether a process exists to clear /dev/shm once its clients are gone, and then exits by itself."""
     if read_text(f"/proc/{pid}/comm").startswith("torch_shm_manag"):
         return True
-    # multiprocessing's and loky's. Reading the command line of just any process could block.
+    # multiprocessing and loky have resource trackers, which are deaf to SIGTERM (multiprocessing/resource_tracker.py).
+    # That is tested first, since reading the command line of just any process could block.
     deaf = blocks(pid, signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # blocked while it starts
     return deaf and "resource_tracker import main" in read_text(f"/proc/{pid}/cmdline")
 
 
 def kill_all(find: Callable[[], list[int]]) -> list[int]:
-    """Kill until `find` finds none, and return what outlasted that. Those that tidy up come last."""
+    """Kill until `find` finds none, and return what outlasted that. Those that clear /dev/shm come last."""
 
     def kill_for(seconds: float, choose: Callable[[], list[int]], number: int = signal.SIGKILL) -> None:
         deadline = time.monotonic() + seconds
@@ -146,6 +158,7 @@ def kill_all(find: Callable[[], list[int]]) -> list[int]:
 
 
 def reap_and_list() -> list[int]:
+    """Reap the children that have exited, and list the descendants that remain."""
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,4 +1,4 @@
-"""Finding and running helper programs."""
+"""Finding and running helper programs, such as nvidia-smi or py-spy, in a given environment and with a time-out."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from .private_dir import anonymous_file
 
 
 def which(program: str, env: dict[str, str]) -> str:
+    """Return the full path of a program by the PATH of `env`, or "" if there is none."""
     folders = [""] if "/" in program else env.get("PATH", os.defpath).split(":")
     paths = (os.path.join(os.getcwd(), folder, program) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
 def capture(argv: list[str], env: dict[str, str], timeout: float) -> tuple[int, str]:
-    """Run a helper, and return its status and output. Into a file, which no daemon that it starts can hold up."""
+    """Run a helper, and return its status and the end of its output: 127 if it cannot start, 124 if it times out.
+
+    The output goes to a file. A pipe could be held open by a daemon that the helper starts.
+    """
     with open(anonymous_file(), "rb") as output:
         try:
             process = subprocess.Popen(

@@ -1,4 +1,7 @@
-"""Whether anything that could be a checkpoint has lately been written below a folder. It may block."""
+"""Searching a folder for any recently written file that could be a checkpoint.
+
+The agent does so when the controller asks whether an attempt has saved anything. It walks the disk, so it may block.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections import deque
 
 from .writes import is_surely_a_log
 
-_MOST_LOOKED_AT = 5000  # the shallowest. A checkpoint that is further away is noticed by its size
+_MOST_LOOKED_AT = 5000  # entries, the shallowest first. A deeper checkpoint is noticed by the bytes written
 _SKIPPED_FOLDERS = ("__pycache__", "wandb")
 
 

@@ -1,7 +1,8 @@
-"""Processes that outlived both their agent and its guardian, and how a later agent finds them.
+"""Finding and killing *strays*: a job's processes that outlived both their node's agent and its parent, the guardian.
 
-All that an agent starts carries its id in the environment, and a folder of that name stands until all has ended.
-The id says which process the agent is, so whether it lives can be seen without a lock that /tmp could lose.
+The next agent on the machine does that, or a login that the launcher makes for the purpose. All that an agent starts
+carries the agent's id in its environment, and a folder of that name stands until all has ended. The id says which
+process the agent is, so whether it lives can be seen without a lock that /tmp could lose.
 """
 
 from __future__ import annotations
@@ -19,17 +20,18 @@ _SWEEP_TIMEOUT = 3600  # sshd does not notice a caller whose network has gone
 
 
 def agent_id(pid: int) -> str:
+    """Return the id of the agent with this pid: its process table, pid, start time and Slurm job."""
     return "-".join((_process_table(), str(pid), procs.stat_fields(pid)[19], os.environ.get("SLURM_JOB_ID", "")))
 
 
 def _process_table() -> str:
-    """Pids mean something only within one boot and one namespace."""
+    """Name this boot and pid namespace. Pids mean something only within those."""
     namespace = "".join(filter(str.isdigit, procs.read_link("/proc/self/ns/pid")))
     return f"{procs.boot_id()[:8]}.{namespace}"
 
 
 def _is_dead(agent: str) -> bool:
-    """An agent that cannot be seen from here is not known to be dead."""
+    """Tell whether an agent is known to be dead. One that cannot be seen from here is not."""
     table, pid, started, *_ = (*agent.split("-"), "", "")
     fields = procs.stat_fields(pid)
     return table == _process_table() and (fields[19:20] != [started] or fields[0] == "Z")
@@ -43,6 +45,7 @@ def neighbours_of(agent: str) -> list[str]:
 
 
 def _find(agent: str) -> list[int]:
+    """List the processes that carry an agent's id."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         variables = procs.read_text(f"/proc/{pid}/environ").split("\0")
@@ -54,6 +57,7 @@ def _find(agent: str) -> list[int]:
 
 
 def forget(agent: str) -> None:
+    """Remove an agent's folder, once nothing of it is left."""
     with contextlib.suppress(OSError, NodeError):
         folder = os.path.join(node_dir("jobs"), agent)
         for name in os.listdir(folder):

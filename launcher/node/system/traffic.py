@@ -1,4 +1,8 @@
-"""How many bytes each TCP connection has carried, as `ss --info` shows it. The protocol is in sock_diag(7)."""
+"""How many bytes each TCP connection has carried, as `ss --info` shows it.
+
+During a stop, the agent tells by these counts whether a process is uploading a checkpoint. They come from the kernel
+over netlink, by the protocol in sock_diag(7).
+"""
 
 from __future__ import annotations
 
@@ -33,6 +37,7 @@ def by_socket() -> dict[str, Traffic]:
 
 
 def _answers(family: int) -> Iterator[bytes]:
+    """Yield the kernel's message about each established connection of an address family."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(0.5)
         request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ESTABLISHED)

@@ -1,4 +1,7 @@
-"""Putting back what an agent needs under /tmp, which may be cleaned while a job runs. All of it may block."""
+"""Putting back what a node's agent keeps under /tmp, which may be cleaned while a job runs.
+
+That is its `scratch` folder, and the cached copy of its own code, from which each rank starts. All of it may block.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ _PERIOD = 2.0
 
 
 class Upkeep:
+    """Holds the agent's code in memory, to write it again, and has a thread that remakes the scratch folder."""
+
     def __init__(self, agent_id: str) -> None:
         self._agent_id = agent_id
         self.scratch = node_dir("jobs", agent_id)
@@ -23,12 +28,12 @@ class Upkeep:
         threading.Thread(target=self._keep_scratch, daemon=True).start()
 
     def restore(self) -> None:
-        """Call this before starting a process, or importing."""
+        """Put back whatever is missing. Call this before starting a process, or importing."""
         node_dir("jobs", self._agent_id)
         store(self._root, self._code)
 
     def _keep_scratch(self) -> None:
-        """torch's @record writes there, and a later agent finds strays by it."""
+        """Remake the folder if it goes. torch's @record writes there, and a later agent finds our processes by it."""
         while True:
             time.sleep(_PERIOD)
             if not os.path.isdir(self.scratch):

@@ -1,4 +1,8 @@
-"""What /proc tells of a process's writing. No file system is asked, so a hung one holds nothing up."""
+"""What /proc tells of a process's writing: its open files, its counts of bytes, and whether it waits for storage.
+
+From these the agent judges whether a rank is saving a checkpoint. No file system is asked, so a hung one holds nothing
+up.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class OpenFile(NamedTuple):
 
 
 class Counters(NamedTuple):
-    """Bytes since the process began, with those of the children that it has reaped. See proc_pid_io(5)."""
+    """Bytes since the process began, with those of the children that it has reaped. See proc(5)."""
 
     to_disks: int  # not to tmpfs, and not to most FUSE mounts
     in_calls: int  # to any descriptor, so to pipes and sockets too
@@ -47,7 +51,7 @@ def counters(pid: int) -> Counters:
 
 
 def descriptors(pid: int) -> dict[str, str]:
-    """Return what each of its descriptors refers to, by number."""
+    """Return what each of a process's descriptors refers to, by number."""
     try:
         return {fd: read_link(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")}
     except OSError:
@@ -55,7 +59,7 @@ def descriptors(pid: int) -> dict[str, str]:
 
 
 def files_among(pid: int, targets: dict[str, str]) -> list[OpenFile]:
-    """Pick from its `descriptors` the files that are open for writing, less devices and shared memory."""
+    """Pick from a process's `descriptors` the files that are open for writing, less devices and shared memory."""
     found = []
     for fd, path in targets.items():
         if path.startswith("/") and not path.startswith(("/dev/", "/proc/")) and not path.endswith(" (deleted)"):

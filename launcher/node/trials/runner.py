@@ -1,6 +1,8 @@
-"""Imports torch once, and forks a process for each device in each trial. So one that hangs or crashes harms no other.
+"""The program that runs the deep check's *trials*, which are short load tests of a node's GPUs and network.
 
-Each line on stdin asks for trials, and gets a line back there.
+The agent starts it in the ranks' interpreter. Its stdin is a socket: each line on it asks for trials, and gets a line
+back. It imports torch once, and forks a process for each device in each trial, so one that hangs or crashes harms no
+other. An *obstacle* is a reason why a trial could not be run, which says nothing against the hardware.
 """
 
 from __future__ import annotations
@@ -21,8 +23,8 @@ from ..wire.records import dumps, loads
 from ..wire.trials import LONGEST, Request, Trial, Trials
 from . import workloads
 
-_PEER_TIMEOUT = 30.0  # for a peer
-_TIMEOUT_AFTER_A_FAILURE = 2.0  # once one rank of an all-reduce has failed
+_PEER_TIMEOUT = 30.0
+_TIMEOUT_AFTER_A_FAILURE = 2.0  # for the other ranks of an all-reduce, once one has failed
 
 
 def main() -> None:
@@ -46,6 +48,7 @@ def main() -> None:
 
 
 def _on_each(gpus: int, work: Callable[[int | None], Trial], request: Request) -> Trials:
+    """Run a trial on every GPU at once, or once on the CPU if there are none."""
     if request.interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", request.interface)
     workers = [_Worker(work, gpu if gpus else None) for gpu in range(gpus or 1)]
@@ -60,6 +63,8 @@ def _on_each(gpus: int, work: Callable[[int | None], Trial], request: Request) -
 
 
 class _Worker:
+    """A forked process that runs one trial on one device, and leaves its result and its output in files."""
+
     def __init__(self, work: Callable[[int | None], Trial], gpu: int | None) -> None:
         self._result, self._output = anonymous_file(), anonymous_file()
         self.status: int | None = None
@@ -81,7 +86,10 @@ class _Worker:
         return self.status is not None
 
     def finish(self, if_running: str) -> Trials:
-        """One that is stuck in the driver may outlast its SIGKILL, so it is not waited for."""
+        """Return its result, or the error `if_running` if it has not ended, in which case it is killed.
+
+        One that is stuck in the driver may outlast its SIGKILL, so it is not waited for.
+        """
         if self.status is None:
             os.kill(self._pid, signal.SIGKILL)
         result, output = _read_and_close(self._result), _read_and_close(self._output)
@@ -99,7 +107,7 @@ class _Worker:
 
 
 def _attempt(work: Callable[[int | None], Trial], gpu: int | None) -> Trials:
-    """torch reports the hardware's faults as RuntimeError. Any other error is ours, or this torch's."""
+    """Run a trial. torch reports the hardware's faults as RuntimeError, so any other error is only an obstacle."""
     try:
         return Trials([work(gpu)])
     except (RuntimeError, OSError) as error:

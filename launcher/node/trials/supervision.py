@@ -1,4 +1,8 @@
-"""The agent's end of the deep check. Its runner ends with the next stop, as any process does."""
+"""The agent's end of the deep check, which tests a node's GPUs and network under load.
+
+The agent never imports torch, so it starts runner.py in the ranks' interpreter, and sends it requests over a socket.
+That process ends with the next stop, as any other does.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,12 @@ _IMPORT_TIMEOUT = 180.0
 
 
 class Runner:
+    """The process that runs the tests, as the agent sees it."""
+
     def __init__(self, survey: Survey, env: dict[str, str]) -> None:
-        """On the loop: a process dies with the thread that started it."""
+        """Start it. Call this on the loop's thread: it dies with the thread that forks it
+        (PR_SET_PDEATHSIG, prctl(2)).
+        """
         self._survey = survey
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_IMPORT_TIMEOUT + LONGEST)
@@ -30,7 +38,9 @@ class Runner:
             command.start({"stdin": theirs.fileno(), "stdout": nowhere.fileno(), "stderr": nowhere.fileno()}, False)
 
     def ask(self, meeting: Meeting | None) -> Trials:
-        """It blocks."""
+        """Run an all-reduce with the hosts of a `meeting`, or without one, matrix products. It blocks until
+        they end.
+        """
         interface = network.gloo_interface(meeting.own_addr, self._survey.own_addresses) if meeting else ""
         try:
             self._socket.sendall(dumps(Request(meeting, interface)).encode() + b"\n")

@@ -1,4 +1,8 @@
-"""The work of a trial. It runs in a process of its own, in the ranks' interpreter, and the same on GPUs and CPUs."""
+"""The two load tests of the deep check: matrix products on one device, and an all-reduce among several.
+
+Each checks its result and measures its speed. runner.py calls it in a process of its own, and passes it the torch
+module. The code is the same on GPUs and on CPUs, for which `gpu` is None.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,10 @@ def _device(torch: Any, gpu: int | None) -> Any:
 
 
 def multiply(torch: Any, gpu: int | None) -> Trial:
-    """Entries of -1, 0 and 1 make every product exact, even in half precision, so any difference is a fault."""
+    """Multiply matrices for a moment, and return the operations per second.
+
+    Entries of -1, 0 and 1 make every product exact, even in half precision, so any difference is a fault.
+    """
     device = _device(torch, gpu)
     size, dtype = (384, torch.float32) if gpu is None else (8192, torch.float16)
     left, right = (torch.randint(-1, 2, (size, size), dtype=torch.float32) for _ in range(2))
@@ -39,7 +46,10 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
 
 
 def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: float) -> Trial:
-    """The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out."""
+    """Join a process group, and return the bandwidth of its all-reduce in bytes per second.
+
+    The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out.
+    """
     device, dist = _device(torch, gpu), torch.distributed
     rank, world, timeout = meeting.first_rank + (gpu or 0), meeting.world, datetime.timedelta(seconds=peer_timeout)
     store = dist.TCPStore(meeting.address, meeting.port, world, rank == 0, timeout)
@@ -48,7 +58,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: floa
     )
 
     def longest(seconds: float) -> float:
-        """All ranks get the same answer, and so make the same calls."""
+        """Return the slowest rank's time. All ranks get the same answer, and so make the same calls."""
         shared = torch.tensor([seconds], device=device)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return float(shared.item())
@@ -66,6 +76,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: floa
 
     elements, most = 1 << 16, 1 << (22 if gpu is None else 26)
     timed(elements)  # NCCL connects at first use
+    # A size that seems slow is timed a second time, in case that was chance.
     while elements < most and (timed(elements) < _ALL_REDUCE_SECONDS or timed(elements) < _ALL_REDUCE_SECONDS):
         elements *= 4
     seconds = sorted(timed(elements) for _ in range(_REPEATS))[_REPEATS // 2]

@@ -1,4 +1,8 @@
-"""Whether the ranks would survive --requeue's warning, found out long before it comes."""
+"""Checking early whether the ranks would survive the signal with which `--requeue` warns of the time limit.
+
+A rank with no handler dies of it, unsaved, hours later. So the agent looks at the ranks' handlers with each heartbeat,
+and warns the user as soon as training has begun without one.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ _ADVICE_FOR_A_WRAPPER = "Only the program that launch starts gets it: in a shell
 
 
 class HandlerCheck:
+    """The check for one attempt. It warns once, and says so if the handlers appear after all."""
+
     def __init__(self, outbox: Outbox, number: int, is_python: bool) -> None:
         self._is_python = is_python
         self._outbox, self._number, self._name = outbox, number, signal.Signals(number).name
@@ -24,7 +30,9 @@ class HandlerCheck:
         self._good_looks = 0
 
     def look(self, pids: list[int], has_stepped: bool) -> None:
-        """It takes two looks to settle, since a rank has the agent's handlers for its first moment."""
+        """Look at these ranks. It takes two good looks to settle, since a new rank has the agent's handlers
+        at first.
+        """
         if self._good_looks == 2 or not pids:
             return
         all_handle_it = not any(signal_masks.would_die_of(pid, self._number) for pid in pids)

@@ -1,4 +1,9 @@
-"""One rank's recent samples."""
+"""One rank's recent samples, as the agent keeps them, and the figures that follow from them.
+
+A watcher inside the rank *glances* at its main thread many times a second, and sends a `Sample` twice a second: the
+count of steps, and at which lines the glances found the rank busy, rather than waiting for other ranks. From those come
+its rate of steps, its share of waiting, and the `Profile` by which the controller finds a slow rank.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,8 @@ _BURST_SHARE = 0.05  # of a quarter
 
 
 class History:
+    """The samples of one rank within a sliding window of time."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.latest: Sample | None = None
@@ -39,7 +46,10 @@ class History:
             self._steps.popleft()
 
     def _note_reach(self, sample: Sample) -> None:
-        """A rank that is killed sends no last sample, and may have got a second's work further."""
+        """Update how far the rank has got, and by how much that may be too low.
+
+        A rank that is killed sends no last sample, and may have got a second's work further.
+        """
         count, before = sample.steps or sample.collectives, self.reach.count if self.reach else 0
         if sample.steps:
             before = before if self.reach and self.reach.unit == "step" else 0
@@ -49,7 +59,7 @@ class History:
             self.reach = Reach(self.rank, count, "step" if sample.steps else "collective", doubt, sample.resumed_at)
 
     def rate(self) -> float | None:
-        """It falls once a step is overdue."""
+        """Return the steps per second, if known. The rate falls once a step is overdue."""
         if len(self._steps) < 2:
             return None
         (began, before), (ended, after) = self._steps[0], self._steps[-1]
@@ -58,13 +68,18 @@ class History:
         return 0.0 if overdue > _RATE_WINDOW + 3 * step else (after - before) / (ended - began + max(overdue, 0) or 1)
 
     def waiting(self) -> float | None:
+        """Return the share of its time that the rank waits for others, if that can be seen."""
         glances = sum(sample.glances for _, sample in self._samples)
         if not (self.latest and self.latest.sees_waiting and self.latest.has_peers and glances):
             return None
         return 1 - sum(sum(sample.busy_at.values()) for _, sample in self._samples) / glances
 
     def profile(self, now: float, shortest: float) -> Profile | None:
-        """Return None unless it has trained all the while: one rank's checkpoint or evaluation is no slowness."""
+        """Return how busy the rank was in each quarter of the window, and at which lines.
+
+        Return None unless it has trained all the while, and for at least `shortest` seconds: one rank's checkpoint or
+        evaluation is not slowness.
+        """
         if not (self.latest and self.latest.has_peers and self._samples and now - self._samples[0][0] >= shortest):
             return None
         began, steps = self._samples[0][0], 0
@@ -86,7 +101,7 @@ class History:
 
 
 def _drop_bursts(quarters: list[Counter[str]], glances: list[int]) -> None:
-    """A line that takes much of one quarter and none of another is no part of each step."""
+    """Remove each line that takes much of one quarter and none of another, since it is not part of every step."""
     large = {
         line for counts, total in zip(quarters, glances) for line in counts if counts[line] >= _BURST_SHARE * total
     }

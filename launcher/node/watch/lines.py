@@ -1,22 +1,23 @@
-"""Looking for --progress and --fail-on in a rank's output."""
+"""Cutting a rank's output into plain lines, in which the agent looks for the patterns of --progress and --fail-on."""
 
 from __future__ import annotations
 
 import re
 
-_MAX_LINE_BYTES = 4096  # of a line. The pattern is the user's, and runs on a loop that owes heartbeats
+_MAX_LINE_BYTES = 4096  # the pattern is the user's, and runs on the loop that sends the heartbeats
 _COLOURS = r"\x1b\[[0-9;?]*[A-Za-z]"
 _BREAKS = rb"[\r\n]"
 
 
 class LineSplitter:
-    """A progress bar's frames count as lines."""
+    """Splits one stream into lines, without their colours. Each frame of a progress bar counts as a line."""
 
     def __init__(self) -> None:
         self._rest = self._settled = b""
         self._in_a_bar = self._is_fresh = False
 
     def feed(self, data: bytes) -> list[str]:
+        """Take the next piece, and return the lines that it completes."""
         *lines, rest = re.split(_BREAKS, self._rest + data)
         if lines:
             self._in_a_bar = data.rfind(b"\r") > data.rfind(b"\n")

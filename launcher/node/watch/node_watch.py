@@ -1,4 +1,9 @@
-"""Summing up a node's ranks in one attempt, so that the controller's load grows with hosts alone."""
+"""Summing up the progress of a node's ranks in one attempt, so that the controller's load grows with hosts alone.
+
+It runs in the agent. Its inputs are the samples that a watcher in each torch rank sends, and the ranks' output, which
+it searches for `--progress` and `--fail-on`. With each heartbeat it sends one `Pulse`: how long ago any rank made
+progress, and how the typical rank and the busiest one spend their time.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from .lines import LineSplitter
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
 _PROFILE_PERIOD = 1.9
 _SAME_STEP_SECONDS = 1.5  # within this, the ranks tell of the same step
-_ALIKE_MARGIN = 0.05  # two ranks' shares of being busy
+_ALIKE_MARGIN = 0.05  # two ranks are alike if their shares of busy time differ by less
 _NO_GROUP_WARNING = (
     "the script trains without a process group, so each rank has a model of its own. Unless that is meant,"
     " call torch.distributed.init_process_group and wrap the model, or start one rank"
@@ -23,6 +28,8 @@ _NO_GROUP_WARNING = (
 
 
 class NodeWatch:
+    """Follows all the ranks of this node through one attempt."""
+
     def __init__(self, outbox: Outbox, spec: Spec, world: int) -> None:
         self._may_be_alone = world == 1
         self._outbox, self._loop = outbox, outbox.loop
@@ -41,14 +48,16 @@ class NodeWatch:
 
     @property
     def has_stepped(self) -> bool:
-        """A collective does not count: a script makes those while it sets itself up."""
+        """Tell whether training has begun. A collective does not count: a script makes those while it sets
+        itself up.
+        """
         if self._progress:
             return self._first_at is not None
         return any(history.latest and history.latest.steps for history in self.histories.values())
 
     @property
     def seconds_of_progress(self) -> float:
-        """Where none has shown, there is no telling."""
+        """Return the time since the first progress. Where none has shown there is no telling, and it is infinite."""
         return float("inf") if self._first_at is None else self._loop.now - self._first_at
 
     def take_sample(self, rank: int, sample: Sample) -> None:
@@ -76,7 +85,7 @@ class NodeWatch:
             self._outbox.send(from_agent.Matched(rank, line))
 
     def pulse(self, excused: bool = False) -> None:
-        """`excused` says that the ranks are held up by something that is no stall."""
+        """Send the node's `Pulse`. `excused` says that the ranks are held up by something that is not a stall."""
         for (rank, _), splitter in self._splitters.items():
             self._search(rank, splitter.settle())
         if self._first_at is None:
@@ -95,6 +104,7 @@ class NodeWatch:
         self._outbox.send(pulse)
 
     def finish(self) -> None:
+        """Send the last pulse, and how far each rank has got."""
         self.pulse()
         if self._progress:
             reaches = [Reach(rank, count, "progress line") for rank, count in self._progress_lines.items()]
@@ -113,14 +123,17 @@ class NodeWatch:
         self._moved_at = now
 
     def _usual_gap(self) -> float:
+        """Return the median of the recent pauses between two signs of progress."""
         return sorted(self._gaps)[(len(self._gaps) - 1) // 2] if self._gaps else 0.0
 
     def _window(self) -> float:
+        """Return for how many seconds to keep samples: longer where steps are slow."""
         rates = (history.rate() for history in self.histories.values())
         step = 1 / (next(filter(None, rates), 0) or 1)
         return min(max(_WINDOW, _STEPS_IN_A_WINDOW * step), _LONGEST_WINDOW)
 
     def _profiles(self) -> tuple[Profile | None, Profile | None]:
+        """Return the profile of the median rank, and that of the busiest, which also lists the ranks like it."""
         found = (history.profile(self._loop.now, 0.7 * self._window()) for history in self.histories.values())
         profiles = sorted(filter(None, found), key=_busy)
         if not profiles:

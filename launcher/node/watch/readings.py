@@ -1,4 +1,4 @@
-"""The rows of `launch top`."""
+"""Building one rank's row of `launch top`, in the agent, from the rank's recent samples, /proc and its GPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from .history import History
 
 
 def reading(rank: int, pid: int, history: History | None, gpu: tuple[float, int] | None) -> Reading:
+    """Return the row. `gpu` is its GPU's share of use and bytes of memory. What is not known is None."""
     pages = procs.stat_fields(pid)[21:22]
     sample = history.latest if history else None
     return Reading(
