@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..config.job import Job
 from ..config.plan import Plan, check_ranks
 from ..diagnosis import hosts, kinds
+from ..diagnosis.fitness import Measurements
 from ..diagnosis.hosts import HostWarning
 from ..errors import LaunchError
 from ..node.wire.records import Word
 from ..results import HostChange
 from ..text.ranges import fold
 from .exchange import Exchange, Failed, Step, Stopped
+from .host_state import Checkup, HostState
 from .outcomes import Outcomes
 from .roster import Node
-from .stages import checking, health, sharing
+from .stages import checking, deep_check, health, sharing
 from .stages.preparing import Preparation
 from .stages.stopping import Stopping
-
-if TYPE_CHECKING:
-    from ..diagnosis.fitness import Measurements
 
 
 class Assembly:
@@ -36,8 +34,6 @@ class Assembly:
         self._stopping, self._run_id = stopping, run_id
         self._attempt = 0
         self._ports: list[int] = []
-        if job.deep_check:
-            from .stages import deep_check  # noqa: F401  (now, since the loop must not import)
         self._warned: set[tuple[str, HostWarning]] = set()
 
     def run(self) -> Step[tuple[str, int]]:
@@ -50,13 +46,13 @@ class Assembly:
             yield from health.examine(exchange, roster.active)
             if self._set_aside_the_ailing():
                 continue
-            is_due = job.deep_check and not all(node.deep_checked for node in roster.active)
+            is_due = job.deep_check and any(Checkup.DEEP_CHECK in node.due for node in roster.active)
             if is_due and (job.only_checks or not roster.troubled()):
                 yield from self.check_deeply()
             if self._plan.grows and not roster.troubled():
                 yield from self._look_at_the_folder()
             stage, master = "check", None if roster.troubled() else (yield from self._find_master())
-            if master and job.prepare and not job.only_checks and not all(node.prepared for node in roster.active):
+            if master and job.prepare and not job.only_checks and not self._is_prepared():
                 self._enter(stage := "prepare", roster.active)
                 yield from self.preparation.run()
             troubled = roster.troubled()
@@ -69,6 +65,9 @@ class Assembly:
                 raise Failed(hosts.verdict(roster.problems(), stage))
             self._replace(troubled)
 
+    def _is_prepared(self) -> bool:
+        return all(node.state is HostState.PREPARED for node in self._roster.active)
+
     def regroup(self, next_attempt: int) -> None:
         """Replace the hosts that have a problem, and take in those that have come back."""
         self._attempt = next_attempt
@@ -79,8 +78,6 @@ class Assembly:
 
     def check_deeply(self) -> Step[list[str]]:
         """Leave a problem on each host that fails, and return all that was found."""
-        from .stages import deep_check
-
         nodes = [node for node in self._roster.active if not node.problem]
         check = deep_check.DeepCheck(self._exchange, nodes)
         self.measured = check.measured
@@ -94,17 +91,17 @@ class Assembly:
 
     def _connect(self) -> Step[None]:
         roster, rendezvous = self._roster, self._plan.rendezvous
-        if fresh := [node for node in roster.active if not node.called]:
+        if fresh := [node for node in roster.active if not node.was_called]:
             self._enter("connect", fresh)
             yield from checking.connect(self._exchange, fresh)
             if rendezvous and rendezvous.node_rank is None:
                 roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
 
     def _look_at_the_folder(self) -> Step[None]:
-        if new := [node for node in self._roster.active[1:] if not node.knows_the_folder]:
+        if new := [node for node in self._roster.active[1:] if Checkup.SHARED_FOLDER in node.due]:
             yield from sharing.warn_unless_shared(self._exchange, new, Word(f"{self._run_id}.cwd{len(self.changes)}"))
         for node in new:
-            node.knows_the_folder = True
+            node.due.discard(Checkup.SHARED_FOLDER)
 
     def _find_master(self) -> Step[tuple[str, int] | None]:
         try:

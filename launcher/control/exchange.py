@@ -18,6 +18,7 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.records import Record
 from ..results import Verdict
 from ..text.words import signal_name
+from .host_state import HostEvent
 from .roster import Node, Roster
 
 T = TypeVar("T")
@@ -151,7 +152,7 @@ class Exchange:
         for each in (self, *self._sides):
             each.pending.pop(node, None)
         if node.linked:
-            node.linked = False
+            node.advance(HostEvent.DISMISS)
             self.actions.append(Dismiss(node.index))
 
     def pause(self, deadline: float, stoppable: bool = True) -> Step[None]:

@@ -52,7 +52,7 @@ class Growth:
         for label in left | {node.label for node in self._invited if node.problem}:  # the ranks stopped in vain
             self._left_at[label].append(exchange.now)
         self._changes_seen = len(self._assembly.changes)
-        absent = [node for node in roster.nodes if node.called and node not in attempt.nodes]
+        absent = [node for node in roster.nodes if node.was_called and node not in attempt.nodes]
         for node in absent:
             if node not in self._tasks:
                 side = exchange.beside(roster.of_only(node))
@@ -126,7 +126,7 @@ class Growth:
                 self._roster.keep_as_a_spare(node)
                 yield from side.until(lambda: node.problem)
                 pause = _FIRST_PAUSE if node.ranks else pause
-            elif node.problem.kind not in (kinds.HOST_UNREACHABLE, kinds.HOST_LOST):
+            elif not node.problem.kind.host_is_absent:
                 self._turn_away(node, node.problem)
 
     def _make_ready(self, side: Exchange, node: Node) -> Step[None]:
@@ -134,7 +134,7 @@ class Growth:
         if not node.problem and self._flaps(node.label):
             self._exchange.lose(node, Problem(kinds.CHECK_FAILED, "it has left the job too often"))
             return
-        peers = [each for each in self._roster.active if each.checked]
+        peers = [each for each in self._roster.active if each.is_checked]
         yield from checking.check(side, self._job, self._plan, peers)
         health.compare([*peers, node])
         if node.facts and not node.problem:
@@ -171,7 +171,7 @@ class Growth:
         if self._plan.rendezvous:
             yield from side.until(lambda: not roster.has_room, 2 * _FIRST_PAUSE)  # they dial that often
         else:
-            away = (node for node in self._tasks if node and (node.problem or not node.checked))
+            away = (node for node in self._tasks if node and (node.problem or not node.is_checked))
             self._to_call = {node for node in away if node not in roster.active and not self._flaps(node.label)}
             yield from side.pause(side.now)  # so that their tasks notice
         yield from side.until(lambda: not ((self._to_call or self._on_their_way) and roster.has_room), _FOR_THE_OTHERS)

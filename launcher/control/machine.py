@@ -26,6 +26,7 @@ from ..results import RankResult, Result, Verdict
 from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Step, StopRequest, Sweep
 from .growth import Growth
+from .host_state import HostEvent, HostState
 from .ledger import Ledger
 from .pace import Pace
 from .roster import Node, Roster
@@ -156,7 +157,7 @@ class Machine:
                 pass  # a late answer to `launch top` or `launch signal`
             case from_agent.AtWork():
                 self._saving.hear(node, message)
-            case from_agent.Idle() if node.is_leaving:
+            case from_agent.Idle() if node.state is HostState.LEAVING:
                 self._see_off(node, message)
             case from_agent.Listening() | from_agent.Probed() | from_agent.Idle() | from_agent.Examined():
                 exchange.answer(node, message)
@@ -206,13 +207,20 @@ class Machine:
         if node.linked and (attempt := self._attempt_on(node)):
             node.empty_at = heard + self.stopping.time_to_empty(node)
             attempt.lose(node)
-        self.exchange.lose(node, group_oom.explained(problem, node.memory))
+        self.exchange.lose(node, self._as_this_job_sees(group_oom.explained(problem, node.memory)))
+
+    def _as_this_job_sees(self, problem: Problem) -> Problem:
+        """A job that is set up to outlive a host needs no advice on how to do that."""
+        can_outlive_one = self.job.max_restarts and self.plan.minimum < len(self.plan.hosts)
+        is_plain = problem.kind is kinds.HOST_LOST
+        return problem._replace(kind=kinds.HOST_LOST_DESPITE_SPARES) if can_outlive_one and is_plain else problem
 
     def hear_that_it_leaves(self, index: int, problem: Problem, now: float, heard: float) -> None:
         """The host is lost to the job. Its link is kept while it ends its ranks, which may be saving."""
         node = self.roster.nodes[index]
         if node.linked and (attempt := self._attempt_on(node)):
-            node.is_leaving, node.problem = True, node.problem or problem
+            node.advance(HostEvent.START_LEAVING)
+            node.problem = node.problem or self._as_this_job_sees(problem)
             attempt.lose(node)
         else:
             self.lose(index, problem, now, heard)
@@ -299,10 +307,6 @@ class Machine:
         if active and verdict.kind == kinds.MISSING_MODULE.name:
             line = interpreter.advice(self.job.interpreter, active)
             advice = [line[0].upper() + line[1:]]
-        elif (
-            verdict.kind == kinds.HOST_LOST.name and self.job.max_restarts and self.plan.minimum < len(self.plan.hosts)
-        ):
-            advice = [line.replace(kinds.TO_OUTLIVE_A_HOST, "").strip() for line in advice]
         elif verdict.kind == kinds.BREAKPOINT.name and verdict.rank == self.job.debug_rank:
             advice = []  # it had a terminal
         return dataclasses.replace(verdict, evidence=[*verdict.evidence, *remarks], advice=advice)

@@ -1,4 +1,7 @@
-"""The job's hosts: those in use, in rank order, and the spares."""
+"""The state machine's picture of the job's hosts: what is known of each, which are in use, and which are spares.
+
+A *spare* is a host that waits to take the place of another, or to join a job that is short of hosts.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,12 @@ from ..diagnosis.hosts import Problem
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.facts import Ailment, Facts, Health
 from ..node.wire.spec import Grace
+from .host_state import WITH_A_LINK, Checkup, HostEvent, HostState, after
 
 
 class Node:
+    """One host. `index` is its place in the plan, and `label` its name in messages."""
+
     def __init__(self, index: int, label: str) -> None:
         self.index, self.label = index, label
         self.busy_at = 0.0  # when its link last carried output, behind which an answer has to wait
@@ -21,26 +27,47 @@ class Node:
         self.start_over()
 
     def start_over(self) -> None:
-        """Forget all that holds for only one agent."""
-        self.called = False  # a link has been asked for
-        self.linked = False
+        """Forget all that was learnt from its agent, since it is going to get a new one."""
+        self._state = HostState.IDLE
+        self.due = set(Checkup)
         self.facts: Facts | None = None
         self.health = Health([], {})
-        self.ailments: list[Ailment] = []
-        self.checked = False
-        self.deep_checked = False
-        self.knows_the_folder = False  # whether it shares the working folder
-        self.is_examined = False  # since the last attempt began
-        self.prepared = False
-        self.is_leaving = False  # it is ending its ranks by itself, and can still be heard
+        self.ailments: list[Ailment] = []  # what the health check has found
         self.waits_for = ""  # another job's preprocessing
-        self.problem: Problem | None = None
+        self.problem: Problem | None = None  # why the job cannot use it
         self.ranks = range(0)
         self.own_addr = ""
         self.memory: GroupMemory | None = None  # as last heard
 
+    def take_over(self, facts: Facts) -> None:
+        """Start from what the launching machine of a detached job has found out about it."""
+        self._state, self.facts, self.health = HostState.HANDED_OVER, facts, facts.health or self.health
+        self.due -= {Checkup.HEALTH, Checkup.DEEP_CHECK}
+
+    @property
+    def state(self) -> HostState:
+        return self._state
+
+    def advance(self, event: HostEvent) -> None:
+        self._state = after(self._state, event)
+
+    @property
+    def linked(self) -> bool:
+        """Whether it has a link, or one has been asked for."""
+        return self._state in WITH_A_LINK
+
+    @property
+    def was_called(self) -> bool:
+        return self._state not in (HostState.IDLE, HostState.HANDED_OVER)
+
+    @property
+    def is_checked(self) -> bool:
+        return self._state in (HostState.CHECKED, HostState.PREPARED)
+
 
 class Roster:
+    """All hosts of a plan. The `active` ones are in use, in the order of their ranks."""
+
     def __init__(self, plan: Plan) -> None:
         self.nodes = [Node(index, host.label) for index, host in enumerate(plan.hosts)]
         self.active = self.nodes[: plan.size]
@@ -70,7 +97,7 @@ class Roster:
         return [(node.label, node.problem) for node in self.active if node.problem]
 
     def spares(self) -> list[Node]:
-        """The best come first."""
+        """List those that could be used, the healthy ones first."""
         return sorted((node for node in self._spares if not node.problem), key=lambda node: bool(node.ailments))
 
     def can_do_without(self, nodes: list[Node]) -> bool:
@@ -107,11 +134,12 @@ class Roster:
         self._spares.append(node)
 
     def call_again(self, node: Node) -> None:
-        """It is no spare until it is kept as one."""
+        """Forget what is known of a host, so that it can be called afresh. Meanwhile it is not a spare."""
         self._spares = [spare for spare in self._spares if spare is not node]
         node.start_over()
 
     def assign_ranks(self) -> int:
+        """Number the ranks of the active hosts, and return how many there are."""
         world = 0
         for node in self.active:
             node.ranks = range(world, world + (node.facts.ranks if node.facts else 0))

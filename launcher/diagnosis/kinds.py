@@ -273,7 +273,7 @@ EXIT_CODE = _kind(
 
 # Whole hosts
 _CHECK_THE_HOST = "Check that host and its network."
-TO_OUTLIVE_A_HOST = "To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
+_TO_OUTLIVE_A_HOST = "To outlive a host takes --max-restarts, and a spare or --nnodes MIN:MAX."
 HOST_UNREACHABLE = _kind(
     "host-unreachable", "could not be reached", exit_status=125, blames_host=True,
     host_is_absent=True,
@@ -283,7 +283,7 @@ CHECK_FAILED = _kind(
     meaning="a host or a link failed its checks")
 HOST_LOST = _kind(
     "host-lost", "was lost",
-    f"{_CHECK_THE_HOST} {TO_OUTLIVE_A_HOST}",
+    f"{_CHECK_THE_HOST} {_TO_OUTLIVE_A_HOST}",
     plural_wording="were lost", exit_status=125, blames_host=True,
     host_is_absent=True, may_be_hardware=True, may_be_the_schedulers_doing=True, may_follow_a_signal_to_all=True,
     reported_late=True,
@@ -337,5 +337,3 @@ CANCELLED = _kind(
     exit_status=143, restart_helps=False,
     harmless_once_done=True, vagueness=1)
 # fmt: on
-
-MAY_BE_HARDWARE = tuple(kind for kind in ALL.values() if kind.may_be_hardware)

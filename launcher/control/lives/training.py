@@ -13,6 +13,7 @@ from ...events import AttemptFailed
 from ...results import Result, Verdict
 from ...text.words import show_duration
 from ..exchange import Failed, Step, Stopped
+from ..host_state import Checkup, HostEvent
 from ..machine import Life, Machine
 from ..restarts import Restarts
 from ..stages.attempt import Attempt
@@ -69,7 +70,7 @@ class TrainingLife(Life):
 
     def _calls_for_a_deep_check(self, verdict: Verdict) -> bool:
         is_possible = not self._exchange.stop and len(self._roster.troubled()) < len(self._roster.active)
-        return self._job.deep_check and kinds.named(verdict.kind) in kinds.MAY_BE_HARDWARE and is_possible
+        return self._job.deep_check and kinds.named(verdict.kind).may_be_hardware and is_possible
 
     def _train(self, address: str, port: int) -> Step[tuple[Attempt, Verdict | None]]:
         machine, exchange = self.machine, self._exchange
@@ -114,9 +115,9 @@ class TrainingLife(Life):
                 if not node.problem:
                     node.problem = Problem(kinds.CHECK_FAILED, "it showed a GPU fault", "Have it checked and rebooted.")
                     machine.growth.keep_out(node, node.problem)
-        if kind in kinds.MAY_BE_HARDWARE:
+        if kind.may_be_hardware:
             for node in roster.nodes:
-                node.deep_checked = False
+                node.due.add(Checkup.DEEP_CHECK)
 
     def _regroup(self) -> Step[None]:
         """Settle which hosts the next attempt has, and wait until no rank of the last one can be alive."""
@@ -127,7 +128,7 @@ class TrainingLife(Life):
             raise Failed(hosts.verdict(roster.problems(), "train"))
         if not self._job.prepare_dir:  # then its output is in /tmp, which may have been cleaned
             for node in roster.active:
-                node.prepared = False
+                node.advance(HostEvent.NEED_PREPARING)
         machine.attempt_number += 1
         self._assembly.regroup(machine.attempt_number)
         machine.stage = "check"

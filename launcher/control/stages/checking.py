@@ -15,6 +15,7 @@ from ...node.wire.records import Word
 from ...text.ranges import fold
 from ...text.words import plural
 from ..exchange import Connect, Exchange, Linked, Step
+from ..host_state import Checkup, HostEvent, HostState
 from ..roster import Node
 
 PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
@@ -22,7 +23,7 @@ PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
 
 def call(exchange: Exchange, nodes: list[Node]) -> None:
     for node in nodes:
-        node.called = node.linked = True
+        node.advance(HostEvent.CALL)
         exchange.actions.append(Connect(node.index))
 
 
@@ -35,7 +36,8 @@ def receive_facts(node: Node, ready: from_agent.Ready) -> None:
     if node.facts:
         return
     node.facts = ready.facts
-    node.health, node.is_examined = (ready.facts and ready.facts.health) or node.health, True
+    node.health = (ready.facts and ready.facts.health) or node.health
+    node.due.discard(Checkup.HEALTH)
     if ready.trouble:
         node.problem = Problem(kinds.CHECK_FAILED, ready.trouble[0].cause, ready.trouble[0].fix)
     elif not node.facts or not 0 < node.facts.ranks <= MAX_SLOTS:
@@ -45,7 +47,7 @@ def receive_facts(node: Node, ready: from_agent.Ready) -> None:
 def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) -> Step[None]:
     """Leave a problem on each new node that cannot run the job. It is also compared with `peers`."""
     active = exchange.roster.active
-    fresh = [node for node in active if not node.checked]
+    fresh = [node for node in active if node.state is HostState.CALLED]
     waiting = [node for node in fresh if not node.facts and not node.problem]
     yield from exchange.ask(dict.fromkeys(waiting), from_agent.Ready)  # the agent times its own checks
     facts = {node.label: node.facts for node in (*peers, *active) if node.facts}
@@ -66,7 +68,7 @@ def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) 
             by_label[label].problem = by_label[label].problem or problem
     warn(exchange, warnings)
     for node in fresh:
-        node.checked = True
+        node.advance(HostEvent.FINISH_CHECKS)
 
 
 def gpu_problem(node: Node) -> Problem | None:

@@ -26,6 +26,7 @@ from ...node.wire.trials import WRONG, Meeting, Trial, Trials
 from ...text.ranges import fold
 from .. import pairing
 from ..exchange import Exchange, Step
+from ..host_state import Checkup
 from ..roster import Node
 from . import reaching
 from .checking import PATIENCE, warn
@@ -185,7 +186,7 @@ def conclude(exchange: Exchange, job: Job, nodes: Sequence[Node], measured: Meas
     if job.only_checks or not roster.can_go_on(also_without=(by_label[host] for host in leaving)):
         leaving = {host: problem for pair, problem in links.items() for host in pair} | leaving
     for node in nodes:
-        node.deep_checked = True
+        node.due.discard(Checkup.DEEP_CHECK)
         node.problem = node.problem or leaving.get(node.label)
     warn(exchange, warnings)
     if not (lines or job.only_checks or roster.troubled()):

@@ -14,6 +14,7 @@ from ...diagnosis.hosts import Problem
 from ...node.wire import from_agent, to_agent
 from ...node.wire.facts import PORT_FIX, Ailment, Health
 from ..exchange import Exchange, Step
+from ..host_state import Checkup
 from ..roster import Node
 
 
@@ -21,11 +22,14 @@ def examine(exchange: Exchange, nodes: Sequence[Node]) -> Step[None]:
     """Bring each node's `ailments` up to date. Only hosts that have run an attempt since their last report are
     asked.
     """
-    due = [node for node in nodes if not node.is_examined and node.facts and (node.facts.gpus or node.health.ports)]
+    due = [
+        node for node in nodes if Checkup.HEALTH in node.due and node.facts and (node.facts.gpus or node.health.ports)
+    ]
     # This needs no time-out, since the agent has its own.
     replies = yield from exchange.ask(dict.fromkeys(due, to_agent.Examine()), from_agent.Examined)
     for node, reply in replies.items():
-        node.health, node.is_examined = reply.health or Health([], node.health.ports), True
+        node.health = reply.health or Health([], node.health.ports)
+        node.due.discard(Checkup.HEALTH)
     compare(nodes)
 
 

@@ -22,6 +22,7 @@ from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration
 from ..exchange import Exchange, Failed, Questions, Step
+from ..host_state import HostEvent, HostState
 from ..outcomes import Outcomes
 from ..roster import Node
 from .checking import PATIENCE
@@ -75,13 +76,13 @@ class Preparation:
         waiters = {
             node: to_agent.Verify(Word(done[worker].token))
             for node, worker in worker_of.items()
-            if worker in done and node is not worker and not node.prepared
+            if worker in done and node is not worker and node.state is not HostState.PREPARED
         }
         if not exchange.roster.can_go_on():
             return
         seen = yield from self._await_prepared(waiters, began)
         for node in (*done, *seen):
-            node.prepared = True
+            node.advance(HostEvent.FINISH_PREPARING)
         if worked := [node.label for node in workers if node in done and not done[node].skipped]:
             exchange.say(f"preprocessing finished on {fold(worked)} in {show_duration(exchange.now - began)}")
         elif done and self._round == 1:

@@ -17,6 +17,7 @@ from ...text.ranges import fold
 from ...text.words import plural, signal_name
 from ..exchange import Exchange, Step, Stopped
 from ..growth import Growth
+from ..host_state import Checkup
 from ..roster import Node
 from .attempt import Attempt
 from .stopping import Stopping
@@ -44,7 +45,7 @@ class Training:
             )  # fmt: skip
             exchange.send(node, start)
         for node in exchange.roster.nodes:  # spares too, which may wait for days
-            node.is_examined = False
+            node.due.add(Checkup.HEALTH)
 
     def _grace_if_lost(self, node: Node) -> Grace:
         """Where the job could go on without that host, the next attempt has to know when its ranks are gone."""

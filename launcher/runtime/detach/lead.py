@@ -82,8 +82,7 @@ def _new_controller(brief: Brief, loop: Loop, dialled: Dialled) -> Controller:
     keeper = RunKeeper(loop, run_id, brief.record, check_outputs(job), job.secrets, code=None)
     machine = Machine(job, plan, run_id, TrainingLife)
     for node, facts in zip(machine.roster.nodes, brief.facts, strict=True):
-        node.facts, node.health = facts, facts.health or node.health
-        node.checked = node.deep_checked = node.is_examined = True
+        node.take_over(facts)
     machine.assembly.changes += brief.changes
     console = Console(job, run_id, loop, None)
     return Controller(job, plan, loop, console, keeper, dialled, machine, EndingHandler(machine), CodeKeeper())

@@ -186,7 +186,7 @@ class SlurmEnding:
             verdict = dataclasses.replace(verdict, advice=[_MEMORY_FIX, *verdict.advice])
             self.result = dataclasses.replace(result, verdict=verdict)
         is_launch_stop = self._is_called_off and stop and not stop.signal and kind == kinds.INTERRUPTED
-        may_be_slurm = kind in _MAYBE_SLURM or (kind == kinds.HOST_OOM and not verdict.measured)
+        may_be_slurm = kind.may_be_the_schedulers_doing or (kind == kinds.HOST_OOM and not verdict.measured)
         if may_be_slurm and not is_launch_stop:
             self.phase = Phase.CONCLUDING
             self._ask(Topic.VERDICT, _LAST_ANSWER_TIMEOUT)
@@ -301,6 +301,3 @@ class SlurmEnding:
         if self._is_requeued_by_slurm:
             return kinds.REQUEUED.variant(f"{why}, and Slurm requeues it, which --max-requeues does not bound")
         return kind.variant(f"{why}, and has used its {most} requeues", "Submit it again, or raise --max-requeues.")
-
-
-_MAYBE_SLURM = (kinds.INTERRUPTED, kinds.KILLED, kinds.HOST_LOST, kinds.EXIT_CODE, kinds.PEER_LOST)
