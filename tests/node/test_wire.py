@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.node.prepare import markers
 from launcher.node.wire import frames, from_agent, handshake, messages, records, to_agent
 from launcher.node.wire.spec import Spec
 from launcher.results import Result, Verdict
@@ -118,3 +119,44 @@ def test_what_does_not_fit_its_declaration_is_refused(union, message):
 def test_a_released_node_is_understood_well_enough_to_be_refused():
     assert messages.decode(b'{"type":"knock","version":1,"nonce":"n"}', handshake.Knock).version != frames.VERSION
     assert messages.encode(handshake.Refused("why"))[9:] == b'{"type":"refused","reason":"why"}'
+
+
+class Point(records.Record):
+    x: int
+    y: int
+    label: str = ""
+
+
+class HeavyPoint(Point):
+    weight: float = 1
+
+
+def test_a_record_takes_its_fields_in_order_or_by_name():
+    assert vars(HeavyPoint(1, weight=3, y=2)) == {"x": 1, "y": 2, "label": "", "weight": 3}
+
+
+@pytest.mark.parametrize(
+    ("in_order", "by_name", "complaint"),
+    [
+        ((1, 2), {"lable": "a", "self": 0}, "Point has unknown arguments: lable, self"),
+        ((1, 2, "a", "secret"), {}, "Point takes only (x, y, label), and got 1 more: str"),
+        ((1, 2), {"x": 3}, "Point has arguments given twice: x"),
+        ((), {"label": "a"}, "Point has missing arguments: x, y"),
+        ((1,), {"why": 2}, "Point has unknown arguments: why; missing arguments: y"),
+    ],
+    ids=["unknown", "too-many", "twice", "missing", "misspelt"],
+)
+def test_a_record_refuses_arguments_that_do_not_fit(in_order, by_name, complaint):
+    with pytest.raises(TypeError) as caught:
+        Point(*in_order, **by_name)
+    assert str(caught.value) == complaint
+
+
+def test_stored_data_may_have_fields_of_a_later_release(tmp_path):
+    class Shape(records.Record):
+        corners: list[Point]
+
+    stored = '{"corners": [{"x": 1, "y": 2, "z": 3}], "colour": "red"}'
+    assert records.loads(Shape, stored) == Shape([Point(1, 2)])
+    (tmp_path / "done.json").write_text('{"version": 1, "token": "t", "added_later": [1]}')
+    assert markers.read(markers.Marker, str(tmp_path / "done.json")) == markers.Marker(1, "t")

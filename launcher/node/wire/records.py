@@ -7,10 +7,23 @@ Python 3.8 evaluates a record's annotations, so a node's records spell them as `
 from __future__ import annotations
 
 import collections.abc
+import functools
 import json
 import re
 import types
-from typing import TYPE_CHECKING, Any, Literal, NewType, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    NewType,
+    NoReturn,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -23,18 +36,30 @@ else:
 T = TypeVar("T")
 Word = NewType("Word", str)  # an id or an address that is safe in a path and in a variable
 _UNIONS = (Union, getattr(types, "UnionType", Union))
-_DECLARED: dict[type, dict[str, Any]] = {}
 
 
 @dataclass_transform()
 class Record:
-    def __init__(self, *in_order: object, **by_name: object) -> None:
-        fields = _declared(type(self))
-        given = dict(zip(fields, in_order), **by_name)
+    def __init__(self, /, *in_order: object, **by_name: object) -> None:
+        kind: type = type(self)
+        fields = _field_names(kind)
+        if extra := in_order[len(fields) :]:
+            # By type, since a value may be a secret.
+            kinds = ", ".join(type(value).__name__ for value in extra)
+            raise TypeError(f"{kind.__name__} takes only ({', '.join(fields)}), and got {len(extra)} more: {kinds}")
+        given = dict(zip(fields, in_order))
+        mistakes = {
+            "unknown arguments": [name for name in by_name if name not in fields],
+            "arguments given twice": [name for name in by_name if name in given],
+            "missing arguments": [
+                name for name in fields if not (name in given or name in by_name or hasattr(kind, name))
+            ],
+        }
+        if found := [f"{what}: {', '.join(names)}" for what, names in mistakes.items() if names]:
+            raise TypeError(f"{kind.__name__} has {'; '.join(found)}")
+        given.update(by_name)
         for name in fields:
-            if name not in given and not hasattr(self, name):
-                raise TypeError(f"{name} is missing")
-            setattr(self, name, given[name] if name in given else getattr(self, name))
+            setattr(self, name, given[name] if name in given else getattr(kind, name))
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -70,7 +95,7 @@ def load(kind: type[T], value: object) -> T:
     if not isinstance(value, dict):
         raise TypeError(f"expected an object for {kind.__name__}")
     found = {}
-    for name, annotation in _fields(kind).items():
+    for name, annotation in _field_types(cast(type, kind)).items():
         if name in value:
             try:
                 found[name] = _checked(annotation, value[name])
@@ -79,19 +104,16 @@ def load(kind: type[T], value: object) -> T:
     return kind(**found)
 
 
-def _declared(kind: type) -> dict[str, Any]:
-    """Return each field's annotation as it was written."""
-    if kind not in _DECLARED:
-        inherited = (getattr(base, "__annotations__", {}) for base in reversed(kind.__mro__))
-        _DECLARED[kind] = {name: annotation for each in inherited for name, annotation in each.items()}
-    return _DECLARED[kind]
+@functools.lru_cache(maxsize=None)
+def _field_names(kind: type) -> tuple[str, ...]:
+    """List a class's fields in the order of its constructor's arguments, the inherited ones first."""
+    names = (name for base in reversed(kind.__mro__) for name in getattr(base, "__annotations__", {}))
+    return tuple(dict.fromkeys(names))
 
 
-def _fields(kind: type) -> dict[str, Any]:
-    """Evaluating takes time, and only annotations that are text need it."""
-    if str in map(type, _declared(kind).values()):
-        _DECLARED[kind] = get_type_hints(kind)
-    return _DECLARED[kind]
+@functools.lru_cache(maxsize=None)
+def _field_types(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
 
 
 def _checked(annotation: Any, value: object) -> object:
