@@ -73,6 +73,12 @@ def test_odd_versions_are_named_without_an_import(hosts):
     assert found == ["node1: deepspeed is 0.1", "node1: torch is 1.0", "node3: python is 3.9.1"]
 
 
+def test_a_python_that_is_too_old_is_named_by_its_own_version(here):
+    here.write("old", "#!/bin/sh\necho version python 3.7.9; echo version torch 1.13.1", executable=True)
+    job = here.launch("--python", "./old", here.script(""), status=125)
+    assert "is not a working Python 3.8+ (it is 3.7.9)" in job.verdict["summary"]
+
+
 def test_too_few_and_busy_gpus(hosts):
     lab = hosts(2)
     with_gpus(lab)

@@ -21,7 +21,7 @@ from ..wire.spec import Spec
 from . import environment
 from .gpus import Gpus
 from .health import HealthCheck
-from .versions import ask_for_versions, parse_versions
+from .versions import read_versions
 
 _FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
 _FILES_BESIDE = 32
@@ -201,15 +201,11 @@ class Survey:
     def _versions(self) -> Versions:
         if not self.python or not (self.spec.read_versions or self.python != sys.executable):
             return Versions()
-        status, text = ask_for_versions(self.python, self.env)
-        versions = parse_versions(text)
-        found = versions.python.split(".")[:2]
-        if (status or len(found) < 2 or found in (["3", str(n)] for n in range(8))) and self.spec.mode != "program":
-            detail = "".join([line for line in text.strip().splitlines() if not line.startswith("searched ")][-1:])
-            detail = detail[:160].replace("version python", "it is")
-            raise NodeError(f"{self.python} is not a working Python 3.8+ ({detail})", "Name another with --python.")
+        versions, defect = read_versions(self.python, self.env)
+        if defect is not None and self.spec.mode != "program":
+            raise NodeError(f"{self.python} is not a working Python 3.8+ ({defect})", "Name another with --python.")
         wanted = self.spec.pickled_by
-        if wanted and ".".join(found) != wanted:
+        if wanted and versions.python.split(".")[:2] != wanted.split("."):
             cause = f"it has Python {versions.python}, and a function from Python {wanted} cannot run there"
             raise NodeError(cause, f"Pass python= the path of a Python {wanted}, or launch a script.")
         return versions
