@@ -19,6 +19,7 @@ from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..text.ranges import fold
 from ..text.words import first_few
+from .ignoring import Ignoring
 from .keeper import CodeKeeper
 
 MOST_HOSTS = 64  # they may all read from one file server
@@ -133,8 +134,6 @@ class Drift(CodeKeeper):
 
     def _not_ignored(self, paths: set[str]) -> set[str]:
         with contextlib.suppress(Exception):  # no ignore file is a reason to end a job
-            from .ignoring import Ignoring
-
             ignoring = Ignoring(self._folder)
             return {path for path in paths if not ignoring.skips_file(path)}
         return paths

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import resource
+import subprocess
 from typing import Callable
 
 from ..system import strays
@@ -83,8 +84,6 @@ def _expanded(setting: Setting, env: dict[str, str]) -> str:
 
 def _follow(argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]) -> int:
     """Run a helper, and show its output as it comes."""
-    import subprocess
-
     with open(anonymous_file(stdin), "rb") as given, open(anonymous_file(), "rb") as output:
         process = subprocess.Popen(
             argv, env=env, stdin=given, stdout=output, stderr=output, pass_fds=(keep,), start_new_session=True

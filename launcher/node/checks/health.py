@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator
 
 from ..system.procs import read_text
@@ -62,8 +63,6 @@ class HealthCheck:
         return Health(ailments, ports)
 
     def _of_the_gpus(self) -> Iterator[Ailment]:
-        from concurrent.futures import ThreadPoolExecutor
-
         with ThreadPoolExecutor(8) as pool:  # nvidia-smi can take a second to start
             others = [pool.submit(list, check) for check in (self._lost(), self._nvlinks_down(), self._held_memory())]
             log = pool.submit(self._kernel_log)

@@ -18,7 +18,7 @@ from ..system.upkeep import Upkeep
 from ..wire.facts import GPU_FIX, Disk, Facts, Shm, Versions
 from ..wire.frames import NO_PYTHON_FIX
 from ..wire.spec import Spec
-from . import environment
+from . import binding, detaching, environment
 from .gpus import Gpus
 from .health import HealthCheck
 from .versions import read_versions
@@ -63,8 +63,6 @@ class Survey:
         self.health = HealthCheck(self._gpus, self.devices, self.env)
         self.facts = self._gather()
         if spec.detach:
-            from . import detaching
-
             detaching.check_logout()
             self.facts.lead_python = detaching.python_for_the_lead(self.python)
 
@@ -151,8 +149,6 @@ class Survey:
             )
 
     def _bind(self, mode: str) -> list[list[int]]:
-        from . import binding
-
         nodes = self._gpus.numa_nodes(self.devices)
         return binding.plan(mode, self.ranks, nodes, self.spec.bind_cores, os.sched_getaffinity(0))
 

@@ -7,6 +7,7 @@ import os
 import re
 
 from ..system.digests import file_digest
+from .sources import Sources
 
 _LARGEST = 1 << 20
 _MOST_FILES = 400
@@ -18,8 +19,6 @@ def files_of(mode: str, target: str, args: list[str], python: str, env: dict[str
     if mode == "script" and not _imports_a_neighbour(target):
         found = [target, *filter(_is_named_as_code, named)]
     elif mode != "function":
-        from .sources import Sources
-
         start = {"script": ["python"], "module": ["python", "-m"]}.get(mode, [])
         sources = Sources([*start, target, *args], python, env)
         found = [*sources.programs, *sources.imported, *filter(_is_named_as_code, sources.named)]

@@ -11,7 +11,7 @@ from .loop import Loop
 from .messages import encode
 from .records import Record
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these load OpenSSL, which would take a fifth of the memory of an agent that needs neither
     from .seal import Seal
     from .tunnel import Tunnel
 

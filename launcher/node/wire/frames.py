@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it loads OpenSSL, which would take a fifth of the memory of an agent that needs no seals
     from .seal import Seal
 
 VERSION = 5

@@ -13,7 +13,7 @@ from .messages import decode, encode, out_of_turn
 from .records import Record, Word, dumps
 from .seal import Seal
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # only a detached job needs the ssl module, which a node's Python may have been built without
     from .tunnel import Tunnel
 
 LIMIT = 32 << 10  # the largest frame that a stranger may send
