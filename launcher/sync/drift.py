@@ -14,11 +14,11 @@ from ..config.job import Job, working_folder
 from ..events import Notice
 from ..node.sync.listing import MISSING, checksum, stamps
 from ..node.system.paths import is_home_or_root
+from ..node.system.wording import first_few
 from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..text.ranges import fold
-from ..text.words import first_few
 from .ignoring import Ignoring
 from .keeper import CodeKeeper
 

@@ -13,10 +13,11 @@ from itertools import islice
 from ..errors import LaunchError
 from ..events import Notice
 from ..node.system.paths import is_home_or_root
+from ..node.system.wording import first_few
 from ..node.wire import manifest
 from ..node.wire.frames import MAX_FRAME
 from ..node.wire.manifest import Item
-from ..text.words import first_few, show_size
+from ..text.words import show_size
 from .ignoring import OWN_FILE, Ignoring
 
 MOST_BYTES, MOST_FILES = 512 << 20, 100_000

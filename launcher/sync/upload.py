@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable
 
 from ..events import Notice
+from ..node.system.wording import first_few
 from ..node.wire import from_agent, manifest, messages
 from ..node.wire.channel import Channel
 from ..node.wire.frames import SYNC
@@ -148,8 +149,7 @@ class Upload(CodeKeeper):
         what = "this same folder, so left alone" if synced.shared else ", ".join(sent + removed) or "up to date"
         self._done.setdefault(what, []).append(host)
         if synced.set_aside_count:
-            more = synced.set_aside_count - len(synced.set_aside)
-            names = ", ".join(synced.set_aside) + (f" and {more} more" if more else "")
+            names = first_few(synced.set_aside, 3, total=synced.set_aside_count)
             self.say(Notice(f"{host}: --sync replaced {names}. What was there is in {synced.set_aside_in}", True))
 
     def _report(self) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 
 from ..system.digests import file_digest
+from ..system.wording import first_few
 from .sources import Sources
 
 _LARGEST = 1 << 20
@@ -44,7 +45,7 @@ def edited_since(before: dict[str, str]) -> str:
     """Name the files that have changed, for a message."""
     now = digests(list(before))
     edited = [path for path in before if now.get(path) != before[path]]
-    return ", ".join(edited[:4]) + (f" and {len(edited) - 4} more" if edited[4:] else "")
+    return first_few(edited, 4)
 
 
 def readers_of(names: list[str], paths: list[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Callable
 
 from ..checks.survey import Survey
 from ..system.digests import digest
+from ..system.wording import first_few
 from ..wire.spec import PrepareSpec
 from . import first_markers
 from .fingerprint import Fingerprint
@@ -79,5 +80,5 @@ def _shown(path: str) -> str:
 
 def _listed(names: list[str]) -> str:
     if len(names) > 4:
-        names = [*names[:3], f"{len(names) - 3:,} more"]
+        return first_few(names, 3)
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -14,6 +14,7 @@ from typing import Callable, Iterator
 from ..system import folder_use
 from ..system.paths import folders_above
 from ..system.private_dir import NodeError, write_whole
+from ..system.wording import first_few
 from ..wire.from_agent import Synced
 from ..wire.manifest import STATE, Item, Project
 from . import ledger
@@ -84,14 +85,15 @@ class Mirror:
     def _check(self, changes: Changes) -> None:
         if changes.conflicts and not self._force:
             (path, why), *rest = changes.conflicts.items()
-            more = f". Also in the way: {_some([each for each, _ in rest])}" if rest else ""
+            more = f". Also in the way: {first_few([each for each, _ in rest], 3)}" if rest else ""
             fix = "To keep it, copy it here (launch fetch) or list it in .launchignore. --sync-force sets it aside."
             raise NodeError(f"--sync stopped, and changed nothing: {path} {why}{more}", fix)
         folders = {folder for path in changes.disturbs for folder in ("", *folders_above(path))}
         deadline = time.monotonic() + _LAST_JOB
         while any(folder_use.is_held(os.path.join(self._root, folder)) for folder in folders):
             if time.monotonic() > deadline:
-                cause = f"another job runs in {self._root}, and --sync would change {_some(changes.disturbs)} under it"
+                files = first_few(changes.disturbs, 3)
+                cause = f"another job runs in {self._root}, and --sync would change {files} under it"
                 raise NodeError(cause, "Stop that job (launch ps), or give this one its own folder with --cwd.")
             time.sleep(0.05)
 
@@ -172,7 +174,3 @@ def _either(before: dict[str, Line], after: dict[str, Line]) -> dict[str, Line]:
     for path in before.keys() & after.keys():
         both[path] = Line(sorted({*before[path].versions, *after[path].versions}), after[path].ours)
     return both
-
-
-def _some(paths: list[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
