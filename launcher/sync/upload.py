@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import zlib
 from collections.abc import Iterable
 
 from ..events import Notice
+from ..node.prepare import nonces
 from ..node.system.wording import first_few
 from ..node.wire import from_agent, manifest, messages
 from ..node.wire.channel import Channel
@@ -60,31 +60,23 @@ class Upload(CodeKeeper):
         self._transfers: dict[str, _Transfer] = {}
         self._parcels: dict[tuple[int, ...], _Parcel] = {}
         self._compressed = functools.lru_cache(256)(_Parcel.compressed)
-        self._nonces: dict[str, str] = {}
+        self._nonce_files: dict[str, str] = {}  # by host
         self._disk_calls = 0
         self._done: dict[str, list[str]] = {}  # the hosts, by what there is to say of them
 
     def briefed(self, host: str, channel: Channel) -> None:
         """Each host gets a nonce of its own, since NFS remembers that a name was missing."""
         self._transfers[host] = _Transfer(channel)
-        path = os.path.join(self._snapshot.root, f".launch-{os.urandom(8).hex()}")
 
-        def leave_a_nonce() -> str:
-            try:
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            except OSError:
-                return ""
-            return os.path.basename(path)
-
-        def offer(nonce: str) -> None:
+        def offer(nonce_file: str) -> None:
             self._disk_calls -= 1
-            self._nonces[host] = path
-            channel.send_frame(SYNC, 0, manifest.pack(nonce, self._snapshot.packed_project))
+            self._nonce_files[host] = nonce_file
+            channel.send_frame(SYNC, 0, manifest.pack(nonce_file, self._snapshot.packed_project))
             if host not in self._transfers:
                 self._take_back_nonce(host)
 
         self._disk_calls += 1
-        self._loop.background(leave_a_nonce, offer)
+        self._loop.background(lambda: nonces.leave_file(self._snapshot.root, os.urandom(8).hex()), offer)
 
     def hear(self, host: str, message: from_agent.AboutCode) -> None:
         if not (transfer := self._transfers.get(host)):
@@ -132,16 +124,12 @@ class Upload(CodeKeeper):
         self._loop.run_until(lambda: not self._disk_calls, _FOR_THE_NONCES)
 
     def _take_back_nonce(self, host: str) -> None:
-        def remove() -> None:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-
         def removed(_: None) -> None:
             self._disk_calls -= 1
 
-        if path := self._nonces.pop(host, ""):
+        if name := self._nonce_files.pop(host, ""):
             self._disk_calls += 1
-            self._loop.background(remove, removed)
+            self._loop.background(lambda: nonces.remove_file(self._snapshot.root, name), removed)
 
     def _note(self, host: str, synced: from_agent.Synced) -> None:
         sent = [f"{plural(synced.files, 'file')} sent ({show_size(synced.size)})"] if synced.files else []

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from typing import Callable, Iterator
 
+from ..prepare import nonces
 from ..system.paths import stays_inside
 from ..system.private_dir import NodeError
 from ..wire import from_agent, manifest
@@ -22,7 +22,7 @@ class Receiver:
     def run(self, root: str, force: bool) -> None:
         nonce, project = manifest.unpack(self._inbox.get())
         items = project.items
-        if nonce and os.path.lexists(os.path.join(root, nonce)):
+        if nonces.sees_file(root, nonce):
             self._send(from_agent.Synced(shared=True))
             return
         if not all(stays_inside(item.path) for item in items):
