@@ -252,3 +252,9 @@ def test_any_change_redoes_the_work_and_no_change_skips_it(here, seed):
         files = sorted(path for place in places for path in (here / place).glob("*.txt"))
         step(*chance.sample(files, 2))
         assert project.redone() == (step in changes), (changes + harmless).index(step)
+
+
+def test_a_markers_keys_keep_their_stored_spelling(here):
+    assert Project(here).redone("--env", "SPLIT=a")
+    marker = json.loads((here / "c/.launch/done.json").read_text())
+    assert set(marker["parts"]) == {"its command", "the variable SPLIT", "mk.py"}

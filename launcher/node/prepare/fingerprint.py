@@ -14,7 +14,7 @@ from ..system.paths import is_within
 from ..system.private_dir import NodeError
 from ..wire.spec import PrepareSpec
 from . import contents
-from .markers import Marker
+from .markers import COMMAND_KEY, VARIABLE_KEY_PREFIX, Marker
 
 _MOST_NAMED_FILES = 50_000  # in a folder that is no --prepare-input. Listing more would hold up every start
 _NOT_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
@@ -34,8 +34,8 @@ class Fingerprint:
         if not self.sources.is_complete:
             warn("cannot tell which modules --prepare imports. Name them with --prepare-input")
         self.variables = {setting.name: setting.value for setting in survey.spec.env if setting.affects_data}
-        self.parts = {"its command": digest(task.words)}
-        self.parts.update({f"the variable {name}": digest(salt, value) for name, value in self.variables.items()})
+        self.parts = {COMMAND_KEY: digest(task.words)}
+        self.parts.update({VARIABLE_KEY_PREFIX + name: digest(salt, value) for name, value in self.variables.items()})
         self.code = [*self.sources.programs, *self.sources.imported]
         self.parts.update({_label(path): contents.of_path(path, output) or "" for path in self.code})
         self._inputs = {_label(pattern): pattern for pattern in task.inputs}
@@ -53,8 +53,8 @@ class Fingerprint:
 
     def changes_since(self, marker: Marker) -> list[str]:
         old, new = marker.parts or {}, self.parts
-        if old.get("its command") != new["its command"]:
-            return ["its command"]
+        if old.get(COMMAND_KEY) != new[COMMAND_KEY]:
+            return [COMMAND_KEY]
         return [label for label in {**new, **old} if old.get(label) != new.get(label)]
 
     def after_the_work(self, rewritten_before: list[str]) -> tuple[dict[str, str], list[str]]:

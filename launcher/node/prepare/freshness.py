@@ -12,6 +12,7 @@ from ..wire.spec import PrepareSpec
 from . import first_markers
 from .fingerprint import Fingerprint
 from .folder import SharedFolder
+from .markers import COMMAND_KEY, VARIABLE_KEY_PREFIX
 from .outputs import OutputList
 
 
@@ -34,8 +35,14 @@ class Freshness:
             if not first_markers.still_counts(marker.fingerprint, self._folder.marked_at(), self._fingerprint):
                 return "its marker is an earlier release's, and does not vouch for all that this job depends on"
         elif changed := self._fingerprint.changes_since(marker):
-            return f"{_listed(changed)} changed"
+            return f"{_listed(list(map(_describe_part, changed)))} changed"
         return self.what_vanished()
+
+    def has_a_variable_changed(self) -> bool:
+        """Tell whether an `--env` variable is among the reasons why the marker's work is stale."""
+        if not self.marker or self.marker.parts is None:
+            return False
+        return any(key.startswith(VARIABLE_KEY_PREFIX) for key in self._fingerprint.changes_since(self.marker))
 
     def what_vanished(self) -> str:
         marker = self._folder.marker()
@@ -72,6 +79,15 @@ class Freshness:
         marker.exported = self._fingerprint.exported
         self._folder.mark(marker)
         return marker.token
+
+
+def _describe_part(key: str) -> str:
+    """Word a stored key of `Marker.parts` for the user. The words may change, and the key may not."""
+    if key == COMMAND_KEY:
+        return "its command"
+    if key.startswith(VARIABLE_KEY_PREFIX):
+        return f"the variable {key[len(VARIABLE_KEY_PREFIX) :]}"
+    return key
 
 
 def _shown(path: str) -> str:

@@ -6,6 +6,10 @@ from ..system.private_dir import write_whole
 from ..wire.records import Record, dumps, loads
 
 MARKER_VERSION = 1
+# The keys of `Marker.parts` that are not paths. They are part of the format, and no wording: with another spelling,
+# all finished preprocessing would count as stale.
+COMMAND_KEY = "its command"
+VARIABLE_KEY_PREFIX = "the variable "  # the variable's name follows
 Stored = TypeVar("Stored", bound=Record)
 
 

@@ -147,7 +147,7 @@ class Preparer:
         if users:
             cause = f"the preprocessing in {self.output} has to be redone{since}, but {users[0]} is using it"
             fix = "Wait for that job or stop it, or give this one another --prepare-dir."
-            if "the variable" in why:
+            if why and freshness.has_a_variable_changed():
                 fix += " What only training needs can be an argument of the script, in place of --env."
             raise NodeError(cause, fix)
         if why and trusted:
