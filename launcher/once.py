@@ -13,7 +13,7 @@ import filelock
 from .errors import LaunchError
 from .node.prepare import markers
 from .node.prepare.folder import SharedFolder
-from .node.prepare.markers import Marker, Try
+from .node.prepare.markers import Marker, OnceCall
 from .node.system.digests import digest
 from .node.system.private_dir import NodeError, node_dir
 from .node.system.procs import boot_id, since_boot, stat_fields
@@ -40,29 +40,29 @@ def once_per_machine(
             output = os.path.abspath(dir) if dir else None
             state = os.path.join(output, ".launch") if output else node_dir("once")
             folder = SharedFolder(os.path.join(state, f"once-{identity}"), output, _who(), _say)
-            try_file = os.path.join(folder.path, "try.json")
-            before = folder.marker(), markers.read(Try, try_file)
+            call_file = os.path.join(folder.path, "try.json")
+            before = folder.marker(), markers.read(OnceCall, call_file)
             if before[0] and (dir or key is not None):
                 folder.catch_up(before[0].token)
                 return
             # One process for each machine goes on to the folder, which may be on a slow or lockless file system.
-            queued = _queue(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
+            queued = _take_machine_lock(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
             folder.lock()
             held.callback(folder.unlock)
-            marker, last = folder.marker(), markers.read(Try, try_file)
-            if marker and (dir or key is not None or marker != before[0] or _in_my_lifetime(marker)):
+            marker, last = folder.marker(), markers.read(OnceCall, call_file)
+            if marker and (dir or key is not None or marker != before[0] or _is_from_my_lifetime(marker)):
                 folder.unlock()  # other machines can catch up meanwhile
                 folder.catch_up(marker.token)
                 return
             if last and not marker and last.id not in _reported:
                 witnessed = last != before[1] or ((queued or folder.waited) and not last.error)
-                if witnessed or _in_my_lifetime(last):
+                if witnessed or _is_from_my_lifetime(last):
                     _reported.add(last.id)
-                    raise LaunchError(_describe(name, last))
+                    raise LaunchError(_describe_failure(name, last))
             folder.begin_work()
-            this = Try(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
+            this = OnceCall(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
             _reported.add(this.id)
-            markers.write(try_file, this)
+            markers.write(call_file, this)
         except (OSError, NodeError) as error:
             raise LaunchError(
                 f"once_per_machine cannot keep its marker: {error}. Give dir= a writable folder."
@@ -72,13 +72,13 @@ def once_per_machine(
         except BaseException as error:
             with contextlib.suppress(OSError):
                 this.at, this.error = since_boot(), f"{type(error).__name__}: {error}"[:500]
-                markers.write(try_file, this)
+                markers.write(call_file, this)
             raise
         try:
             folder.end_work()
             folder.mark(folder.new_marker(identity, signed=True))
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(try_file)
+                os.unlink(call_file)
         except (OSError, NodeError) as error:
             raise LaunchError(f"once_per_machine cannot record that {name} has finished: {error}") from None
 
@@ -91,7 +91,7 @@ def _identify(fn: Callable[[], object], name: str, script: str) -> str:
     return digest(name, namesakes.index(fn), script)
 
 
-def _queue(held: contextlib.ExitStack, path: str) -> bool:
+def _take_machine_lock(held: contextlib.ExitStack, path: str) -> bool:
     """Take this machine's lock, and return whether another process had it."""
     lock = filelock.FileLock(path)
     try:
@@ -110,13 +110,13 @@ def _say(text: str, warning: bool) -> None:
     print(f"once_per_machine: {'warning: ' if warning else ''}{text}", file=sys.stderr)
 
 
-def _in_my_lifetime(record: Marker | Try) -> bool:
+def _is_from_my_lifetime(record: Marker | OnceCall) -> bool:
     """A rank that comes late must share its siblings' outcome, while a later run starts afresh."""
     started = (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
     return record.boot == boot_id() and (record.at or 0) > started
 
 
-def _describe(name: str, last: Try) -> str:
+def _describe_failure(name: str, last: OnceCall) -> str:
     where = f"{last.who} (pid {last.pid} on {last.host})"
     if last.error:
         return f"once_per_machine: {name} failed in {where} with {last.error}"

@@ -19,13 +19,13 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..text.ranges import fold
-from .ignoring import Ignoring
+from .ignoring import IgnoreRules
 from .keeper import CodeKeeper
 
 MOST_HOSTS = 64  # they may all read from one file server
-_FOR_SLOW_HOSTS, _AT_THE_END = 10.0, 2.0
+_ANSWER_TIMEOUT, _FINISH_TIMEOUT = 10.0, 2.0
 _MOST_WARNINGS, _MOST_NAMES = 4, 5
-Sums = dict[str, int]
+Checksums = dict[str, int]
 
 
 class Drift(CodeKeeper):
@@ -39,7 +39,7 @@ class Drift(CodeKeeper):
         self._ours: dict[str, str] | None = None  # stamps. Empty if the project is only on the hosts
         self._to_ask: dict[str, Channel] = {}
         self._asked: set[str] = set()
-        self._theirs: dict[str, Sums] = {}
+        self._theirs: dict[str, Checksums] = {}
         self._told: set[str] = set()
         self._judging = 0
         loop.background(self._list_ours, self._listed)
@@ -69,7 +69,7 @@ class Drift(CodeKeeper):
             for host, channel in self._to_ask.items():
                 channel.send(to_agent.ListCode(self._ours or None))
                 self._asked.add(host)
-                self._loop.later(_FOR_SLOW_HOSTS, self._judge)
+                self._loop.later(_ANSWER_TIMEOUT, self._judge)
             self._to_ask.clear()
             self._judge_if_complete()
 
@@ -85,9 +85,9 @@ class Drift(CodeKeeper):
 
     def finish(self) -> None:
         """Stale code is a common reason for a job to end at once."""
-        self._loop.run_until(lambda: not (self._asked or self._to_ask), _AT_THE_END)
+        self._loop.run_until(lambda: not (self._asked or self._to_ask), _FINISH_TIMEOUT)
         self._judge()
-        self._loop.run_until(lambda: not self._judging, _AT_THE_END)
+        self._loop.run_until(lambda: not self._judging, _FINISH_TIMEOUT)
 
     def _judge_if_complete(self) -> None:
         if self._unchecked <= 0 and not (self._asked or self._to_ask):
@@ -106,7 +106,7 @@ class Drift(CodeKeeper):
                 self._judging += 1
                 self._loop.background(lambda: self._warnings(theirs, new), tell)
 
-    def _warnings(self, theirs: dict[str, Sums], new: set[str]) -> list[str]:
+    def _warnings(self, theirs: dict[str, Checksums], new: set[str]) -> list[str]:
         differing, whose = self._against_ours(theirs) if self._ours else _against_the_majority(theirs)
         script = os.path.normpath(self._job.title)
         if 2 * sum(script in paths for paths in differing.values()) < len(differing):  # the checks have named those
@@ -121,7 +121,7 @@ class Drift(CodeKeeper):
             lines[_MOST_WARNINGS:] = [f"{fold(others)}: Python files differ from {whose} too"]
         return lines
 
-    def _against_ours(self, theirs: dict[str, Sums]) -> tuple[dict[str, list[str]], str]:
+    def _against_ours(self, theirs: dict[str, Checksums]) -> tuple[dict[str, list[str]], str]:
         suspects = {path for sums in theirs.values() for path in sums}.intersection(self._ours or ())
         ours = {path: checksum(os.path.join(self._folder, path)) for path in suspects}
         odd = {path for sums in theirs.values() for path in suspects.intersection(sums) if sums[path] != ours[path]}
@@ -134,12 +134,12 @@ class Drift(CodeKeeper):
 
     def _not_ignored(self, paths: set[str]) -> set[str]:
         with contextlib.suppress(Exception):  # no ignore file is a reason to end a job
-            ignoring = Ignoring(self._folder)
-            return {path for path in paths if not ignoring.skips_file(path)}
+            rules = IgnoreRules(self._folder)
+            return {path for path in paths if not rules.skips_file(path)}
         return paths
 
 
-def _against_the_majority(theirs: dict[str, Sums]) -> tuple[dict[str, list[str]], str]:
+def _against_the_majority(theirs: dict[str, Checksums]) -> tuple[dict[str, list[str]], str]:
     """A file that only some have does not count: a listing may have been cut short, or a job may have written it."""
     votes: dict[str, Counter[int]] = {}
     for sums in theirs.values():

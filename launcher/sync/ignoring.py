@@ -15,9 +15,9 @@ from ..node.system.paths import folders_above
 from ..node.wire.manifest import STATE
 from ..text.files import read_lines
 
-OWN_FILE = ".launchignore"
-_BY_DEFAULT = ("__pycache__", ".ssh")
-_FETCHED = "fetched-"
+LAUNCHIGNORE = ".launchignore"
+_IGNORED_BY_DEFAULT = ("__pycache__", ".ssh")
+_FETCHED_PREFIX = "fetched-"
 _CREDENTIALS = re.compile(
     r"\.env(rc|\.(?!example$|sample$|template$).+)?|.+\.env|[._]netrc|\.(aws|azure|kube|docker|gnupg|git-credentials)"
     r"|\.(pypirc|npmrc|pgpass|s3cfg|boto|huggingface|kaggle|secrets?)|(kaggle|credentials|secrets)\.(json|ya?ml|toml)"
@@ -27,7 +27,7 @@ _NOT_LITERAL = re.compile(r"\\.|\[.*\]|[*?/!\s]")
 _ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")
 
 
-class _Rules:
+class _PatternFile:
     """The patterns of one file. `folder` is where they count from, with a slash at its end."""
 
     def __init__(self, folder: str, file: str) -> None:
@@ -50,15 +50,15 @@ def _spec_of(lines: tuple[str, ...], for_folders: bool) -> pathspec.GitIgnoreSpe
     return pathspec.GitIgnoreSpec.from_lines(filter(_is_a_pattern, fitting))
 
 
-class Ignoring:
+class IgnoreRules:
     """Paths count from `root`. Ask about a folder before what it holds. `env_files` are the job's."""
 
     def __init__(self, root: str, env_files: Iterable[str] = ()) -> None:
         self.credentials: dict[str, None] = {}  # what is left out only because it usually holds some
         self._env_files = {os.path.relpath(os.path.realpath(path), os.path.realpath(root)) for path in env_files}
         self._root = os.path.realpath(root).rstrip("/") + "/"
-        self._own = _Rules(self._root, self._root + OWN_FILE)
-        self._rules = {"": [_Rules(self._root, self._root + ".gitignore"), *self._outer_rules()]}
+        self._own = _PatternFile(self._root, self._root + LAUNCHIGNORE)
+        self._rules = {"": [_PatternFile(self._root, self._root + ".gitignore"), *self._outer_rules()]}
         listed = git.git(root, "ls-files", "-z", "--cached") if git.top_of(root) else b""
         self._tracked = set(os.fsdecode(listed).split("\0"))
         asked_for = (line[1:].strip().strip("/") for line in self._own.lines if line.startswith("!"))
@@ -81,7 +81,9 @@ class Ignoring:
             if not own and (folder in self._passed_through or _ignore(self._rules_in(folder), full)):
                 self._taken_back.add(path)
             return own
-        if name in _BY_DEFAULT or (holds is not None and (is_an_environment(holds) or path.startswith(_FETCHED))):
+        if name in _IGNORED_BY_DEFAULT or (
+            holds is not None and (is_an_environment(holds) or path.startswith(_FETCHED_PREFIX))
+        ):
             return True
         is_ignored = folder not in self._taken_back and (
             folder in self._passed_through or _ignore(self._rules_in(folder), full)
@@ -104,24 +106,26 @@ class Ignoring:
         """The same for a file whose folders nobody has asked about."""
         return any(self.skips(folder, ()) for folder in reversed(list(folders_above(path)))) or self.skips(path)
 
-    def _rules_in(self, folder: str) -> list[_Rules]:
+    def _rules_in(self, folder: str) -> list[_PatternFile]:
         """List them, nearest first."""
         if folder not in self._rules:
-            here = _Rules(f"{self._root}{folder}/", f"{self._root}{folder}/.gitignore")
+            here = _PatternFile(f"{self._root}{folder}/", f"{self._root}{folder}/.gitignore")
             outer = self._rules_in(os.path.dirname(folder))
             self._rules[folder] = [here, *outer] if here.lines else outer
         return self._rules[folder]
 
-    def _outer_rules(self) -> list[_Rules]:
+    def _outer_rules(self) -> list[_PatternFile]:
         """Those of the checkout around it do not count if they leave out the whole folder."""
         top = git.top_of(self._root)
         if not top:
             return []
         above = [folder for folder in folders_above(self._root[:-1]) if len(folder) >= len(top)]
-        rules = [_Rules(folder + "/", folder + "/.gitignore") for folder in above]
+        rules = [_PatternFile(folder + "/", folder + "/.gitignore") for folder in above]
         configured = git.git(top, "config", "--path", "core.excludesFile").strip()
         usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
-        rules += (_Rules(top + "/", file) for file in (top + "/.git/info/exclude", os.fsdecode(configured) or usual))
+        rules += (
+            _PatternFile(top + "/", file) for file in (top + "/.git/info/exclude", os.fsdecode(configured) or usual)
+        )
         return [] if above and _ignore(rules, self._root) else rules
 
 
@@ -134,5 +138,5 @@ def _is_a_pattern(line: str) -> bool:
     return True
 
 
-def _ignore(rules: Iterable[_Rules], path: str) -> bool:
+def _ignore(rules: Iterable[_PatternFile], path: str) -> bool:
     return next((said for each in rules if (said := each.ignore(path)) is not None), False)

@@ -18,13 +18,13 @@ from ..node.wire import manifest
 from ..node.wire.frames import MAX_FRAME
 from ..node.wire.manifest import Item
 from ..text.words import show_size
-from .ignoring import OWN_FILE, Ignoring
+from .ignoring import LAUNCHIGNORE, IgnoreRules
 
 MOST_BYTES, MOST_FILES = 512 << 20, 100_000
 _PRIVATE_KEY = re.compile(  # alone in its file, or in that of a cloud's service account
     rb'\s*(\{[^{}]{0,999}"private_key": *")?(-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----|PuTTY-User-Key-File-)'
 )
-_FIX = f"List data and outputs in {OWN_FILE} or .gitignore."
+_FIX = f"List data and outputs in {LAUNCHIGNORE} or .gitignore."
 
 
 class Snapshot:
@@ -40,14 +40,14 @@ class Snapshot:
         self._left_out: list[str] = []
         self._links_out: list[str] = []
         try:
-            self._ignoring = Ignoring(root, env_files)
+            self._ignore_rules = IgnoreRules(root, env_files)
             found = dict(islice(self._walk(), MOST_FILES + 1))
             _check_size(found)
             _check_target(found, os.path.relpath(os.path.realpath(target), os.path.realpath(root)))
             for path, status in found.items():
                 self._read(path, status)
         except OSError as error:
-            fix = f"Make it readable, or list it in {OWN_FILE}."
+            fix = f"Make it readable, or list it in {LAUNCHIGNORE}."
             raise LaunchError(f"--sync cannot read {error.filename}: {error.strerror}. {fix}") from None
         self.project = manifest.Project(os.path.realpath(root), self.items, [*self._left_out, *self._keys])
         self.packed_project = manifest.pack_project(self.project)
@@ -56,9 +56,9 @@ class Snapshot:
 
     def warnings(self) -> Iterator[Notice]:
         if keys := ", ".join(self._keys[:5]):
-            yield Notice(f"--sync leaves out private keys: {keys}. To send one, put !NAME in {OWN_FILE}.", True)
-        if names := first_few(list(self._ignoring.credentials), 5):
-            fix = f"Pass variables with --env-file, or put !NAME in {OWN_FILE} to send one."
+            yield Notice(f"--sync leaves out private keys: {keys}. To send one, put !NAME in {LAUNCHIGNORE}.", True)
+        if names := first_few(list(self._ignore_rules.credentials), 5):
+            fix = f"Pass variables with --env-file, or put !NAME in {LAUNCHIGNORE} to send one."
             yield Notice(f"--sync leaves out what usually holds secrets: {names}. {fix}", True)
         if links := ", ".join(self._links_out[:5]):
             yield Notice(f"--sync sends these links, but not what they point to outside this folder: {links}", True)
@@ -71,10 +71,10 @@ class Snapshot:
                 try:
                     status = os.lstat(os.path.join(self.root, path))
                     is_a_folder = stat.S_ISDIR(status.st_mode)
-                    skipped = self._ignoring.skips(path, () if is_a_folder else None)
+                    skipped = self._ignore_rules.skips(path, () if is_a_folder else None)
                     if is_a_folder and not skipped:  # an ignored folder is not even listed
                         inside = os.listdir(os.path.join(self.root, path))
-                        if not (skipped := self._ignoring.skips(path, inside)):
+                        if not (skipped := self._ignore_rules.skips(path, inside)):
                             waiting.append((path, inside))
                     if skipped:
                         self._left_out += [path] if len(self._left_out) < MOST_FILES else []
@@ -99,7 +99,7 @@ class Snapshot:
                 return
         except FileNotFoundError:
             return
-        if _PRIVATE_KEY.match(content) and not self._ignoring.is_asked_for(path):
+        if _PRIVATE_KEY.match(content) and not self._ignore_rules.is_asked_for(path):
             self._keys.append(path)
             return
         self.items.append(Item(path, kind, digest, status.st_mode & 0o777, len(content), status.st_mtime_ns))

@@ -19,9 +19,9 @@ from ..text.words import plural, show_size
 from .keeper import CodeKeeper
 from .snapshot import Snapshot
 
-_PIECE = 256 << 10
-_IN_FLIGHT = 16  # pieces, which bounds an agent's memory, and how long a Ctrl-C waits behind them
-_FOR_THE_NONCES = 2.0
+_PIECE_SIZE = 256 << 10
+_MOST_IN_FLIGHT = 16  # pieces, which bounds an agent's memory, and how long a Ctrl-C waits behind them
+_NONCE_REMOVAL_TIMEOUT = 2.0
 
 
 class _Parcel:
@@ -33,9 +33,9 @@ class _Parcel:
         for content in contents:
             rest = memoryview(content)
             while rest:
-                if not self.size % _PIECE:
+                if not self.size % _PIECE_SIZE:
                     self.pieces.append([])
-                room = _PIECE - self.size % _PIECE
+                room = _PIECE_SIZE - self.size % _PIECE_SIZE
                 part, rest = rest[:room], rest[room:]
                 self.pieces[-1].append(part)
                 self.size += len(part)
@@ -73,7 +73,7 @@ class Upload(CodeKeeper):
             self._nonce_files[host] = nonce_file
             channel.send_frame(SYNC, 0, manifest.pack(nonce_file, self._snapshot.packed_project))
             if host not in self._transfers:
-                self._take_back_nonce(host)
+                self._remove_nonce_file(host)
 
         self._disk_calls += 1
         self._loop.background(lambda: nonces.leave_file(self._snapshot.root, os.urandom(8).hex()), offer)
@@ -81,7 +81,7 @@ class Upload(CodeKeeper):
     def hear(self, host: str, message: from_agent.AboutCode) -> None:
         if not (transfer := self._transfers.get(host)):
             return
-        self._take_back_nonce(host)
+        self._remove_nonce_file(host)
         match message:
             case from_agent.Wanted(files=files):
                 if not all(0 <= number < len(self._snapshot.contents) for number in files):
@@ -94,7 +94,7 @@ class Upload(CodeKeeper):
             case from_agent.Synced():
                 self._note(host, message)
                 self.forget(host)
-        while transfer.sent < min(len(transfer.parcel.pieces), transfer.received + _IN_FLIGHT):
+        while transfer.sent < min(len(transfer.parcel.pieces), transfer.received + _MOST_IN_FLIGHT):
             transfer.channel.send_frame(SYNC, 0, self._compressed(transfer.parcel, transfer.sent))
             transfer.sent += 1
 
@@ -102,7 +102,7 @@ class Upload(CodeKeeper):
         self.forget(host)
 
     def forget(self, host: str) -> None:
-        self._take_back_nonce(host)
+        self._remove_nonce_file(host)
         self._transfers.pop(host, None)
         self._awaited.discard(host)
         if not (self._transfers or self._awaited):
@@ -115,15 +115,15 @@ class Upload(CodeKeeper):
     def progress(self) -> str:
         transfers = self._transfers.values()
         total = sum(each.parcel.size for each in transfers)
-        there = sum(min(each.received * _PIECE, each.parcel.size) for each in transfers)
+        there = sum(min(each.received * _PIECE_SIZE, each.parcel.size) for each in transfers)
         return f"syncing {fold(self._transfers)}" + (f": {show_size(there)} of {show_size(total)}" if total else "")
 
     def finish(self) -> None:
         for host in [*self._transfers, *self._awaited]:
             self.forget(host)
-        self._loop.run_until(lambda: not self._disk_calls, _FOR_THE_NONCES)
+        self._loop.run_until(lambda: not self._disk_calls, _NONCE_REMOVAL_TIMEOUT)
 
-    def _take_back_nonce(self, host: str) -> None:
+    def _remove_nonce_file(self, host: str) -> None:
         def removed(_: None) -> None:
             self._disk_calls -= 1
 

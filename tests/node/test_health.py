@@ -56,7 +56,7 @@ def test_the_first_look(look, state, cause):
 
 
 def test_what_is_no_finding(look, monkeypatch):
-    monkeypatch.setattr(health, "_RECENT", 5)
+    monkeypatch.setattr(health, "_MOST_XID_AGE", 5)
     others = (FELL_OFF.replace("1b", "2b"), "NVRM: Xid (PCI:0000:1b:00): 31, pid=7, name=python, Ch 00000008")
     log = "\n".join([logged(FELL_OFF, ago=10), *map(logged, others)])
     assert look({"dmesg": log, "memory.used": "2000"}) == look({"dmesg": log}) == []
@@ -65,7 +65,7 @@ def test_what_is_no_finding(look, monkeypatch):
 
 
 def test_a_later_look_tells_what_has_changed(look, monkeypatch):
-    monkeypatch.setattr(health, "_TO_FREE_MEMORY", 0)
+    monkeypatch.setattr(health, "_FREE_MEMORY_TIMEOUT", 0)
     assert look({}) == []
     state = {"nvlinks": 0, "memory.used": "900", "ecc.errors.uncorrected.volatile.total": "1"}
     assert look({**state, "dmesg": logged(FELL_OFF)}) == [

@@ -17,13 +17,13 @@ from .own_variables import is_set_by_launch
 
 _LIMITS = (resource.RLIMIT_NOFILE, 1), (resource.RLIMIT_MEMLOCK, 1024), (resource.RLIMIT_STACK, 1024)
 # A login shell resets PATH, so the forwarded values are put back after its profile. All arrives on stdin, as data.
-_SETUP = """
+_SETUP_SCRIPT = """
 IFS= read -r -d '' _launch_setup; IFS= read -r -d '' _launch_folder
 while IFS= read -r -d '' _launch_pair; do export "$_launch_pair" 2>/dev/null; done
 exec </dev/null; cd "$_launch_folder" && eval "$_launch_setup" || exit
 { printf '%s\\0' "$(ulimit -n)" "$(ulimit -l)" "$(ulimit -s)" "$(umask)"; command -p env -0; } >"/proc/self/fd/$0"
 """
-_EXPAND = r"""eval "_launch_value=\"$_launch_value\"" && printf '\0%s\0' "$_launch_value" """
+_EXPAND_SCRIPT = r"""eval "_launch_value=\"$_launch_value\"" && printf '\0%s\0' "$_launch_value" """
 
 
 def raise_limits() -> None:
@@ -73,7 +73,7 @@ def _expanded(setting: Setting, env: dict[str, str]) -> str:
     plain = r"\$(?:(\w+)|\{(\w+)\})"
     if not re.search(r"[$`]", re.sub(plain, "", setting.value)) and "\\$" not in setting.value:
         return re.sub(plain, lambda found: env.get(found[1] or found[2], ""), setting.value)
-    argv = [which("bash", env) or "/bin/bash", "--norc", "-c", _EXPAND]
+    argv = [which("bash", env) or "/bin/bash", "--norc", "-c", _EXPAND_SCRIPT]
     status, text = capture(argv, {**env, "_launch_value": setting.value}, timeout=60)
     said, *values = text.split("\0")
     if status or len(values) < 2:
@@ -82,7 +82,9 @@ def _expanded(setting: Setting, env: dict[str, str]) -> str:
     return values[0]
 
 
-def _follow(argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]) -> int:
+def _run_showing_output(
+    argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]
+) -> int:
     """Run a helper, and show its output as it comes."""
     with open(anonymous_file(stdin), "rb") as given, open(anonymous_file(), "rb") as output:
         process = subprocess.Popen(
@@ -116,8 +118,8 @@ def _run_setup(
         show(data)
 
     with open(anonymous_file(), "rb") as result:
-        argv = [which("bash", env) or "/bin/bash", "-l", "-c", _SETUP, str(result.fileno())]
-        status = _follow(argv, env, os.fsencode("\0".join(records) + "\0"), result.fileno(), pass_on)
+        argv = [which("bash", env) or "/bin/bash", "-l", "-c", _SETUP_SCRIPT, str(result.fileno())]
+        status = _run_showing_output(argv, env, os.fsencode("\0".join(records) + "\0"), result.fileno(), pass_on)
         fields = result.read().split(b"\0")
     if text and not text.endswith("\n"):
         show(b"\n")

@@ -37,7 +37,7 @@ class Gpus:
         self.visible = list(itertools.takewhile(self._exists, self.named)) if self.restricted else everything
         self.fault = self.doubt = ""
         if not self.restricted or (self.named and re.match(r"\d|GPU-|MIG-", self.named[0])):  # else none is wanted
-            self._judge(status, listing)
+            self._note_faults(status, listing)
 
     @property
     def has_lost_one(self) -> bool:
@@ -54,7 +54,7 @@ class Gpus:
     def _exists(self, entry: str) -> bool:
         return entry.startswith(("GPU-", "MIG-")) or entry in self._uuids or (entry.isdigit() and not self._uuids)
 
-    def _judge(self, status: int, listing: str) -> None:
+    def _note_faults(self, status: int, listing: str) -> None:
         complaints = [line.strip() for line in listing.splitlines() if not re.match(r"GPU \d+:|\s+MIG |\s*$", line)]
         lost = [line for line in complaints if re.search(_LOST, line)]  # whatever the exit status
         failed = status and "No devices" not in listing and (not re.search(_NO_DRIVER, listing) or _has_a_card())

@@ -17,7 +17,7 @@ from ..system.programs import capture, which
 from ..wire.facts import GPU_FIX, PORT_FIX, Ailment, Health
 from .gpus import Gpus
 
-_RESET = "Have it reset (nvidia-smi -r), or the host rebooted."
+_RESET_FIX = "Have it reset (nvidia-smi -r), or the host rebooted."
 _HELD_FIX = "Find what holds it: fuser -v /dev/nvidia*"
 # Those that NVIDIA's catalog puts down to the GPU, and that restarting the program does not cure.
 _XIDS = {
@@ -26,8 +26,8 @@ _XIDS = {
     120: "GSP error", 140: "ECC unrecovered error",
 }  # fmt: skip
 _XID = r"(?m)^(?:\[ *([\d.]+)\])?.*NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)(?:\.\d)?\): (\d+),.*"
-_RECENT = 3600.0  # an older Xid has probably been seen to
-_TO_FREE_MEMORY, _LEFTOVER_MIB, _IDLE_MIB = 30.0, 512, 1024
+_MOST_XID_AGE = 3600.0  # an older Xid has probably been seen to
+_FREE_MEMORY_TIMEOUT, _LEFTOVER_MIB, _IDLE_MIB = 30.0, 512, 1024
 # A driver refuses a whole query for one field that it lacks, so the newer ones go apart.
 _QUERIES = (
     "--query-gpu=uuid,pci.bus_id,retired_pages.pending,ecc.errors.uncorrected.volatile.total",
@@ -58,11 +58,11 @@ class HealthCheck:
         gone = (name for name in sorted(self._ports_seen_up) if not ports.get(name))
         ailments = [Ailment(f"InfiniBand port {name} has gone down", PORT_FIX) for name in gone]
         if self._devices:
-            ailments += self._of_the_gpus()
+            ailments += self._gpu_ailments()
         self._is_first = False
         return Health(ailments, ports)
 
-    def _of_the_gpus(self) -> Iterator[Ailment]:
+    def _gpu_ailments(self) -> Iterator[Ailment]:
         with ThreadPoolExecutor(8) as pool:  # nvidia-smi can take a second to start
             others = [pool.submit(list, check) for check in (self._lost(), self._nvlinks_down(), self._held_memory())]
             log = pool.submit(self._kernel_log)
@@ -70,22 +70,22 @@ class HealthCheck:
         for device, (bus, retiring, errors) in states.items():
             self._buses[device] = bus.lower().partition(".")[0][-10:]
             if retiring in _YES:
-                yield Ailment(f"GPU {device} has memory pages pending retirement", _RESET)
+                yield Ailment(f"GPU {device} has memory pages pending retirement", _RESET_FIX)
             if errors.isdigit() and int(errors):
                 is_new = int(errors) > self._ecc_errors.get(device, 0) and not self._is_first
-                yield Ailment(f"GPU {device} has had uncorrectable ECC errors ({errors})", _RESET, is_sure=is_new)
+                yield Ailment(f"GPU {device} has had uncorrectable ECC errors ({errors})", _RESET_FIX, is_sure=is_new)
                 self._ecc_errors[device] = int(errors)
         for device, (pending, failure) in remaps.items():
             if failure in _YES:
                 yield Ailment(f"GPU {device} has had a row-remapping failure", "Have it tested, and replaced.")
             elif pending in _YES:
-                yield Ailment(f"GPU {device} has a row remapping pending", _RESET)
+                yield Ailment(f"GPU {device} has a row remapping pending", _RESET_FIX)
         for device in self._devices:
             action = "".join(actions.get(device, ()))
             if re.search("Reset|Reboot|Drain", action):
-                yield Ailment(f"GPU {device} needs the recovery action {action}", _RESET)
+                yield Ailment(f"GPU {device} needs the recovery action {action}", _RESET_FIX)
             elif any("requires reset" in cell for cell in states.get(device, ())):
-                yield Ailment(f"GPU {device} requires a reset", _RESET)
+                yield Ailment(f"GPU {device} requires a reset", _RESET_FIX)
         yield from self._xids(log.result(), {device for device, row in actions.items() if row == ["None"]})
         for check in others:
             yield from check.result()
@@ -100,7 +100,7 @@ class HealthCheck:
         return capture([dmesg], self._env, timeout=10)[1] if dmesg else ""
 
     def _xids(self, log: str, needing_no_recovery: set[str]) -> Iterator[Ailment]:
-        oldest = time.monotonic() - _RECENT if self._is_first else 0
+        oldest = time.monotonic() - _MOST_XID_AGE if self._is_first else 0
         logged = list(re.finditer(_XID, log))
         fresh = [each for each in logged if each[0] not in self._xids_seen and float(each[1] or "inf") >= oldest]
         self._xids_seen = {each[0] for each in logged}
@@ -108,7 +108,7 @@ class HealthCheck:
             for code in sorted(_XIDS.keys() & {int(each[3]) for each in fresh if each[2].lower() == bus}):
                 may_be_cured = self._is_first and device in needing_no_recovery
                 cause = f"GPU {device} has logged Xid {code}, {_XIDS[code]}"
-                yield Ailment(cause, f"See dmesg. {_RESET}", is_sure=not may_be_cured)
+                yield Ailment(cause, f"See dmesg. {_RESET_FIX}", is_sure=not may_be_cured)
 
     def _nvlinks_down(self) -> Iterator[Ailment]:
         """A card without a bridge shows its links as inactive too, so only a difference counts."""
@@ -119,9 +119,11 @@ class HealthCheck:
             for count in (count for uuid, count in active.items() if self._gpus.is_named(device, uuid)):
                 before = self._nvlinks.setdefault(device, count)
                 if count < before:
-                    yield Ailment(f"GPU {device} has {count} active NVLinks, and had {before}", _RESET)
+                    yield Ailment(f"GPU {device} has {count} active NVLinks, and had {before}", _RESET_FIX)
                 elif count < usual:
-                    yield Ailment(f"GPU {device} has {count} active NVLinks, and others {usual}", _RESET, is_sure=False)
+                    yield Ailment(
+                        f"GPU {device} has {count} active NVLinks, and others {usual}", _RESET_FIX, is_sure=False
+                    )
 
     def _held_memory(self) -> Iterator[Ailment]:
         """The driver frees a dead rank's memory some time after its exit."""
@@ -132,7 +134,7 @@ class HealthCheck:
                     cause = f"GPU {device} has {used} MiB in use, by no process that shows"
                     yield Ailment(cause, _HELD_FIX, is_sure=False)
             return
-        deadline = time.monotonic() + _TO_FREE_MEMORY
+        deadline = time.monotonic() + _FREE_MEMORY_TIMEOUT
         while (held := self._newly_held()) and time.monotonic() < deadline:
             time.sleep(0.5)
         for device, used in held.items():

@@ -24,7 +24,7 @@ from .health import HealthCheck
 from .versions import read_versions
 
 _FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
-_FILES_BESIDE = 32
+_FILES_OF_THE_AGENT = 32
 _NO_PAGERS = dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat")  # one would wait for a key
 
 
@@ -58,10 +58,10 @@ class Survey:
         self.devices: list[str] = []
         self.ranks = self._place_ranks()
         self._check_open_files()
-        self.cpus = self._bind(spec.bind) if spec.bind else []
+        self.cpus = self._plan_cpus(spec.bind) if spec.bind else []
         self.own_addresses = network.resolve(socket.gethostname()) if spec.distributed else []
         self.health = HealthCheck(self._gpus, self.devices, self.env)
-        self.facts = self._gather()
+        self.facts = self._gather_facts()
         if spec.detach:
             detaching.check_logout()
             self.facts.lead_python = detaching.python_for_the_lead(self.python)
@@ -93,7 +93,7 @@ class Survey:
     def _place_ranks(self) -> int:
         spec, visible = self.spec, self._gpus.visible
         wanted = spec.slots
-        if self._gpus.fault and not spec.each_host and self._needs_what_is_faulty():
+        if self._gpus.fault and not spec.each_host and self._gpu_fault_matters():
             raise NodeError(self._gpus.fault, GPU_FIX)
         if wanted == "gpu" and not visible:
             raise NodeError("no GPU is visible", "Give --nproc-per-node a number.")
@@ -126,7 +126,7 @@ class Survey:
         """Return the variables that show a process only these GPUs."""
         return dict.fromkeys(self._gpus.masks, ",".join(devices))
 
-    def _needs_what_is_faulty(self) -> bool:
+    def _gpu_fault_matters(self) -> bool:
         """Tell whether the job would use a lost GPU, or quietly train on fewer."""
         spec, gpus = self.spec, self._gpus
         if not gpus.has_lost_one:
@@ -141,18 +141,18 @@ class Survey:
 
     def _check_open_files(self) -> None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        needed = _FILES_PER_RANK[self.spec.mode] * self.ranks + _FILES_BESIDE
+        needed = _FILES_PER_RANK[self.spec.mode] * self.ranks + _FILES_OF_THE_AGENT
         if 0 <= limit < needed:
             cause = f"{self.ranks} ranks need {needed} open files, and the limit (`ulimit -n`) is {limit}"
             raise NodeError(
                 cause, "Raise that limit, in limits.conf or docker's --ulimit nofile, or start fewer ranks."
             )
 
-    def _bind(self, mode: str) -> list[list[int]]:
+    def _plan_cpus(self, mode: str) -> list[list[int]]:
         nodes = self._gpus.numa_nodes(self.devices)
         return binding.plan(mode, self.ranks, nodes, self.spec.bind_cores, os.sched_getaffinity(0))
 
-    def _gather(self) -> Facts:
+    def _gather_facts(self) -> Facts:
         space = forensics.shm_space()
         locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         private = os.stat(node_dir())
@@ -163,11 +163,11 @@ class Survey:
             ranks=self.ranks,
             gpus=len(self._gpus.visible),
             busy_gpus=self._gpus.holders(self.devices),
-            script=self._script(),
+            script=self._check_script(),
             command=digest(self.spec.args),
-            versions=self._versions(),
+            versions=self._check_versions(),
             shm=Shm(space[0], space[1], writable=os.access("/dev/shm", os.W_OK)) if space else None,
-            disk=self._disk(),
+            disk=self._free_disk(),
             open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             locked_memory=None if locked < 0 else locked,
             infiniband=os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband")),
@@ -176,7 +176,7 @@ class Survey:
             health=None if self.spec.each_host else self.health.look(),
         )
 
-    def _script(self) -> str:
+    def _check_script(self) -> str:
         mode, target = self.spec.mode, self.spec.target
         if mode == "program" and not programs.which(target, self.env):
             fix = "Check the name and its execute permission. One in the working folder needs ./ in front."
@@ -194,7 +194,7 @@ class Survey:
                 self.trouble.append(NodeError(f"{cause}: {os.path.join(self.spec.cwd, target)}", fix))
         return ""
 
-    def _versions(self) -> Versions:
+    def _check_versions(self) -> Versions:
         if not self.python or not (self.spec.read_versions or self.python != sys.executable):
             return Versions()
         versions, defect = read_versions(self.python, self.env)
@@ -206,7 +206,7 @@ class Survey:
             raise NodeError(cause, f"Pass python= the path of a Python {wanted}, or launch a script.")
         return versions
 
-    def _disk(self) -> Disk | None:
+    def _free_disk(self) -> Disk | None:
         prepare = self.spec.prepare
         path = existing = os.path.abspath(prepare.folder or "." if prepare else ".")
         while not os.path.exists(existing):

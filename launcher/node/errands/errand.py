@@ -12,10 +12,10 @@ from ..wire import messages
 from ..wire.errands import FindWriters, Pack, Refusal, Request, StartLead
 from ..wire.frames import MARKER, Decoder
 from .answers import answer
-from .packing import Packing, being_written_below
+from .packing import FileSender, files_being_written
 
-_PATIENCE = 60  # sshd does not notice a caller whose network has gone
-_LEAD = "import sys; sys.path.insert(0, sys.argv[1]); from launcher.runtime.detach.lead import main; main()"
+_IDLE_TIMEOUT = 60  # sshd does not notice a caller whose network has gone
+_START_LEAD = "import sys; sys.path.insert(0, sys.argv[1]); from launcher.runtime.detach.lead import main; main()"
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     decoder = Decoder()
     _send(MARKER)
     while data := os.read(0, 1 << 18):
-        signal.alarm(_PATIENCE)
+        signal.alarm(_IDLE_TIMEOUT)
         decoder.feed(data)
         while frame := decoder.next():
             try:
@@ -34,10 +34,10 @@ def main() -> None:
 
 def _serve(request: Request) -> None:
     if isinstance(request, Pack):
-        for piece in Packing(request).frames():
+        for piece in FileSender(request).frames():
             _send(piece)
     elif isinstance(request, FindWriters):
-        _send(messages.encode(being_written_below(request.path)))
+        _send(messages.encode(files_being_written(request.path)))
     elif isinstance(request, StartLead):
         _become_the_lead(request)
     else:
@@ -45,7 +45,7 @@ def _serve(request: Request) -> None:
 
 
 def _send(data: bytes) -> None:
-    signal.alarm(_PATIENCE)
+    signal.alarm(_IDLE_TIMEOUT)
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
 
@@ -57,4 +57,4 @@ def _become_the_lead(request: StartLead) -> None:
     fcntl.flock(lock, fcntl.LOCK_SH)  # against systemd-tmpfiles, as for an agent's code
     os.set_inheritable(lock, True)
     signal.alarm(0)
-    os.execv(request.python, [request.python, "-I", "-S", "-B", "-c", _LEAD, root])
+    os.execv(request.python, [request.python, "-I", "-S", "-B", "-c", _START_LEAD, root])

@@ -16,8 +16,8 @@ from ..wire.errands import Entry, Pack, Packed, Writers
 from ..wire.frames import PAYLOAD, header
 from ..wire.messages import encode
 
-_PIECE = 1 << 18
-_SETTLED_AFTER, _PATIENCE, _FRESH_LOOK = 2.0, 15.0, 0.05
+_PIECE_SIZE = 1 << 18
+_SETTLE_SECONDS, _UNSETTLED_TIMEOUT, _RESCAN_SECONDS = 2.0, 15.0, 0.05
 _MOST_NAMED = 100
 
 
@@ -25,7 +25,7 @@ def stamp_of(found: os.stat_result) -> list[int]:
     return [found.st_size, found.st_mtime_ns]
 
 
-def being_written_below(path: str) -> Writers:
+def files_being_written(path: str) -> Writers:
     top, found = os.path.realpath(path), {}
     for each in _being_written():
         if (each + "/").startswith(top.rstrip("/") + "/") and os.path.isfile(each):
@@ -37,7 +37,7 @@ def _being_written() -> set[str]:
     return {file.path for file in writes.open_files(int(name) for name in os.listdir("/proc") if name.isdigit())}
 
 
-class Packing:
+class FileSender:
     """The path itself may be a link, as to a larger disk. Links below it are sent as links."""
 
     def __init__(self, request: Pack) -> None:
@@ -51,9 +51,9 @@ class Packing:
     def frames(self) -> Iterator[bytes]:
         summary = self._summary
         yield from self._walk([""] if summary.found else [])
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _UNSETTLED_TIMEOUT
         while summary.unsettled and time.monotonic() < deadline:
-            time.sleep(_FRESH_LOOK)
+            time.sleep(_RESCAN_SECONDS)
             again, summary.unsettled = summary.unsettled, []
             yield from self._walk(again)
         for names in (summary.unreadable, summary.unsettled, summary.growing):
@@ -91,7 +91,7 @@ class Packing:
                 return
             yield encode(Entry(name, "file", found.st_mode, found.st_mtime_ns))
             left = found.st_size
-            while piece := file.read(min(left, _PIECE)):
+            while piece := file.read(min(left, _PIECE_SIZE)):
                 left -= len(piece)
                 yield header(PAYLOAD, 0, len(piece)) + piece
             after = os.fstat(file.fileno())
@@ -105,14 +105,14 @@ class Packing:
 
     def _is_open(self, path: str, found: os.stat_result) -> bool:
         """Looking takes a while, and an earlier look still holds for a file that has not changed since."""
-        if found.st_ctime > self._looked_at - _FRESH_LOOK or path in self._open:
+        if found.st_ctime > self._looked_at - _RESCAN_SECONDS or path in self._open:
             self._looked_at, self._open = time.time(), _being_written()
             self._written_here |= self._open
         return path in self._open
 
     def _has_settled(self, path: str, found: os.stat_result, is_a_log: bool) -> bool:
-        if is_a_log or path in self._written_here or time.time() - found.st_mtime > _SETTLED_AFTER:
+        if is_a_log or path in self._written_here or time.time() - found.st_mtime > _SETTLE_SECONDS:
             return True
         if self._first_seen.get(path, ([], 0))[0] != stamp_of(found):  # its time may be another machine's
             self._first_seen[path] = stamp_of(found), time.monotonic()
-        return time.monotonic() - self._first_seen[path][1] > _SETTLED_AFTER
+        return time.monotonic() - self._first_seen[path][1] > _SETTLE_SECONDS

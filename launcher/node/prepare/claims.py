@@ -21,7 +21,7 @@ from ..wire.records import dumps
 from . import markers
 from .markers import Claim
 
-LEASE = 15.0  # a claim that no lock vouches for is dead after this long untouched
+CLAIM_TIMEOUT = 15.0  # a claim that no lock vouches for is dead after this long untouched
 _LOCKS_FAIL = "file locks do not work in {}, so jobs take turns by files that expire after {:.0f} s"
 
 
@@ -40,7 +40,7 @@ def server_time(folder: str) -> float:
             os.unlink(path)
 
 
-def refresh(folder: str) -> tuple[list[str], float]:
+def list_afresh(folder: str) -> tuple[list[str], float]:
     """List a folder as the file server has it, and return the time there too."""
     now = server_time(folder)
     try:
@@ -86,7 +86,7 @@ class Claims:
         with open(path + ".tmp", "r+b") as again:
             locks_work = bool(try_lock(fd, fcntl.LOCK_EX)) and try_lock(again.fileno(), fcntl.LOCK_EX) is False
         if not locks_work:
-            self._tell(_LOCKS_FAIL.format(self._shown, LEASE), True)
+            self._tell(_LOCKS_FAIL.format(self._shown, CLAIM_TIMEOUT), True)
         claim = Claim(self._owner, socket.gethostname(), os.getpid(), locks_work and _lock_domain(fd), self._patience)
         os.write(fd, dumps(claim).encode())
         os.fsync(fd)
@@ -105,7 +105,7 @@ class Claims:
     def of_others(self, role: str) -> list[Claim]:
         """Return the live ones, and clear the dead ones away."""
         own = {path for path, _ in self._own.values()}
-        names, now = refresh(self._path)
+        names, now = list_afresh(self._path)
         paths = (os.path.join(self._path, name) for name in names if name.startswith(role) and name.endswith(".claim"))
         claims = ((path, markers.read(Claim, path)) for path in paths if path not in own)
         return [claim for path, claim in claims if claim and self._is_alive(path, claim, now)]
@@ -131,22 +131,22 @@ class Claims:
             is_ours_to_judge = claim.locks == _lock_domain(file.fileno())
         if free is False:
             return is_ours_to_judge or self._is_alive_behind_its_lock(claim, now - touched)
-        if (free and is_ours_to_judge) or now - touched > LEASE:
+        if (free and is_ours_to_judge) or now - touched > CLAIM_TIMEOUT:
             return False
         before, since = self._first_seen.setdefault(path, (touched, time.monotonic()))
         if touched != before:
             self._first_seen[path] = touched, time.monotonic()
-            self._tell(_LOCKS_FAIL.format(self._shown, LEASE), True)
+            self._tell(_LOCKS_FAIL.format(self._shown, CLAIM_TIMEOUT), True)
             return True
         if time.monotonic() > since + 2:
-            self._tell(f"waiting up to {LEASE:.0f} s to see whether {claim} is still alive", False)
-        return False if time.monotonic() > since + LEASE else None
+            self._tell(f"waiting up to {CLAIM_TIMEOUT:.0f} s to see whether {claim} is still alive", False)
+        return False if time.monotonic() > since + CLAIM_TIMEOUT else None
 
     def _is_alive_behind_its_lock(self, claim: Claim, untouched_for: float) -> bool:
         if untouched_for > claim.patience and locks_outlive_hosts(self._path):
             self._tell(f"{claim} has been silent for over {claim.patience:.0f} s, and counts as dead", True)
             return False
-        if untouched_for > LEASE:
+        if untouched_for > CLAIM_TIMEOUT:
             self._tell(f"{claim} has fallen silent. If its host is dead, its lock in {self._shown} will expire", False)
         return True
 

@@ -12,8 +12,8 @@ from typing import Iterator
 from ..system.digests import digest, file_digest
 from ..system.paths import is_within
 
-BY_CONTENT = 64 << 20  # a larger file or folder counts by sizes and times: corpora are too big to read
-_FILES_BY_CONTENT = 2_000
+MOST_BYTES_BY_CONTENT = 64 << 20  # a larger file or folder counts by sizes and times: corpora are too big to read
+_MOST_FILES_BY_CONTENT = 2_000
 _NOT_DATA = re.compile(r"__pycache__|\.(git|launch(-.*)?|ipynb_checkpoints|DS_Store|nfs[0-9a-f]{16,}|.*\.sw[n-p])|.*~")
 
 
@@ -38,7 +38,7 @@ def of_path(path: str, output: str, most_files: int | None = None) -> str | None
     if most_files is not None and len(files) > most_files:
         return None
     stamps = list(map(_size_and_time, files))
-    is_small = len(files) <= _FILES_BY_CONTENT and sum(size for size, _ in stamps) <= BY_CONTENT
+    is_small = len(files) <= _MOST_FILES_BY_CONTENT and sum(size for size, _ in stamps) <= MOST_BYTES_BY_CONTENT
     return digest(*((file[len(path) :], _of_file(file, stamp, is_small)) for file, stamp in zip(files, stamps)))
 
 
@@ -51,7 +51,7 @@ def _size_and_time(path: str) -> tuple[int, int]:
 
 
 def _of_file(path: str, stamp: tuple[int, int], by_content: bool) -> object:
-    if by_content and stamp[0] <= BY_CONTENT and os.path.isfile(path):
+    if by_content and stamp[0] <= MOST_BYTES_BY_CONTENT and os.path.isfile(path):
         with contextlib.suppress(OSError):
             return file_digest(path)
     return stamp

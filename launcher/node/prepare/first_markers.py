@@ -45,7 +45,7 @@ def _of_input(path: str, output: str) -> object:
     if os.path.isdir(path):
         return digest(*_listing(path, output))
     found = os.stat(path)
-    small = os.path.isfile(path) and found.st_size <= contents.BY_CONTENT
+    small = os.path.isfile(path) and found.st_size <= contents.MOST_BYTES_BY_CONTENT
     return file_digest(path) if small else (found.st_size, found.st_mtime_ns)
 
 

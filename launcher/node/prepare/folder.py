@@ -17,11 +17,11 @@ from ..system.digests import digest
 from ..system.private_dir import NodeError
 from ..system.procs import boot_id, since_boot
 from . import markers, visibility
-from .claims import LEASE, Claims, locks_outlive_hosts, try_lock
+from .claims import CLAIM_TIMEOUT, Claims, locks_outlive_hosts, try_lock
 from .markers import MARKER_VERSION, Claim, Marker
 
 
-def pause_after(waited: float) -> None:
+def back_off(waited: float) -> None:
     """Short waits end promptly, and long ones ask little of the server. Chance keeps waiters out of step."""
     time.sleep(min(0.05 + waited / 10, 4) * (1 + os.urandom(1)[0] / 1024))
 
@@ -107,7 +107,7 @@ class SharedFolder:
                 who = ", ".join(map(str, holders)) or "another process"
                 self.on_waiting(f"the preprocessing of {who}")
                 self._tell(f"waiting for {who}, which is preprocessing in {self.path}")
-            pause_after(waited)
+            back_off(waited)
         self.on_waiting("")
 
     def _holders(self) -> list[Claim]:
@@ -128,7 +128,7 @@ class SharedFolder:
             if not self._holders():
                 return True
         self.unlock()
-        if not is_free and unclaimed_for > LEASE and locks_outlive_hosts(self.path):
+        if not is_free and unclaimed_for > CLAIM_TIMEOUT and locks_outlive_hosts(self.path):
             # The dead host's lock goes with its file. Claims keep apart those who then hold different ones.
             with contextlib.suppress(OSError):
                 os.unlink(path)

@@ -54,7 +54,7 @@ class Claim(Record):
         return f"{self.owner} (pid {self.pid} on {self.host})"
 
 
-class Try(Record):
+class OnceCall(Record):
     """`try.json`: a call of once_per_machine has begun, and has not succeeded."""
 
     id: str

@@ -12,7 +12,7 @@ import os
 import re
 
 from ..wire.from_agent import NonceFound, NonceLeft
-from .claims import refresh
+from .claims import list_afresh
 
 
 def leave_file(folder: str, nonce: str, index: int = 0) -> str:
@@ -58,7 +58,7 @@ class Nonces:
         return NonceLeft()
 
     def find(self, nonce: str) -> NonceFound:
-        found = (re.fullmatch(rf"\.launch-{nonce}-(\d+)", name) for name in refresh(self._folder)[0])
+        found = (re.fullmatch(rf"\.launch-{nonce}-(\d+)", name) for name in list_afresh(self._folder)[0])
         return NonceFound(min((int(match[1]) for match in found if match), default=-1))
 
     def remove(self) -> NonceLeft:

@@ -19,14 +19,14 @@ from ..system.programs import which
 from ..wire.frames import PREPARE
 from ..wire.from_agent import Idle, Prepared, Trouble, Waiting
 from ..wire.spec import PrepareSpec
-from .claims import refresh
-from .folder import SharedFolder, pause_after
+from .claims import list_afresh
+from .folder import SharedFolder, back_off
 from .freshness import Freshness
 from .markers import Marker
 from .nonces import Nonces
 
-_PATIENCE = 90.0  # for an agent's claim: as long as NFS 4 keeps a silent client's locks
-_ATTRIBUTE_CACHE = 90.0  # NFS clients cache a folder for up to 60 s by default
+_CLAIM_PATIENCE = 90.0  # for an agent's claim: as long as NFS 4 keeps a silent client's locks
+_MARKER_TIMEOUT = 90.0  # NFS clients cache a folder for up to 60 s by default
 
 
 class Preparer:
@@ -107,7 +107,7 @@ class Preparer:
 
     def _open_folder(self, owner: str) -> SharedFolder:
         return SharedFolder(
-            self._state, self.output if self._task.folder else None, owner, self._outbox.note, _PATIENCE
+            self._state, self.output if self._task.folder else None, owner, self._outbox.note, _CLAIM_PATIENCE
         )
 
     def _decide(self, owner: str, accept: list[str]) -> str:
@@ -126,12 +126,12 @@ class Preparer:
             return before.token
         folder.lock()
         try:
-            return self._decide_in_turn(folder, owner, accept, before)
+            return self._decide_under_lock(folder, owner, accept, before)
         except (OSError, NodeError):
             folder.unlock()
             raise
 
-    def _decide_in_turn(self, folder: SharedFolder, owner: str, accept: list[str], before: Marker | None) -> str:
+    def _decide_under_lock(self, folder: SharedFolder, owner: str, accept: list[str], before: Marker | None) -> str:
         task, freshness = self._task, self._assess(folder)
         marker = freshness.marker
         users = [claim for claim in folder.claims.of_others("use") if claim.owner != owner]
@@ -165,7 +165,12 @@ class Preparer:
         shimmed = self.command[:4] == python_command(self._survey.python, "shim")
         spec = self._survey.spec
         child = Child(
-            self._outbox, PREPARE, shimmed=shimmed, payload=self._payload, terminal=spec.terminal, on_exit=self._ran
+            self._outbox,
+            PREPARE,
+            shimmed=shimmed,
+            payload=self._payload,
+            terminal=spec.terminal,
+            on_exit=self._on_command_exit,
         )
         forensics.gauges.reset()
         self._supervisor.children.append(child)
@@ -173,11 +178,11 @@ class Preparer:
         env, lock = dict(self._survey.env), self._folder.lock_fd
         child.spawn(Command(self.command, env, inherit=(lock,), secret_words=spec.secret_words))
 
-    def _ran(self, child: Child) -> None:
+    def _on_command_exit(self, child: Child) -> None:
         if child.returncode == 0 and not child.stopped:
-            self._outbox.loop.post(lambda: self._supervisor.stop(self._all_has_ended, self._supervisor.grace))
+            self._outbox.loop.post(lambda: self._supervisor.stop(self._on_all_stopped, self._supervisor.grace))
 
-    def _all_has_ended(self, idle: Idle) -> None:
+    def _on_all_stopped(self, idle: Idle) -> None:
         def refuse() -> str:
             cause = f"what preprocessing left running was still writing {idle.cut_files[0]} when the grace ran out"
             raise NodeError(cause, "Have the command wait for it, or raise --grace.")
@@ -194,9 +199,9 @@ class Preparer:
     def _await_marker(self, token: str) -> str:
         folder, began = self._open_folder(""), time.monotonic()
         while not (marker := folder.marker()) or marker.token != token:
-            if time.monotonic() > began + _ATTRIBUTE_CACHE:
-                cause = f"the finished work in {self.output} did not show here within {_ATTRIBUTE_CACHE:.0f} s"
+            if time.monotonic() > began + _MARKER_TIMEOUT:
+                cause = f"the finished work in {self.output} did not show here within {_MARKER_TIMEOUT:.0f} s"
                 raise NodeError(cause, "Check that mount and its attribute caching (actimeo).")
-            refresh(self._state)
-            pause_after(time.monotonic() - began)
+            list_afresh(self._state)
+            back_off(time.monotonic() - began)
         return token

@@ -14,7 +14,7 @@ from ..system.procs import boot_id, read_text
 from .claims import server_time
 
 MOST_ENTRIES = 20_000  # each is a request from each host. For more, waiting is gentler
-_CLOCKS_DIFFER_BY = 3600.0
+_MOST_CLOCK_SKEW = 3600.0
 
 
 def publish(output: str) -> None:
@@ -29,7 +29,7 @@ def catch_up(output: str, marker: str, token: str, say: Callable[[str], object])
     if not mount:
         return
     finished = os.stat(marker).st_mtime
-    if time.time() - finished > mount.caches_for + _CLOCKS_DIFFER_BY or read_text(_note_for(marker)) == token:
+    if time.time() - finished > mount.caches_for + _MOST_CLOCK_SKEW or read_text(_note_for(marker)) == token:
         return
     over_at = time.monotonic() + min(finished - server_time(os.path.dirname(marker)), 0) + mount.caches_for
     if time.monotonic() < over_at and not _revalidate_all(os.path.realpath(output)):

@@ -8,13 +8,15 @@ from typing import Collection
 
 from ..system.paths import folders_above
 from ..wire.manifest import Item, digest_of
-from .ledger import Line
+from .ledger import LedgerEntry
 
-_LARGEST = 512 << 20  # no sync sends more, so a larger file need not be read
+_LARGEST_FILE = 512 << 20  # no sync sends more, so a larger file need not be read
 
 
 class Changes:
-    def __init__(self, root: str, items: list[Item], ledger: dict[str, Line], left_out: Collection[str] = ()) -> None:
+    def __init__(
+        self, root: str, items: list[Item], ledger: dict[str, LedgerEntry], left_out: Collection[str] = ()
+    ) -> None:
         self._root, self._ledger = root, ledger
         self._real_folders = {"": True}
         self.write: list[Item] = []
@@ -23,13 +25,13 @@ class Changes:
         self.replaced: list[str] = []  # of those to write
         self.older: list[str] = []  # stale code from before the first sync: it is set aside
         self.conflicts: dict[str, str] = {}  # what may be set aside only by force, and why
-        self.after: dict[str, Line] = {}
+        self.after: dict[str, LedgerEntry] = {}
         kinds = {item.path: item.kind for item in items}
-        for path, line in ledger.items():
-            is_unwanted = line.ours and kinds.get(path, "folder") == "folder"
+        for path, entry in ledger.items():
+            is_unwanted = entry.ours and kinds.get(path, "folder") == "folder"
             if path not in kinds and any(each in left_out for each in (path, *folders_above(path))):
-                self.after[path] = line  # it was ignored since it is there now, as data may be
-            elif is_unwanted and self._version(path, self._lstat(path)) in line.versions:
+                self.after[path] = entry  # it was ignored since it is there now, as data may be
+            elif is_unwanted and self._version(path, self._lstat(path)) in entry.versions:
                 self.remove.append(path)
         self._removed = set(self.remove)
         self._with_content = {os.path.dirname(path) for path in kinds}
@@ -62,7 +64,7 @@ class Changes:
             return None
         if stat.S_ISLNK(found.st_mode):
             return "link:" + os.readlink(full)
-        if not stat.S_ISREG(found.st_mode) or found.st_size > _LARGEST:
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _LARGEST_FILE:
             return "other"
         with open(full, "rb", 0) as file:
             return "file:" + digest_of(file.readall())
@@ -78,23 +80,23 @@ class Changes:
         self.write.append(item)
 
     def _consider(self, item: Item) -> None:
-        path, line, found = item.path, self._ledger.get(item.path), self._lstat(item.path)
+        path, entry, found = item.path, self._ledger.get(item.path), self._lstat(item.path)
         version = self._version(path, found)
         if found and version == item.version:
-            self.after[path] = Line([item.version], ours=bool(line and line.ours))
+            self.after[path] = LedgerEntry([item.version], ours=bool(entry and entry.ours))
             if item.kind == "file" and stat.S_IMODE(found.st_mode) != item.mode:
                 self.chmod.append(item)
             return
         self.write.append(item)
-        self.after[path] = Line([item.version], ours=True)
+        self.after[path] = LedgerEntry([item.version], ours=True)
         if not found:
             return
         if stat.S_ISDIR(found.st_mode):
             if not self._will_be_empty(path):
                 self.conflicts[path] = "is a folder there"
-        elif line and version in line.versions:
+        elif entry and version in entry.versions:
             self.replaced.append(path)
-        elif line:
+        elif entry:
             self.conflicts[path] = "was changed there since the last sync"
         elif found.st_mtime_ns > item.modified:
             self.conflicts[path] = "is newer there, and no sync wrote it"

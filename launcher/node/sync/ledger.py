@@ -14,13 +14,13 @@ VERSION = 1
 _NAME = "ledger.json"
 
 
-class Line(NamedTuple):
+class LedgerEntry(NamedTuple):
     versions: list[str]  # any other content is somebody's edit. Two, while a sync is replacing one by the other
     ours: bool  # a sync put it there, so a sync may remove it
 
 
 class Ledger(NamedTuple):
-    files: dict[str, Line]
+    files: dict[str, LedgerEntry]
     project: str | None  # its folder on the machine that synced it last. Earlier releases did not note that
 
 
@@ -31,7 +31,7 @@ def read(root: str) -> Ledger:
             stored = json.load(file)
         if stored["version"] > VERSION:
             raise NodeError(f"{root} was last synced by a newer launch", "Upgrade, or name another folder with --cwd.")
-        files = {path: Line(*line) for path, line in stored["files"].items() if stays_inside(path)}
+        files = {path: LedgerEntry(*line) for path, line in stored["files"].items() if stays_inside(path)}
         return Ledger(files, stored.get("project"))
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return Ledger({}, None)

@@ -14,8 +14,8 @@ from ..system.paths import stays_inside
 MOST_FILES = 3000
 MISSING = -1
 _MOST_ENTRIES = 30_000  # a folder of data must not make this long
-_MOST_IN_ONE = 2000
-_LARGEST = 4 << 20
+_MOST_ENTRIES_PER_FOLDER = 2000
+_MOST_BYTES_READ = 4 << 20
 _NOT_THE_PROJECT = ("__pycache__", "site-packages", "node_modules")
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
@@ -30,7 +30,7 @@ def python_files(root: str) -> Iterator[str]:
     while folders and budget > 0:
         folder = folders.popleft()
         with contextlib.suppress(OSError), os.scandir(os.path.join(root, folder)) as found:
-            entries = {entry.name: entry for entry in islice(found, _MOST_IN_ONE)}
+            entries = {entry.name: entry for entry in islice(found, _MOST_ENTRIES_PER_FOLDER)}
             budget -= len(entries) + 10
             for name, entry in sorted(entries.items()) if not (folder and is_an_environment(entries)) else ():
                 if name.startswith(".") or name in _NOT_THE_PROJECT:
@@ -58,7 +58,7 @@ def checksum(path: str) -> int:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                return zlib.crc32(file.read(_LARGEST).replace(b"\r\n", b"\n"))
+                return zlib.crc32(file.read(_MOST_BYTES_READ).replace(b"\r\n", b"\n"))
     return MISSING
 
 

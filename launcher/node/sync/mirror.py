@@ -19,9 +19,9 @@ from ..wire.from_agent import Synced
 from ..wire.manifest import STATE, Item, Project
 from . import ledger
 from .changes import Changes
-from .ledger import Ledger, Line
+from .ledger import Ledger, LedgerEntry
 
-_LAST_JOB = 2.0  # for the agent of a job that has just ended to let go of the folder
+_FOLDER_RELEASE_TIMEOUT = 2.0  # for the agent of a job that has just ended to let go of the folder
 Fetch = Callable[["list[Item]"], Iterator[bytes]]  # yields those files' contents
 
 
@@ -35,7 +35,7 @@ class Mirror:
         self._aside = os.path.join(self._state, time.strftime("replaced-%Y%m%d-%H%M%S-") + os.urandom(2).hex())
 
     def run(self, fetch: Fetch) -> Synced:
-        with self._alone():
+        with self._locked_with_staging():
             before, last_project = ledger.read(self._root)
             changes = Changes(self._root, self._items, before, set(self._project.left_out))
             self._check(changes)
@@ -45,7 +45,7 @@ class Mirror:
                 self._look_again(changes, before)
                 self._check(changes)
             if files:
-                ledger.write(self._root, Ledger(_either(before, changes.after), last_project))
+                ledger.write(self._root, Ledger(_accepting_both(before, changes.after), last_project))
             may_be_anothers = changes.replaced if last_project != self._project.folder else []
             self._apply(changes, [path for path in may_be_anothers if path not in changes.conflicts])
             if (after := Ledger(changes.after, self._project.folder)) != (before, last_project) or files:
@@ -54,7 +54,7 @@ class Mirror:
         size = sum(item.size for item in files)
         return Synced(len(files), size, len(changes.remove), aside[:3], len(aside), self._aside if aside else "")
 
-    def _look_again(self, changes: Changes, before: dict[str, Line]) -> None:
+    def _look_again(self, changes: Changes, before: dict[str, LedgerEntry]) -> None:
         paths = {*changes.replaced, *changes.remove}
         items = [item for item in changes.write if item.path in paths]
         again = Changes(self._root, items, {path: before[path] for path in paths})
@@ -62,7 +62,7 @@ class Mirror:
         changes.remove = again.remove
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _locked_with_staging(self) -> Iterator[None]:
         """Hosts that share the folder take turns, and the later ones find nothing to do."""
         os.makedirs(self._root, exist_ok=True)
         for folder in (os.path.dirname(self._state), self._state):
@@ -89,7 +89,7 @@ class Mirror:
             fix = "To keep it, copy it here (launch fetch) or list it in .launchignore. --sync-force sets it aside."
             raise NodeError(f"--sync stopped, and changed nothing: {path} {why}{more}", fix)
         folders = {folder for path in changes.disturbs for folder in ("", *folders_above(path))}
-        deadline = time.monotonic() + _LAST_JOB
+        deadline = time.monotonic() + _FOLDER_RELEASE_TIMEOUT
         while any(folder_use.is_held(os.path.join(self._root, folder)) for folder in folders):
             if time.monotonic() > deadline:
                 files = first_few(changes.disturbs, 3)
@@ -168,9 +168,9 @@ def _put_in_place(staged: str, path: str) -> None:
         os.replace(shutil.copy2(staged, draft, follow_symlinks=False), path)
 
 
-def _either(before: dict[str, Line], after: dict[str, Line]) -> dict[str, Line]:
+def _accepting_both(before: dict[str, LedgerEntry], after: dict[str, LedgerEntry]) -> dict[str, LedgerEntry]:
     """Return a ledger that holds wherever the sync is cut short."""
     both = {**before, **after}
     for path in before.keys() & after.keys():
-        both[path] = Line(sorted({*before[path].versions, *after[path].versions}), after[path].ours)
+        both[path] = LedgerEntry(sorted({*before[path].versions, *after[path].versions}), after[path].ours)
     return both

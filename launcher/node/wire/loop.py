@@ -22,7 +22,7 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
-def _with_sleep() -> float:
+def _clock_with_suspend() -> float:
     """Read a clock that goes on while the machine sleeps, as time.monotonic() does not on Linux."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
@@ -38,7 +38,7 @@ class Loop:
         self.now = 0.0
         self.last_absence = (0.0, 0.0)  # when this process came back from not running, and after how many seconds
         self.on_error: Callable[[Exception], object] = _reraise  # for what a callback raises
-        self._clock = _with_sleep()
+        self._clock = _clock_with_suspend()
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, tuple[Callback | None, Callback | None]] = {}
         self._timers: list[tuple[float, int, Callback]] = []
@@ -120,7 +120,7 @@ class Loop:
             timeout = min(timeout, self._timers[0][0] - self.now)
         timeout = 0 if self._posted else min(max(timeout, 0), 1.0)
         ready = self._selector.select(timeout)
-        clock = _with_sleep()
+        clock = _clock_with_suspend()
         self.now += min(clock - self._clock, timeout + 1.0)
         back_at, seconds = self.last_absence
         if clock - self._clock > max(timeout + 1.0, seconds if self.now < back_at + seconds else 0):

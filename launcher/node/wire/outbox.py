@@ -14,7 +14,7 @@ from .channel import Channel
 from .evidence import GroupMemory
 from .loop import Loop
 
-_UNREAD_AT_THE_END = 16 << 20
+_MOST_UNREAD_BYTES = 16 << 20
 
 
 class Outbox:
@@ -42,7 +42,7 @@ class Outbox:
         self.post(from_agent.Note(text, warning))
 
     def output(self, kind: int, rank: int, data: bytes, is_news: bool = True) -> None:
-        if self._is_leaving and self._credit < -_UNREAD_AT_THE_END and self._channel.backed_up:
+        if self._is_leaving and self._credit < -_MOST_UNREAD_BYTES and self._channel.backed_up:
             return
         self._credit -= len(data)
         if is_news:
