@@ -42,21 +42,12 @@ class Survey:
         self._enter_folder()
         _check_patterns(spec)
         environment.raise_limits()
-        self.env, python = environment.build(spec, agent_id, show)
-        if spec.setup:  # it may have taken long
-            self.upkeep.restore()
-        if spec.terminal.stdout:
-            self.env.update(
-                {name: pager for name, pager in _NO_PAGERS.items() if name not in {s.name for s in spec.env}}
-            )
-        if spec.cwd_on_path:
-            self.env["PYTHONPATH"] = ":".join(filter(None, (spec.cwd, self.env.get("PYTHONPATH"))))
-        self.python = programs.which(python, self.env)
-        if not self.python and spec.mode != "program":
-            raise NodeError(f"no such Python: {python}", NO_PYTHON_FIX)
+        self.env, self.python = self._build_environment(agent_id, show)
         self._gpus = Gpus(self.env)
         self.devices: list[str] = []
-        self.ranks = self._place_ranks()
+        self._slots = self._choose_slots()
+        self.ranks = len(self._slots)
+        self._assign_gpus()
         self._check_open_files()
         self.cpus = self._plan_cpus(spec.bind) if spec.bind else []
         self.own_addresses = network.resolve(socket.gethostname()) if spec.distributed else []
@@ -77,6 +68,22 @@ class Survey:
             with contextlib.suppress(OSError):
                 folder_use.hold(".")  # so that no --sync changes the code under this job
 
+    def _build_environment(self, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
+        """Return the ranks' environment, and the path of their Python, which a job that runs a program may lack."""
+        spec = self.spec
+        env, python = environment.build(spec, agent_id, show)
+        if spec.setup:  # it may have run for long enough that /tmp was cleaned meanwhile
+            self.upkeep.restore()
+        if spec.terminal.stdout:
+            given = {setting.name for setting in spec.env}
+            env.update({name: pager for name, pager in _NO_PAGERS.items() if name not in given})
+        if spec.cwd_on_path:
+            env["PYTHONPATH"] = ":".join(filter(None, (spec.cwd, env.get("PYTHONPATH"))))
+        path = programs.which(python, env)
+        if not path and spec.mode != "program":
+            raise NodeError(f"no such Python: {python}", NO_PYTHON_FIX)
+        return env, path
+
     def gpu_use(self) -> dict[int, tuple[float, int]]:
         try:
             return self._gpus.use(self.devices)
@@ -90,7 +97,7 @@ class Survey:
             return [f"GPU {device}" for device in self.devices]
         return [f"slot {slot}" for slot in self._slots] if self.spec.is_listed else []
 
-    def _place_ranks(self) -> int:
+    def _choose_slots(self) -> list[int]:
         spec, visible = self.spec, self._gpus.visible
         wanted = spec.slots
         if self._gpus.fault and not spec.each_host and self._gpu_fault_matters():
@@ -100,9 +107,13 @@ class Survey:
         if not isinstance(wanted, int):
             cpus = len(os.sched_getaffinity(0))
             wanted = cpus if wanted == "cpu" else len(visible) or (cpus if wanted == "auto" else 1)
-        slots = self._slots = spec.devices or [slot for slot in range(wanted) if slot not in spec.without]
+        slots = spec.devices or [slot for slot in range(wanted) if slot not in spec.without]
         if not slots:
             raise NodeError("--exclude leaves it no slot", "Exclude the whole host instead.")
+        return slots
+
+    def _assign_gpus(self) -> None:
+        spec, visible, slots = self.spec, self._gpus.visible, self._slots
         self.devices = visible[: len(slots)]
         # deepspeed takes a slot for a GPU's own number, whatever is visible.
         numbered = list(map(str, slots)) if spec.pin_devices and self._gpus.restricted else []
@@ -120,7 +131,6 @@ class Survey:
             if visible and is_chosen and numbered and numbered != self.devices:
                 theirs, ours = ",".join(numbered), ",".join(self.devices)
                 self.notes.append(f"deepspeed would use GPUs {theirs}. launch keeps to {self._gpus.masks[0]}: {ours}")
-        return len(slots)
 
     def mask(self, devices: list[str]) -> dict[str, str]:
         """Return the variables that show a process only these GPUs."""
