@@ -1,4 +1,8 @@
-"""Frames over a byte stream, without ever blocking."""
+"""One end of a connection that carries frames, such as the link between the controller and an agent.
+
+A channel reads and writes a socket or a pair of pipes on the event loop, and never blocks: what cannot be written at
+once is queued. It may also authenticate each frame (`seal.py`) and encrypt the stream (`tunnel.py`).
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,19 @@ if TYPE_CHECKING:  # these load OpenSSL, which would take a fifth of the memory 
 
 
 class Channel:
-    """Owns its descriptors. `on_close` gets the protocol error, or "" for a plain end."""
+    """A non-blocking connection that sends frames, and calls `on_frame(kind, rank, body)` for each that arrives.
+
+    It owns its descriptors. `on_close` gets the protocol error, or "" for a plain end. With `await_marker`, it skips
+    what a login script prints, up to the `MARKER` with which the other end begins, and then calls `on_marker`.
+    """
 
     def __init__(self, loop: Loop, read_fd: int, write_fd: int | None = None, *, await_marker: bool = False) -> None:
-        write_fd = read_fd if write_fd is None else write_fd  # a socket
+        write_fd = read_fd if write_fd is None else write_fd  # a socket is both
         self.on_marker: Callable[[], object] = lambda: None
         self.on_frame: Callable[[int, int, bytes], object] = lambda *_: None
         self.on_close: Callable[[str], object] = lambda _: None
         self.decoder = Decoder()
-        self.heard = loop.now
+        self.heard = loop.now  # when bytes last arrived
         self.closed = False
         self.tunnel: Tunnel | None = None  # all that is written and read from now on goes through it
         self.noise = b""  # the end of what came before the marker
@@ -39,9 +47,11 @@ class Channel:
 
     @property
     def backed_up(self) -> bool:
+        """Tell whether bytes are queued because the other end reads too slowly."""
         return bool(self._unsent)
 
     def seal(self, outgoing: Seal, incoming: Seal) -> None:
+        """Add an authentication code to each frame from here on, and demand one of each that arrives."""
         self._seal, self.decoder.seal = outgoing, incoming
 
     def send(self, message: Record) -> None:
@@ -54,6 +64,7 @@ class Channel:
         self.write(*frame, self._seal.next(*frame) if self._seal else b"")
 
     def write(self, *pieces: bytes | memoryview) -> None:
+        """Send bytes as they are, without making a frame of them."""
         if self.closed:
             return
         if self.tunnel:
@@ -75,7 +86,7 @@ class Channel:
                 self._loop.discard(fd)
 
     def close_when_sent(self) -> None:
-        """Nothing more is heard from it."""
+        """Close once the queued bytes are written. `on_frame` and `on_close` are not called again."""
         self.on_frame, self.on_close = lambda *_: None, lambda _: None
         if self._unsent:
             self._loop.later(0.05, self.close_when_sent)
@@ -107,7 +118,7 @@ class Channel:
     def _take_in(self, data: bytes) -> None:
         if self.tunnel:
             data = self.tunnel.receive(data)
-            self.write()  # its handshake may have an answer
+            self.write()  # the TLS handshake may have an answer to send
         self.decoder.feed(data)
 
     def _read(self) -> None:

@@ -1,4 +1,8 @@
-"""What a short login is asked, and what it answers. These travel only over SSH or srun, never through a port."""
+"""The requests and answers of an errand: a short login to a host, for a command such as `launch logs`.
+
+`node/errands/` serves them. They can read files and start code, so they travel only over SSH or srun, never through a
+port. A run is "led" on the machine where its controller runs, and a detached job's controller is its lead.
+"""
 
 from typing import Dict, List, Literal, Optional, Union
 
@@ -6,6 +10,8 @@ from .records import Record, Word
 
 
 class AskJob(Record):
+    """Pass a request to a running job's control socket. The answer is `JobSaid`."""
+
     run_id: Word
     request: str  # a message for its control socket
     timeout: float
@@ -13,11 +19,13 @@ class AskJob(Record):
 
 class JobSaid(Record):
     answer: str  # a line of JSON, or nothing if the job ended first
-    found: bool
+    found: bool  # the job's socket took the connection
     timed_out: bool = False
 
 
 class Look(Record):
+    """Say whether a run is alive, and send its report if it has one. The answer is `Seen`."""
+
     run_id: Word
 
 
@@ -28,6 +36,8 @@ class Seen(Record):
 
 
 class ListLog(Record):
+    """List the files of a run's log. The answer is `LogFiles`."""
+
     run_id: Word
 
 
@@ -37,6 +47,8 @@ class LogFiles(Record):
 
 
 class ReadLog(Record):
+    """Send a piece of one file of a run's log. The answer is `LogPiece`."""
+
     run_id: Word
     name: Word
     offset: int
@@ -47,6 +59,8 @@ class LogPiece(Record):
 
 
 class FindWriters(Record):
+    """List the files below a path that this host is writing. The answer is `Writers`."""
+
     path: str
 
 
@@ -63,6 +77,8 @@ class Pack(Record):
 
 
 class Entry(Record):
+    """One file, folder or link of the answer to `Pack`."""
+
     path: str  # "" for the top
     kind: Literal["file", "folder", "link"]
     mode: int
@@ -71,6 +87,8 @@ class Entry(Record):
 
 
 class Packed(Record):
+    """The end of the answer to `Pack`, with what could not be sent."""
+
     found: bool
     unchanged: int
     unreadable: List[str]
@@ -87,6 +105,8 @@ class StartLead(Record):
 
 
 class Refusal(Record):
+    """The answer to a request that has failed."""
+
     reason: str
 
 

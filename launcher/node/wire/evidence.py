@@ -1,4 +1,8 @@
-"""What an agent sees of a process that fails or hangs."""
+"""Records of what an agent has seen of a process that failed or hangs.
+
+The agent on a node sends them to the controller, where `diagnosis/` works out the cause. Some come from the shim, the
+code that runs the user's script inside each rank.
+"""
 
 from typing import Literal, Optional, Sequence
 
@@ -8,14 +12,17 @@ FileState = Literal["shrank", "stale", "replaced", "rewritten", "no-space"]
 
 
 class ShmReading(Record):
+    """The size of /dev/shm and its free space, in bytes. A full one is the usual cause of a SIGBUS."""
+
     size: int
     free: int
-    # While the crashing process was held, with or without a file of /dev/shm mapped; or by samples.
+    # When it was read: while the crashing process was held, with ("crash") or without ("unmapped") a file of
+    # /dev/shm mapped; or else by the agent's samples, at the process's exit or before it.
     when: Literal["crash", "unmapped", "exit", "before"]
 
 
 class MappedFile(Record):
-    """One that may explain a SIGBUS."""
+    """A file that a process had mapped into memory, and whose state may explain a SIGBUS."""
 
     path: str
     state: FileState
@@ -24,19 +31,24 @@ class MappedFile(Record):
 
 
 class OomKills(Record):
+    """Whether the counters of Linux's OOM killer show that it has killed a process."""
+
     counter: Literal["cgroup", "kernel", ""]  # the one that shows a kill, if any does
     limit: int  # the cgroup's, or 0
 
 
 class GroupMemory(Record):
-    """Of a cgroup that the OOM killer takes as a whole, so that nothing is left to tell of it."""
+    """The memory use, in bytes, of a cgroup that the OOM killer ends as a whole.
+
+    It is sent ahead of any failure, since such a kill leaves no process behind to report it.
+    """
 
     used: int
     limit: int  # or 0
 
 
 class Thrown(Record):
-    """One exception object."""
+    """One exception object, out of a chain of them."""
 
     name: str  # with its module, unless that is builtins or __main__
     message: str
@@ -50,7 +62,7 @@ class Thrown(Record):
 
 
 class Report(Record):
-    """The shim's word on an exception or a sys.exit() that ends the script."""
+    """What the shim reports of an exception or a sys.exit() that ends the script."""
 
     chain: Sequence[Thrown]  # the innermost first
     exiting: bool = False
@@ -60,16 +72,19 @@ class Report(Record):
 
 
 class Evidence(Record):
-    """For a log there is none, and the defaults say so."""
+    """All that is known of how one process failed.
+
+    `launch explain` has only a log to go by, so each default stands for "not known".
+    """
 
     report: Optional[Report] = None
     crash: str = ""  # faulthandler's dump
     record: str = ""  # the file of torch's @record
     stderr: str = ""  # the ends of both streams
     stdout: str = ""
-    lines_after: int = 0  # on stdout, since its last word on stderr
-    stderr_age: float = 0  # seconds from that word to its sys.exit()
-    shimmed: bool = False
+    lines_after: int = 0  # printed on stdout since its last output on stderr
+    stderr_age: float = 0  # seconds from that output to its sys.exit()
+    shimmed: bool = False  # it ran under the shim
     shm: Optional[ShmReading] = None
     files: Sequence[MappedFile] = ()
     oom: Optional[OomKills] = None  # None: the node has no counter
@@ -78,6 +93,8 @@ class Evidence(Record):
 
 
 class RankStack(Record):
+    """The Python stacks of one rank, taken while it still runs."""
+
     rank: int
     state: str  # the letter in /proc/PID/stat
     text: str  # as faulthandler writes it

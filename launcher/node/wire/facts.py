@@ -1,4 +1,7 @@
-"""What a node's checks find."""
+"""Records of what an agent finds when it checks its node, before any rank starts.
+
+`node/checks/` fills them in. The controller compares the hosts' facts, and warns of a host or refuses it.
+"""
 
 from typing import Dict, List, Optional
 
@@ -9,35 +12,45 @@ PORT_FIX = "Check its cable and its switch (ibstat)."
 
 
 class Versions(Record):
+    """The versions that the ranks will use. One that is missing, or was not asked for, is ""."""
+
     python: str = ""
     torch: str = ""
     deepspeed: str = ""
 
 
 class Shm(Record):
+    """The state of /dev/shm, with sizes in bytes."""
+
     size: int
     free: int
     writable: bool
 
 
 class Disk(Record):
+    """The free bytes where the job is expected to write."""
+
     path: str
     free: int
 
 
 class Ailment(Record):
+    """One finding of the health check, such as a GPU that needs a reset."""
+
     cause: str
     fix: str
     is_sure: bool = True  # else a healthy host may show it too
 
 
 class Health(Record):
+    """The result of one health check of a node."""
+
     ailments: List[Ailment]
     ports: Dict[str, bool]  # InfiniBand's, and whether each is up
 
 
 class Facts(Record):
-    """`launch check --json` prints these under the same names."""
+    """All that a node reports of itself. `launch check --json` prints these fields under the same names."""
 
     hostname: str
     machine: str  # equal for hosts that are one machine
@@ -52,7 +65,7 @@ class Facts(Record):
     open_files: int
     locked_memory: Optional[int]  # None: no limit
     infiniband: bool
-    lead_python: str = ""  # one that can lead a detached job
-    gpu_fault: str = ""  # one with which the job may still work
+    lead_python: str = ""  # an interpreter that can run a detached job's controller
+    gpu_fault: str = ""  # an error of nvidia-smi with which the job may still work
     gpu_doubt: str = ""  # why it shows no GPU, though it has a driver for them
     health: Optional[Health] = None

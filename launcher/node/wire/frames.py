@@ -1,4 +1,8 @@
-"""A frame is a kind, a rank and a length, then that many bytes: raw output, or one message. No I/O."""
+"""The framing of the byte stream between the controller and an agent, and the constants that both ends share.
+
+A frame is a kind, a rank and a length, followed by that many bytes: either raw data, such as a rank's output, or one
+JSON message. Nothing here does I/O: `channel.py` does that.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # it loads OpenSSL, which would take a fifth of the memory of an agent that needs no seals
     from .seal import Seal
 
-VERSION = 5
+VERSION = 5  # of the protocol. Two ends that dial each other must have the same
 MARKER = b"\0launch-agent\0"  # whatever a login script prints comes before this
 NO_SPEC = "launch-agent: the launcher did not answer its login"
 NO_PYTHON_FIX = "Name one that it has with --python, or have --setup install or activate one."
-ERRAND = "LAUNCH_ERRAND"  # in a guardian's environment: start no agent, and answer questions instead
+ERRAND = "LAUNCH_ERRAND"  # set for a login that starts no agent, and serves `errands.py` instead
 MAX_FRAME = 16 << 20
+# The kinds of frame. VALUE is a function's result, PAYLOAD a pickled function or a fetched file, SYNC the code.
 MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD, SYNC = range(1, 8)
 PREPARE, PRELOAD, SETUP = -1, -2, -3  # stand where a rank would, for a node's other processes
 

@@ -1,4 +1,8 @@
-"""All that an agent says to its controller."""
+"""Every message that the agent on a node sends to the controller.
+
+An `Answer` replies to a message of `to_agent.py`, and the controller waits for it. `News` may come at any time.
+`AboutCode` belongs to `--sync`, and to the comparison of the hosts' code. In the comments, "it" is the agent.
+"""
 
 from typing import Dict, List, Optional, Sequence, Union, cast
 
@@ -26,18 +30,25 @@ class Route(Record):
 
 
 class Hello(Record):
+    """The agent's first message, once it has been told what the job is."""
+
     agent_id: str
 
 
 class Beat(Record):
-    clock: float
+    """The agent's heartbeat."""
+
+    clock: float  # the node's monotonic time, from which the controller's own `Beat` counts
     paused: bool
     quiet: float  # for how long its ranks have printed nothing
     memory: Optional[GroupMemory] = None
 
 
 class Pulse(Record):
-    """How its ranks' training goes. It comes with each beat, from their first progress on. Times are in seconds."""
+    """A summary of how the training goes on this host.
+
+    It comes with each heartbeat, from the ranks' first progress on. Times are in seconds.
+    """
 
     since_first: float
     idle: float
@@ -50,7 +61,7 @@ class Pulse(Record):
 
 
 class Reached(Record):
-    """At an attempt's end: those of its ranks that have shown progress."""
+    """How far the ranks have got, sent at an attempt's end. It lists only those that have shown progress."""
 
     ranks: List[Reach]
 
@@ -67,24 +78,32 @@ class Matched(Record):
 
 
 class Readings(Record):
+    """The answer to `TakeReadings`: each rank's row of `launch top`."""
+
     number: int
     ranks: List[Reading]
 
 
 class Paused(Record):
-    pass
+    """The answer to `Pause`."""
 
 
 class Ready(Record):
+    """The result of the node's checks. There are no facts if the checks could not be finished."""
+
     facts: Optional[Facts]
     trouble: List[Trouble]
 
 
 class Examined(Record):
+    """The answer to `Examine`."""
+
     health: Optional[Health]  # None: the look took too long
 
 
 class Listening(Record):
+    """The answer to `Listen`: where other hosts may reach this one, and the word that it will greet them with."""
+
     port: int
     addresses: List[str]
     nonce: str
@@ -92,56 +111,74 @@ class Listening(Record):
 
 
 class Probed(Record):
+    """The answer to `Probe`."""
+
     reached: List[Route]
     error: str
 
 
 class ProbedAll(Record):
+    """The answer to `ProbeAll`."""
+
     errors: List[str]  # for each host: why it cannot be reached, or nothing
 
 
 class PortClosed(Record):
-    pass
+    """The answer to `ClosePort`."""
 
 
 class Tried(Record):
+    """The answer to `Try`."""
+
     trials: Trials
 
 
 class NonceLeft(Record):
-    pass
+    """The answer to `LeaveNonce`."""
 
 
 class NonceFound(Record):
+    """The answer to `FindNonce`."""
+
     first: int  # the lowest index that it can see, or -1
 
 
 class FileFound(Record):
+    """The answer to `FindFile`."""
+
     exists: Optional[bool]  # None: its file system did not answer
 
 
 class SavesFound(Record):
+    """The answer to `FindSaves`."""
+
     may_have_saved: bool
 
 
 class Prepared(Record):
+    """The answer to `Prepare` and `Verify`. The token names the finished preprocessing that this host sees."""
+
     token: str
     skipped: bool
     trouble: Optional[Trouble] = None
 
 
 class Waiting(Record):
-    """For another job's preprocessing."""
+    """This host's preprocessing has to wait for another job's."""
 
     what: str  # or "", once it is this host's turn
 
 
 class Raised(Record):
+    """A process has failed with an exception, and has not exited yet."""
+
     rank: int
     evidence: Evidence
 
 
 class Exited(Record):
+    """A process has exited."""
+
     rank: int
     returncode: int
     stopped: bool  # it was signalled before it had failed
@@ -153,19 +190,21 @@ class Exited(Record):
 
 
 class Stacks(Record):
+    """The answer to `TakeStacks`."""
+
     number: int
     ranks: List[RankStack]
 
 
 class Idle(Record):
-    """The answer to a stop."""
+    """The answer to `Stop`: the node's processes have ended, but for the survivors, which SIGKILL did not end."""
 
     survivors: List[int]
     cut_files: Sequence[str] = ()  # what other processes than ranks were writing when they had to be ended
 
 
 class AtWork(Record):
-    """It comes twice a second while processes that should exit are waited for because they work."""
+    """Processes that should exit are being waited for, because they still work. This comes twice a second."""
 
     waited: float
     ranks: List[int]
@@ -181,11 +220,15 @@ class Handling(Record):
 
 
 class Handlers(Record):
+    """The answer to `FindHandlers`."""
+
     number: int
     ranks: List[Handling]
 
 
 class Note(Record):
+    """A line to show to the user."""
+
     text: str
     warning: bool
 
@@ -195,23 +238,25 @@ class WantsInput(Record):
 
 
 class Signalled(Record):
+    """The job has been sent this signal on this node, by the scheduler or through the node's own launcher."""
+
     number: int
 
 
 class Unable(Record):
-    """It cannot start its ranks."""
+    """The agent cannot start its ranks."""
 
     trouble: Trouble
 
 
 class Fault(Record):
-    """An exception in our own code."""
+    """An exception in launch's own code."""
 
     traceback: str
 
 
 class Leaving(Record):
-    """It is ending its processes by itself. `Idle` follows, if the link lasts."""
+    """The agent is ending its processes without an order to. `Idle` follows, if the link lasts."""
 
     reason: str
 
@@ -223,24 +268,30 @@ class Wanted(Record):
 
 
 class Received(Record):
-    """It has taken one more piece of them."""
+    """The agent has taken one more piece of the files that --sync sends, so another may follow."""
 
 
 class Synced(Record):
+    """--sync has finished on this host, with these counts."""
+
     files: int = 0
     size: int = 0
     removed: int = 0
-    set_aside: Sequence[str] = ()  # the first few
+    set_aside: Sequence[str] = ()  # the first few of the files that were in the way
     set_aside_count: int = 0
     set_aside_in: str = ""
     shared: bool = False  # its working folder is the source itself
 
 
 class CodeListed(Record):
+    """The answer to `ListCode`: checksums of Python files, by path."""
+
     checksums: Dict[str, int]
 
 
 class Rejoined(Record):
+    """The answer to `Rejoin`, sent on the old link."""
+
     error: str = ""
     warnings: Sequence[str] = ()  # those of a start, while the user is still there to see them
 

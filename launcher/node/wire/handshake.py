@@ -1,4 +1,9 @@
-"""Dialling a controller's port. Each end proves that it knows the token, and neither sends it."""
+"""How a node joins a job by dialling the controller's TCP port, where no SSH login links the two.
+
+Each end proves that it knows the job's secret token, and neither sends it. The node sends `Knock`, gets a `Challenge`,
+answers with `Join`, and gets a `Welcome`. All later frames are sealed with keys made from the token and both nonces.
+This is the dialling side, and `links/listener.py` is the controller's.
+"""
 
 import hmac
 import json
@@ -40,6 +45,8 @@ class Identity(Record):
 
 
 class Introduction(Record):
+    """Who is dialling. A node that started itself adds its place in the job, and what it takes the job to be."""
+
     name: Word
     node_rank: Optional[int] = None
     job: Optional[Identity] = None
@@ -82,11 +89,11 @@ class WrongJob(Exception):
 
 
 class NotYet(WrongJob):
-    pass
+    """The controller has answered `Occupied`, so dialling again later may work."""
 
 
 class Connection(NamedTuple):
-    """One on which the controller has accepted this node."""
+    """A connection on which the controller has accepted this node, with the seals for its frames."""
 
     socket: socket.socket
     to_controller: Seal
@@ -101,6 +108,7 @@ class Connection(NamedTuple):
 
 
 def proof(token: str, *parts: str) -> str:
+    """Return a value that only a holder of the token can compute for these parts."""
     return hmac.new(os.fsencode(token), json.dumps(parts).encode(), "sha256").hexdigest()
 
 
@@ -109,11 +117,15 @@ def proves(given: str, token: str, *parts: str) -> bool:
 
 
 def seals(token: str, *nonces: str) -> Tuple[Seal, Seal]:
-    """Return those of the way to the controller and back. No other connection has their keys."""
+    """Return the seals for the frames to the controller and from it. No other connection has their keys."""
     return Seal(proof(token, "up", *nonces).encode()), Seal(proof(token, "down", *nonces).encode())
 
 
 def dial(host: str, port: int, token: str, introduction: Introduction) -> Connection:
+    """Connect to a controller and go through the handshake.
+
+    It blocks, and raises OSError, ProtocolError or WrongJob.
+    """
     connection = socket.create_connection((host, port), timeout=5)
     try:
         if connection.getsockname() == connection.getpeername():

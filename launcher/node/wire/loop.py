@@ -1,4 +1,8 @@
-"""A small event loop, for the agent and the controller alike. asyncio takes longer to import than a job to start."""
+"""A small event loop, on which the controller and each agent run.
+
+It takes the place of asyncio for the sake of its clock. Heartbeats and time-outs are measured in `Loop.now`, which
+leaves out the time in which this process was suspended or starved, where asyncio's clock counts it.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,10 @@ def _reraise(error: Exception) -> None:
 
 
 def _clock_with_suspend() -> float:
-    """Read a clock that goes on while the machine sleeps, as time.monotonic() does not on Linux."""
+    """Read a clock that goes on while the machine is suspended.
+
+    time.monotonic() does not on Linux: see CLOCK_BOOTTIME in clock_gettime(2).
+    """
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
@@ -60,6 +67,7 @@ class Loop:
             self._selector.register(fd, events)
 
     def discard(self, fd: int) -> None:
+        """Stop watching a descriptor, and close it."""
         self.watch(fd)
         os.close(fd)
 
@@ -87,7 +95,10 @@ class Loop:
         signal.signal(number, lambda *_: self.post(lambda: callback(number)))
 
     def background(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
-        """Run what may block, such as any call on a network file system, without delaying heartbeats."""
+        """Run `work` on a thread, and then `done` on the loop, with its result.
+
+        This is for all that may block and so delay heartbeats, such as any call on a network file system.
+        """
 
         def run() -> None:
             try:
@@ -109,6 +120,7 @@ class Loop:
         self.later(seconds, finish)
 
     def call(self, callback: Callback) -> None:
+        """Run a callback, and pass what it raises to `on_error`."""
         try:
             callback()
         except Exception as error:

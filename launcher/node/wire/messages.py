@@ -1,4 +1,8 @@
-"""A message is a record in a frame, as a JSON object whose `type` is its class's name in lower case. Never a pickle."""
+"""Turning a record into a message frame and back, for the controller, the agents and short logins alike.
+
+A message is a JSON object whose `type` is the name of the record's class in lower case, so renaming such a class
+changes the protocol. It is never a pickle, which would let the sender run code.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ def text_of(message: Record) -> str:
 
 
 def encode(message: Record) -> bytes:
+    """Return a message's whole frame, with its header."""
     body = text_of(message).encode()
     return header(MESSAGE, 0, len(body)) + body
 
@@ -37,6 +42,7 @@ def decode(body: bytes, expected: object) -> Any:
 
 
 def out_of_turn(message: Record) -> ProtocolError:
+    """Return the error for a message that is well formed, but not expected at this point."""
     return ProtocolError(f"{name_of(type(message))!r} out of turn")
 
 

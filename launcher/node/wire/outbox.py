@@ -1,7 +1,7 @@
-"""All that an agent sends to its controller, and the flow control on ranks' output.
+"""The way out of an agent: all that it sends to the controller, with flow control on the ranks' output.
 
-Output needs credit from the controller, and messages do not. A slow reader thus holds up the ranks' writes, but
-never a heartbeat or a stop.
+The controller grants credit, a number of bytes of output that may be sent. Output needs credit, and messages do not. A
+slow reader thus holds up the ranks' writes, but never a heartbeat or a stop.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ _MOST_UNREAD_BYTES = 16 << 20
 
 
 class Outbox:
+    """An agent's sender of messages and output. Use it on the loop's thread, but for `post` and `note`."""
+
     def __init__(self, loop: Loop, channel: Channel) -> None:
         self.loop = loop
         self._channel = channel
@@ -27,6 +29,7 @@ class Outbox:
         self._starved: list[Callable[[], object]] = []
 
     def switch_to(self, channel: Channel, credit: int) -> None:
+        """Send through another channel from here on, as when a detached job's controller takes over."""
         self._channel, self._credit = channel, 0
         self.grant(credit)
 
@@ -34,7 +37,7 @@ class Outbox:
         self._channel.send(message)
 
     def post(self, message: from_agent.Message) -> None:
-        """Send it from any thread."""
+        """Send a message from any thread."""
         self.loop.post(lambda: self.send(message))
 
     def note(self, text: str, warning: bool = False) -> None:
@@ -42,6 +45,7 @@ class Outbox:
         self.post(from_agent.Note(text, warning))
 
     def output(self, kind: int, rank: int, data: bytes, is_news: bool = True) -> None:
+        """Send a piece of a process's output, and use up credit for it. With `is_news` it counts as a sign of life."""
         if self._is_leaving and self._credit < -_MOST_UNREAD_BYTES and self._channel.backed_up:
             return
         self._credit -= len(data)
@@ -54,6 +58,7 @@ class Outbox:
 
     @property
     def is_starved(self) -> bool:
+        """Tell whether some output is waiting for credit."""
         return bool(self._starved)
 
     @property
@@ -62,14 +67,19 @@ class Outbox:
 
     @property
     def room(self) -> int:
+        """Return how many bytes of output may be read and sent at this moment."""
         return 1 << 18 if self._channel.closed or self._is_leaving else min(self._credit, 1 << 18)
 
     def stop_holding_up(self) -> None:
-        """A rank must not block on its way out. Since nobody may be reading, only so much of its output is kept."""
+        """Let output through without credit, since a rank must not block on its way out.
+
+        Nobody may be reading, so what goes beyond `_MOST_UNREAD_BYTES` is dropped.
+        """
         self._is_leaving = True
         self.grant(0)
 
     def when_room(self, callback: Callable[[], object]) -> None:
+        """Call back once, when the controller has granted more credit."""
         self._starved.append(callback)
 
     def grant(self, count: int) -> None:
@@ -80,7 +90,10 @@ class Outbox:
                 callback()
 
     def beat(self, paused: bool, expects_output: bool, memory: GroupMemory | None) -> None:
-        """Say that the node is alive, and for how long its ranks have been quiet. A slow reader is not their doing."""
+        """Send a heartbeat, which says for how long the ranks have been quiet.
+
+        Time in which a slow reader has held them up does not count as quiet.
+        """
         if self._starved or not expects_output:
             self._active_at = self.loop.now
         if not self._channel.backed_up:

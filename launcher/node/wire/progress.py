@@ -1,4 +1,9 @@
-"""What the watcher sees in a rank, and what an agent makes of that."""
+"""Records of how the training goes, for `launch top` and for the warnings of stalls and slow ranks.
+
+The watcher, a thread in each torch rank, glances at what the main thread is doing, and sends its agent a `Sample` of
+those glances. The agent sums samples up for the controller. A `Trace` holds a rank's latest collectives, from torch's
+flight recorder.
+"""
 
 from typing import Dict, List, Literal, Optional
 
@@ -6,7 +11,7 @@ from .records import Record
 
 
 class Sample(Record):
-    """A rank's word on the last half second. Times are on the node's monotonic clock."""
+    """What a rank's watcher saw in the last half second. Times are on the node's monotonic clock."""
 
     moved: bool  # an optimizer stepped, or a collective began
     steps: int
@@ -34,11 +39,11 @@ class Reach(Record):
 
 
 class Profile(Record):
-    """How a rank has spent the last while."""
+    """How much of its recent time a rank has spent on work of its own, and not waiting for others."""
 
     ranks: List[int]  # the first is the one that this is of, and the others are like it
     glances: int
-    busy: List[float]  # its share of each quarter
+    busy: List[float]  # the share of glances that found it busy, in each quarter of that time
     busy_at: Dict[str, float]  # the lines with the largest shares
 
 
@@ -68,6 +73,8 @@ class Call(Record):
 
 
 class Group(Record):
+    """One process group, as one rank knows it."""
+
     name: str  # torch's, then its lowest rank and its backend, with slashes between
     label: str  # what the script called it
     members: List[int]  # none, where they are not known or very many
@@ -75,7 +82,10 @@ class Group(Record):
 
 
 class Trace(Record):
-    """It travels as a string of JSON: most ranks have the same one, and it is then parsed once."""
+    """A rank's process groups and its latest collectives.
+
+    It travels as a string of JSON: most ranks have the same one, and it is then parsed once.
+    """
 
     groups: List[Group]
     calls: List[Call]

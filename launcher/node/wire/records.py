@@ -1,7 +1,8 @@
-"""Data that is declared once, as a class: mypy checks the code that uses it, and `load` the JSON that it comes in.
+"""`Record`, the base class of launch's messages and stored files, and their conversion to and from JSON.
 
-Making a dataclass takes a good part of a millisecond, and every job would wait for some fifty of them, twice.
-Python 3.8 evaluates a record's annotations, so a node's records spell them as `List[int]` and `Optional[str]`.
+A record's fields are declared once, as annotations: mypy checks the code that uses them, and `load` checks the JSON
+that they come in. Python 3.8 evaluates those annotations, so a node's records spell them as `List[int]` and
+`Optional[str]`.
 """
 
 from __future__ import annotations
@@ -40,6 +41,12 @@ _UNIONS = (Union, getattr(types, "UnionType", Union))
 
 @dataclass_transform()
 class Record:
+    """Data whose annotations are its fields, and whose class attributes are their defaults, as in a dataclass.
+
+    The constructor raises TypeError for an argument that is unknown, surplus, given twice or missing. `load` skips
+    unknown fields instead, since a later release may have written them.
+    """
+
     def __init__(self, /, *in_order: object, **by_name: object) -> None:
         kind: type = type(self)
         fields = _field_names(kind)
@@ -69,11 +76,12 @@ class Record:
 
 
 def is_word(text: str) -> bool:
+    """Tell whether a text may be a `Word`."""
     return bool(re.fullmatch(r"([\w:][\w.:%-]{0,254})?", text))
 
 
 def unreachable(value: NoReturn) -> NoReturn:
-    """End a dispatch with this, and mypy names any case that it lacks."""
+    """Mark the end of a dispatch on types, so that mypy names any case that the dispatch lacks."""
     raise AssertionError(f"nothing handles {value!r}")
 
 
@@ -83,7 +91,7 @@ def dumps(value: object) -> str:
 
 
 def loads(kind: type[T], text: str | bytes) -> T:
-    """Raises ValueError unless the text is the JSON of such a record."""
+    """Build a record from JSON text, or raise ValueError."""
     try:
         return load(kind, json.loads(text))
     except (TypeError, RecursionError) as error:
@@ -117,6 +125,7 @@ def _field_types(kind: type) -> dict[str, Any]:
 
 
 def _checked(annotation: Any, value: object) -> object:
+    """Return a parsed JSON value as the annotated type, with its records built, or raise TypeError."""
     if annotation in (str, int, bool, type(None)):
         fits = isinstance(value, annotation)
     elif annotation is float:

@@ -1,4 +1,8 @@
-"""On a connection that was dialled, each frame ends in a MAC over its number and its bytes."""
+"""Authentication of the frames on a TCP connection that a node has dialled to its controller.
+
+Each frame ends in a seal: a message authentication code over the frame's number and its bytes. `handshake.py` makes the
+keys. A seal does not encrypt.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,10 @@ import hmac
 
 
 class Seal:
-    """One direction of one connection. The number is not sent: a frame that is replayed or left out fails the next."""
+    """Makes or checks the seals for one direction of one connection.
+
+    A frame's number is counted at both ends and not sent, so a frame that is replayed or left out fails the next check.
+    """
 
     SIZE = 16
 
@@ -15,6 +22,7 @@ class Seal:
         self._count = 0
 
     def next(self, *pieces: bytes | memoryview) -> bytes:
+        """Return the seal of the next frame, which consists of these pieces."""
         mac = self._keyed.copy()
         for piece in (self._count.to_bytes(8, "big"), *pieces):
             mac.update(piece)

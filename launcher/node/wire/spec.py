@@ -1,4 +1,8 @@
-"""What an agent is told once, by the process that started it: all that it may ever run."""
+"""The spec: an agent's first message, which describes the job as far as its node is concerned.
+
+It comes once, from the process that started the agent, and holds all that the agent may ever run. Later messages
+(`to_agent.py`) can only say when and where, so whoever sends those cannot make it run anything else.
+"""
 
 from typing import Dict, List, Literal, Optional, Union
 
@@ -17,7 +21,9 @@ class Setting(Record):
 
 
 class PrepareSpec(Record):
-    words: List[str]  # none, where only the folder is to be checked
+    """The preprocessing of `--prepare`, which runs before any rank starts."""
+
+    words: List[str]  # its command. Empty where only the folder is to be checked
     folder: Optional[str]
     inputs: List[str]
     force: bool
@@ -45,6 +51,8 @@ class Grace(Record):
 
 
 class Spec(Record):
+    """What one agent is to run, in which environment, and on which of its node's devices."""
+
     # The program
     mode: Mode
     target: str
@@ -71,9 +79,9 @@ class Spec(Record):
 
     # This host's ranks
     is_listed: bool  # in a hostfile
-    slots: Union[int, str, None]
-    devices: List[int]
-    without: List[int]
+    slots: Union[int, str, None]  # the number of ranks, or "gpu", "cpu" or "auto"
+    devices: List[int]  # the slots that were chosen by number, if any
+    without: List[int]  # the slots that were excluded
     bind: Optional[str]
     bind_cores: List[int]
     debug_rank: Optional[int]
@@ -86,7 +94,7 @@ class Spec(Record):
     fail_on: Optional[str]
     requeue_signal: int  # or 0
 
-    # As in the job's `Dialect`
+    # The habits of the launcher that is imitated, such as torchrun. The job's `Dialect` describes them
     rdzv_id: str
     role: str
     limit_threads: bool

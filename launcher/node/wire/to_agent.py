@@ -1,4 +1,8 @@
-"""All that an agent takes after its spec: layout, addresses and signals, none of which can carry code."""
+"""Every message that the controller sends to an agent, after the first one, which is the `Spec` of what to run.
+
+They hold the ranks' layout, addresses and signals, and none can carry code. `from_agent.py` has the answers. Where a
+message has a `number` that comes back, the sender uses it to match the answer to its question.
+"""
 
 from typing import Dict, List, Optional, Union, cast
 
@@ -9,6 +13,8 @@ from .trials import Meeting
 
 
 class Beat(Record):
+    """The controller's heartbeat. An agent that gets no more of them ends its processes."""
+
     until: float  # on the agent's own clock: how long its processes may live
 
 
@@ -17,7 +23,7 @@ class Pause(Record):
 
 
 class Bye(Record):
-    pass
+    """The job is over, and the agent is to exit."""
 
 
 class Credit(Record):
@@ -34,12 +40,16 @@ class Listen(Record):
 
 
 class Probe(Record):
+    """Connect to another host's `Listen` port at each of these addresses, and say which of them lead there."""
+
     addresses: List[str]
     port: int
     nonce: Word
 
 
 class ProbeAll(Record):
+    """Probe several hosts, and say which cannot be reached."""
+
     hosts: List[Probe]
 
 
@@ -66,12 +76,14 @@ class LeaveNonce(Record):
 
 
 class FindNonce(Record):
+    """Look for the files that hosts have left for this nonce."""
+
     nonce: Word
     in_cwd: bool = False
 
 
 class RemoveNonce(Record):
-    """From the working folder."""
+    """Remove the file that `LeaveNonce` left in the working folder."""
 
 
 class FindFile(Record):
@@ -85,11 +97,13 @@ class FindSaves(Record):
 
 
 class ListCode(Record):
+    """Send checksums of those Python files whose stamp, a size and a time, is not the launching machine's."""
+
     stamps: Optional[Dict[str, str]]  # by path. None: the launching machine does not have the project
 
 
 class Rejoin(Record):
-    """Leave this link for one to a detached job's lead."""
+    """Leave this link, and dial the lead: the controller that takes over a detached job."""
 
     address: str
     port: int
@@ -102,17 +116,21 @@ class Rejoin(Record):
 
 
 class Prepare(Record):
+    """Run the preprocessing, unless its folder has a marker of finished work that is up to date."""
+
     run_id: Word
     accept: List[str]  # the tokens of markers that this job has already accepted
 
 
 class Verify(Record):
-    """Wait until the marker that another host wrote shows here."""
+    """Wait until this host sees the marker of the preprocessing that another host has finished."""
 
     token: Word
 
 
 class Start(Record):
+    """Start this node's ranks, for one attempt of the job."""
+
     run_id: Word
     attempt: int
     max_restarts: int
@@ -127,6 +145,8 @@ class Start(Record):
 
 
 class Signal(Record):
+    """Pass a signal on to the ranks."""
+
     number: int
     rank: Optional[int] = None  # else all
     may_kill: bool = True  # else a rank that has no handler for it is spared
@@ -140,16 +160,22 @@ class FindHandlers(Record):
 
 
 class TakeStacks(Record):
+    """Send the Python stack of each rank."""
+
     number: int  # comes back in the answer. Up to 0, it is the state machine's
     ending: bool  # the ranks are about to be stopped
     traces: bool = False  # their latest collectives too, which takes each rank some milliseconds
 
 
 class TakeReadings(Record):
+    """Send each rank's figures for `launch top`."""
+
     number: int  # comes back in the answer
 
 
 class Stop(Record):
+    """End all of the job's processes on this node: with the signal, and after the grace with SIGKILL."""
+
     grace: Grace
     signal: int
     term_if_handled: bool = False  # a rank with a SIGTERM handler gets that instead
@@ -161,7 +187,8 @@ class SavingElsewhere(Record):
     is_mid_file: bool  # as in `AtWork`
 
 
-# Credit and Rejoin come only from the process that started the agent. The rest may come through a node that follows.
+# Credit and Rejoin come only from the process that started the agent. In a job without SSH, that process is the
+# node's own launcher, which passes an `Order` on from the controller.
 Order = Union[
     Beat,
     Pause,

@@ -1,10 +1,14 @@
-"""The deep check's trials, and how they turn out."""
+"""Records for the deep check, which tests the hardware under load before a job starts.
+
+A trial is one such test: matrix products on each device, or an all-reduce between hosts. The controller orders it, the
+agent starts a runner process for it (`node/trials/`), and the results travel back the same way.
+"""
 
 from typing import List, Optional
 
 from .records import Record, Word
 
-WRONG = "came out wrong"
+WRONG = "came out wrong"  # in a trial's error, if its arithmetic gave a wrong result
 LONGEST = 120.0  # seconds for a whole trial, with the start of CUDA and NCCL
 
 
@@ -20,7 +24,7 @@ class Meeting(Record):
 
 
 class Request(Record):
-    """From an agent to its runner."""
+    """The trial that an agent asks its runner process to make."""
 
     meeting: Optional[Meeting]  # else matrix products
     interface: str = ""  # gloo's
@@ -36,5 +40,7 @@ class Trial(Record):
 
 
 class Trials(Record):
+    """The results of one trial on one host."""
+
     each: List[Trial]  # by device
     obstacle: str = ""  # why they could not be made, which says nothing against the hardware

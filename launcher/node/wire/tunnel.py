@@ -1,7 +1,7 @@
-"""TLS inside a channel, with no I/O of its own. A detached job's links have it, since they carry the ranks' output.
+"""TLS for a channel. A detached job's links use it, since they carry the ranks' output over plain TCP.
 
-The lead shows a certificate that was made for this run, and that each agent got over SSH. The frames' seals still
-show the lead which agent it is.
+The lead, which is that job's controller, shows a certificate that was made for this run, and that each agent got over
+SSH. Agents have no certificates: the seals on their frames (`seal.py`) show the lead which agent it is.
 """
 
 from __future__ import annotations
@@ -14,15 +14,17 @@ from .frames import ProtocolError
 
 
 class Tunnel:
+    """One end of a TLS session, in memory. Its owner moves the encrypted bytes, with `take_outgoing` and `receive`."""
+
     def __init__(self, context: ssl.SSLContext, is_the_server: bool) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=is_the_server)
         self._is_open = False
-        self._early: list[bytes] = []  # to be sent once it is
+        self._early: list[bytes] = []  # to be sent once the handshake is done
 
     @classmethod
     def to_the_holder_of(cls, certificate: str, connection: socket.socket) -> Tunnel:
-        """Make the handshake on a socket that blocks. Raises OSError."""
+        """Open a tunnel to the server that has this certificate, on a socket that blocks. Raises OSError."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False  # no other certificate is trusted at all
         context.load_verify_locations(cadata=certificate)
@@ -47,7 +49,7 @@ class Tunnel:
         return self._outgoing.read()
 
     def receive(self, data: bytes) -> bytes:
-        """Return what that completes of the other end's bytes."""
+        """Take encrypted bytes from the other end, and return the plain bytes that are complete with them."""
         self._incoming.write(data)
         pieces = []
         try:
