@@ -1,4 +1,8 @@
-"""Which CPUs each local rank may use. Memory follows, since Linux allocates it beside the CPU that first touches it."""
+"""Choosing the CPUs that each of a node's ranks may use, for a job that asks to bind its ranks.
+
+The agent reads the machine's topology from sysfs. Memory needs no binding of its own, since Linux allocates it beside
+the CPU that first touches it: see "local allocation" in set_mempolicy(2).
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,18 @@ SYSFS = "/sys/devices/system"
 
 
 def cpu_list(text: str) -> list[int]:
-    """Parse `0-3,8`."""
+    """Parse the kernel's notation for a set of CPUs, as in `0-3,8`."""
     spans = [part.partition("-") for part in text.strip().split(",") if part]
     return [cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)]
 
 
 def plan(mode: str, ranks: int, gpu_nodes: list[int], cores: list[int], allowed: set[int]) -> list[list[int]]:
-    """Return the CPUs of each rank. Without GPUs, ranks are spread evenly over the NUMA nodes."""
+    """Return the CPUs of each rank, out of those `allowed`.
+
+    The mode "cores" divides `cores`, or else the physical cores, among the ranks. In the others a rank gets the NUMA
+    node of its GPU (from `gpu_nodes`), or that node's "socket", or an "exclusive" share of its cores, or one
+    "core-complex" of it, which shares an L3 cache. Without GPUs, ranks are spread evenly over the NUMA nodes.
+    """
     if mode == "cores":
         if not allowed.issuperset(cores):
             raise NodeError(f"CPU {min(set(cores) - allowed)} is not available", "Correct --bind_core_list.")
@@ -46,6 +55,7 @@ def plan(mode: str, ranks: int, gpu_nodes: list[int], cores: list[int], allowed:
 
 
 def _groups(cpus: set[int], attribute: str) -> list[list[int]]:
+    """Group the CPUs that have the same value of a sysfs attribute, such as the threads of one core."""
     groups: dict[str, list[int]] = {}
     for cpu in sorted(cpus):
         alone = str(cpu) if "siblings" in attribute else ""
@@ -54,6 +64,7 @@ def _groups(cpus: set[int], attribute: str) -> list[list[int]]:
 
 
 def _share(cores: list[list[int]], index: int, count: int) -> list[int]:
+    """Divide the cores into `count` equal parts, and return the CPUs of one."""
     each = len(cores) // count
     if not each:
         raise NodeError(f"{count} ranks cannot share {len(cores)} cores", "Start fewer ranks, or do not bind them.")

@@ -1,4 +1,8 @@
-"""What `--detach` needs of a node: that processes outlive the login, and on the first, a Python for the lead."""
+"""The checks that an agent adds for `--detach`, with which a job goes on after the user has logged out.
+
+systemd-logind must not kill the user's processes at logout. The first host also needs a Python 3.10 or later for the
+lead, the controller that takes the job over.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ _LOGIND_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd",
 
 
 def python_for_the_lead(ranks_python: str) -> str:
+    """Return the path of a Python 3.10 or later, or "" if none is found."""
     if sys.version_info >= (3, 10):
         return sys.executable
     env = dict(os.environ)
@@ -26,6 +31,7 @@ def python_for_the_lead(ranks_python: str) -> str:
 
 
 def check_logout() -> None:
+    """Raise NodeError if this user's processes are killed at logout."""
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -36,7 +42,10 @@ def check_logout() -> None:
 
 
 def kills_at_logout(settings: dict[str, str], user: str) -> bool:
-    """As logind decides. Lingering does not help: it keeps the user's services, not a login's processes."""
+    """Tell whether logind kills a user's processes at logout, by the rules in logind.conf(5).
+
+    Lingering does not help: it keeps the user's services, not a login's processes.
+    """
     if user in (settings.get("KillExcludeUsers") or "root").split():
         return False
     if only := settings.get("KillOnlyUsers", "").split():
@@ -45,7 +54,10 @@ def kills_at_logout(settings: dict[str, str], user: str) -> bool:
 
 
 def _logind_settings() -> dict[str, str]:
-    """Ask logind, since its default depends on how it was built. Failing that, read its files."""
+    """Return logind's settings.
+
+    logind itself is asked, since its default depends on how it was built. Failing that, its files are read.
+    """
     env = dict(os.environ)
     loginctl = programs.which("loginctl", env)
     status, text = programs.capture([loginctl, "show-session"], env, timeout=5) if loginctl else (1, "")

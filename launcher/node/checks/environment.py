@@ -1,4 +1,8 @@
-"""The job's environment on a node. Later wins: the node's own, forwarded, `--setup`, then the user's own values."""
+"""Building the environment variables and the resource limits with which an agent starts its ranks.
+
+There are four layers, and a later one wins: the node's own variables, those forwarded from the launcher, what the
+`--setup` command leaves in its shell, and the values that the user gave.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from ..system.programs import capture, which
 from ..wire.spec import Setting, Spec
 from .own_variables import is_set_by_launch
 
+# What `_SETUP_SCRIPT` reports, in its order, each with the unit in which bash's ulimit counts.
 _LIMITS = (resource.RLIMIT_NOFILE, 1), (resource.RLIMIT_MEMLOCK, 1024), (resource.RLIMIT_STACK, 1024)
 # A login shell resets PATH, so the forwarded values are put back after its profile. All arrives on stdin, as data.
 _SETUP_SCRIPT = """
@@ -36,9 +41,9 @@ def raise_limits() -> None:
 
 
 def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
-    """Return the environment, and the name of the ranks' interpreter."""
+    """Return the environment, and the name of the ranks' interpreter. `show` gets the output of `--setup`."""
     python = spec.python
-    # Not os.environ, to which Python adds LC_CTYPE.
+    # Not os.environ, to which Python may add LC_CTYPE: see coerce_c_locale in CPython's Include/cpython/initconfig.h.
     with open("/proc/self/environ", "rb") as file:
         env = _parse(file.read().split(b"\0"))
     forward = spec.forward
@@ -57,7 +62,11 @@ def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> tuple[d
 
 
 def _for_another_machine(forward: dict[str, str], own: dict[str, str]) -> dict[str, str]:
-    """A laptop's /usr/bin must not hide the Python that a rented machine has first, nor its environment that one's."""
+    """Fit the forwarded variables to a host that is not set up like the launching machine.
+
+    A laptop's /usr/bin must not hide the Python that a rented machine has first on its PATH. Nor may the laptop's
+    virtual or conda environment, where the host lacks it, hide the host's own.
+    """
     fitted = dict(forward)
     if "PATH" in forward and "PATH" in own:
         had = set(map(os.path.realpath, own["PATH"].split(":")))
@@ -70,6 +79,7 @@ def _for_another_machine(forward: dict[str, str], own: dict[str, str]) -> dict[s
 
 
 def _expanded(setting: Setting, env: dict[str, str]) -> str:
+    """Fill in a value's variables as a shell would. bash is started only for more than `$NAME` and `${NAME}`."""
     plain = r"\$(?:(\w+)|\{(\w+)\})"
     if not re.search(r"[$`]", re.sub(plain, "", setting.value)) and "\\$" not in setting.value:
         return re.sub(plain, lambda found: env.get(found[1] or found[2], ""), setting.value)
@@ -85,7 +95,7 @@ def _expanded(setting: Setting, env: dict[str, str]) -> str:
 def _run_showing_output(
     argv: list[str], env: dict[str, str], stdin: bytes, keep: int, show: Callable[[bytes], object]
 ) -> int:
-    """Run a helper, and show its output as it comes."""
+    """Run a helper, show its output as it comes, and return its status. It inherits the descriptor `keep`."""
     with open(anonymous_file(stdin), "rb") as given, open(anonymous_file(), "rb") as output:
         process = subprocess.Popen(
             argv, env=env, stdin=given, stdout=output, stderr=output, pass_fds=(keep,), start_new_session=True
@@ -108,6 +118,11 @@ def _parse(pairs: list[bytes]) -> dict[str, str]:
 def _run_setup(
     setup: str, env: dict[str, str], restore: dict[str, str], show: Callable[[bytes], object]
 ) -> dict[str, str]:
+    """Run `--setup` in a login shell, and return the environment that it leaves.
+
+    The shell's limits and umask are taken over by this process. The variables in `restore` are set again after the
+    shell's profile has run.
+    """
     records = [setup, env["PWD"], *(f"{name}={value}" for name, value in restore.items())]
     text = ""
 

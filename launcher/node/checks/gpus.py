@@ -1,4 +1,8 @@
-"""A node's GPUs, found without torch."""
+"""Finding a node's GPUs and asking about their state, in the agent and without torch.
+
+NVIDIA's are known through nvidia-smi. AMD's are only counted, from sysfs. A device is named as CUDA_VISIBLE_DEVICES
+would name it: by an index or a UUID, as a string.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,20 @@ _LOST = r"(?i)unable to determine the device handle|gpu is lost"
 
 
 class Gpus:
-    """`visible` holds the GPUs that ranks will see, as the variables in `masks` name them."""
+    """The GPUs of this node, as a process with the given environment sees them. Its methods may block.
+
+    `visible` holds those that ranks will see. `masks` are the variables that choose GPUs, `restricted` says whether one
+    of them is set, and `named` is what it lists. `fault` is an error of nvidia-smi, and `doubt` says why no GPU shows
+    on a node that has their driver.
+    """
 
     def __init__(self, env: dict[str, str]) -> None:
         self._env = env
         self._tool = which("nvidia-smi", env)
         status, listing = self.ask("-L")
         self._uuids = dict(re.findall(r"^GPU (\d+):.*?(?:\(UUID: ([^)]*)\))?\s*$", listing, re.M))
-        # On ROCm, torch goes by HIP's variable, and beside ROCR_VISIBLE_DEVICES by that alone.
+        # On ROCm, torch prefers HIP_VISIBLE_DEVICES to CUDA_VISIBLE_DEVICES, and ignores the latter altogether if
+        # ROCR_VISIBLE_DEVICES is set: see _parse_visible_devices in torch/cuda/__init__.py.
         is_amd = not self._uuids and (os.path.exists("/dev/kfd") or "HIP_VISIBLE_DEVICES" in env)
         self.masks = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if is_amd else ["CUDA_VISIBLE_DEVICES"]
         read = self.masks[:1] if "ROCR_VISIBLE_DEVICES" in env else self.masks
@@ -55,6 +65,7 @@ class Gpus:
         return entry.startswith(("GPU-", "MIG-")) or entry in self._uuids or (entry.isdigit() and not self._uuids)
 
     def _note_faults(self, status: int, listing: str) -> None:
+        """Set `fault` or `doubt` from the result of `nvidia-smi -L`."""
         complaints = [line.strip() for line in listing.splitlines() if not re.match(r"GPU \d+:|\s+MIG |\s*$", line)]
         lost = [line for line in complaints if re.search(_LOST, line)]  # whatever the exit status
         failed = status and "No devices" not in listing and (not re.search(_NO_DRIVER, listing) or _has_a_card())
@@ -65,6 +76,7 @@ class Gpus:
             self.doubt = f"it has NVIDIA's driver, but {why}"
 
     def ask(self, *options: str) -> tuple[int, str]:
+        """Run nvidia-smi, and return its status and output. Without that program, the output is empty."""
         return capture([self._tool, *options], self._env, timeout=30) if self._tool else (0, "")
 
     def _table(self, query: str) -> list[list[str]]:
@@ -72,10 +84,11 @@ class Gpus:
         return [] if status else [[cell.strip() for cell in line.split(",")] for line in text.splitlines()]
 
     def is_named(self, device: str, uuid: str) -> bool:
+        """Tell whether a device is the GPU with this UUID."""
         return uuid.startswith(self._uuids.get(device) or device)
 
     def rows(self, query: str, devices: list[str]) -> dict[str, list[str]]:
-        """Ask for a UUID and further fields, and return those by device."""
+        """Run a query whose first field is the UUID, and return the other fields by device."""
         rows = [row for row in self._table(query) if len(row) == query.count(",") + 1]
         return {device: cells for device in devices for uuid, *cells in rows if self.is_named(device, uuid)}
 
@@ -105,7 +118,7 @@ class Gpus:
 
 
 def _has_a_card() -> bool:
-    """Look for NVIDIA's vendor id on a display controller."""
+    """Tell whether the node has NVIDIA's driver, or a PCI display controller with NVIDIA's vendor id."""
     return os.path.exists(_DRIVER) or any(
         read_text(device + "/vendor").strip() == "0x10de" and read_text(device + "/class").startswith("0x03")
         for device in glob.glob("/sys/bus/pci/devices/*")

@@ -1,6 +1,8 @@
-"""What the driver and the kernel already know of a node's GPUs and links. Nothing here loads a GPU.
+"""The health check: what the driver and the kernel already know to be wrong with a node's GPUs and links.
 
-A question that is not understood or not answered gives no finding. docs/reference/hardware.md has the sources.
+The agent runs it before the job, and again whenever the controller asks. It reads nvidia-smi, the kernel's log and
+sysfs, and puts no load on a GPU. Each finding is an `Ailment`. A question that is not understood or not answered gives
+no finding. docs/reference/hardware.md has the sources.
 """
 
 from __future__ import annotations
@@ -19,14 +21,15 @@ from .gpus import Gpus
 
 _RESET_FIX = "Have it reset (nvidia-smi -r), or the host rebooted."
 _HELD_FIX = "Find what holds it: fuser -v /dev/nvidia*"
-# Those that NVIDIA's catalog puts down to the GPU, and that restarting the program does not cure.
+# An Xid is an error code that NVIDIA's driver writes to the kernel's log. These are the ones that NVIDIA's catalog
+# puts down to the GPU, and that restarting the program does not cure.
 _XIDS = {
     48: "double bit ECC error", 62: "internal micro-controller halt", 64: "GPU memory remapping failure",
     74: "NVLink error", 79: "GPU has fallen off the bus", 95: "uncontained memory error", 119: "GSP RPC timeout",
     120: "GSP error", 140: "ECC unrecovered error",
 }  # fmt: skip
 _XID = r"(?m)^(?:\[ *([\d.]+)\])?.*NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)(?:\.\d)?\): (\d+),.*"
-_MOST_XID_AGE = 3600.0  # an older Xid has probably been seen to
+_MOST_XID_AGE = 3600.0  # seconds. An older Xid has probably been seen to
 _FREE_MEMORY_TIMEOUT, _LEFTOVER_MIB, _IDLE_MIB = 30.0, 512, 1024
 # A driver refuses a whole query for one field that it lacks, so the newer ones go apart.
 _QUERIES = (
@@ -39,13 +42,16 @@ _YES = ("Yes", "1")
 
 
 class HealthCheck:
-    """The first look is before any rank has run, and later ones compare with it. A look may block."""
+    """Looks at one node's health, again and again.
+
+    The first look is before any rank has run, and later ones compare with it. A look may block.
+    """
 
     def __init__(self, gpus: Gpus, devices: list[str], env: dict[str, str]) -> None:
         self._gpus, self._env = gpus, env
         self._devices = devices if gpus.lists_any else []
         self._is_first = True
-        self._buses: dict[str, str] = {}  # a GPU that has fallen off its bus no longer tells
+        self._buses: dict[str, str] = {}  # remembered, since a GPU that has fallen off its bus cannot be asked
         self._ecc_errors: dict[str, int] = {}
         self._idle_memory: dict[str, int] = {}
         self._nvlinks: dict[str, int] = {}
@@ -91,15 +97,17 @@ class HealthCheck:
             yield from check.result()
 
     def _lost(self) -> Iterator[Ailment]:
+        """Report a GPU that nvidia-smi has lost since the node was first checked."""
         if not (self._is_first or self._gpus.has_lost_one) and (now := Gpus(self._env)).has_lost_one:
             yield Ailment(now.fault, GPU_FIX)
 
     def _kernel_log(self) -> str:
-        """Many sites let only root read it."""
+        """Return what dmesg prints. That is often only an error, since many sites let only root read the log."""
         dmesg = which("dmesg", self._env)
         return capture([dmesg], self._env, timeout=10)[1] if dmesg else ""
 
     def _xids(self, log: str, needing_no_recovery: set[str]) -> Iterator[Ailment]:
+        """Report the serious Xids that the log has for this job's GPUs, and that no earlier look has seen."""
         oldest = time.monotonic() - _MOST_XID_AGE if self._is_first else 0
         logged = list(re.finditer(_XID, log))
         fresh = [each for each in logged if each[0] not in self._xids_seen and float(each[1] or "inf") >= oldest]
@@ -111,7 +119,10 @@ class HealthCheck:
                 yield Ailment(cause, f"See dmesg. {_RESET_FIX}", is_sure=not may_be_cured)
 
     def _nvlinks_down(self) -> Iterator[Ailment]:
-        """A card without a bridge shows its links as inactive too, so only a difference counts."""
+        """Report a GPU that has fewer active NVLinks than it had before, or than the others have.
+
+        A card without a bridge shows its links as inactive too, so only a difference counts.
+        """
         blocks = re.findall(r"\(UUID: ([^)]+)\)(.*?)(?=^GPU \d|\Z)", self._gpus.ask("nvlink", "-s")[1], re.M | re.S)
         active = {uuid: len(re.findall(r"Link \d+: [\d.]+ GB/s", text)) for uuid, text in blocks}
         usual = sorted(active.values())[len(active) // 2] if active else 0
@@ -126,7 +137,10 @@ class HealthCheck:
                     )
 
     def _held_memory(self) -> Iterator[Ailment]:
-        """The driver frees a dead rank's memory some time after its exit."""
+        """Report GPU memory that is in use although no rank runs.
+
+        The driver frees a dead rank's memory some time after its exit, so a later look waits for that.
+        """
         if self._is_first:
             for device, (used, total) in self._memory().items():
                 self._idle_memory[device] = used
@@ -145,12 +159,13 @@ class HealthCheck:
         return {each: used for each, used in now.items() if used > self._idle_memory.get(each, used) + _LEFTOVER_MIB}
 
     def _memory(self) -> dict[str, tuple[int, int]]:
+        """Return each GPU's used and total memory, in MiB."""
         rows = self._gpus.rows("--query-gpu=uuid,memory.used,memory.total", self._devices)
         return {device: (int(used), int(total)) for device, (used, total) in rows.items() if (used + total).isdigit()}
 
 
 def _infiniband_ports() -> dict[str, bool]:
-    """Tell of each whether it is up. A state reads as `4: ACTIVE`."""
+    """Return whether each InfiniBand port is up, by DEVICE:PORT. In sysfs a state reads as `4: ACTIVE`."""
     paths = glob.glob(_INFINIBAND + "/*/ports/*/state") if os.path.isdir(_INFINIBAND) else []
     states = {path: read_text(path) for path in sorted(paths)}
     return {":".join(path.split("/")[4:7:2]): "ACTIVE" in state for path, state in states.items() if state}

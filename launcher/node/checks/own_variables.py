@@ -1,4 +1,7 @@
-"""The variables that launch gives its processes, which a job must not inherit from the one that started it."""
+"""The names of the environment variables that launch sets for its processes, such as RANK and MASTER_ADDR.
+
+They are taken out of an inherited environment: a job that is started from inside another must not get that job's.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""What a node has to offer a job: worked out once, and reported to the controller as facts."""
+"""The survey: all that an agent checks and works out on its node, once, before anything of the job runs.
+
+It enters the working folder, builds the ranks' environment, finds their Python, decides how many ranks the node runs
+and on which GPUs and CPUs, and gathers the `Facts` that the controller judges. The agent keeps the survey, and starts
+preprocessing and ranks from it. A slot is the place for one rank on a node, numbered from 0.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +28,17 @@ from .gpus import Gpus
 from .health import HealthCheck
 from .versions import read_versions
 
-_FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of its pipes
+_FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of a rank's pipes
 _FILES_OF_THE_AGENT = 32
-_NO_PAGERS = dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat")  # one would wait for a key
+_NO_PAGERS = dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat")  # a pager waits for a key
 
 
 class Survey:
-    """Building one may block, and raises NodeError for what rules out every other check."""
+    """What this node offers the job that `spec` describes.
+
+    Building one may block, and raises NodeError for a problem that rules out every other check. Problems that do not
+    are collected in `trouble`, and remarks for the user in `notes`. `show` gets the output of `--setup`.
+    """
 
     def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> None:
         self.spec = spec
@@ -44,12 +53,12 @@ class Survey:
         environment.raise_limits()
         self.env, self.python = self._build_environment(agent_id, show)
         self._gpus = Gpus(self.env)
-        self.devices: list[str] = []
+        self.devices: list[str] = []  # the ranks' GPUs, as CUDA_VISIBLE_DEVICES would name them
         self._slots = self._choose_slots()
         self.ranks = len(self._slots)
         self._assign_gpus()
         self._check_open_files()
-        self.cpus = self._plan_cpus(spec.bind) if spec.bind else []
+        self.cpus = self._plan_cpus(spec.bind) if spec.bind else []  # by local rank
         self.own_addresses = network.resolve(socket.gethostname()) if spec.distributed else []
         self.health = HealthCheck(self._gpus, self.devices, self.env)
         self.facts = self._gather_facts()
@@ -85,6 +94,7 @@ class Survey:
         return env, path
 
     def gpu_use(self) -> dict[int, tuple[float, int]]:
+        """Return each GPU's share of time at work and its bytes in use, by local rank, as far as they are known."""
         try:
             return self._gpus.use(self.devices)
         except (OSError, NodeError):
@@ -92,12 +102,16 @@ class Survey:
 
     @property
     def shares(self) -> list[str]:
-        """Name what of this host the job takes. Without GPUs, only a hostfile says that there is a limit."""
+        """Name the GPUs or slots that the job takes, so that two jobs on this host can notice an overlap.
+
+        Without GPUs, only a hostfile says that the slots are limited.
+        """
         if self._gpus.visible:
             return [f"GPU {device}" for device in self.devices]
         return [f"slot {slot}" for slot in self._slots] if self.spec.is_listed else []
 
     def _choose_slots(self) -> list[int]:
+        """Return the slots that get a rank: those that the user chose, or else one for each GPU, or a single one."""
         spec, visible = self.spec, self._gpus.visible
         wanted = spec.slots
         if self._gpus.fault and not spec.each_host and self._gpu_fault_matters():
@@ -113,9 +127,11 @@ class Survey:
         return slots
 
     def _assign_gpus(self) -> None:
+        """Set `devices` to the GPUs of the slots. Where the user chose slots, hide all other GPUs from the ranks."""
         spec, visible, slots = self.spec, self._gpus.visible, self._slots
         self.devices = visible[: len(slots)]
-        # deepspeed takes a slot for a GPU's own number, whatever is visible.
+        # deepspeed reads slot N as GPU N, whatever is visible: see `main` in deepspeed/launcher/launch.py. launch does
+        # so too if those GPUs are all visible. Otherwise it counts within the visible ones, and says that it differs.
         numbered = list(map(str, slots)) if spec.pin_devices and self._gpus.restricted else []
         if spec.devices and numbered and set(numbered) <= set(visible):
             self.devices = numbered
@@ -137,7 +153,7 @@ class Survey:
         return dict.fromkeys(self._gpus.masks, ",".join(devices))
 
     def _gpu_fault_matters(self) -> bool:
-        """Tell whether the job would use a lost GPU, or quietly train on fewer."""
+        """Tell whether nvidia-smi's error rules out the job: it would use a lost GPU, or quietly train on fewer."""
         spec, gpus = self.spec, self._gpus
         if not gpus.has_lost_one:
             return spec.slots == "gpu" or (spec.slots in (None, "auto") and not gpus.lacks_a_driver)
@@ -187,6 +203,10 @@ class Survey:
         )
 
     def _check_script(self) -> str:
+        """Return a digest of the script, or "" where there is no file to compare.
+
+        One that is missing goes to `trouble`.
+        """
         mode, target = self.spec.mode, self.spec.target
         if mode == "program" and not programs.which(target, self.env):
             fix = "Check the name and its execute permission. One in the working folder needs ./ in front."
@@ -205,6 +225,10 @@ class Survey:
         return ""
 
     def _check_versions(self) -> Versions:
+        """Return the ranks' versions, and raise NodeError if their Python cannot run the job.
+
+        The agent's own Python is known to work, so it is asked only if the controller wants the versions.
+        """
         if not self.python or not (self.spec.read_versions or self.python != sys.executable):
             return Versions()
         versions, defect = read_versions(self.python, self.env)
@@ -217,6 +241,7 @@ class Survey:
         return versions
 
     def _free_disk(self) -> Disk | None:
+        """Measure the free space for the preprocessing's folder, or else the working folder, unless it is read-only."""
         prepare = self.spec.prepare
         path = existing = os.path.abspath(prepare.folder or "." if prepare else ".")
         while not os.path.exists(existing):
@@ -228,7 +253,7 @@ class Survey:
 
 
 def _check_patterns(spec: Spec) -> None:
-    """The launcher has compiled them, but its Python may know more."""
+    """Refuse a --progress or --fail-on pattern that this Python cannot compile, though the launcher's could."""
     for pattern in filter(None, (spec.progress, spec.fail_on)):
         try:
             re.compile(pattern)
