@@ -1,4 +1,9 @@
-"""`once_per_machine`: preprocessing inside a script, under any launcher and with no collective to time out."""
+"""`once_per_machine`: preprocessing inside a script, under any launcher and with no collective to time out.
+
+It runs in the user's own processes, which agree through files alone. A lock lets one of them call the function. A
+marker file then says that it has succeeded, and `try.json` that a call has begun and has not, so that waiters learn of
+a failure. `node/prepare/` has the locks and the formats, which `--prepare` uses too.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +23,8 @@ from .node.system.digests import digest
 from .node.system.private_dir import NodeError, node_dir
 from .node.system.procs import boot_id, since_boot, stat_fields
 
-_called: dict[str, list[Callable[[], object]]] = {}
-_reported: set[str] = set()  # failed tries that this process has been told of, and may now repeat
+_called: dict[str, list[Callable[[], object]]] = {}  # the functions that this process has passed, by name
+_reported: set[str] = set()  # ids of failed calls that this process has been told of, and may now repeat
 
 
 def once_per_machine(
@@ -55,6 +60,7 @@ def once_per_machine(
                 folder.catch_up(marker.token)
                 return
             if last and not marker and last.id not in _reported:
+                # The call failed, or its process died, while this one was waiting for it.
                 witnessed = last != before[1] or ((queued or folder.waited) and not last.error)
                 if witnessed or _is_from_my_lifetime(last):
                     _reported.add(last.id)
@@ -84,7 +90,10 @@ def once_per_machine(
 
 
 def _identify(fn: Callable[[], object], name: str, script: str) -> str:
-    """Lambdas and partials share a name, so tell them apart by their order, which is the same in every rank."""
+    """Return a digest that names a function alike in every rank.
+
+    Lambdas and partials share a name, so they are told apart by the order in which they are passed.
+    """
     namesakes = _called.setdefault(name, [])
     if fn not in namesakes:
         namesakes.append(fn)
@@ -111,7 +120,10 @@ def _say(text: str, warning: bool) -> None:
 
 
 def _is_from_my_lifetime(record: Marker | OnceCall) -> bool:
-    """A rank that comes late must share its siblings' outcome, while a later run starts afresh."""
+    """Tell whether a record was written on this machine after this process started.
+
+    A rank that comes late must share its siblings' outcome, while a later run starts afresh.
+    """
     started = (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
     return record.boot == boot_id() and (record.at or 0) > started
 

@@ -1,7 +1,8 @@
-"""Claims: files by which jobs show each other that they work in a folder, or use what is there.
+"""Claims: files by which jobs show each other that they preprocess in a folder, or use what is there.
 
-A held lock cannot be the only guard, since NFS and Lustre can be mounted with none, or with one for each client.
-So a job keeps its claim locked, and also touches it every second. Every method may block.
+A held lock cannot be the only guard, since NFS and Lustre can be mounted with no locks, or with locks that only one
+client sees (`local_lock` in nfs(5)). So a job keeps its claim locked, and also touches it every second. Other jobs go
+by the lock where they can trust it, and by the time otherwise. Everything here may block.
 """
 
 from __future__ import annotations
@@ -21,12 +22,15 @@ from ..wire.records import dumps
 from . import markers
 from .markers import Claim
 
-CLAIM_TIMEOUT = 15.0  # a claim that no lock vouches for is dead after this long untouched
+CLAIM_TIMEOUT = 15.0  # a claim that no lock vouches for is dead after so many seconds untouched
 _LOCKS_FAIL = "file locks do not work in {}, so jobs take turns by files that expire after {:.0f} s"
 
 
 def server_time(folder: str) -> float:
-    """Read the file server's clock by making a file. That change also makes an NFS client list the folder anew."""
+    """Read the file server's clock by making a file.
+
+    That change also makes an NFS client list the folder anew: see "Directory entry caching" in nfs(5).
+    """
     path = os.path.join(folder, f".launch-{os.urandom(6).hex()}")
     try:
         fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
@@ -61,12 +65,17 @@ def try_lock(fd: int, how: int) -> bool | None:
 
 
 def locks_outlive_hosts(folder: str) -> bool:
+    """Tell whether the folder's file server keeps the locks of a host that has died, as NFS 3 does."""
     mount = nfs.mount_of(folder)
     return bool(mount and mount.is_stateless)
 
 
 class Claims:
-    """`patience` is how long ours may go untouched on a live host. Messages speak of the folder `shown`."""
+    """This job's claims in the folder `path`, and its view of other jobs' claims there.
+
+    `patience` is how many seconds ours may go untouched on a live host. `tell` shows the user a line, as a warning or
+    not, and those lines call the folder `shown`.
+    """
 
     def __init__(self, path: str, shown: str, owner: str, tell: Callable[[str, bool], object], patience: float) -> None:
         self._shown = shown
@@ -76,6 +85,7 @@ class Claims:
         self._guard = threading.Lock()
 
     def is_in_place(self, role: str) -> bool:
+        """Tell whether our claim's file still exists."""
         nfs.revalidate(self._path)
         return os.path.exists(self._own[role][0])
 
@@ -98,12 +108,12 @@ class Claims:
         with self._guard:
             if role in self._own:
                 path, fd = self._own.pop(role)
-                os.close(fd)  # first, or NFS would keep the file under another name
+                os.close(fd)  # first, or NFS would keep the file under another name: "silly renamed" in unlink(2)
                 with contextlib.suppress(OSError):
                     os.unlink(path)
 
     def of_others(self, role: str) -> list[Claim]:
-        """Return the live ones, and clear the dead ones away."""
+        """Return other jobs' live claims in this role, and remove the dead ones."""
         own = {path for path, _ in self._own.values()}
         names, now = list_afresh(self._path)
         paths = (os.path.join(self._path, name) for name in names if name.startswith(role) and name.endswith(".claim"))
@@ -124,8 +134,11 @@ class Claims:
         return alive
 
     def _look_at(self, path: str, claim: Claim, now: float) -> bool | None:
-        """Return None while it cannot be told. `now` is by the server's clock."""
-        with open(path, "rb") as file:  # opening makes NFS fetch the attributes anew
+        """Tell whether a claim's owner is alive, or return None while that cannot be told.
+
+        `now` is by the server's clock.
+        """
+        with open(path, "rb") as file:  # this makes NFS fetch the attributes anew: "close-to-open" in nfs(5)
             free = try_lock(file.fileno(), fcntl.LOCK_SH)
             touched = os.fstat(file.fileno()).st_mtime
             is_ours_to_judge = claim.locks == _lock_domain(file.fileno())
@@ -143,6 +156,7 @@ class Claims:
         return False if time.monotonic() > since + CLAIM_TIMEOUT else None
 
     def _is_alive_behind_its_lock(self, claim: Claim, untouched_for: float) -> bool:
+        """Judge a claim that is locked from another host. The lock may be all that is left of that host."""
         if untouched_for > claim.patience and locks_outlive_hosts(self._path):
             self._tell(f"{claim} has been silent for over {claim.patience:.0f} s, and counts as dead", True)
             return False
@@ -161,5 +175,8 @@ class Claims:
 
 
 def _lock_domain(fd: int) -> str:
-    """Within one mount of one kernel, a lock is held for just as long as its holder lives."""
+    """Name the kernel and the mount of a file.
+
+    Within one such pair, a lock is held for just as long as its holder lives.
+    """
     return f"{boot_id()}:{os.fstat(fd).st_dev}"

@@ -1,4 +1,8 @@
-"""Digests of what files, folders and patterns hold, by name and content, without the work's own output."""
+"""Digests of the files and folders that preprocessing reads, by which a later job sees that they have changed.
+
+`fingerprint.py` stores them. Small files count by their content, and large ones by size and time. `output` is always
+the folder that the preprocessing writes, which must not count as its input.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _NOT_DATA = re.compile(r"__pycache__|\.(git|launch(-.*)?|ipynb_checkpoints|DS_St
 
 
 def matches(pattern: str, output: str) -> list[str]:
-    """A pattern reaches into the output only if it begins there."""
+    """Return the paths that a path or a glob pattern stands for. It reaches into the output only if it begins there."""
     if os.path.exists(pattern):
         return [pattern]
     found = sorted(glob.glob(pattern, recursive=True))
@@ -26,12 +30,13 @@ def matches(pattern: str, output: str) -> list[str]:
 
 
 def begins_within(pattern: str, output: str) -> bool:
+    """Tell whether the part of a pattern before its first wildcard lies in a folder."""
     fixed = pattern if os.path.exists(pattern) else os.path.dirname(re.split(r"[*?\[]", pattern)[0])
     return is_within(fixed or ".", output)
 
 
 def of_path(path: str, output: str, most_files: int | None = None) -> str | None:
-    """Return None for a folder with more than `most_files`."""
+    """Return the digest of a file or a folder, or None for a folder with more than `most_files`."""
     if not os.path.isdir(path):
         return digest(_of_file(path, _size_and_time(path), by_content=True))
     files = list(itertools.islice(_files(path, output, ()), None if most_files is None else most_files + 1))
@@ -58,7 +63,10 @@ def _of_file(path: str, stamp: tuple[int, int], by_content: bool) -> object:
 
 
 def _files(folder: str, output: str, above: tuple[str, ...]) -> Iterator[str]:
-    """Follow links, but not in a circle, and not into the output from outside it."""
+    """Yield the files below a folder, in order.
+
+    Links are followed, but not in a circle, nor into the output from outside.
+    """
     real = os.path.realpath(folder)
     if real in above or (above and is_within(real, output) and not is_within(above[0], output)):
         return

@@ -1,4 +1,8 @@
-"""What makes finished preprocessing stale: its command, its code, the paths that it names, inputs and variables."""
+"""The fingerprint of a `--prepare` command: digests of all that its result depends on.
+
+That is the command itself, its code, the paths that it names, its `--prepare-input`s and the user's variables. The
+agent stores the fingerprint in the marker of finished work. A later job whose own differs does the work again.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,11 @@ _NOT_ABOUT_DATA = re.compile(
 
 
 class Fingerprint:
-    """`parts` has a digest for each thing that counts, under the name by which a message calls it."""
+    """What preprocessing depends on at this moment. Building one reads files, and may block.
+
+    `parts` has a digest for each thing that counts. Its keys are stored: they are paths, or the keys that `markers.py`
+    defines. The values of variables are digested with `salt`, since they may be secrets.
+    """
 
     def __init__(
         self, task: PrepareSpec, survey: Survey, output: str, salt: str, warn: Callable[[str], object]
@@ -52,6 +60,7 @@ class Fingerprint:
         self.exported = {name: digest(salt, survey.env[name]) for name in training.readers_of(others, texts)}
 
     def changes_since(self, marker: Marker) -> list[str]:
+        """Return the keys of the parts that differ from a marker's. Another command makes all else beside the point."""
         old, new = marker.parts or {}, self.parts
         if old.get(COMMAND_KEY) != new[COMMAND_KEY]:
             return [COMMAND_KEY]
@@ -81,12 +90,15 @@ class Fingerprint:
         return digest(*((_label(path), contents.of_path(os.path.normpath(path), self.output)) for path in paths))
 
     def _may_count(self, path: str) -> bool:
-        """A folder that holds the whole project is named as a place, and changes with every run."""
+        """Tell whether a path that the command names may be an input.
+
+        A folder that holds the whole project is not: it is named as a place, and changes with every run.
+        """
         is_output = os.path.realpath(path) == os.path.realpath(self.output)
         return not (is_output or is_within(".", path) or os.path.abspath(path).startswith(_NOT_FILES))
 
     def _is_narrowed(self, path: str) -> bool:
-        """The user has said which part of this folder is read."""
+        """Tell whether the user has said, with --prepare-input, which part of this folder is read."""
         return any(contents.begins_within(pattern, path) for pattern in self.task.inputs)
 
     def _of_named(self) -> dict[str, str]:
@@ -109,6 +121,9 @@ def _holds_data(path: str) -> bool:
 
 
 def _label(path: str) -> str:
-    """Two checkouts of a project share finished work, so a path in the working folder does not say where that is."""
+    """Return a path's key in `parts`.
+
+    It is relative for a path in the working folder, so that two checkouts of a project share finished work.
+    """
     whole, here = os.path.abspath(path), os.getcwd()
     return os.path.relpath(whole, here) if whole.startswith(here + "/") else os.path.normpath(path)

@@ -1,4 +1,8 @@
-"""Markers without `parts`, as the first release wrote them: one digest of the command, its script and its inputs."""
+"""Judging the oldest form of marker, the file that says that `--prepare` has finished its work in a folder.
+
+Such a marker has no `parts`, only one digest of the command, its script and its inputs. This module computes that
+digest again, so that users need not redo their preprocessing after an upgrade. The computation must never change.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,16 @@ from .fingerprint import Fingerprint
 
 
 def still_counts(stored: str, written: float, now: Fingerprint) -> bool:
-    """It does if it matches, and the job depends on nothing that it left out."""
+    """Tell whether an old marker, with the digest `stored` and the time `written`, is up to date for this job.
+
+    It is if the digest matches, and the job depends on nothing that the digest left out.
+    """
     words, inputs = now.task.words, now.task.inputs
     scripts = _scripts(words)
     paths = [path for pattern in inputs for path in _matches(pattern)]
     covered = [*scripts, *paths]
     others = [path for path in (*now.sources.programs, *now.named) if not _is_among(path, covered)]
-    # It has no word of imports or of the names that a pattern found. An edit or a new name sets a file's ctime.
+    # The digest covers neither imports nor the names that a pattern found. An edit or a new name sets a file's ctime.
     unnamed = [path for path in now.sources.imported if not _is_among(path, covered)]
     unnamed += (path for path in paths if path not in inputs)
     if now.variables or others or any(os.stat(path).st_ctime > written for path in unnamed):

@@ -1,6 +1,8 @@
-"""The lock and the marker of finished work, in a folder that several jobs and machines may share.
+"""Taking turns at preprocessing in a folder that several jobs and machines may share, and recording that it is done.
 
-A free lock does not mean finished work, so success is a marker renamed into place. Every method may block.
+Both `--prepare` and `once_per_machine` use this. A job's turn is a file lock together with a claim, a file that shows
+other jobs who is at work (`claims.py`). A free lock does not mean finished work, so success is recorded by a marker,
+`done.json`, which is renamed into place. Every method may block.
 """
 
 from __future__ import annotations
@@ -22,12 +24,19 @@ from .markers import MARKER_VERSION, Claim, Marker
 
 
 def back_off(waited: float) -> None:
-    """Short waits end promptly, and long ones ask little of the server. Chance keeps waiters out of step."""
+    """Sleep before the next try, for longer the more seconds have been `waited`.
+
+    Short waits thus end promptly, and long ones ask little of the server. Chance keeps waiters out of step.
+    """
     time.sleep(min(0.05 + waited / 10, 4) * (1 + os.urandom(1)[0] / 1024))
 
 
 class SharedFolder:
-    """`path` holds our own files, and `output` the user's, if that is known."""
+    """One job's access to the lock, the claims and the marker of one piece of preprocessing.
+
+    `path` holds those files, and `output` the user's, if that is known. `owner` names this job to others. A worker
+    calls `lock`, `begin_work`, `end_work`, `mark` and `unlock`, in that order.
+    """
 
     def __init__(
         self, path: str, output: str | None, owner: str, say: Callable[[str, bool], object],
@@ -40,13 +49,14 @@ class SharedFolder:
         parent, name = ("", "") if os.path.ismount(real) else os.path.split(real)
         self._beside = parent and os.path.join(parent, f".launch-work-{digest(name, os.path.basename(path))}")
         self._claims_beside = Claims(self._beside, path, owner, self._tell, patience)
-        self.on_waiting: Callable[[str], object] = lambda _: None  # for what, and at last ""
+        self.on_waiting: Callable[[str], object] = lambda _: None  # told what `lock` waits for, and at last ""
         self.lock_fd = -1
         self.waited = False
         self._marker = os.path.join(path, "done.json")
         self._said: set[str] = set()
 
     def marker(self) -> Marker | None:
+        """Return the marker of finished work, or None if there is none that this release can read."""
         marker = markers.read(Marker, self._marker)
         return marker if marker and marker.version == MARKER_VERSION else None
 
@@ -54,6 +64,7 @@ class SharedFolder:
         return os.stat(self._marker).st_mtime
 
     def begin_work(self) -> None:
+        """Remove the marker, since the old result is about to be overwritten, and put a claim beside the output."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._marker)
         if self._beside:
@@ -62,7 +73,10 @@ class SharedFolder:
                 self._claims_beside.make("work")
 
     def end_work(self) -> None:
-        """Put our claim back, if the work has removed it."""
+        """Put our claim back, if the work has removed it.
+
+        Raises NodeError if the result cannot be trusted after that.
+        """
         if self.claims.is_in_place("work"):
             return
         self.claims.withdraw("work")
@@ -76,7 +90,7 @@ class SharedFolder:
             raise NodeError(cause, "Keep that folder's .launch when you empty it, and redo the work.")
 
     def new_marker(self, fingerprint: str, signed: bool = False) -> Marker:
-        """A `signed` one also says by which process the work was finished, and when."""
+        """Make a marker with a new token. A `signed` one also says by which process the work was finished, and when."""
         marker = Marker(MARKER_VERSION, os.urandom(8).hex(), fingerprint, self._owner)
         if signed:
             marker.host, marker.pid, marker.boot, marker.at = socket.gethostname(), os.getpid(), boot_id(), since_boot()
@@ -95,7 +109,10 @@ class SharedFolder:
             visibility.catch_up(self._output, self._marker, token, self._tell)
 
     def lock(self) -> None:
-        """Wait until no other job works here. Claims come first: opening a dead host's lock blocks on NFS 4."""
+        """Wait until no other job works here, and take the turn.
+
+        Claims are looked at first, since opening a dead host's lock file blocks on NFS 4.
+        """
         self.on_waiting(f"the lock in {self.path}")
         began = claimed_at = time.monotonic()
         while (holders := self._holders()) or not self._take_turn(time.monotonic() - claimed_at):
@@ -111,7 +128,11 @@ class SharedFolder:
         self.on_waiting("")
 
     def _holders(self) -> list[Claim]:
-        """Beside the folder first: looking inside makes a file, which could fail a worker that removes it."""
+        """Return the claims of other jobs that work here.
+
+        Those beside the folder come first: looking inside makes a file, which could fail a worker that removes the
+        folder.
+        """
         if self._beside:
             nfs.revalidate(os.path.dirname(self._beside))
             if os.path.isdir(self._beside) and (holders := self._claims_beside.of_others("work")):
@@ -119,6 +140,7 @@ class SharedFolder:
         return self.claims.of_others("work")
 
     def _take_turn(self, unclaimed_for: float) -> bool:
+        """Try once to get the lock and make our claim. No other claim has been seen for `unclaimed_for` seconds."""
         os.makedirs(self.path, exist_ok=True)
         path = os.path.join(self.path, "lock")
         self.lock_fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -143,6 +165,7 @@ class SharedFolder:
                 os.close(fd)
 
     def release(self) -> None:
+        """Withdraw all of this job's claims, as it ends."""
         self.claims.withdraw("use")
         self._withdraw_from_work()
 

@@ -1,4 +1,8 @@
-"""Whether a folder's finished work is this job's, and recording what it was done from."""
+"""Deciding whether the finished preprocessing in a folder is up to date for this job, and recording new work.
+
+The agent's `Preparer` asks this. Finished work has a marker, a file with the fingerprint of all that it was done from.
+It is stale if this job's fingerprint differs, or if some of its output has vanished.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,10 @@ from .outputs import OutputList
 
 
 class Freshness:
-    """Make one only when the work could start at once: while a job waits, its files may be edited."""
+    """The comparison of a folder's marker with this job's fingerprint, both as they are when it is made.
+
+    Make one only when the work could start at once: while a job waits, its files may be edited.
+    """
 
     def __init__(
         self, task: PrepareSpec, survey: Survey, output: str, folder: SharedFolder, warn: Callable[[str], object]
@@ -28,7 +35,7 @@ class Freshness:
         self._outputs = OutputList(output, folder.path)
 
     def why_stale(self) -> str:
-        """Return "" if the marker's work is up to date."""
+        """Say why the marker's work has to be redone, or return "" if it is up to date."""
         marker = self.marker
         assert marker
         if marker.parts is None:
@@ -45,6 +52,7 @@ class Freshness:
         return any(key.startswith(VARIABLE_KEY_PREFIX) for key in self._fingerprint.changes_since(self.marker))
 
     def what_vanished(self) -> str:
+        """Say which of the finished work's files are gone, or return "" if none is."""
         marker = self._folder.marker()
         if marker and self._outputs.vanished(self._folder.marked_at()):
             self._folder.catch_up(marker.token)  # this host may not have seen it yet
@@ -53,7 +61,10 @@ class Freshness:
         return ""
 
     def adopt(self) -> None:
-        """Take the marker's work for this job's, and bring the marker up to this release's form."""
+        """Take the marker's work for this job's, and bring an old marker up to the current form.
+
+        This warns if the code reads a variable of the shell that had another value when the work was done.
+        """
         then, now = self.marker.exported if self.marker else None, self._fingerprint.exported
         if then is not None and (differing := [name for name in {**then, **now} if then.get(name) != now.get(name)]):
             fix = f"If that matters to the data, pass --env {differing[0]}, or --prepare-force"
@@ -70,7 +81,7 @@ class Freshness:
         self._outputs.begin()
 
     def finish_work(self) -> str:
-        """Return the new marker's token."""
+        """Write the marker for the work that has just succeeded, and return its token."""
         self._folder.end_work()
         parts, rewritten = self._fingerprint.after_the_work((self.marker and self.marker.rewritten) or [])
         self._outputs.finish()
@@ -95,6 +106,7 @@ def _shown(path: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
+    """Join names as in "a, b and c", or as in "a, b, c and 7 more"."""
     if len(names) > 4:
         return first_few(names, 3)
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -1,4 +1,8 @@
-"""The small files in a preprocessing folder. Other releases read them, so their fields only ever grow."""
+"""The formats of the small JSON files that launch keeps in a preprocessing folder, and reading and writing them.
+
+They say that the work is finished, what it has left, and who is at it. Jobs of other releases read the same files, so
+fields may be added, and never changed or removed.
+"""
 
 from typing import Dict, List, Optional, Type, TypeVar, Union
 
@@ -67,6 +71,7 @@ class OnceCall(Record):
 
 
 def read(kind: Type[Stored], path: str) -> Optional[Stored]:
+    """Return the record in a file, or None if the file is missing or damaged."""
     try:
         with open(path, "rb") as file:
             return loads(kind, file.read())
@@ -75,4 +80,5 @@ def read(kind: Type[Stored], path: str) -> Optional[Stored]:
 
 
 def write(path: str, record: Record) -> None:
+    """Replace a file with a record in one step, leaving out the fields that are None."""
     write_whole(path, dumps({name: value for name, value in vars(record).items() if value is not None}).encode())

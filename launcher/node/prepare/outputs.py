@@ -1,4 +1,7 @@
-"""What the work left in its folder, so that a later job sees when that has vanished."""
+"""The list of the files that `--prepare` has left in its folder, by which a later job sees that some have vanished.
+
+That happens when a scratch disk is purged, or the user deletes the data. The work is then done again.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +14,31 @@ from . import markers
 from .claims import server_time
 from .markers import Outputs
 
-_MOST_ENTRIES = 50_000  # the shallowest count
+_MOST_ENTRIES = 50_000  # of a larger output, those nearest the top are listed
 
 
 class OutputList:
+    """The file `outputs.json` in the folder `state`, which lists what the work has written to `output`."""
+
     def __init__(self, output: str, state: str) -> None:
         self._output, self._state = output, state
         self._path = os.path.join(state, "outputs.json")
         self._before = Outputs({})
 
     def begin(self) -> None:
-        """A command may keep what an earlier run or a failed try has written."""
+        """Note when the work begins.
+
+        What an earlier run or a failed try has written stays on the list, since the command may keep it.
+        """
         self._before = markers.read(Outputs, self._path) or Outputs({})
         self._before.since = self._before.since or server_time(self._state)
         markers.write(self._path, self._before)
 
     def finish(self) -> None:
-        """Leave out the user's own files, such as checkpoints that come and go, unless there are no others."""
+        """Write the list.
+
+        It leaves out the user's own files, such as checkpoints that come and go, unless there are no others.
+        """
         known = {folder: set(names) for folder, names in self._before.names.items()}
         everything: dict[str, list[str]] = {}
         made: dict[str, list[str]] = {}
@@ -40,7 +51,11 @@ class OutputList:
         markers.write(self._path, Outputs(made or everything))
 
     def vanished(self, finished: float) -> list[str]:
-        """The first release kept no list: then only a folder that was emptied since `finished` shows."""
+        """Return the listed paths that are gone.
+
+        Work with the oldest form of marker has no list. Then only a folder that was emptied since the time `finished`
+        shows.
+        """
         if not (listed := markers.read(Outputs, self._path)):
             is_emptied = os.stat(self._output).st_mtime > finished and not _listing(self._output)
             return [self._output + "/*"] if is_emptied else []
@@ -63,7 +78,10 @@ class OutputList:
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
-    """Locks and byte code come and go, and a link that leads nowhere is as good as gone."""
+    """List a folder as the file server has it, without what says nothing about the work.
+
+    Locks and byte code come and go, and a link that leads nowhere is as good as gone.
+    """
     nfs.revalidate(folder)
     try:
         with os.scandir(folder) as entries:

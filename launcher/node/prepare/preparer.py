@@ -1,4 +1,9 @@
-"""The prepare stage on a node: finding who shares its storage, then doing, skipping or awaiting the work."""
+"""An agent's part in `--prepare`: running the preprocessing command, skipping it, or waiting for another host's.
+
+The controller picks one host for each distinct storage, and sends it `Prepare`. That host takes the folder's lock, and
+runs the command unless it finds a marker, the file that vouches for finished work, that is up to date. The other hosts
+get `Verify`, and wait until they see that marker. A marker is known by its random token.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +30,17 @@ from .freshness import Freshness
 from .markers import Marker
 from .nonces import Nonces
 
-_CLAIM_PATIENCE = 90.0  # for an agent's claim: as long as NFS 4 keeps a silent client's locks
-_MARKER_TIMEOUT = 90.0  # NFS clients cache a folder for up to 60 s by default
+_CLAIM_PATIENCE = 90.0  # seconds: as long as NFS 4 keeps a silent client's locks ("Lost locks" in fcntl(2))
+_MARKER_TIMEOUT = 90.0  # NFS clients cache a folder for up to 60 s by default (`acdirmax` in nfs(5))
 
 
 class Preparer:
+    """Carries out the controller's orders about preprocessing, and answers each with `Prepared`.
+
+    Its steps touch the shared folder, so they run on threads. `payload` is the descriptor of a pickled function, if the
+    work is one.
+    """
+
     def __init__(self, supervisor: Supervisor, survey: Survey, task: PrepareSpec, payload: int | None) -> None:
         self._supervisor, self._outbox, self._survey, self._payload = supervisor, supervisor.outbox, survey, payload
         self._task = task
@@ -45,6 +56,10 @@ class Preparer:
         survey.env["LAUNCH_PREPARE_DIR"] = self.output
 
     def _command(self) -> list[str]:
+        """Return the command line.
+
+        Python code runs in the ranks' interpreter, under the shim that reports its exceptions.
+        """
         python, words = self._survey.python, self._task.words
         if self._payload is not None:
             return python_command(python, "shim", "function", "")
@@ -64,10 +79,12 @@ class Preparer:
         return python_command(python, "shim", "script", *words)
 
     def prepare(self, run_id: str, accept: list[str]) -> None:
+        """Do the work, or skip it. `accept` has the tokens of markers that count without a comparison."""
         self._cancelled = False
         self._step(lambda: self._decide(f"job {run_id}", accept), skipped=True)
 
     def verify(self, token: str) -> None:
+        """Answer once this host sees the work that another has finished."""
         self._step(lambda: self._await_marker(token), skipped=True)
 
     def cancel(self) -> None:
@@ -79,7 +96,10 @@ class Preparer:
             self._folder.release()
 
     def _step(self, work: Callable[[], str], skipped: bool) -> None:
-        """Run a blocking step that returns the marker's token, or "" if the command has to run."""
+        """Run a blocking step on a thread, and answer the controller or start the command.
+
+        The step returns the marker's token, or "" if the command has to run.
+        """
 
         def guarded() -> str | NodeError:
             try:
@@ -111,6 +131,7 @@ class Preparer:
         )
 
     def _decide(self, owner: str, accept: list[str]) -> str:
+        """Return the token of finished work that this job can use, or "" with the lock held, to do the work."""
         if self._folder and self._freshness and self._token:
             if self._folder.marker() and not self._freshness.what_vanished():
                 return self._token
@@ -132,6 +153,7 @@ class Preparer:
             raise
 
     def _decide_under_lock(self, folder: SharedFolder, owner: str, accept: list[str], before: Marker | None) -> str:
+        """Make that decision once it is this job's turn. `before` is the marker from before it waited for the lock."""
         task, freshness = self._task, self._assess(folder)
         marker = freshness.marker
         users = [claim for claim in folder.claims.of_others("use") if claim.owner != owner]
@@ -179,6 +201,7 @@ class Preparer:
         child.spawn(Command(self.command, env, inherit=(lock,), secret_words=spec.secret_words))
 
     def _on_command_exit(self, child: Child) -> None:
+        """After a success, end what the command has left running, since that may still be writing."""
         if child.returncode == 0 and not child.stopped:
             self._outbox.loop.post(lambda: self._supervisor.stop(self._on_all_stopped, self._supervisor.grace))
 

@@ -1,4 +1,9 @@
-"""Making finished work show on every NFS client, even on one that looked for it a moment before."""
+"""Making finished preprocessing show on every NFS client, even on one that looked for its files a moment before.
+
+A client remembers missing names and old sizes for a while: see "Attribute caching" and "Directory entry caching" in
+nfs(5). So the host that did the work flushes it before it writes the marker, the file that says that the work is
+finished. Every other host then refreshes its caches, or waits until they expire. Other file systems need nothing.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +23,13 @@ _MOST_CLOCK_SKEW = 3600.0
 
 
 def publish(output: str) -> None:
-    """On the host that did the work, before its marker."""
+    """Send the output to the file server. Call it on the host that did the work, before the marker is written."""
     if nfs.mount_of(output):
         nfs.write_back(output)
 
 
 def catch_up(output: str, marker: str, token: str, say: Callable[[str], object]) -> None:
-    """On any other, after its marker."""
+    """Return once this host's caches cannot hide any of the output. Call it after the marker has shown here."""
     mount = nfs.mount_of(output)
     if not mount:
         return
@@ -40,7 +45,7 @@ def catch_up(output: str, marker: str, token: str, say: Callable[[str], object])
 
 
 def note_as_seen(marker: str, token: str) -> None:
-    """So that the other processes of this machine need not ask the server again."""
+    """Record that this machine has caught up with a marker, so that its other processes need not do so."""
     with contextlib.suppress(OSError, NodeError):
         if nfs.mount_of(marker):
             write_whole(_note_for(marker), token.encode())
@@ -51,7 +56,10 @@ def _note_for(marker: str) -> str:
 
 
 def _revalidate_all(top: str) -> bool:
-    """Return False if that cannot be done. Folders go first, since listing tells cheaply whether it is too much."""
+    """Refresh the cached state of all below a folder, or return False if that cannot be done.
+
+    Folders go first, since listing them tells cheaply whether there is too much.
+    """
     if not nfs.CAN_REVALIDATE:
         return False
     folders = [top]
