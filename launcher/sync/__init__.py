@@ -1,1 +1,5 @@
-"""The project's code on its hosts: `--sync`, and the warning without it."""
+"""The launcher's side of keeping the project's code alike on all hosts.
+
+With `--sync`, `snapshot.py` reads the code and `upload.py` sends it. Without, `drift.py` warns where it differs. The
+hosts' side is `node/sync/`.
+"""

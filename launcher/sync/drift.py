@@ -1,6 +1,8 @@
-"""Without `--sync`: a warning when hosts have other Python files than this machine, or than each other.
+"""The warning, in a job without `--sync`, that hosts have other Python files than this machine, or than each other.
 
-It runs beside the job, and the job's start never waits for it.
+The launcher sends each agent the size and time of its own files, and gets checksums of those that differ. Where only
+the hosts have the project, they are compared with their majority. All this runs beside the job, whose start never waits
+for it.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ Checksums = dict[str, int]
 
 
 class Drift(CodeKeeper):
+    """Asks each host about its code once that host has passed its checks, and warns of the differences."""
+
     def __init__(self, job: Job, loop: Loop, hosts: Collection[str], may_sync: bool) -> None:
         """`hosts` are those that start together."""
         super().__init__()
@@ -45,7 +49,10 @@ class Drift(CodeKeeper):
         loop.background(self._list_ours, self._listed)
 
     def _list_ours(self) -> tuple[str, dict[str, str]]:
-        """With --cwd, the current folder is the same project only if it has the script."""
+        """Return the project's folder on this machine, and the size and time of each of its Python files.
+
+        With --cwd, the current folder is the same project only if it has the script.
+        """
         job = self._job
         script = job.title.partition(".")[0] if job.module else job.title
         has_it = not os.path.isabs(script) and any(
@@ -84,7 +91,7 @@ class Drift(CodeKeeper):
         self._judge_if_complete()
 
     def finish(self) -> None:
-        """Stale code is a common reason for a job to end at once."""
+        """Wait briefly for late answers, since stale code is a common reason for a job to end at once."""
         self._loop.run_until(lambda: not (self._asked or self._to_ask), _FINISH_TIMEOUT)
         self._judge()
         self._loop.run_until(lambda: not self._judging, _FINISH_TIMEOUT)
@@ -94,6 +101,8 @@ class Drift(CodeKeeper):
             self._judge()
 
     def _judge(self) -> None:
+        """Compare the answers so far on a thread, and warn of the hosts that no earlier comparison has covered."""
+
         def tell(warnings: list[str]) -> None:
             self._judging -= 1
             for text in warnings:
@@ -122,6 +131,7 @@ class Drift(CodeKeeper):
         return lines
 
     def _against_ours(self, theirs: dict[str, Checksums]) -> tuple[dict[str, list[str]], str]:
+        """Return the files in which each host differs from this machine, and a message's words for the latter."""
         suspects = {path for sums in theirs.values() for path in sums}.intersection(self._ours or ())
         ours = {path: checksum(os.path.join(self._folder, path)) for path in suspects}
         odd = {path for sums in theirs.values() for path in suspects.intersection(sums) if sums[path] != ours[path]}
@@ -140,7 +150,10 @@ class Drift(CodeKeeper):
 
 
 def _against_the_majority(theirs: dict[str, Checksums]) -> tuple[dict[str, list[str]], str]:
-    """A file that only some have does not count: a listing may have been cut short, or a job may have written it."""
+    """Return the files in which each host differs from most others, and the words for what it was compared with.
+
+    A file that only some have does not count: a listing may have been cut short, or a job may have written it.
+    """
     votes: dict[str, Counter[int]] = {}
     for sums in theirs.values():
         for path, value in sums.items():

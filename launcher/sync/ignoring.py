@@ -1,4 +1,9 @@
-"""Which files are a project's code: all but those that `.launchignore`, launch itself or git leaves out."""
+"""Deciding which files are a project's code, for `--sync` and for the warning that hosts have other code.
+
+`.launchignore` has the first say. Then launch leaves out environments and caches, git's ignore files apply to all that
+git does not track, and what usually holds credentials is left out too. This runs on the launching machine. pathspec
+matches single patterns, and the nesting of folders and ignore files is done here.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ _ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")
 
 
 class _PatternFile:
-    """The patterns of one file. `folder` is where they count from, with a slash at its end."""
+    """The patterns of one ignore file. `folder` is where they count from, with a slash at its end."""
 
     def __init__(self, folder: str, file: str) -> None:
         self.folder = folder
@@ -37,7 +42,10 @@ class _PatternFile:
         self._by_literal = [(max(_NOT_LITERAL.split(line), key=len), line) for line in self.lines if line.strip()]
 
     def ignore(self, path: str) -> bool | None:
-        """Return None if no pattern is about it. A folder's path ends in a slash."""
+        """Tell whether this file ignores a path, or return None if no pattern is about it.
+
+        A folder's path ends in a slash.
+        """
         below = path[len(self.folder) :].rstrip("/")
         lines = tuple(line for literal, line in self._by_literal if literal in below)
         return _spec_of(lines, for_folders=path.endswith("/")).check_file(below).include if lines else None
@@ -45,16 +53,24 @@ class _PatternFile:
 
 @functools.lru_cache(1024)
 def _spec_of(lines: tuple[str, ...], for_folders: bool) -> pathspec.GitIgnoreSpec:
-    """git judges each step of a path by itself, and pathspec the whole of it. So a folder is asked as a file."""
+    """Compile patterns for asking about either files or folders.
+
+    git judges each step of a path by itself, and pathspec the whole of it. So a folder is asked about as if it were a
+    file.
+    """
     fitting = (_ONLY_FOLDERS.sub("", line) for line in lines if for_folders or not _ONLY_FOLDERS.search(line))
     return pathspec.GitIgnoreSpec.from_lines(filter(_is_a_pattern, fitting))
 
 
 class IgnoreRules:
-    """Paths count from `root`. Ask about a folder before what it holds. `env_files` are the job's."""
+    """All the rules that say what is left out of the project in `root`, from which paths count.
+
+    Ask about a folder before what it holds, since the answers depend on that. `env_files` are the job's files of
+    variables, which count as credentials.
+    """
 
     def __init__(self, root: str, env_files: Iterable[str] = ()) -> None:
-        self.credentials: dict[str, None] = {}  # what is left out only because it usually holds some
+        self.credentials: dict[str, None] = {}  # the paths left out only because they usually hold secrets
         self._env_files = {os.path.relpath(os.path.realpath(path), os.path.realpath(root)) for path in env_files}
         self._root = os.path.realpath(root).rstrip("/") + "/"
         self._own = _PatternFile(self._root, self._root + LAUNCHIGNORE)
@@ -62,15 +78,17 @@ class IgnoreRules:
         listed = git.git(root, "ls-files", "-z", "--cached") if git.top_of(root) else b""
         self._tracked = set(os.fsdecode(listed).split("\0"))
         asked_for = (line[1:].strip().strip("/") for line in self._own.lines if line.startswith("!"))
+        # The folders that lead to a tracked file or to a `!` line. They are entered even if they are ignored.
         self._on_the_way = {folder for path in (*self._tracked, *asked_for) for folder in folders_above(path)}
         self._passed_through: set[str] = set()  # ignored folders that hold an exception
-        self._taken_back: set[str] = set()  # folders in which git has no say
+        self._taken_back: set[str] = set()  # folders that a `!` line has taken back from git's rules
 
     def is_asked_for(self, path: str) -> bool:
+        """Tell whether a `!` line of `.launchignore` names this path."""
         return self._own.ignore(self._root + path) is False
 
     def skips(self, path: str, holds: Collection[str] | None = None) -> bool:
-        """`holds` are the names in it, if it is a folder."""
+        """Tell whether a path is left out. `holds` are the names in it, if it is a folder."""
         folder, name = os.path.split(path)
         full = self._root + path + ("" if holds is None else "/")
         if name == ".git" or name == ".launch" or name.startswith(".launch-"):
@@ -103,11 +121,11 @@ class IgnoreRules:
         return path not in self._on_the_way
 
     def skips_file(self, path: str) -> bool:
-        """The same for a file whose folders nobody has asked about."""
+        """Tell whether a file is left out, where nobody has asked about its folders yet."""
         return any(self.skips(folder, ()) for folder in reversed(list(folders_above(path)))) or self.skips(path)
 
     def _rules_in(self, folder: str) -> list[_PatternFile]:
-        """List them, nearest first."""
+        """List git's ignore files that apply in a folder, the nearest first."""
         if folder not in self._rules:
             here = _PatternFile(f"{self._root}{folder}/", f"{self._root}{folder}/.gitignore")
             outer = self._rules_in(os.path.dirname(folder))
@@ -115,7 +133,10 @@ class IgnoreRules:
         return self._rules[folder]
 
     def _outer_rules(self) -> list[_PatternFile]:
-        """Those of the checkout around it do not count if they leave out the whole folder."""
+        """List git's ignore files above the project, and the user's global one.
+
+        They do not count if they leave out the project's whole folder.
+        """
         top = git.top_of(self._root)
         if not top:
             return []
@@ -130,7 +151,7 @@ class IgnoreRules:
 
 
 def _is_a_pattern(line: str) -> bool:
-    """git passes over a malformed line too."""
+    """Tell whether a line is well formed. One that is not is passed over, as git does."""
     try:
         pathspec.GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):

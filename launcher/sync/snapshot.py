@@ -1,4 +1,8 @@
-"""The code that `--sync` sends, read once: every host gets the same, also a spare that is needed days later."""
+"""Reading the project's code into the launcher's memory, for `--sync` to send.
+
+It is read once, so every host gets the same code, even a spare that is needed days later. Ignored files and private
+keys are left out, and a project that is too large is refused.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,10 @@ _FIX = f"List data and outputs in {LAUNCHIGNORE} or .gitignore."
 
 
 class Snapshot:
-    """Raises LaunchError."""
+    """The files, links and folders below `root`: `items` describes each, and `contents` has its bytes.
+
+    `target` is the working folder on the hosts. Building one raises LaunchError if the project cannot be sent.
+    """
 
     def __init__(self, root: str, target: str, env_files: Iterable[str] = ()) -> None:
         self.root = root
@@ -55,6 +62,7 @@ class Snapshot:
             raise LaunchError(f"--sync: the names of {len(self.items):,} files are too much to send. {_FIX}")
 
     def warnings(self) -> Iterator[Notice]:
+        """Yield a warning for each kind of thing that is left out although the user may expect it."""
         if keys := ", ".join(self._keys[:5]):
             yield Notice(f"--sync leaves out private keys: {keys}. To send one, put !NAME in {LAUNCHIGNORE}.", True)
         if names := first_few(list(self._ignore_rules.credentials), 5):
@@ -64,6 +72,7 @@ class Snapshot:
             yield Notice(f"--sync sends these links, but not what they point to outside this folder: {links}", True)
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield each path that is not ignored, with its status. A folder comes before what it holds."""
         waiting = [("", os.listdir(self.root))]
         while waiting:
             folder, names = waiting.pop()
@@ -122,6 +131,7 @@ def _check_size(found: dict[str, os.stat_result]) -> None:
 
 
 def _check_target(found: dict[str, os.stat_result], target: str) -> None:
+    """Refuse a working folder that lies inside the project, where each sync would copy the one before."""
     if any(os.path.dirname(path) == target for path in found):
         raise LaunchError(
             f"--sync would copy this folder into its own {target}/, which --cwd names. "

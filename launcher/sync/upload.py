@@ -1,4 +1,8 @@
-"""Sending a snapshot to each host, over its agent's link."""
+"""The launcher's side of `--sync`: sending a snapshot of the project's code to each host, over its agent's link.
+
+Each agent gets the manifest, which lists all files, and answers with those that it wants. Their bytes follow in
+compressed pieces, a few at a time, and the agent ends with a summary. `node/sync/receiver.py` is the other side.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +49,8 @@ class _Parcel:
 
 
 class _Transfer:
+    """How far the sending to one host has got."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.parcel = _Parcel(())
@@ -52,8 +58,10 @@ class _Transfer:
 
 
 class Upload(CodeKeeper):
+    """Sends one snapshot to every host that the controller reaches, and tells the user what changed there."""
+
     def __init__(self, snapshot: Snapshot, loop: Loop, hosts: Iterable[str]) -> None:
-        """`hosts` are those that start together, and get one line."""
+        """`hosts` are those that start together. They are reported together, once all are done."""
         super().__init__()
         self._awaited = set(hosts)
         self._snapshot, self._loop = snapshot, loop
@@ -61,11 +69,15 @@ class Upload(CodeKeeper):
         self._parcels: dict[tuple[int, ...], _Parcel] = {}
         self._compressed = functools.lru_cache(256)(_Parcel.compressed)
         self._nonce_files: dict[str, str] = {}  # by host
-        self._disk_calls = 0
+        self._disk_calls = 0  # threads that are making or removing a nonce file
         self._done: dict[str, list[str]] = {}  # the hosts, by what there is to say of them
 
     def briefed(self, host: str, channel: Channel) -> None:
-        """Each host gets a nonce of its own, since NFS remembers that a name was missing."""
+        """Leave a nonce file in the project's folder, and then send the host the manifest, with that file's name.
+
+        A host that sees the file shares the folder, and is left alone. Each host gets a file of its own, since NFS
+        remembers that a name was missing.
+        """
         self._transfers[host] = _Transfer(channel)
 
         def offer(nonce_file: str) -> None:
@@ -79,6 +91,7 @@ class Upload(CodeKeeper):
         self._loop.background(lambda: nonces.leave_file(self._snapshot.root, os.urandom(8).hex()), offer)
 
     def hear(self, host: str, message: from_agent.AboutCode) -> None:
+        """Take an agent's answer, and send it as many further pieces as may be in flight."""
         if not (transfer := self._transfers.get(host)):
             return
         self._remove_nonce_file(host)
@@ -132,6 +145,7 @@ class Upload(CodeKeeper):
             self._loop.background(lambda: nonces.remove_file(self._snapshot.root, name), removed)
 
     def _note(self, host: str, synced: from_agent.Synced) -> None:
+        """Keep a host's summary for the report, and warn at once of the files that it has set aside."""
         sent = [f"{plural(synced.files, 'file')} sent ({show_size(synced.size)})"] if synced.files else []
         removed = [f"{plural(synced.removed, 'file')} removed to {manifest.STATE}/replaced-*"] if synced.removed else []
         what = "this same folder, so left alone" if synced.shared else ", ".join(sent + removed) or "up to date"

@@ -1,4 +1,8 @@
-"""What a sync has to do to a working folder. This only looks, and never through a link."""
+"""Working out what `--sync` has to do to a host's working folder, and what it must not do unasked.
+
+It compares three things: the project's items as the launcher lists them, the folder as it is, and the ledger of what
+earlier syncs left there. This only looks, and never through a link. `mirror.py` makes the changes.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,12 @@ _LARGEST_FILE = 512 << 20  # no sync sends more, so a larger file need not be re
 
 
 class Changes:
+    """The plan for one sync: what to write, remove or set aside, and the ledger as it will be `after` that.
+
+    To set a file aside is to move it into a folder of replaced files. `left_out` are the paths that the project has and
+    does not send.
+    """
+
     def __init__(
         self, root: str, items: list[Item], ledger: dict[str, LedgerEntry], left_out: Collection[str] = ()
     ) -> None:
@@ -22,7 +32,7 @@ class Changes:
         self.write: list[Item] = []
         self.chmod: list[Item] = []
         self.remove: list[str] = []
-        self.replaced: list[str] = []  # of those to write
+        self.replaced: list[str] = []  # those to write that overwrite what an earlier sync left
         self.older: list[str] = []  # stale code from before the first sync: it is set aside
         self.conflicts: dict[str, str] = {}  # what may be set aside only by force, and why
         self.after: dict[str, LedgerEntry] = {}
@@ -30,7 +40,7 @@ class Changes:
         for path, entry in ledger.items():
             is_unwanted = entry.ours and kinds.get(path, "folder") == "folder"
             if path not in kinds and any(each in left_out for each in (path, *folders_above(path))):
-                self.after[path] = entry  # it was ignored since it is there now, as data may be
+                self.after[path] = entry  # the project still has it, but ignores it, as it may do with data
             elif is_unwanted and self._version(path, self._lstat(path)) in entry.versions:
                 self.remove.append(path)
         self._removed = set(self.remove)
@@ -59,6 +69,7 @@ class Changes:
             return None
 
     def _version(self, path: str, found: os.stat_result | None) -> str | None:
+        """Name what lies at a path as `Item.version` would, or return None if nothing does."""
         full = os.path.join(self._root, path)
         if not found:
             return None
@@ -80,6 +91,7 @@ class Changes:
         self.write.append(item)
 
     def _consider(self, item: Item) -> None:
+        """Decide what to do about one file or link of the project."""
         path, entry, found = item.path, self._ledger.get(item.path), self._lstat(item.path)
         version = self._version(path, found)
         if found and version == item.version:
@@ -107,9 +119,11 @@ class Changes:
 
     def _is_binary(self, path: str) -> bool:
         with open(os.path.join(self._root, path), "rb") as file:
-            return b"\0" in file.read(8000)  # git's test
+            return b"\0" in file.read(8000)  # as buffer_is_binary does in git's xdiff-interface.c
 
     def _will_be_empty(self, folder: str) -> bool:
+        """Tell whether a folder will hold only empty folders and bytecode once the removals are done."""
+
         def is_gone(name: str) -> bool:
             path = f"{folder}/{name}"
             return (

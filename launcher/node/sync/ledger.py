@@ -1,4 +1,8 @@
-"""What earlier syncs left in a working folder. This is a stored format."""
+"""The ledger: a file in a host's working folder that lists what earlier runs of `--sync` left there.
+
+With it, a sync can tell its own files, which it may replace or remove, from somebody's edits and a job's outputs. This
+is a stored format, which other releases read.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,22 @@ _NAME = "ledger.json"
 
 
 class LedgerEntry(NamedTuple):
+    """What the ledger knows of one path."""
+
     versions: list[str]  # any other content is somebody's edit. Two, while a sync is replacing one by the other
     ours: bool  # a sync put it there, so a sync may remove it
 
 
 class Ledger(NamedTuple):
     files: dict[str, LedgerEntry]
-    project: str | None  # its folder on the machine that synced it last. Earlier releases did not note that
+    project: str | None  # its folder on the machine that synced it last. An old ledger lacks this
 
 
 def read(root: str) -> Ledger:
-    """One that is damaged counts as empty, which only makes a sync more careful."""
+    """Return a working folder's ledger.
+
+    One that is missing or damaged counts as empty, which only makes a sync more careful.
+    """
     try:
         with open(os.path.join(root, STATE, _NAME), "rb") as file:
             stored = json.load(file)

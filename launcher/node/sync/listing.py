@@ -1,4 +1,8 @@
-"""A project's Python files, to see whether hosts run the same code. One with the same size and time is not read."""
+"""Listing a project's Python files, so that a job without `--sync` can warn when hosts have other code.
+
+The launcher sends each file's stamp, which is its size and time. An agent answers with the checksums of those whose
+stamp differs on its host, so a file with the same stamp is never read. `launcher/sync/drift.py` compares them.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from typing import Iterable, Iterator
 from ..system.paths import stays_inside
 
 MOST_FILES = 3000
-MISSING = -1
+MISSING = -1  # in place of a checksum
 _MOST_ENTRIES = 30_000  # a folder of data must not make this long
 _MOST_ENTRIES_PER_FOLDER = 2000
 _MOST_BYTES_READ = 4 << 20
@@ -21,11 +25,12 @@ _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 def is_an_environment(names: Iterable[str]) -> bool:
+    """Tell whether a folder with these names in it is a virtual or conda environment."""
     return not _ENVIRONMENT.isdisjoint(names)
 
 
 def python_files(root: str) -> Iterator[str]:
-    """Yield those nearest the top first."""
+    """Yield the relative paths of a project's Python files, those nearest the top first."""
     folders, budget = deque([""]), _MOST_ENTRIES
     while folders and budget > 0:
         folder = folders.popleft()
@@ -42,6 +47,7 @@ def python_files(root: str) -> Iterator[str]:
 
 
 def stamps(root: str) -> dict[str, str]:
+    """Return the stamp of each Python file, by its path."""
     found = ((path, _stamp(os.path.join(root, path))) for path in islice(python_files(root), MOST_FILES))
     return {path: stamp for path, stamp in found if stamp}
 
@@ -55,6 +61,7 @@ def _stamp(path: str) -> str:
 
 
 def checksum(path: str) -> int:
+    """Return a checksum of a file that ignores Windows line ends, or MISSING."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -63,7 +70,7 @@ def checksum(path: str) -> int:
 
 
 def checksums(expected: dict[str, str] | None) -> dict[str, int]:
-    """Cover those in the current folder that lack their expected stamp. With none expected, all that it has."""
+    """Return checksums of the current folder's files that lack their expected stamp. With None, of all its files."""
     if expected is None:
         return {path: checksum(path) for path in stamps(".")}
     paths = (path for path in expected if path.endswith(".py") and stays_inside(path))

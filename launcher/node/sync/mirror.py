@@ -1,4 +1,8 @@
-"""Making a working folder match a manifest. Every file is complete on the side before the first is put in place."""
+"""Making a host's working folder match the project that `--sync` sends. This runs on a thread of the agent.
+
+`changes.py` plans what to do. Every new file is first written to a staging folder, and only when all are complete is
+the first one moved into place. The ledger, a stored list of what syncs have left, is kept true at each step.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,11 @@ Fetch = Callable[["list[Item]"], Iterator[bytes]]  # yields those files' content
 
 
 class Mirror:
-    """It deletes nothing but an earlier version of one of this project's files. All else is set aside."""
+    """One sync of the folder `root`.
+
+    It deletes nothing but an earlier version of one of this project's files. All else is set aside, in a folder
+    `replaced-TIME`. Without `force`, it refuses to touch what may be somebody's edit or output.
+    """
 
     def __init__(self, root: str, project: Project, force: bool) -> None:
         self._root, self._project, self._items, self._force = root, project, project.items, force
@@ -35,6 +43,7 @@ class Mirror:
         self._aside = os.path.join(self._state, time.strftime("replaced-%Y%m%d-%H%M%S-") + os.urandom(2).hex())
 
     def run(self, fetch: Fetch) -> Synced:
+        """Do the sync, and return its summary. Raises NodeError or OSError."""
         with self._locked_with_staging():
             before, last_project = ledger.read(self._root)
             changes = Changes(self._root, self._items, before, set(self._project.left_out))
@@ -55,6 +64,7 @@ class Mirror:
         return Synced(len(files), size, len(changes.remove), aside[:3], len(aside), self._aside if aside else "")
 
     def _look_again(self, changes: Changes, before: dict[str, LedgerEntry]) -> None:
+        """Update the plan for those files to replace or remove that were edited after it was made."""
         paths = {*changes.replaced, *changes.remove}
         items = [item for item in changes.write if item.path in paths]
         again = Changes(self._root, items, {path: before[path] for path in paths})
@@ -63,7 +73,10 @@ class Mirror:
 
     @contextlib.contextmanager
     def _locked_with_staging(self) -> Iterator[None]:
-        """Hosts that share the folder take turns, and the later ones find nothing to do."""
+        """Hold the folder's sync lock, and provide an empty staging folder.
+
+        Hosts that share the folder thus take turns, and the later ones find nothing to do.
+        """
         os.makedirs(self._root, exist_ok=True)
         for folder in (os.path.dirname(self._state), self._state):
             if os.path.islink(folder):
@@ -83,6 +96,7 @@ class Mirror:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
     def _check(self, changes: Changes) -> None:
+        """Raise NodeError if the plan has conflicts, or would change files under another job that runs here."""
         if changes.conflicts and not self._force:
             (path, why), *rest = changes.conflicts.items()
             more = f". Also in the way: {first_few([each for each, _ in rest], 3)}" if rest else ""
@@ -98,6 +112,7 @@ class Mirror:
             time.sleep(0.05)
 
     def _stage(self, files: list[Item], fetch: Fetch) -> None:
+        """Fetch the files into the staging folder, each named by its place in the list."""
         space = os.statvfs(self._staging)
         if space.f_blocks and sum(item.size for item in files) > space.f_bfree * space.f_frsize:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -136,7 +151,11 @@ class Mirror:
             os.chmod(os.path.join(self._root, item.path), item.mode)
 
     def _drop_bytecode(self, path: str) -> None:
-        """Python would take it for current, if the new file has the old one's size and second."""
+        """Remove the cached bytecode of a file that is about to change.
+
+        Python would take it for current if the new file has the old one's size and second: see _validate_timestamp_pyc
+        in importlib/_bootstrap_external.py.
+        """
         folder, name = os.path.split(os.path.join(self._root, path))
         cache = os.path.join(folder, "__pycache__")
         if name.endswith(".py") and not os.path.islink(cache):
@@ -146,6 +165,7 @@ class Mirror:
                 os.rmdir(cache)
 
     def _remove(self, paths: list[str]) -> None:
+        """Set aside files that the project has dropped, and remove the folders that this empties."""
         for path in paths:
             self._set_aside(path)
         emptied = {folder for path in paths for folder in folders_above(path)}
@@ -169,7 +189,7 @@ def _put_in_place(staged: str, path: str) -> None:
 
 
 def _accepting_both(before: dict[str, LedgerEntry], after: dict[str, LedgerEntry]) -> dict[str, LedgerEntry]:
-    """Return a ledger that holds wherever the sync is cut short."""
+    """Return a ledger that accepts each file's old and new version, and so holds wherever the sync is cut short."""
     both = {**before, **after}
     for path in before.keys() & after.keys():
         both[path] = LedgerEntry(sorted({*before[path].versions, *after[path].versions}), after[path].ours)

@@ -1,4 +1,8 @@
-"""`--sync` in an agent: its side of the conversation, on the thread that goes on to survey the node."""
+"""An agent's side of the `--sync` conversation with the launcher.
+
+It reads the manifest, which lists the project's files, asks for those that the host lacks, and hands their bytes to
+`mirror.py`. It runs on the thread that goes on to check the node, and blocks.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,14 @@ from .mirror import Mirror
 
 
 class Receiver:
+    """Takes one sync's frames from the inbox, and answers the launcher through `send`."""
+
     def __init__(self, inbox: Inbox, send: Callable[[from_agent.Message], object]) -> None:
         self._inbox, self._send = inbox, send
         self._numbers: dict[str, int] = {}
 
     def run(self, root: str, force: bool) -> None:
+        """Bring the folder `root` up to date, unless it is the very folder that the launcher sends from."""
         nonce, project = manifest.unpack(self._inbox.get())
         items = project.items
         if nonces.sees_file(root, nonce):
@@ -38,6 +45,7 @@ class Receiver:
             raise NodeError(f"--sync cannot write {where}: {str(error.strerror).lower()}", fix) from None
 
     def _fetch(self, files: list[Item]) -> Iterator[bytes]:
+        """Ask for these files, and yield the content of each as it arrives."""
         self._send(from_agent.Wanted([self._numbers[item.path] for item in files]))
         waiting = bytearray()
         for item in files:
