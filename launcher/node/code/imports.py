@@ -1,6 +1,8 @@
-"""A program for the job's interpreter: it lists the project's files that Python code imports, and runs none of them.
+"""A program that lists the project's files that some Python code imports, and runs none of them.
 
-Its arguments are pairs: `script PATH`, `module NAME` or `code TEXT`. Installed packages are not followed.
+`sources.py` starts it in the job's interpreter, so that modules are found as the job would find them. Its arguments are
+pairs: `script PATH`, `module NAME` or `code TEXT`. It prints three lists as JSON: the modules' entry files, the
+imported files, and Hydra's folders of settings. Installed packages are not followed.
 """
 
 from __future__ import annotations
@@ -15,6 +17,8 @@ from typing import Iterator
 
 
 class _Walk:
+    """A walk through the syntax trees of the files that import each other, which collects their paths."""
+
     def __init__(self) -> None:
         self.entries: list[str] = []
         self.imported: list[str] = []

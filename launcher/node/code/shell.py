@@ -1,4 +1,8 @@
-"""Guessing which paths the words of a shell or of make stand for, without running either."""
+"""Guessing which paths the words of a shell script or a makefile stand for, without running either.
+
+`sources.py` uses this to find the files that a command depends on. It knows only variables, `cd` and make's plain
+rules, so the guess may miss some.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,10 @@ _UNKNOWN = "$_"
 
 
 class Shell:
-    """What the words so far have set. `script` is the file that they are in, if any."""
+    """The variables and the folders that a script's words have set so far.
+
+    `script` is the file that they are in, if any.
+    """
 
     def __init__(self, env: dict[str, str], script: str = "") -> None:
         self.script = script
@@ -20,13 +27,17 @@ class Shell:
         self._folders = {"": None, os.path.dirname(script): None}
 
     def follow(self, word: str, before: str) -> None:
+        """Take note of a word that sets a variable or changes the folder. `before` is the word before it."""
         if assigned := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word):
             self._variables[assigned[1]] = self._expanded(assigned[2])
         elif before in ("cd", "pushd"):
             self._folders.update(dict.fromkeys(filter(os.path.isdir, self.meanings(word))))
 
     def meanings(self, word: str) -> list[str]:
-        """A folder that only running would tell is taken for the script's, or the working one."""
+        """Return the paths that a word may stand for.
+
+        A folder that only running would tell is taken for the script's, or the working one.
+        """
         path = re.sub(r"^.*\$[^/]*/", "", self._expanded(word))
         return [os.path.normpath(os.path.join(folder, path)) for folder in self._folders if path]
 
@@ -36,7 +47,10 @@ class Shell:
 
 
 def split(line: str) -> list[str]:
-    """A command's output becomes an unknown variable, and the command follows the line."""
+    """Split a line of shell into words.
+
+    A `$(command)` is replaced by an unknown variable, and its own words follow those of the line.
+    """
     inner: list[str] = []
     while (found := re.search(r"\$\(([^()]*)\)|`([^`]*)`", line)) and len(inner) < 100:
         inner.append(found[1] or found[2] or "")
@@ -51,7 +65,7 @@ def split(line: str) -> list[str]:
 
 
 def paths_in(word: str) -> Iterator[str]:
-    """As in cfg.yaml, --config=cfg.yaml, -ccfg.yaml, @args.txt and a.txt,b.txt."""
+    """Yield an argument's possible paths, as in cfg.yaml, --config=cfg.yaml, -ccfg.yaml, @args.txt and a.txt,b.txt."""
     if not word.startswith("-"):
         yield word
     if "=" in word or not word.startswith("--"):

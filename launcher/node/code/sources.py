@@ -1,4 +1,8 @@
-"""Reading a command: which programs it runs, and which other paths it names."""
+"""Reading a command line to guess which programs it runs, which modules those import, and which other paths it names.
+
+An agent does this for the `--prepare` command, whose finished work is stale once any of those files changes, and for
+the training script. Shell scripts and makefiles are followed a few levels deep, and nothing of the user's is run.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,11 @@ _DEPTH = 4
 
 
 class Sources:
-    """`programs` and `imported` are code. `named` may be anything, also what the command has yet to write."""
+    """The files that one command depends on. Building one reads files, and may start the job's Python.
+
+    `programs` and `imported` are code. `named` may be anything, also what the command has yet to write. `is_complete`
+    is False if the imports could not be listed.
+    """
 
     def __init__(self, words: list[str], python: str, env: dict[str, str]) -> None:
         self.programs: list[str] = []
@@ -58,13 +66,17 @@ class Sources:
                 shell.follow(word, before)
 
     def _name(self, word: str, before: str, shell: Shell) -> None:
-        """The words of a script may be anything, so of those only the project's files count."""
+        """Add the paths in a word to `named`.
+
+        The words of a script may be anything, so of those only the project's files count.
+        """
         key = word.partition("=")[0] if "=" in word else before if before.startswith("-") else ""
         for path in (path for part in paths_in(word) for path in shell.meanings(part)):
             if not shell.script or _is_near(path, shell.script):
                 self.named[path] = self.named.get(path) or not (shell.script or _FOR_OUTPUT.search(key))
 
     def _program(self, word: str, before: str, shell: Shell) -> str:
+        """Return the path of the user's program that a word runs, or ""."""
         for path in shell.meanings(word):
             is_run = _RUNS_A_FILE.fullmatch(before) or path.endswith((".py", ".sh"))
             is_run = is_run or ("/" in word and os.access(path, os.X_OK) and not _is_the_systems(path))

@@ -1,4 +1,8 @@
-"""The code and the settings files of a training job."""
+"""Finding the code and the settings files of a training job, and what warnings need to know of them.
+
+The agent warns if they are edited while the job runs, or if they read a variable that the user's shell has and the host
+lacks. A job that has waited in a scheduler's queue is checked for edits in the same way.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,10 @@ _MOST_FILES = 400
 
 
 def files_of(mode: str, target: str, args: list[str], python: str, env: dict[str, str]) -> list[str]:
-    """Finding a script's imports takes an interpreter's start, so that is done only where it may have some."""
+    """List the job's own small files of code and settings.
+
+    Finding a script's imports takes an interpreter's start, so that is done only where it may have some.
+    """
     named = [word.rpartition("=")[2] for word in args]
     if mode == "script" and not _imports_a_neighbour(target):
         found = [target, *filter(_is_named_as_code, named)]
@@ -74,7 +81,7 @@ def what_is_lacking(names: list[str], paths: list[str], env: dict[str, str]) -> 
 
 
 def _is_named_as_code(path: str) -> bool:
-    """Or as settings. Any other file may be the job's output."""
+    """Tell whether a file's name is that of code or of settings. Any other file may be the job's output."""
     return bool(re.fullmatch(r".*(\.(py|sh|ya?ml|toml|gin|cfg|ini)|conf[^/]*\.json)", path))
 
 
@@ -83,7 +90,7 @@ def _is_small(path: str) -> bool:
 
 
 def _text(path: str) -> str:
-    """Without its comment lines."""
+    """Return a file's text without its comment lines, or "" if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return re.sub(r"(?m)^[ \t]*#.*", "", os.fsdecode(file.read(_LARGEST)))
@@ -92,6 +99,7 @@ def _text(path: str) -> str:
 
 
 def _imports_a_neighbour(script: str) -> bool:
+    """Tell whether a script seems to import a module that lies beside it, in the working folder or in src/."""
     lines = re.findall(r"(?m)^[ \t]*(?:from|import) +([\w, ]+)", _text(script) if os.path.isfile(script) else "")
     names = {name for line in lines for name in re.findall(r"\w+", line)}
     folders = {os.path.dirname(script), "", "src"}

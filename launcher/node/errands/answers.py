@@ -1,4 +1,8 @@
-"""The answer to each question about a run that is led on this machine."""
+"""Answering questions about a run whose controller runs, or ran, on this machine.
+
+Commands such as `launch ps` and `launch logs` ask them, either directly or through a short login (`errand.py`). The
+answers come from the run's files and from its control socket.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,10 @@ def answer(question: Question) -> Answer:
 
 
 def _look(run_id: str) -> Seen:
-    """Life first, then the report: a job that ends between the two must not look as if it had vanished."""
+    """Return whether a run is alive, and its report.
+
+    They are read in that order: a job that ends between the two must not look as if it had vanished.
+    """
     alive = bool(folder_use.is_held(run_path(run_id))) or run_id in job_socket.listening()
     try:
         with open(run_path(run_id, REPORT)) as file:

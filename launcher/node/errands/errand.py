@@ -1,4 +1,8 @@
-"""The program behind a short login. It answers on stdout until its caller leaves, or has gone quiet."""
+"""The program that a short login runs on a host, for a command such as `launch logs` or `launch fetch`.
+
+It reads the requests of `wire/errands.py` from stdin and answers on stdout, until its caller leaves or has gone quiet.
+For `--detach` it turns into the lead, the controller that takes the job over.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ..wire.frames import MARKER, Decoder
 from .answers import answer
 from .packing import FileSender, files_being_written
 
-_IDLE_TIMEOUT = 60  # sshd does not notice a caller whose network has gone
+_IDLE_TIMEOUT = 60  # seconds, after which SIGALRM ends this: sshd does not notice a caller whose network has gone
 _START_LEAD = "import sys; sys.path.insert(0, sys.argv[1]); from launcher.runtime.detach.lead import main; main()"
 
 
@@ -51,10 +55,11 @@ def _send(data: bytes) -> None:
 
 
 def _become_the_lead(request: StartLead) -> None:
+    """Store the launcher's code on this host, and replace this process with a controller that runs it."""
     root = node_dir("code", request.digest)
     store(root, {name: text.encode() for name, text in request.code.items()})
     lock = os.open(root, os.O_RDONLY)
-    fcntl.flock(lock, fcntl.LOCK_SH)  # against systemd-tmpfiles, as for an agent's code
+    fcntl.flock(lock, fcntl.LOCK_SH)  # systemd-tmpfiles does not clean a locked folder: see tmpfiles.d(5)
     os.set_inheritable(lock, True)
     signal.alarm(0)
     os.execv(request.python, [request.python, "-I", "-S", "-B", "-c", _START_LEAD, root])

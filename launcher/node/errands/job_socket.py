@@ -1,4 +1,8 @@
-"""Asking a job that is led on this machine, through its socket in the user's private folder."""
+"""The client of a running job's control socket, through which commands such as `launch stop` reach its controller.
+
+Each controller listens on a Unix socket, `RUN_ID.sock`, in the user's private folder on its own machine. This module
+runs on that machine: in the command itself, or in a short login.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,10 @@ from ..wire.frames import MESSAGE, header
 
 
 def address(folder_fd: int, name: str) -> str:
-    """A socket's path may have 107 bytes, and the folder's may be longer."""
+    """Return a short path for a socket in an open folder.
+
+    A socket's path may have only 107 bytes (`sun_path` in linux/un.h), and the folder's own may be longer.
+    """
     return (
         f"/proc/self/fd/{folder_fd}/{name}" if os.path.isdir("/proc/self/fd") else os.path.join(node_dir("runs"), name)
     )
@@ -24,6 +31,7 @@ def listening() -> list[str]:
 
 
 def ask(question: AskJob) -> JobSaid:
+    """Send a job one request, and return its one line of answer. A socket that a killed job has left is removed."""
     folder, name, body = os.open(node_dir("runs"), os.O_RDONLY), question.run_id + ".sock", question.request.encode()
     try:
         with socket.socket(socket.AF_UNIX) as connection:

@@ -1,7 +1,7 @@
-"""`launch fetch`, on a host: everything below a path, as frames. A file is sent whole, or not at all.
+"""A host's side of `launch fetch`: sending everything below a path, as frames. A file is sent whole, or not at all.
 
 It counts as whole if no process here has it open for writing, and it did not change while it was read. A writer on
-another host cannot be seen, so one that has just changed also has to stay as it is for a moment.
+another host cannot be seen, so a file that has just changed also has to settle: to stay as it is for a moment.
 """
 
 from __future__ import annotations
@@ -22,10 +22,12 @@ _MOST_NAMED = 100
 
 
 def stamp_of(found: os.stat_result) -> list[int]:
+    """Return a file's size and time, by which both ends tell whether it has changed."""
     return [found.st_size, found.st_mtime_ns]
 
 
 def files_being_written(path: str) -> Writers:
+    """List the files below a path that a process of this host has open for writing."""
     top, found = os.path.realpath(path), {}
     for each in _being_written():
         if (each + "/").startswith(top.rstrip("/") + "/") and os.path.isfile(each):
@@ -38,7 +40,10 @@ def _being_written() -> set[str]:
 
 
 class FileSender:
-    """The path itself may be a link, as to a larger disk. Links below it are sent as links."""
+    """Produces the frames that answer one `Pack` request.
+
+    The path itself may be a link, as to a larger disk. Links below it are sent as links.
+    """
 
     def __init__(self, request: Pack) -> None:
         self._request, self._top = request, os.path.realpath(request.path)
@@ -49,6 +54,7 @@ class FileSender:
         self._first_seen: dict[str, tuple[list[int], float]] = {}
 
     def frames(self) -> Iterator[bytes]:
+        """Yield all frames, with the summary last. Files that are being written are tried again for a while."""
         summary = self._summary
         yield from self._walk([""] if summary.found else [])
         deadline = time.monotonic() + _UNSETTLED_TIMEOUT
@@ -81,7 +87,10 @@ class FileSender:
                 self._summary.unreadable.append(f"{path}: {error.strerror}")
 
     def _file(self, name: str, path: str) -> Iterator[bytes]:
-        """An empty frame says that it is complete. A log that still grows is sent as far as it had got."""
+        """Yield one file's frames, or note it as unsettled.
+
+        An empty frame says that it is complete. A log that still grows is sent as far as it had got.
+        """
         with open(path, "rb") as file:
             found = os.fstat(file.fileno())
             is_a_log = writes.is_named_as_a_log(path)
@@ -104,13 +113,17 @@ class FileSender:
         yield header(PAYLOAD, 0, 0)
 
     def _is_open(self, path: str, found: os.stat_result) -> bool:
-        """Looking takes a while, and an earlier look still holds for a file that has not changed since."""
+        """Tell whether a process here has the file open for writing.
+
+        Looking through /proc takes a while, so an earlier look still holds for a file that has not changed since.
+        """
         if found.st_ctime > self._looked_at - _RESCAN_SECONDS or path in self._open:
             self._looked_at, self._open = time.time(), _being_written()
             self._written_here |= self._open
         return path in self._open
 
     def _has_settled(self, path: str, found: os.stat_result, is_a_log: bool) -> bool:
+        """Tell whether a file that nobody here has open can be taken for finished."""
         if is_a_log or path in self._written_here or time.time() - found.st_mtime > _SETTLE_SECONDS:
             return True
         if self._first_seen.get(path, ([], 0))[0] != stamp_of(found):  # its time may be another machine's

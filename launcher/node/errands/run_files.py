@@ -1,4 +1,8 @@
-"""Where a run's files lie, and reading those of its log."""
+"""Where the files of a run are kept on its controller's machine, and reading those that hold its log.
+
+Each run has a folder under the user's state folder, with its record, its log and, once it has ended, its report. The
+launcher's `runs/` writes them. This lies in `node/` because a short login reads them too, for `launch logs`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,10 @@ PIECE = 1 << 20
 
 
 def state_dir() -> str:
-    """A user without a home, as in many containers, gets the private folder under /tmp."""
+    """Return the folder in which launch keeps its runs.
+
+    A user without a home, as in many containers, gets the private folder under /tmp.
+    """
     base = os.environ.get("XDG_STATE_HOME", "")
     base = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
     return os.path.join(base, "launch") if os.path.isabs(base) else node_dir("state")
@@ -26,18 +33,20 @@ def run_path(run_id: str, *name: str) -> str:
 
 
 def log_sizes(run_id: str) -> dict[str, int]:
-    """Return the size of each file of its log, by name."""
+    """Return the size of each file of a run's log, by name."""
     sizes = {}
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(run_path(run_id)):
             if re.fullmatch(_LOG_FILE, name):
                 with contextlib.suppress(FileNotFoundError), open(run_path(run_id, name), "rb", 0) as file:
-                    sizes[name] = os.fstat(file.fileno()).st_size  # without an open, NFS would give an old size
+                    sizes[name] = os.fstat(
+                        file.fileno()
+                    ).st_size  # NFS refreshes a size on open: "close-to-open" in nfs(5)
     return sizes
 
 
 def read_piece(run_id: str, name: str, offset: int) -> bytes:
-    """Return nothing of a file that has been removed meanwhile."""
+    """Return up to `PIECE` bytes of one of a run's files, or nothing if it has been removed meanwhile."""
     try:
         with open(run_path(run_id, name), "rb", 0) as file:
             return os.pread(file.fileno(), PIECE, offset)
