@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False  # a local agent starts before `typing` is loaded
+from typing import TYPE_CHECKING
+
 if TYPE_CHECKING:
     from .results import Result, Verdict
 

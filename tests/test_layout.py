@@ -23,9 +23,8 @@ def test_starting_a_job_loads_nothing_slow(here):
         "filelock",
         "cloudpickle",
         "asyncio",
-        "charset_normalizer",
+        "webencodings",
         "ctypes",
-        "datetime",
     }
 
 

@@ -1,18 +1,22 @@
-"""The commands that start or check a job. Each takes the words after its name, and returns the exit status."""
+"""The commands that start or check a job.
+
+Each takes the words after its name, and returns the exit status. What only one of them needs is imported by that one,
+so that a plain `launch train.py` does not wait for rich or for the tables of other launchers' flags.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import time
 
 from .. import schedulers
-from ..config import hidden_words, interpreter
+from ..config import hidden_words
 from ..config.job import OPTIONS, Job, Option, build
 from ..config.parsers import switch
+from ..console.layout import verdict_text
 from ..errors import LaunchError
 from ..node.system import procs
 from ..runtime.opening import open_session
@@ -22,6 +26,7 @@ from ..text.words import suggest
 from . import flags
 from .names import VIEW_COMMANDS
 from .project import CONFIG_OPTIONS, Choices
+from .script_word import keep_out_of_ps, script_of, wants_a_python_file
 
 CHECK_OPTIONS = {
     "deep": Option("Check", "", switch, "Also run matrix products on every device, and all-reduces between hosts."),
@@ -41,14 +46,14 @@ def run(words: list[str]) -> int:
     fit = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
     choices = Choices(*line.options, fit=fit)
     line = line._replace(options=[choices.options])
-    script = _script(line) or ""
-    if script and _wants_python_file(line) and not os.path.exists(script) and "." not in script:
+    script = script_of(line) or ""
+    if script and wants_a_python_file(line) and not os.path.exists(script) and "." not in script:
         commands = (*JOB_COMMANDS.keys() - {"run"}, *VIEW_COMMANDS)
         if script in commands:
             raise LaunchError(f"a command comes before its options: launch {script} ...")
         if hint := suggest(script, commands):
             raise LaunchError(f"there is no script {script}.{hint}")
-    if script.endswith(".sh") and _wants_python_file(line):
+    if script.endswith(".sh") and wants_a_python_file(line):
         raise LaunchError(f"{script} is no Python script. To run it directly: launch --no-python bash {script}")
     with choices:
         return _launch(choices.build(script or None, line.args))
@@ -58,14 +63,14 @@ def torchrun(words: list[str]) -> int:
     from .dialects import torchrun
 
     line = flags.read(words, torchrun.FLAGS, OPTIONS, torchrun.OLD_FLAGS, abbreviate=True)
-    return _launch(build(_script(line), line.args, *torchrun.translate(line.options[0], line.options[1], os.environ)))
+    return _launch(build(script_of(line), line.args, *torchrun.translate(line.options[0], line.options[1], os.environ)))
 
 
 def deepspeed(words: list[str]) -> int:
     from .dialects import deepspeed
 
     line = flags.read(words, deepspeed.FLAGS, OPTIONS, abbreviate=True)
-    job = build(_script(line), line.args, *deepspeed.translate(line.options[0], line.options[1], os.environ))
+    job = build(script_of(line), line.args, *deepspeed.translate(line.options[0], line.options[1], os.environ))
     with deepspeed.pid_file() if line.options[0].get("save_pid") and not job.dry_run else contextlib.nullcontext():
         return _launch(job)
 
@@ -80,7 +85,7 @@ def accelerate(words: list[str]) -> int:
     ):
         raise LaunchError(f"launch takes only accelerate launch's command line. Run accelerate {words[0]} without it.")
     line = flags.read(words[1:] if words[:1] == ["launch"] else words, accelerate.FLAGS, OPTIONS)
-    script = _script(line)
+    script = script_of(line)
     return _launch(build(script, line.args, *accelerate.translate(line.options[0], line.options[1], os.environ)))
 
 
@@ -105,93 +110,26 @@ def check(words: list[str]) -> int:
     elif not (result.verdict and result.verdict.signal):  # once it is stopped, "ok" would say too much
         print(findings.as_table(nodes, found, measured), end="", flush=True)
     if result.verdict:
-        from ..console.layout import verdict_text
-
         sys.stderr.write(verdict_text(result.verdict))
     return result.exit_code
 
 
 def sbatch(words: list[str]) -> int:
-    from ..schedulers.slurm import batch, follow, request
+    from . import submitting
 
-    try:
-        line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)
-    except flags.UnknownFlag as error:
-        advice = request.advice_for(error.word, error.suggestion)
-        raise LaunchError(f"there is no option {error.word}. {advice}") from None
-    typed, for_slurm, switches = line.options
-    overruled = {"nodes": "nnodes", "nodelist": "hosts"}
-    unfit = {"detach", "grow", "debug_rank", *(ours for theirs, ours in overruled.items() if theirs in for_slurm)}
-    unfit |= {theirs for theirs, ours in overruled.items() if ours in typed}
-    with Choices(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - unfit) as choices:
-        own, for_slurm = (
-            {name: value for name, value in choices.options.items() if name in table}
-            for table in (OPTIONS, request.BATCH_OPTIONS)
-        )
-        job = choices.build(_script(line._replace(options=[own])), line.args)
-        composed = batch.compose(job, own, for_slurm)
-    _keep_out_of_ps(job)
-    if job.active_python:
-        print(f"launch: warning: {interpreter.advice(job.interpreter, job.active_python)}", file=sys.stderr)
-    if job.dry_run:
-        sys.stdout.buffer.write(os.fsencode(composed.script))
-        return 0
-    batch.check_files(job)
-    job_id = batch.submit(composed, job).job_id
-    waiting, parsable = ("wait" in for_slurm), ("parsable" in for_slurm)
-    try:
-        if parsable:
-            print(job_id, flush=True)
-        if not parsable:
-            logs = follow.log_paths(job_id)
-            submitted = f"Submitted batch job {job_id}\nlog: {', '.join(logs)}"
-            print(submitted, file=sys.stderr if waiting else sys.stdout, flush=True)
-        if not waiting:
-            return 0
-        from ..views.catalogue import reported_status
-
-        with contextlib.redirect_stdout(sys.stderr) if parsable else contextlib.nullcontext():
-            return follow.follow(job_id, reported_status)
-    except KeyboardInterrupt:
-        print(f"\nlaunch: detached, and job {job_id} goes on. To end it: {follow.how_to_end(job_id)}", file=sys.stderr)
-        return 130
+    return submitting.run(words)
 
 
 def each_host(words: list[str]) -> int:
-    from .each_host import run
+    from . import each_host
 
-    return run(words)
+    return each_host.run(words)
 
 
 JOB_COMMANDS = {
     "run": run, "check": check, "sbatch": sbatch, "torchrun": torchrun, "deepspeed": deepspeed,
     "accelerate": accelerate, "exec": each_host,
 }  # fmt: skip
-
-
-def _wants_python_file(line: flags.Line) -> bool:
-    return not any(each.keys() & {"module", "no_python"} for each in line.options)
-
-
-def _script(line: flags.Line) -> str | None:
-    if not line.script:
-        if any(each.get("prepare_only") for each in line.options):
-            return None
-        raise LaunchError("there is no script to run. Usage: launch [OPTIONS] SCRIPT [ARGS...]")
-    if _wants_python_file(line) and not os.path.exists(line.script):
-        if re.fullmatch(r"python[\d.]*", line.script):
-            if line.args[:1] == ["-m"] and line.args[1:2] in (["torch.distributed.launch"], ["torch.distributed.run"]):
-                raise LaunchError(f"write torchrun in place of {line.script} -m {line.args[1]}: launch torchrun ...")
-            raise LaunchError(f"leave out {line.script}: launch starts the interpreter. --python picks another.")
-        if line.script in ("torchrun", "deepspeed", "accelerate"):
-            raise LaunchError(f"{line.script} goes straight after launch. With launch sbatch, leave it out.")
-    return line.script
-
-
-def _keep_out_of_ps(job: Job) -> None:
-    values = {*(each for each in job.env if "=" in each), job.setup, job.notify}
-    words = (word for word in sys.argv[1:] if word in values or word.partition("=")[2] in values)
-    hidden_words.blank_out(list(words), job.secrets.sure)
 
 
 def _wait_for_the_launcher(pid: int) -> int:
@@ -204,7 +142,7 @@ def _wait_for_the_launcher(pid: int) -> int:
 
 
 def _launch(job: Job) -> int:
-    _keep_out_of_ps(job)
+    keep_out_of_ps(job)
     try:
         if job.dry_run:
             from ..runtime.dry_run import dry_run

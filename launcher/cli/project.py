@@ -18,6 +18,7 @@ from ..config.dialect import Dialect
 from ..config.job import OPTIONS, FlagValues, Job, Option, build, flag, parse_option
 from ..config.parsers import switch
 from ..errors import LaunchError
+from ..schedulers.slurm.request import BATCH_OPTIONS
 from ..text.files import read_lines
 from ..text.words import suggest
 
@@ -95,8 +96,6 @@ def _read_defaults() -> FlagValues:
     """Return the project's options, checked, and in the form that the command line's parser gives."""
     if not (table := _read_table()):
         return {}
-    from ..schedulers.slurm.request import BATCH_OPTIONS
-
     known = OPTIONS | BATCH_OPTIONS
     names = {spelling[2:]: name for name, option in known.items() for spelling in (flag(name), *option.aliases)}
     found: FlagValues = {}

@@ -87,7 +87,7 @@ class Console:
             self._warn_from_thread,
         )
         self._dedups = {kind: Dedup() for kind in self._streams} if job.dedup else {}
-        self.folder = ErrorCollapser(self._say_collapsed)
+        self._collapser = ErrorCollapser(self._say_collapsed)
         self._sources: dict[tuple[str, int, int], _ProcessStream] = {}
         self._with_bars: dict[_ProcessStream, None] = {}
         self._progress: Callable[[], str] | None = None
@@ -171,7 +171,7 @@ class Console:
 
     def say(self, text: str) -> None:
         """Print launch's own text on stderr, after any lines that were being held back."""
-        self.folder.release(math.inf)
+        self._collapser.release(math.inf)
         self._release_deduplicated(math.inf)
         self._write(STDERR, text.encode(errors="backslashreplace"))
 
@@ -187,8 +187,8 @@ class Console:
             self._end(source)
         self._sources.clear()
         self._progress = None
-        self.folder.release(math.inf)
-        self.folder.forget()
+        self._collapser.release(math.inf)
+        self._collapser.forget()
         self._release_deduplicated(math.inf)
         self._screen.show([])
 
@@ -259,8 +259,8 @@ class Console:
         if not on_screen or not source.shown or source.rank == self._job.debug_rank:
             return
         if source.rank >= 0 and self._streams[source.kind].terminal:
-            self.folder.add(source.rank, source.kind, block, functools.partial(self._show, source), self._loop.now)
-            if self.folder.holding:
+            self._collapser.add(source.rank, source.kind, block, functools.partial(self._show, source), self._loop.now)
+            if self._collapser.holding:
                 self._tick_soon()
         else:
             self._show(source, block, exact)
@@ -323,7 +323,7 @@ class Console:
         """Release held lines and redraw the bars. It runs ten times a second while there are any."""
         self._ticking = False
         now = self._loop.now
-        self.folder.release(now)
+        self._collapser.release(now)
         self._release_deduplicated(now)
         for source in [each for each in self._with_bars if now > each.heard + 0.2]:
             before = len(source.partial)
@@ -339,7 +339,7 @@ class Console:
                     self._end(source)
         if self.live and not self.is_behind():
             self._redraw()
-        holding = self.folder.holding or any(dedup.holding for dedup in self._dedups.values())
+        holding = self._collapser.holding or any(dedup.holding for dedup in self._dedups.values())
         if self._with_bars or self._progress or holding:
             self._tick_soon()
 

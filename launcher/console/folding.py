@@ -10,12 +10,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from ..diagnosis.gist import Gist, gist_of
 from ..text.ranges import fold_numbers
-
-if TYPE_CHECKING:
-    from ..diagnosis.gist import Gist
 
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.15, 2.0  # a traceback comes in one burst
 _GATHER_SECONDS = 1.0  # how long a note waits for further ranks that it can stand for
@@ -37,14 +34,10 @@ class _Burst:
 
 
 class ErrorCollapser:
-    """Holds back output that looks like an error, and then shows it or has `note` print a line in its place.
-
-    `gist_of`, from diagnosis/gist.py, recognises the errors.
-    """
+    """Holds back output that looks like an error, and then shows it or has `note` print a line in its place."""
 
     def __init__(self, note: Callable[[str], object]) -> None:
         self._note = note
-        self.gist_of: Callable[[str], Gist | None] | None = None  # nothing is collapsed until this is set
         self._bursts: dict[int, _Burst] = {}
         self._shown_by: dict[str, int] = {}
         self._victims: dict[int, str] = {}
@@ -76,7 +69,7 @@ class ErrorCollapser:
     def release(self, now: float) -> None:
         """Deal with the bursts that are complete by `now`, and print the notes that are due."""
         for rank, burst in list(self._bursts.items()):
-            if now >= burst.first + _LONGEST_WAIT_SECONDS or (self.gist_of and now >= burst.last + _QUIET_SECONDS):
+            if now >= burst.first + _LONGEST_WAIT_SECONDS or now >= burst.last + _QUIET_SECONDS:
                 self._show_or_collapse(rank, now)
         if self._folded and now >= self._note_due:
             folded, self._folded, self._note_due = self._folded, {}, math.inf
@@ -93,7 +86,7 @@ class ErrorCollapser:
     def _show_or_collapse(self, rank: int, now: float) -> None:
         burst = self._bursts.pop(rank)
         text = bytes(burst.text)
-        gist = self.gist_of(text.decode(errors="replace")) if self.gist_of and len(text) <= _MOST_BYTES else None
+        gist = gist_of(text.decode(errors="replace")) if len(text) <= _MOST_BYTES else None
         if gist and (what := self._note_in_place_of(rank, gist)):
             if not gist.only_aborts or rank not in self._victims:
                 self._folded.setdefault(what, set()).add(rank)

@@ -10,6 +10,8 @@ import os
 from collections.abc import Sequence
 
 from ..diagnosis import kinds
+from ..diagnosis.frames import frame_of
+from ..diagnosis.output import clean
 from ..results import Verdict
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
@@ -56,9 +58,6 @@ def _facts(verdict: Verdict) -> str:
 
 def _around(verdict: Verdict) -> tuple[list[str], list[str]]:
     """Return the frames that lead to the verdict's place, and the deepest below it. None comes twice."""
-    from ..diagnosis.frames import frame_of
-    from ..diagnosis.output import clean
-
     blocks = (block.splitlines() for block in (verdict.traceback or "").split("Traceback (most"))
     chain = [[str(frame) for line in lines if (frame := frame_of(clean(line)[0]))] for lines in blocks]
     frames = next((each for each in chain if verdict.at in each), [])

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+from ..diagnosis import collectives, live, rules
+from ..diagnosis.judge import judge
 from ..diagnosis.outcome import Outcome, Run
 from ..node.wire.evidence import Evidence, RankStack
 from ..node.wire.from_agent import Exited, Raised
@@ -73,8 +75,6 @@ class Outcomes:
 
     def _diagnose(self, outcome: Outcome, evidence: Evidence, now: float) -> None:
         """Work out a process's cause of failure from the evidence, and whether it or another rank is to blame."""
-        from ..diagnosis import collectives, live, rules
-
         found = live.cause_of(outcome.returncode, evidence, outcome.host)
         if outcome.rank < 0 or len(self.each) == 1:  # it has no peer to be a victim of
             found = found._replace(blame=rules.OWN)
@@ -89,8 +89,6 @@ class Outcomes:
 
     def record_match(self, outcome: Outcome, line: str, now: float) -> None:
         """File a line that --fail-on matches. That is a failure, whatever the rank does next."""
-        from ..diagnosis import live
-
         if not (outcome.cause or outcome.returncode is not None):
             self._assign_order(outcome)
             outcome.cause = live.cause_of_a_match(line)
@@ -137,8 +135,6 @@ class Outcomes:
 
     def note_survivor(self, dump: RankStack) -> None:
         """Keep the stack of a rank that has neither raised nor exited, as evidence for the verdict."""
-        from ..diagnosis import live
-
         if not self.each[dump.rank].order:
             live.note_survivor(self.each[dump.rank], dump)
 
@@ -148,8 +144,6 @@ class Outcomes:
 
 def judged(run: Run) -> Verdict:
     """Judge a run that is known to have failed."""
-    from ..diagnosis.judge import judge
-
     verdict = judge(run)
     assert verdict
     return verdict

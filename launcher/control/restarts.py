@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..config.job import Job
 from ..diagnosis import kinds
+from ..diagnosis.cause import Cause
 from ..node.wire.progress import Reach
 from ..results import Verdict
 from ..text.words import plural, show_duration
-
-if TYPE_CHECKING:  # a healthy job never loads the diagnosis
-    from ..diagnosis.cause import Cause
 
 _AS_SOON, _SHARE_OF_THE_TIME = 60.0, 0.1  # by which attempts that show no progress may differ
 

@@ -6,14 +6,13 @@ It says plainly that the user's job is not at fault, and keeps the traceback for
 from __future__ import annotations
 
 import dataclasses
+import traceback
 
 from ..results import Verdict
 from . import kinds
 
 
 def describe(error: Exception) -> str:
-    import traceback
-
     return "".join(traceback.format_exception(error))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import marshal
 import os
 import sys
@@ -27,8 +28,6 @@ class Bundle:
     """Reads the agent's code once, so that no later login waits for a disk."""
 
     def __init__(self, job: Job) -> None:
-        import hashlib
-
         files = read_code(NODE_FOLDER, "node/")
         if callable(job.target) or callable(job.prepare):
             import cloudpickle

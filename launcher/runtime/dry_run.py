@@ -17,7 +17,9 @@ from ..config.job import Job, working_folder
 from ..config.plan import Plan, planned_ranks
 from ..console.layout import table
 from ..errors import LaunchError
+from ..node.code.sources import Sources
 from ..results import RankResult, Result
+from ..sync.snapshot import Snapshot
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 from ..text.words import first_few, plural, show_size
@@ -74,8 +76,6 @@ def _command(job: Job) -> str:
 
 
 def _what_syncs(job: Job) -> str:
-    from ..sync.snapshot import Snapshot
-
     files = [item for item in Snapshot(working_folder(), job.cwd, job.env_file).items if item.kind != "folder"]
     counts = Counter("".join(item.path.partition("/")[:2]) for item in files)
     names = [f"{name} ({count})" if name.endswith("/") else name for name, count in counts.items()]
@@ -85,8 +85,6 @@ def _what_syncs(job: Job) -> str:
 
 def _what_counts(job: Job) -> str:
     """As this machine sees it."""
-    from ..node.code.sources import Sources
-
     words = list(job.prepare) if isinstance(job.prepare, tuple) else []
     sources = Sources(words, job.interpreter, dict(os.environ))
     named = (

@@ -22,8 +22,7 @@ from ..console.console import Console
 from ..console.sink import HIGH_WATER
 from ..control.exchange import StopRequest
 from ..control.lease import Lease
-from ..diagnosis import judge, live, own_errors, stalls  # noqa: F401
-from ..diagnosis.gist import gist_of
+from ..diagnosis import own_errors
 from ..events import Finished, Notice
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
@@ -80,7 +79,6 @@ class Frontend(abc.ABC):
         self._done = threading.Event()
         loop.on_error = lambda error: self.abort(own_errors.describe(error))
         console.to_the_record = self._keep
-        console.folder.gist_of = gist_of
         console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
 
     @abc.abstractmethod

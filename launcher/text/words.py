@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import signal
 from collections.abc import Iterable, Sequence
 
@@ -73,7 +74,5 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?", or nothing."""
-    import difflib
-
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""

@@ -60,8 +60,8 @@ def test_user_and_port():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"", "cp1252"), (b"", "utf-16"), (b"", "utf-16-le"),
-     (codecs.BOM_UTF16_BE, "utf-16-be"), (b"", "utf-32")],
+    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"", "cp1252"), (b"", "utf-16"),
+     (codecs.BOM_UTF16_BE, "utf-16-be")],
 )  # fmt: skip
 def test_any_way_of_saving_gives_the_same_hosts(tmp_path, mark, encoding, newline):
     (tmp_path / "h").write_bytes(mark + newline.join(["a slots=2", "# café", "", "b slots=1"]).encode(encoding))

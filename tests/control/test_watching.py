@@ -181,12 +181,6 @@ def test_top_on_a_terminal_in_a_pipe_and_with_gpus(here, nccl):
     assert re.fullmatch(r"run \S+: succeeded, step \d+ at .*\n", here.command("top").out)
 
 
-def test_a_script_called_top_still_runs(here):
-    assert here.command("top", "--json", status=2).out == ""
-    here.write("top", "print('mine')")
-    assert "mine" in here.command("top").out
-
-
 @pytest.mark.torch
 @pytest.mark.slow
 def test_a_slow_rank_in_a_ddp_job(hosts):

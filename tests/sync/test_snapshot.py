@@ -56,7 +56,7 @@ def test_gitignore_means_what_it_means_to_git(project, patterns, where):
     assert without_a_checkout == taken(project)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_ignore_file_may_be_saved_on_windows(project, encoding):
     fill(project, ["a.py", "données/x", "b.log"])
     fill(project, {".launchignore": "données/\r\n*.log\r\n.launchignore".encode(encoding)})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections.abc import Mapping
 
 from ...config import parsers as v
@@ -206,8 +207,6 @@ def _translate_logs(
     redirects, tee = (_stream_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
     folder = given.get("log_dir")
     if folder is None and any((*redirects.values(), *tee.values())):
-        import tempfile
-
         folder = "a new temporary folder" if "dry_run" in own else tempfile.mkdtemp(prefix="launch_logs_")
         notes.append(f"the ranks' log files are in {folder}")
     options["log_dir"] = None if folder == os.devnull else folder

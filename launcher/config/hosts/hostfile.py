@@ -7,6 +7,7 @@ turns into an error with the line's number.
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -185,8 +186,6 @@ def _split_address(item: str) -> tuple[str | None, str, str]:
         if not name or (colon and not count):
             raise ValueError(_FORMS)
         return user if at else None, name, count
-    import ipaddress
-
     match = re.fullmatch(r"\[([\w:.%-]+)\](?::(.+))?|([\w:.%-]+)", rest)
     try:
         ipaddress.IPv6Address(name := match[1] or match[3] if match else "")

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from ...config.job import Job
+from ...diagnosis import live, stalls
 from ...diagnosis.outcome import Outcome
 from ...node.wire import from_agent, to_agent
 from ...text.ranges import fold_numbers
@@ -131,8 +132,6 @@ class Warnings:
         pace = self._pace
         if pace.moved_at > self._inspected_at - pace.look_after / 2 or not inspection.answers:
             return  # training has gone on meanwhile, or no host has answered
-        from ...diagnosis import live, stalls
-
         # These stacks go on copies of the outcomes, since a verdict will want later ones.
         ranks = [Outcome(each.rank, each.host) for each in self._outcomes.each]
         for copy, outcome in zip(ranks, self._outcomes.each, strict=True):

@@ -1,0 +1,71 @@
+"""The command line of `launch sbatch`, which submits a job to Slurm and may wait for it.
+
+It has two sets of options: launch's own, which go into the batch script, and those for Slurm. The script itself is
+written and submitted by `schedulers/slurm/`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from ..config import interpreter
+from ..config.job import OPTIONS, FlagValues, Job
+from ..errors import LaunchError
+from ..schedulers.slurm import batch, follow, request
+from ..views.catalogue import reported_status
+from . import flags
+from .project import CONFIG_OPTIONS, Choices
+from .script_word import keep_out_of_ps, script_of
+
+_SAME_MEANING = {"nodes": "nnodes", "nodelist": "hosts"}  # Slurm's option, and launch's own
+
+
+def run(words: list[str]) -> int:
+    job, composed, for_slurm = _read(words)
+    keep_out_of_ps(job)
+    if job.active_python:
+        print(f"launch: warning: {interpreter.advice(job.interpreter, job.active_python)}", file=sys.stderr)
+    if job.dry_run:
+        sys.stdout.buffer.write(os.fsencode(composed.script))
+        return 0
+    batch.check_files(job)
+    job_id = batch.submit(composed, job).job_id
+    try:
+        return _announce_and_wait(job_id, waits="wait" in for_slurm, is_parsable="parsable" in for_slurm)
+    except KeyboardInterrupt:
+        print(f"\nlaunch: detached, and job {job_id} goes on. To end it: {follow.how_to_end(job_id)}", file=sys.stderr)
+        return 130
+
+
+def _read(words: list[str]) -> tuple[Job, batch.Batch, FlagValues]:
+    """Return the job, its batch script, and the options for Slurm. The project's defaults count for both sets."""
+    try:
+        line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)
+    except flags.UnknownFlag as error:
+        advice = request.advice_for(error.word, error.suggestion)
+        raise LaunchError(f"there is no option {error.word}. {advice}") from None
+    typed, for_slurm, switches = line.options
+    unfit = {"detach", "grow", "debug_rank"}
+    unfit |= {ours for theirs, ours in _SAME_MEANING.items() if theirs in for_slurm}
+    unfit |= {theirs for theirs, ours in _SAME_MEANING.items() if ours in typed}
+    with Choices(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - unfit) as choices:
+        own, for_slurm = (
+            {name: value for name, value in choices.options.items() if name in table}
+            for table in (OPTIONS, request.BATCH_OPTIONS)
+        )
+        job = choices.build(script_of(line._replace(options=[own])), line.args)
+        return job, batch.compose(job, own, for_slurm), for_slurm
+
+
+def _announce_and_wait(job_id: str, waits: bool, is_parsable: bool) -> int:
+    if is_parsable:
+        print(job_id, flush=True)
+    else:
+        submitted = f"Submitted batch job {job_id}\nlog: {', '.join(follow.log_paths(job_id))}"
+        print(submitted, file=sys.stderr if waits else sys.stdout, flush=True)
+    if not waits:
+        return 0
+    with contextlib.redirect_stdout(sys.stderr) if is_parsable else contextlib.nullcontext():
+        return follow.follow(job_id, reported_status)
