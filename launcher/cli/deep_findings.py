@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from statistics import median_high
 
-from ..console.layout import table
+from ..console.tables import table
 from ..diagnosis.fitness import Measurements
 from ..node.wire.trials import Trial
 from ..text.words import show_flops, show_speed

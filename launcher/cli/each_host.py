@@ -7,7 +7,7 @@ import re
 import sys
 
 from ..config.job import HOSTS, OPTIONS, flag
-from ..console.layout import table
+from ..console.tables import table
 from ..control.roster import Node
 from ..errors import LaunchError
 from ..results import RankResult

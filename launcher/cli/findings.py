@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from ..console.layout import table
+from ..console.tables import table
 from ..control.roster import Node
 from ..diagnosis import fitness, kinds
 from ..diagnosis.fitness import Measurements

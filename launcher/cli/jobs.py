@@ -13,7 +13,7 @@ from typing import Any
 
 from ..archive.record import timestamp
 from ..config import parsers
-from ..console.layout import table
+from ..console.tables import table
 from ..diagnosis import stacks as diagnosis
 from ..diagnosis.frames import as_traceback
 from ..diagnosis.kinds import INTERRUPTED

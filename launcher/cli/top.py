@@ -1,20 +1,27 @@
-"""`launch top`: each rank's step, rate and line."""
+"""`launch top`: a table of each rank's step, rate, memory and current line.
+
+It asks the job's launcher for a snapshot. On a terminal it does so every second, and redraws the table in place.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-import shutil
 import sys
 import time
 from typing import get_args
 
-from ..console.layout import table
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ..console.tables import grid, table
 from ..errors import LaunchError
 from ..node.wire.records import load
 from ..results import Progress
 from ..runtime import control_socket
-from ..runtime.control_socket import Snapshot
+from ..runtime.control_socket import RankRow, Snapshot
 from ..text.words import plural, show_duration, show_rate, show_size
 from ..views import catalogue
 from ..views.run import Run
@@ -34,7 +41,10 @@ def top(wanted: str | None, as_json: bool) -> None:
         elif snapshot and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             _keep_showing(run, snapshot)
         else:
-            print(*_rows(run.run_id, snapshot or _at_its_end(run)), sep="\n")
+            snapshot = snapshot or _at_its_end(run)
+            print(_headline(run.run_id, snapshot))
+            if snapshot.ranks:
+                print("\n" + table([_HEADINGS, *(_cells(snapshot, each) for each in snapshot.ranks)]), end="")
 
 
 def _take(run: Run) -> Snapshot | None:
@@ -55,51 +65,40 @@ def _at_its_end(run: Run) -> Snapshot:
 def _keep_showing(run: Run, first: Snapshot) -> None:
     """Redraw in place, so that the last picture stays on the screen."""
     snapshot: Snapshot | None = first
-    drawn = 0
-    try:
-        while snapshot:
-            width, height = shutil.get_terminal_size()
-            rows = [row[: width - 1] for row in _rows(run.run_id, snapshot, most=max(height - 5, 1))]
-            if not os.environ.get("NO_COLOR"):
-                rows = [_painted(number, row) for number, row in enumerate(rows)]
-            print(f"\x1b[{drawn}F\x1b[J" if drawn else "", "\n".join(rows), sep="", flush=True)
-            drawn = len(rows)
-            time.sleep(_PERIOD)
-            snapshot = _take(run)
-    except KeyboardInterrupt:
-        print()
-    else:
+    console = Console()
+    with contextlib.suppress(KeyboardInterrupt):
+        with Live(console=console, auto_refresh=False) as live:
+            while snapshot:
+                live.update(_picture(run.run_id, snapshot, room=max(console.height - 5, 1)), refresh=True)
+                time.sleep(_PERIOD)
+                snapshot = _take(run)
         print(f"launch: job {run.title} has ended", file=sys.stderr)
 
 
-def _painted(number: int, row: str) -> str:
-    colour = "1" if number in (0, 2) else "33" if " slow: " in row else ""
-    return f"\x1b[{colour}m{row}\x1b[0m" if colour else row
+def _picture(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
+    """Where there is no `room` for all ranks, the slow ones come first."""
+    headline = Text(_headline(run_id, snapshot), "bold", no_wrap=True)
+    if not (ranks := snapshot.ranks):
+        return headline
+    slow = {each.rank for each in snapshot.slow}
+    shown = ranks if len(ranks) <= room else sorted(ranks, key=lambda each: each.rank not in slow)[:room]
+    styles = ["bold", *("yellow" if each.rank in slow else "" for each in shown)]
+    rows = grid([_HEADINGS, *(_cells(snapshot, each) for each in shown)], styles)
+    return Group(headline, "", rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
 
 
-def _rows(run: str, snapshot: Snapshot, most: int | None = None) -> list[str]:
-    """Where not all ranks fit, the slow ones come first."""
-    slow = {each.rank: each.at for each in snapshot.slow}
-    ranks = snapshot.ranks
-    if most and len(ranks) > most:
-        ranks = sorted(ranks, key=lambda each: each.rank not in slow)[:most]
-    cells = [
-        (
-            each.rank,
-            each.host,
-            "-" if each.steps is None else each.steps,
-            "-" if each.steps_per_second is None else show_rate(each.steps_per_second),
-            "-" if each.waiting is None else f"{each.waiting:.0%}",
-            show_size(each.memory) if each.memory else "-",
-            "-" if each.gpu_use is None else f"{each.gpu_use:.0%}, {show_size(each.gpu_memory or 0)}",
-            f"slow: {slow[each.rank] or each.at}" if each.rank in slow else each.at or "-",
-        )
-        for each in ranks
-    ]
-    more = [f"and {len(snapshot.ranks) - len(ranks)} more"] if len(ranks) < len(snapshot.ranks) else []
-    if not ranks:
-        return [_headline(run, snapshot)]
-    return [_headline(run, snapshot), "", *table([_HEADINGS, *cells]).splitlines(), *more]
+def _cells(snapshot: Snapshot, row: RankRow) -> tuple[object, ...]:
+    slow = next((each for each in snapshot.slow if each.rank == row.rank), None)
+    return (
+        row.rank,
+        row.host,
+        "-" if row.steps is None else row.steps,
+        "-" if row.steps_per_second is None else show_rate(row.steps_per_second),
+        "-" if row.waiting is None else f"{row.waiting:.0%}",
+        show_size(row.memory) if row.memory else "-",
+        "-" if row.gpu_use is None else f"{row.gpu_use:.0%}, {show_size(row.gpu_memory or 0)}",
+        f"slow: {slow.at or row.at}" if slow else row.at or "-",
+    )
 
 
 def _headline(run: str, snapshot: Snapshot) -> str:

@@ -66,9 +66,3 @@ def _around(verdict: Verdict) -> tuple[list[str], list[str]]:
     below = frames[place + 1 :]
     below = below if len(below) < 3 else [f"... {len(below) - 1} more frames", below[-1]]
     return frames[max(place - _FRAMES_ABOVE, 0) : place], below
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]))]
-    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "".join(printable(line).rstrip() + "\n" for line in lines)

@@ -15,7 +15,7 @@ from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, working_folder
 from ..config.plan import Plan, planned_ranks
-from ..console.layout import table
+from ..console.tables import table
 from ..errors import LaunchError
 from ..node.code.sources import Sources
 from ..results import RankResult, Result
@@ -26,6 +26,8 @@ from ..text.words import first_few, plural, show_size
 from .planning import make_plan
 from .run_keeper import check_report_path
 from .warnings import warnings_for
+
+_MOST_ROWS = 1024
 
 
 def dry_run(job: Job) -> Result:
@@ -38,7 +40,7 @@ def dry_run(job: Job) -> Result:
         own = range(len(ranks), len(ranks) + (count or 1))
         ranks += (RankResult(rank, host.label) for rank in own)
         rows.append((host.label, f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]), _remarks(host, count)))
-    lines = [f"{plural(len(ranks), 'rank')} on {plural(len(hosts), 'host')}", "", table(rows), *_details(job, plan)]
+    lines = [f"{plural(len(ranks), 'rank')} on {plural(len(hosts), 'host')}", "", _table_of(rows), *_details(job, plan)]
     sys.stderr.writelines(f"launch: {notice.text}\n" for notice in warnings_for(job, plan))
     print("\n".join(lines).encode(errors="backslashreplace").decode(), flush=True)
     result = Result(store.new_run_id(), ranks=ranks, report=report)
@@ -48,6 +50,11 @@ def dry_run(job: Job) -> Result:
     except OSError as error:
         raise LaunchError(f"cannot write the report {report}: {error.strerror}.") from None
     return result
+
+
+def _table_of(hosts: list[tuple[str, ...]]) -> str:
+    more = len(hosts) - 1 - _MOST_ROWS
+    return table(hosts[: 1 + _MOST_ROWS]) + (f"and {more:,} more, which --report lists\n" if more > 0 else "")
 
 
 def _remarks(host: Host, count: int | None) -> str:
