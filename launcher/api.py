@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from .config.job import OPTIONS, Job, build
-from .control.exchange import StopRequest
 from .errors import JobFailed, LaunchError
 from .events import Event
 from .node.wire.evidence import RankStack
@@ -84,7 +83,7 @@ class RunningJob:
     def stop(self) -> None:
         """Give the ranks `grace` to exit, kill the rest, and return once nothing is left."""
         self._check = self._check and self.done  # a stop that was asked for is no failure to raise
-        self._post(lambda session: session.stop(StopRequest(0)))
+        self._post(lambda session: session.stop())
         if not _this_thread.calls_on_event:  # the job's end waits for on_event to return
             self._wait(None)
 
@@ -119,7 +118,7 @@ class RunningJob:
             return self._ended.wait(timeout)
         except KeyboardInterrupt:
             try:
-                self._post(lambda session: session.stop(StopRequest(signal.SIGINT)))
+                self._post(lambda session: session.stop(signal.SIGINT))
                 self._ended.wait()
             except KeyboardInterrupt:
                 self._post(Session.kill)

@@ -16,7 +16,6 @@ from .. import schedulers
 from ..config import hidden_words
 from ..config.job import OPTIONS, Job, Option, build
 from ..config.parsers import switch
-from ..console.layout import verdict_text
 from ..errors import LaunchError
 from ..node.system import procs
 from ..runtime.opening import open_session
@@ -90,6 +89,7 @@ def accelerate(words: list[str]) -> int:
 
 
 def check(words: list[str]) -> int:
+    from ..console.layout import verdict_text
     from . import findings
 
     line = flags.read(words, OPTIONS, CHECK_OPTIONS, CONFIG_OPTIONS)

@@ -6,6 +6,7 @@ Each command's module is imported only when that command is run, so that startin
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -19,7 +20,12 @@ _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
 
 
 def main() -> None:
-    sys.exit(_run())
+    """Run the command and exit. Python's garbage collector and its own shutdown would add a quarter to a short job."""
+    gc.set_threshold(100_000)  # importing makes many objects, and no garbage
+    status = _run()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()  # what came before an error
+    os._exit(status)
 
 
 def _run() -> int:

@@ -52,7 +52,7 @@ _LONGEST_SAVE = 900.0
 _LONGEST_WORD, _ALL_WORDS = 128 << 10, 2 << 20  # Linux starts no process with more: MAX_ARG_STRLEN and ARG_MAX
 
 
-@dataclass(frozen=True, repr=False)  # a repr would show its secrets
+@dataclass(frozen=True, eq=False, repr=False)  # a repr would show its secrets
 class Job:
     """All that the user has asked for, checked and frozen.
 

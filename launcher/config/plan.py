@@ -14,6 +14,7 @@ from .hosts.hostfile import Host
 from .job import Job
 
 MOST_RANKS = 1 << 19
+JOIN_TIMEOUT = 900.0  # for the launchers of a rendezvous, which may be started by hand
 
 
 class Rendezvous(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import marshal
 import os
 import sys
@@ -28,6 +27,8 @@ class Bundle:
     """Reads the agent's code once, so that no later login waits for a disk."""
 
     def __init__(self, job: Job) -> None:
+        import hashlib  # here, since it loads OpenSSL, and a job on this machine alone needs no bundle
+
         files = read_code(NODE_FOLDER, "node/")
         if callable(job.target) or callable(job.prepare):
             import cloudpickle

@@ -14,7 +14,7 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from ..diagnosis.hosts import Problem
 from ..node.wire.channel import Channel
@@ -75,6 +75,16 @@ class Connector(abc.ABC):
         """Let every agent go, and wait until it has."""
 
 
+@contextlib.contextmanager
+def _running_on(cpus: Collection[int]) -> Iterator[None]:
+    """Move this thread to these CPUs for a while, if any are given. A process that it starts stays on them."""
+    with contextlib.ExitStack() as undo:
+        if cpus:
+            undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cpus)
+        yield
+
+
 class LinkProcess:
     """A child process that carries a link: the agent itself, or a remote shell. `fd` is its stdin and stdout."""
 
@@ -85,11 +95,12 @@ class LinkProcess:
         env: Mapping[str, str] | None = None,
         program: str | None = None,
         folder: str | None = None,
+        cpus: Collection[int] = (),
     ) -> None:
         self._loop = loop
         self._said = b""
         ours, theirs = socket.socketpair()
-        with ours, theirs:
+        with ours, theirs, _running_on(cpus):
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             # In a session of its own, so that Ctrl-C leaves the link up for an orderly stop, and nothing can prompt.
             self._process = subprocess.Popen(

@@ -12,12 +12,13 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job
+from ..config.plan import Plan
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem
 from ..node.location import ENTRY
@@ -66,16 +67,17 @@ class _Link:
 class Direct(Connector):
     """Logs in to the hosts, a limited number at a time, and tries again where a busy sshd has dropped a login.
 
-    With `local`, every host is this machine. `settings` go into each agent's environment, and the `withheld`
-    variables are kept out of a local agent's. ssh runs in `folder`, unless there is a `shell` to take its place.
+    With `local`, every host is this machine. `settings` go into each agent's environment, and a `plan` may
+    have more to say about a local agent. ssh runs in `folder`, unless there is a `shell` to take its place.
     """
 
     def __init__(
         self, job: Job, hosts: list[Host], loop: Loop, local: bool = False, settings: dict[str, str] | None = None,
-        folder: str | None = None, withheld: Collection[str] = (), shell: RemoteShell | None = None,
+        folder: str | None = None, plan: Plan | None = None, shell: RemoteShell | None = None,
     ) -> None:  # fmt: skip
         super().__init__(loop, len(hosts))
-        self._settings, self._folder, self._withheld, self._shell = settings or {}, folder, withheld, shell
+        self._settings, self._folder, self._shell = settings or {}, folder, shell
+        self._withheld, self._cpus = (plan.withheld, plan.cpus) if plan else ((), ())
         self._job, self._hosts, self._all_local = job, hosts, local
         self._timeout = job.connect_timeout or ssh.CONNECT_TIMEOUT
         self._queue: deque[tuple[int, int]] = deque()
@@ -97,8 +99,14 @@ class Direct(Connector):
         earlier = self._links.get(index)
         if earlier and earlier.over and isinstance(earlier.transport, LinkProcess) and not earlier.transport.ended:
             earlier.transport.let_go()
-        self._queue.append((index, tries))
-        self._admit()
+        if not earlier or earlier.over:  # else it was opened early
+            self._queue.append((index, tries))
+            self._admit()
+
+    def open_early(self, count: int) -> None:
+        """Begin the logins to the first hosts. Nothing is heard of them until the loop runs."""
+        for index in range(min(count, _HANDSHAKES)):
+            self.open(index)
 
     def _admit(self, finished: _Link | None = None) -> None:
         if finished:
@@ -114,7 +122,7 @@ class Direct(Connector):
         host, local = self._hosts[index], self._is_local(self._hosts[index])
         if local:
             env = {name: value for name, value in os.environ.items() if name not in self._withheld}
-            transport: Transport = LinkProcess(self._loop, _LOCAL_COMMAND, {**env, **settings})
+            transport: Transport = LinkProcess(self._loop, _LOCAL_COMMAND, {**env, **settings}, cpus=self._cpus)
         else:
             transport = self._remote(host)
         link = _Link(self._loop, index, transport, local, tries)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ..config.hosts.selection import is_this_machine, this_machine
 from ..config.job import Job
-from ..config.plan import Plan
+from ..config.plan import JOIN_TIMEOUT, Plan
 from ..config.variables import in_kubernetes
 from ..diagnosis import kinds
 from ..diagnosis.hosts import Problem, closed_link
@@ -29,7 +29,6 @@ from .direct import Direct
 from .identity import difference, identity_of
 from .listener import Listener, Ruling
 
-JOIN_TIMEOUT = 900.0
 WHO_LISTENS = (
     "Start the endpoint's node, and check the firewall. If the endpoint is no node's own address, as with a forwarded"
     " port, give the node behind it --rdzv-conf is_host=1."
@@ -67,7 +66,7 @@ class RendezvousServer(Connector):
             raise LaunchError(
                 f"cannot listen on port {self._rendezvous.port}: {reason}. Give another --master-port."
             ) from None
-        self._own = Direct(job, plan.hosts[:1], loop, local=True, withheld=plan.withheld)
+        self._own = Direct(job, plan.hosts[:1], loop, local=True, plan=plan)
         self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
         self._listener = Listener(loop, server, self._rendezvous.token, self._judge)

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..control.exchange import StopRequest
 from ..node.errands import job_socket
 from ..node.system.private_dir import NodeError, node_dir
 from ..node.wire import messages
@@ -95,7 +94,7 @@ class ControlSocket:
     a follower learns its run's id only when it has joined.
     """
 
-    def __init__(self, frontend: Frontend, stop: Callable[[StopRequest], object]) -> None:
+    def __init__(self, frontend: Frontend, stop: Callable[[], object]) -> None:
         self._frontend, self._stop, self._began = frontend, stop, time.time()
         self._callers: set[Channel] = set()
         self._server: socket.socket | None = None
@@ -174,7 +173,7 @@ class ControlSocket:
             case Signal():
                 self._signal(request, reply)
             case Stop():
-                self._stop(StopRequest(0))  # the caller waits for the socket to close
+                self._stop()  # the caller waits for the socket to close
             case _:
                 unreachable(request)
 

@@ -43,7 +43,7 @@ class Follower(Frontend):
         self._address = plan.rendezvous.address
         self._host = plan.hosts[plan.rendezvous.node_rank or 0]
         self._client = RendezvousClient(job, plan, loop, self._joined, self._give_up)
-        self._own = Direct(job, [self._host], loop, local=True, withheld=plan.withheld)
+        self._own = Direct(job, [self._host], loop, local=True, plan=plan)
         self._own.on_arrival, self._own.on_failure = self._agent_started, self._agent_failed
         self._upstream: Channel | None = None
         self._upstream_paused = self._aborted = False

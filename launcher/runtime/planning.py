@@ -18,7 +18,6 @@ from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..config.plan import Plan, Rendezvous, check_ranks, check_size, chosen_hosts, plan_for, planned_ranks
 from ..errors import LaunchError
-from ..links.identity import secret_from_the_code
 from ..schedulers.base import Copies, Scheduler
 from ..text import ranges
 from ..text.words import plural
@@ -134,6 +133,8 @@ class _Planner:
 
     def _meeting(self, copies: Copies) -> Plan:
         """Plan the rendezvous of these copies. What the user has given outranks what a scheduler says."""
+        from ..links.identity import secret_from_the_code  # here, since it loads OpenSSL
+
         job, node_rank, named = self._job, copies.node_rank, copies.hosts
         minimum, size = job.nnodes or copies.nnodes
         if job.grow and job.trains and minimum == size:

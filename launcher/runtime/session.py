@@ -7,7 +7,6 @@ verdict, notify, and wait until all output is out.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 
 from ..archive.masking import masked
@@ -55,8 +54,6 @@ class Session:
 
     def run(self) -> Result:
         console, frontend, keeper = self._console, self.frontend, self._keeper
-        if frontend.plan.cpus:
-            os.sched_setaffinity(0, frontend.plan.cpus)  # of this thread, and of the processes that it starts
         self._control_socket = ControlSocket(frontend, self._stop_for_good)
         leader = self.controller if frontend.plan.rendezvous else None  # of launchers on other nodes
         try:
@@ -83,9 +80,10 @@ class Session:
             self._drain()
         return result
 
-    def stop(self, request: StopRequest) -> None:
-        self._is_impatient = self._is_impatient or not request.warning
-        self.frontend.stop(request)
+    def stop(self, signal: int = 0, is_a_warning: bool = False) -> None:
+        """Stop the job, for that signal or on request. After a scheduler's warning the ranks checkpoint first."""
+        self._is_impatient = self._is_impatient or not is_a_warning
+        self.frontend.stop(StopRequest(signal, warning=is_a_warning))
 
     def kill(self) -> None:
         self._is_impatient = True
@@ -104,11 +102,11 @@ class Session:
                 part.close()
         self._notifier = self._control_socket = None
 
-    def _stop_for_good(self, request: StopRequest) -> None:
+    def _stop_for_good(self) -> None:
         """This is `launch stop`. A program's `stop()` is less final: it may just answer a scheduler's signal."""
         if self.controller:
             self.controller.ending.call_off_requeueing()
-        self.stop(request)
+        self.stop()
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, StageStarted) and event.stage == "train" and event.attempt and not self.job.syncs:

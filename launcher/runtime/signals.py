@@ -6,10 +6,12 @@ The command line and the lead of a detached job do this. The library leaves its 
 from __future__ import annotations
 
 import signal
+from typing import TYPE_CHECKING
 
-from ..control.exchange import StopRequest
 from ..results import Result
-from .session import Session
+
+if TYPE_CHECKING:
+    from .session import Session
 
 _USUAL = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP
 
@@ -30,7 +32,7 @@ def obey_signals(session: Session) -> None:
             return
         interrupts += number == signal.SIGINT
         if job.is_warned_by(number):
-            session.stop(StopRequest(number, warning=True))
+            session.stop(number, is_a_warning=True)
         elif number in (signal.SIGUSR1, signal.SIGUSR2) and number not in job.dialect.stop_signals:
             frontend.pass_on_own_signal(number)
         elif number == signal.SIGTSTP:
@@ -38,7 +40,7 @@ def obey_signals(session: Session) -> None:
         elif interrupts > 1:
             session.kill()
         else:
-            session.stop(StopRequest(number))
+            session.stop(number)
 
     for number in {*_USUAL, *job.dialect.stop_signals}:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored

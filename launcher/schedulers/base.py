@@ -16,19 +16,21 @@ Every method has a default, so a scheduler implements only what it has. To add o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from ..archive.record import BatchJob
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..config.plan import Plan
-from ..control.exchange import StopRequest
-from ..control.machine import Machine
 from ..errors import LaunchError
 from ..links.connector import Connector
 from ..links.direct import RemoteShell
 from ..node.wire.loop import Loop
 from ..results import Result
+
+if TYPE_CHECKING:
+    from ..control.exchange import StopRequest
+    from ..control.machine import Machine
 
 
 class Copies(NamedTuple):

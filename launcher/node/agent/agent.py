@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING
 
 from ..checks.survey import Survey
 from ..prepare.nonces import Nonces
-from ..prepare.preparer import Preparer
 from ..processes.command import memory_file
 from ..processes.supervisor import Supervisor
 from ..sync.inbox import Inbox
@@ -39,6 +38,7 @@ from .queries import QUERIES, Queries
 from .starter import Starter
 
 if TYPE_CHECKING:
+    from ..prepare.preparer import Preparer
     from ..wire.handshake import Connection
 
 _SURVEY_TIMEOUT = 120.0  # it takes milliseconds on a healthy host
@@ -316,6 +316,8 @@ class Agent:
             if spec.grows:
                 self._nonces = Nonces(".")
             if spec.prepare and spec.prepare.words:
+                from ..prepare.preparer import Preparer  # a fifth of the agent, which most jobs do not need
+
                 self._preparer = Preparer(self._supervisor, survey, spec.prepare, self._payloads.get(frames.PREPARE))
         except NodeError as error:
             return error

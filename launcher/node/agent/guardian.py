@@ -10,6 +10,7 @@ command such as `launch logs`.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -50,8 +51,10 @@ def main() -> None:
     try:
         if agent == 0:
             procs.die_with(guardian, signal.SIGHUP)
+            gc.disable()  # importing makes many objects, and no garbage
             from .agent import serve  # after the fork, so that the guardian's memory holds none of the agent's code
 
+            gc.enable()
             serve(link, agent_id)
         else:
             _watch(agent, link)

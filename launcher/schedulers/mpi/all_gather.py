@@ -8,10 +8,12 @@ exits without having signed off.
 
 from __future__ import annotations
 
+import concurrent.futures
 import ctypes
 import os
 import re
 import socket
+import threading
 from collections.abc import Mapping
 
 from ...node.system import procs
@@ -24,8 +26,24 @@ class NoStore(Exception):
     """This mpirun's store cannot be used. The text says why."""
 
 
-def all_gather(environ: Mapping[str, str], rank: int, size: int, value: str) -> list[str]:
-    """Return each task's value, by rank. A value is a short word. It blocks until all tasks have called this."""
+def all_gather(environ: Mapping[str, str], rank: int, size: int, value: str, timeout: float) -> list[str] | None:
+    """Return each task's value, by rank, or None if not all have called this in time. A value is a short word.
+
+    The work is done on a thread, so that Ctrl-C and the time-out act while a C library waits.
+    """
+    values: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            values.set_result(_exchange(environ, rank, size, value))
+        except Exception as error:
+            values.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return values.result() if concurrent.futures.wait([values], timeout).done else None
+
+
+def _exchange(environ: Mapping[str, str], rank: int, size: int, value: str) -> list[str]:
     if environ.get("PMI_FD", "").isdecimal():
         return _by_pmi(int(environ["PMI_FD"]), rank, size, value)
     if "PMIX_NAMESPACE" in environ:

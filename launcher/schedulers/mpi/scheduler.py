@@ -7,22 +7,18 @@ job has the size that mpirun was given, and its ranks have the usual LOCAL_RANK.
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import os
 import re
 import socket
-import threading
 from typing import NamedTuple
 
 from ...config import parsers
 from ...config.hosts.hostfile import Host
 from ...config.job import Job
-from ...config.plan import Plan
+from ...config.plan import JOIN_TIMEOUT, Plan
 from ...config.variables import in_a_rank, parsed
 from ...errors import LaunchError
-from ...links.rendezvous import JOIN_TIMEOUT
-from ...node.system import network
 from ...text.words import plural, show_duration
 from .. import ancestry
 from ..base import Copies, Scheduler, SurplusCopy
@@ -108,25 +104,15 @@ class Mpi(Scheduler):
         return _as_nodes(job, _gathered, _gathered[rank])
 
     def _gather(self, job: Job, rank: int, size: int, local_rank: int, local_size: int) -> list[_Task]:
-        """It runs on a thread, so that Ctrl-C and the time-out work while a C library waits."""
         from .all_gather import all_gather
 
-        with network.bind(0) as server:
+        with socket.create_server(("", 0)) as server:
             port = server.getsockname()[1]
         own = _Task(socket.gethostname(), local_rank, local_size, os.getpid(), port, os.urandom(16).hex())
-        words: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
-
-        def gather() -> None:
-            try:
-                words.set_result(all_gather(self.environ, rank, size, ",".join(map(str, own))))
-            except Exception as error:
-                words.set_exception(error)
-
-        threading.Thread(target=gather, daemon=True).start()
         timeout = job.connect_timeout or JOIN_TIMEOUT
-        if not concurrent.futures.wait([words], timeout).done:
+        if not (words := all_gather(self.environ, rank, size, ",".join(map(str, own)), timeout)):
             raise LaunchError(f"not all of mpirun's {size} tasks ran launch within {show_duration(timeout)}. {_ALONE}")
-        return [_Task.read(word) for word in words.result()]
+        return [_Task.read(word) for word in words]
 
     def complete_plan(self, job: Job, plan: Plan) -> Plan:
         withheld = tuple(name for name in self.environ if re.fullmatch(_OF_A_TASK, name))

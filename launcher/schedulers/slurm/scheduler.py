@@ -2,19 +2,21 @@
 
 In a batch script or a shell of salloc's, launch runs once and reaches the job's nodes by srun. With srun in front of
 it, which is the way to start a container, there is a copy of launch on every node, and they meet at the first.
+
+Every job loads this module to look for Slurm, so what only a running Slurm job needs is imported where it is used.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from ...archive.record import BatchJob
 from ...config.hosts.hostfile import Host
 from ...config.job import Job
 from ...config.plan import Grant, Plan
 from ...config.variables import in_a_rank
-from ...control.machine import Machine
 from ...errors import LaunchError
 from ...links.connector import Connector
 from ...links.direct import RemoteShell
@@ -24,10 +26,12 @@ from ...text import ranges
 from ...text.words import plural
 from .. import secret
 from ..base import Copies, EndingHandler, QueuedJob, Scheduler
-from . import client, srun
-from .ending_driver import SlurmEndingDriver
+from . import client
 from .environment import STEP_DAEMON, Environment
 from .job_state import JobState
+
+if TYPE_CHECKING:
+    from ...control.machine import Machine
 
 _IN_FRONT = "srun --ntasks-per-node=1 apptainer exec IMAGE launch ..."
 
@@ -119,11 +123,15 @@ class Slurm(Scheduler):
             yield "this is node rank 0, but not Slurm's first node. Pass --node-rank $SLURM_NODEID on each."
 
     def connector(self, job: Job, plan: Plan, loop: Loop) -> Connector | None:
+        from . import srun
+
         return srun.Srun(job, plan, self._job, loop) if plan.reached_by else None
 
     def ending_handler(
         self, job: Job, machine: Machine, connector: Connector, loop: Loop, warn: Callable[[str], object]
     ) -> EndingHandler:
+        from .ending_driver import SlurmEndingDriver
+
         return SlurmEndingDriver(job, self._job, machine, connector, loop, warn)
 
     def find(self, job_id: str) -> list[QueuedJob] | None:
@@ -134,6 +142,8 @@ class Slurm(Scheduler):
         client.cancel(job_id, only_if_waiting)
 
     def shell_into(self, job_id: str) -> RemoteShell:
+        from . import srun
+
         return srun.shell_into(job_id, self.environ)
 
 
