@@ -1,3 +1,5 @@
+"""`python -m launcher`, which is the same as the `launch` program."""
+
 from .cli.main import main
 
 main()

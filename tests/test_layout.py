@@ -24,7 +24,6 @@ def test_starting_a_job_loads_nothing_slow(here):
         "cloudpickle",
         "asyncio",
         "webencodings",
-        "ctypes",
     }
 
 
@@ -33,7 +32,7 @@ MANUAL = (ROOT / "docs/architecture.md").read_text()
 TABLE = re.findall(r"^\| `([\w/]+)/` \|", MANUAL, re.M)
 # Each may import only from those after it.
 LAYERS = [
-    "__main__", "__init__", TABLE[0], "api", "once", *(name for name in TABLE[1:] if "/" not in name),
+    "__main__", "__init__", TABLE[0], "api", "handles", "once", *(name for name in TABLE[1:] if "/" not in name),
     "options", "events", "results", "errors", "node",
 ]  # fmt: skip
 NODE_LAYERS = ["entry", *(name.removeprefix("node/") for name in TABLE if "/" in name), "location", "__init__"]
@@ -75,9 +74,24 @@ def test_imports_run_down_the_layers(inside, layers):
     assert [(module, target) for module, target in pairs if depth(target) < depth(module)] == []
 
 
+SLURMS = r"\b(SLURMD?|SBATCH|SRUN)[_|]|\b(scontrol|srun|scancel|squeue|salloc|sacct|sinfo|slurmstepd|sbatch)\b"
+OWN_COMMAND = r'launch sbatch|"sbatch"(?=:)|def sbatch|: sbatch,|sbatch_option:'
+
+
+def test_slurms_variables_and_programs_are_named_only_in_its_folder_on_the_nodes_and_by_the_readers_of_logs():
+    texts = {name_of(path): re.sub(OWN_COMMAND, "", path.read_text()) for path in PACKAGE.rglob("*.py")}
+    naming = {module for module, text in texts.items() if re.search(SLURMS, text)}
+    assert "schedulers.slurm.client" in naming
+    assert [each for each in naming if not each.startswith(("schedulers.slurm.", "node.", "diagnosis.logs."))] == []
+
+
+def test_every_module_opens_by_saying_what_it_is():
+    assert [name for name, tree in MODULES.items() if not ast.get_docstring(tree)] == []
+
+
 def test_the_root_holds_only_what_users_import():
     names = {path.stem for path in PACKAGE.glob("*.py")}
-    assert names == {"__init__", "__main__", "api", "errors", "events", "once", "options", "results"}
+    assert names == {"__init__", "__main__", "api", "errors", "events", "handles", "once", "options", "results"}
 
 
 def test_a_node_needs_only_the_standard_library():

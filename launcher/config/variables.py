@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ..errors import LaunchError
+from ..node.checks.own_variables import describes_a_login
 from ..node.wire.spec import Setting
 from ..text.files import read_lines
 
@@ -22,10 +23,6 @@ _FORWARDED = (
     r"|OMP|MKL|OPENBLAS|KMP|FI|OFI|RCCL|HIP|HSA|ROCM|MIOPEN|XLA|JAX|TF|ONEFLOW|TQDM|FLASH_ATTENTION)_.*"
 )
 _OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TORCHELASTIC_.*"
-_OF_ONE_LOGIN = (
-    r"_|HOME|USER(NAME)?|LOGNAME|MAIL|SHELL|SHLVL|(OLD)?PWD|HOST(NAME)?|DISPLAY|TERM|TMUX.*"
-    r"|XDG_RUNTIME_DIR|(SSH|XDG_SESSION|DBUS|SLURM|SLURMD|LAUNCH|BASH_FUNC|PDSH)_.*"
-)
 
 
 def forwarded(environ: Mapping[str, str], everything: bool = False) -> dict[str, str]:
@@ -40,7 +37,7 @@ def forwarded(environ: Mapping[str, str], everything: bool = False) -> dict[str,
 
 def is_portable(name: str) -> bool:
     """Tell whether it could mean the same on another host."""
-    return not re.fullmatch(f"{_OF_ONE_MACHINE}|{_OF_ONE_LOGIN}", name)
+    return not (re.fullmatch(_OF_ONE_MACHINE, name) or describes_a_login(name))
 
 
 def parsed(environ: Mapping[str, str], parse: Callable[[str], T], *names: str) -> T | None:
