@@ -145,19 +145,22 @@ class Console:
             if source := self._sources.get((host, rank, kind)):
                 self._end(source)
 
-    def emit(self, event: Event) -> None:
-        """Show an event, if it is one that the user sees, and pass it on to `on_event`."""
-        coloured = self._streams[STDERR].coloured
+    def emit(self, event: Event, is_shown_elsewhere: bool = False) -> None:
+        """Show an event, if it is one that the user sees, and pass it on to `on_event`.
+
+        One that another launcher prints to the same place only goes to the copies.
+        """
+        coloured, say = self._streams[STDERR].coloured, self.say if not is_shown_elsewhere else lambda _: None
         if isinstance(event, Notice):
             self._copies.add_own_words(_as_a_line(event, coloured=False))
             if event.warning or not self._job.quiet:
-                self.say(_as_a_line(event, coloured))
+                say(_as_a_line(event, coloured))
         elif isinstance(event, AttemptFailed):
             self.flush()
             self._copies.add_own_words(verdict_text(event.verdict) + "\n")
-            self.say(verdict_text(event.verdict, coloured=coloured) + "\n")
+            say(verdict_text(event.verdict, coloured=coloured) + "\n")
         elif isinstance(event, Finished) and event.result.verdict and event.result.verdict.signal != "SIGPIPE":
-            self.say(verdict_text(event.result.verdict, event.result.report, coloured))
+            say(verdict_text(event.result.verdict, event.result.report, coloured))
         self._copies.add_event(event)
 
     def trace(self, text: str) -> None:

@@ -17,7 +17,7 @@ from ..control.exchange import StopRequest
 from ..control.stages.stopping import FENCE
 from ..diagnosis import group_oom, hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
-from ..events import AttemptFailed, Notice, RankExited
+from ..events import AttemptFailed, Finished, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import WHO_LISTENS, RendezvousClient
@@ -40,7 +40,8 @@ class Follower(Frontend):
     def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
         super().__init__(job, plan, loop, console, keeper)
         assert plan.rendezvous
-        self._address = plan.rendezvous.address
+        self._address, self._shares_output = plan.rendezvous.address, plan.rendezvous.shares_output
+        self._has_the_leaders_result = False
         self._host = plan.hosts[plan.rendezvous.node_rank or 0]
         self._client = RendezvousClient(job, plan, loop, self._joined, self._give_up)
         self._own = Direct(job, [self._host], loop, local=True, plan=plan)
@@ -78,6 +79,9 @@ class Follower(Frontend):
         )
         if not self._upstream:
             self.console.emit(Notice(f"waiting for {self._address}{why}"))
+
+    def show_the_end(self, result: Result) -> None:
+        self.console.emit(Finished(result), self._shares_output and self._has_the_leaders_result)
 
     def close(self) -> None:
         super().close()
@@ -173,14 +177,14 @@ class Follower(Frontend):
             case to_follower.RunIs():
                 self.keeper.start()
             case to_follower.Say(text=text, warning=warning):
-                self.console.emit(Notice(text, warning))
+                self.console.emit(Notice(text, warning), self._shares_output)
             case to_follower.Restarting(attempt=attempt, verdict=verdict):
-                self.console.emit(AttemptFailed(attempt, verdict))
+                self.console.emit(AttemptFailed(attempt, verdict), self._shares_output)
             case to_follower.Memory(reading=reading):
                 self._leaders_memory = reading
             case to_follower.Finish(result=result):
                 run_id = result.run_id if is_word(result.run_id) else self.keeper.run_id  # it becomes a folder's name
-                self._result = dataclasses.replace(result, run_id=run_id)
+                self._result, self._has_the_leaders_result = dataclasses.replace(result, run_id=run_id), True
             case _:
                 if link := self.links.get(0):
                     self._pass_on(link, message)
