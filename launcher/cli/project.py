@@ -15,7 +15,7 @@ from typing import Any
 
 from ..config import variables
 from ..config.dialect import Dialect
-from ..config.job import OPTIONS, FlagValues, Job, Option, build, flag, parse_option
+from ..config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, Option, build, flag, parse_option
 from ..config.parsers import switch
 from ..errors import LaunchError
 from ..schedulers.slurm.request import BATCH_OPTIONS
@@ -44,13 +44,13 @@ class Choices:
         self._dialect = self._rank_env_below_env_files(defaults, _as_list(typed.get("env_file", [])))
         self.options = {**defaults, **typed}
         self._from_file = [name for name in defaults if name not in typed]
-        self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, "the command line")}
+        self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, COMMAND_LINE)}
         for name in defaults.keys() & typed.keys():
             if isinstance(ours := defaults[name], list):
                 theirs = _as_list(typed[name])
                 # The command line comes last, to win. But ssh takes the first value that it gets (ssh_config(5)).
                 self.options[name] = theirs + ours if name == "ssh_option" else ours + theirs
-                self._origins[name] = f"{FILE} and the command line"
+                self._origins[name] = f"{FILE} and {COMMAND_LINE}"
                 self._from_file.append(name)
 
     @staticmethod

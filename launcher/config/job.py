@@ -46,6 +46,7 @@ def _option(
     return field(default=default, metadata={"option": option})
 
 
+COMMAND_LINE = "the command line"  # as the origin of an option
 HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, BATCH = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
 WATCHING, RUNS = "Watching", "Runs"
 _LONGEST_SAVE = 900.0
@@ -338,22 +339,34 @@ def working_folder() -> str:
 def _refuse_contradictions(job: Job, given: Mapping[str, object]) -> None:
     for name in ("prepare_dir", "prepare_input", "prepare_force", "prepare_only", "prepare_timeout"):
         if given.get(name) and not job.prepare and not job.only_checks:
-            raise LaunchError(f"{flag(name)} needs --prepare, the command that does the work.")
+            raise LaunchError(f"{flag(name)} needs --prepare, the command that does the work.", options=(name,))
     for name in ("module", "preload"):
         if given.get(name) and job.no_python:
-            raise LaunchError(f"{flag(name)} needs Python, so it cannot go with --no-python. Drop one of them.")
+            raise LaunchError(
+                f"{flag(name)} needs Python, so it cannot go with --no-python. Drop one of them.",
+                options=(name, "no_python"),
+            )
     for name in ("module", "no_python", "local_rank_arg"):
         if given.get(name) and callable(job.target):
             raise LaunchError(f"{name} is for scripts, and this job is a function. Drop it.")
     if job.detach and (job.only_checks or callable(job.target) or callable(job.prepare)):
-        raise LaunchError("--detach is for scripts: a check or a function has a caller that waits for it. Drop it.")
+        raise LaunchError(
+            "--detach is for scripts: a check or a function has a caller that waits for it. Drop it.",
+            options=("detach",),
+        )
     if job.detach and job.grow:
-        raise LaunchError("--grow logs in to hosts again, which a job with --detach cannot. Drop one of them.")
+        raise LaunchError(
+            "--grow logs in to hosts again, which a job with --detach cannot. Drop one of them.",
+            options=("detach", "grow"),
+        )
     if job.detach and job.debug_rank is not None:
-        raise LaunchError("--debug-rank needs your terminal, so it cannot go with --detach. Drop one of them.")
+        raise LaunchError(
+            "--debug-rank needs your terminal, so it cannot go with --detach. Drop one of them.",
+            options=("detach", "debug_rank"),
+        )
     if "\n" in job.interpreter:
-        raise LaunchError("--python: expected a path on one line.")
+        raise LaunchError("--python: expected a path on one line.", options=("python",))
     if job.requeue and not job.requeue_before < 65536:
-        raise LaunchError("--requeue-before: Slurm warns at most 18h ahead. Give less.")
+        raise LaunchError("--requeue-before: Slurm warns at most 18h ahead. Give less.", options=("requeue_before",))
     if job.requeue_signal not in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        raise LaunchError("--requeue-signal: expected USR1, USR2, TERM, INT or HUP.")
+        raise LaunchError("--requeue-signal: expected USR1, USR2, TERM, INT or HUP.", options=("requeue_signal",))

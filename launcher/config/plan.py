@@ -60,7 +60,10 @@ def plan_for(job: Job, hosts: list[Host], how_to_get_more: str = "Name more host
     """Plan a job that one launcher runs on these hosts, from which `chosen_hosts` has made its choice."""
     minimum, size = job.nnodes or (len(hosts), len(hosts))
     if minimum > len(hosts):
-        raise LaunchError(f"--nnodes asks for {minimum} hosts, and there are only {len(hosts)}. {how_to_get_more}.")
+        raise LaunchError(
+            f"--nnodes asks for {minimum} hosts, and there are only {len(hosts)}. {how_to_get_more}.",
+            options=("nnodes", "hosts", "include", "exclude"),
+        )
     master = next((host for host in hosts if host.name.lower() == (job.master_addr or "").lower()), None)
     if master:  # rank 0 hosts torch's store, so it has to be where the others look for it
         hosts = [master, *(host for host in hosts if host is not master)]
@@ -78,7 +81,8 @@ def chosen_hosts(job: Job, hosts: list[Host]) -> list[Host]:
     for host in hosts:
         if wanted and 0 < len(host.devices) < wanted:
             raise LaunchError(
-                f"--nproc-per-node is {wanted}, but {host.label} has only {len(host.devices)} slots left."
+                f"--nproc-per-node is {wanted}, but {host.label} has only {len(host.devices)} slots left.",
+                options=("nproc_per_node",),
             )
     return [host._replace(devices=host.devices[:wanted], port=host.port or job.dialect.ssh_port) for host in hosts]
 

@@ -37,14 +37,25 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
     planner = _Planner(job, environ)
     plan = planner.plan_for_many_launchers() or planner.plan_for_one_launcher()
     if job.requeue and not planner.batch_system.can_requeue:
-        raise LaunchError("--requeue works only inside a Slurm job. Submit this one with `launch sbatch`.")
+        raise LaunchError(
+            "--requeue works only inside a Slurm job. Submit this one with `launch sbatch`.", options=("requeue",)
+        )
     if job.syncs and plan.rendezvous:
-        raise LaunchError("--sync needs a login to each host, and these nodes start themselves. Use --hosts alone.")
+        raise LaunchError(
+            "--sync needs a login to each host, and these nodes start themselves. Use --hosts alone.",
+            options=("sync", "sync_force"),
+        )
     if job.detach and plan.scheduler:
-        raise LaunchError(f"--detach cannot outlive this job of {plan.scheduler}. Drop it, and submit a batch job.")
+        raise LaunchError(
+            f"--detach cannot outlive this job of {plan.scheduler}. Drop it, and submit a batch job.",
+            options=("detach",),
+        )
     if job.detach and plan.rendezvous:
         fix = "Use --hosts alone, or nohup on each node"
-        raise LaunchError(f"--detach is for hosts that launch logs in to, and these nodes start themselves. {fix}.")
+        raise LaunchError(
+            f"--detach is for hosts that launch logs in to, and these nodes start themselves. {fix}.",
+            options=("detach",),
+        )
     counts = [planned_ranks(job, host) for host in plan.hosts[: plan.size]]
     if None in counts or plan.rendezvous:
         check_size(sum(count or 1 for count in counts))
@@ -84,7 +95,7 @@ class _Planner:
             fix = "Add --hosts, or start each node with --node-rank"
             plan = plan_for(job, hosts, fix)._replace(on_this_machine=True)
         if job.grow and job.trains and not (job.nnodes and job.nnodes[0] < job.nnodes[1]):
-            raise LaunchError(_NEEDS_A_RANGE)
+            raise LaunchError(_NEEDS_A_RANGE, options=("grow", "nnodes"))
         if allocated or not listed:
             plan = self._in_the_batch_job(plan)
         return self.batch_system.complete_plan(job, plan) if allocated else plan
@@ -106,7 +117,8 @@ class _Planner:
         if starter and not all(selection.is_this_machine(host.name) for host in hosts):
             raise LaunchError(
                 f"{starter.name} started {starter.count_copies()} launchers, and each would run the whole job on these"
-                " hosts. Start launch only once, or drop the hostfile."
+                " hosts. Start launch only once, or drop the hostfile.",
+                options=("hosts",),
             )
 
     def plan_for_many_launchers(self) -> Plan | None:
@@ -138,12 +150,14 @@ class _Planner:
         job, node_rank, named = self._job, copies.node_rank, copies.hosts
         minimum, size = job.nnodes or copies.nnodes
         if job.grow and job.trains and minimum == size:
-            raise LaunchError(_NEEDS_A_RANGE)
+            raise LaunchError(_NEEDS_A_RANGE, options=("grow", "nnodes"))
         if node_rank is not None and node_rank >= size:
-            raise LaunchError(f"node rank {node_rank} is outside a job of {plural(size, 'node')}. Set --nnodes.")
+            raise LaunchError(
+                f"node rank {node_rank} is outside a job of {plural(size, 'node')}. Set --nnodes.", options=("nnodes",)
+            )
         if named and len(named) < size:
             names = ranges.fold(host.label for host in named)
-            raise LaunchError(f"--nnodes asks for {size} hosts, and there are only {names}.")
+            raise LaunchError(f"--nnodes asks for {size} hosts, and there are only {names}.", options=("nnodes",))
         own = named[node_rank or 0] if named else chosen_hosts(job, [self._this_machine()])[0]
         if size == 1:
             return self._in_the_batch_job(Plan([own], 1, 1, on_this_machine=True))

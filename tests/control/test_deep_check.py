@@ -31,7 +31,9 @@ class Fabric(World):
 
     def trial(self, unusual):
         value = unusual.pop(0) if isinstance(unusual, list) and unusual else unusual or 100e9
-        return Trial(on_a_gpu=True, error=value) if isinstance(value, str) else Trial(value, "IB", True)
+        if isinstance(value, str):
+            return Trial(on_a_gpu=True, error=value, is_wrong="wrong" in value)
+        return Trial(value, "IB", True)
 
     def error(self, node, probe):
         return "timed out" if {node, probe.port - 20000} in self.unreachable else ""

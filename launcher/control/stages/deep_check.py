@@ -22,7 +22,7 @@ from ...diagnosis import fitness, hosts
 from ...diagnosis.fitness import Measurements, Pair
 from ...node.wire import from_agent, to_agent
 from ...node.wire.records import Word
-from ...node.wire.trials import WRONG, Meeting, Trial, Trials
+from ...node.wire.trials import Meeting, Trial, Trials
 from ...text.ranges import fold
 from .. import pairing
 from ..exchange import Exchange, Step
@@ -163,7 +163,7 @@ class DeepCheck:
         """Add a try of a link to the measurements. One with a wrong result is kept, or else the fastest."""
         if all(self._nodes[host].linked for host in pair):  # the links of a lost host are not to blame
             tries = self.measured.links.get(pair, trial), trial
-            self.measured.links[pair] = max(tries, key=lambda each: (WRONG in each.error, each.rate))
+            self.measured.links[pair] = max(tries, key=lambda each: (each.is_wrong, each.rate))
 
 
 def conclude(exchange: Exchange, job: Job, nodes: Sequence[Node], measured: Measurements) -> list[str]:

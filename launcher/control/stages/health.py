@@ -40,8 +40,8 @@ def compare(nodes: Sequence[Node]) -> None:
     """
     up = Counter(port for node in nodes for port, is_up in node.health.ports.items() if is_up)
     for node in nodes:
-        told = " ".join(each.cause for each in node.health.ailments)
-        down = (port for port, is_up in node.health.ports.items() if not is_up and f" {port} " not in told)
+        told = {each.port for each in node.health.ailments}
+        down = (port for port, is_up in node.health.ports.items() if not is_up and port not in told)
         odd = [port for port in down if 2 * up[port] >= len(nodes)]
         causes = (f"InfiniBand port {port} is down, and up on other hosts" for port in odd)
         node.ailments = [*node.health.ailments, *(Ailment(cause, PORT_FIX, is_sure=False) for cause in causes)]

@@ -62,7 +62,7 @@ class HealthCheck:
         ports = _infiniband_ports()
         self._ports_seen_up.update(name for name, is_up in ports.items() if is_up)
         gone = (name for name in sorted(self._ports_seen_up) if not ports.get(name))
-        ailments = [Ailment(f"InfiniBand port {name} has gone down", PORT_FIX) for name in gone]
+        ailments = [Ailment(f"InfiniBand port {name} has gone down", PORT_FIX, port=name) for name in gone]
         if self._devices:
             ailments += self._gpu_ailments()
         self._is_first = False

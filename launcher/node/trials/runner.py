@@ -113,7 +113,9 @@ def _attempt(work: Callable[[int | None], Trial], gpu: int | None) -> Trials:
     except (RuntimeError, OSError) as error:
         if re.search("out of memory|NCCL built in", str(error)):
             return Trials([], _in_short(error))
-        return Trials([Trial(on_a_gpu=gpu is not None, error=_in_short(error))])
+        return Trials(
+            [Trial(on_a_gpu=gpu is not None, error=_in_short(error), is_wrong=isinstance(error, workloads.WrongResult))]
+        )
     except Exception as error:
         return Trials([], traceback.format_exception_only(type(error), error)[-1].strip()[:200])
 

@@ -10,9 +10,13 @@ import datetime
 import time
 from typing import Any
 
-from ..wire.trials import WRONG, Meeting, Trial
+from ..wire.trials import Meeting, Trial
 
 _PRODUCTS_SECONDS, _ALL_REDUCE_SECONDS, _REPEATS = 0.5, 0.1, 5
+
+
+class WrongResult(RuntimeError):
+    """A device or a link has worked without an error, and given the wrong numbers."""
 
 
 def _device(torch: Any, gpu: int | None) -> Any:
@@ -40,7 +44,7 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
         is_right = torch.equal(left @ right, first)  # which waits for the GPU
         count += 1
     if not is_right:
-        raise RuntimeError(f"a matrix product {WRONG}")
+        raise WrongResult("a matrix product came out wrong")
     model = "CPU" if gpu is None else torch.cuda.get_device_name(gpu)
     return Trial(2 * size**3 * count / seconds, model, gpu is not None)
 
@@ -71,7 +75,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: floa
         values[0].item()
         seconds = time.monotonic() - began
         if not bool((values == world * (world + 1) / 2).all()):
-            raise RuntimeError(f"an all-reduce {WRONG}")
+            raise WrongResult("an all-reduce came out wrong")
         return longest(seconds)
 
     elements, most = 1 << 16, 1 << (22 if gpu is None else 26)

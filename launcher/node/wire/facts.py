@@ -40,6 +40,7 @@ class Ailment(Record):
     cause: str
     fix: str
     is_sure: bool = True  # else a healthy host may show it too
+    port: str = ""  # the InfiniBand port that it is about
 
 
 class Health(Record):

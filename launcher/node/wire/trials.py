@@ -8,7 +8,6 @@ from typing import List, Optional
 
 from .records import Record, Word
 
-WRONG = "came out wrong"  # in a trial's error, if its arithmetic gave a wrong result
 LONGEST = 120.0  # seconds for a whole trial, with the start of CUDA and NCCL
 
 
@@ -37,6 +36,7 @@ class Trial(Record):
     used: str = ""  # the device's model, or NCCL's network
     on_a_gpu: bool = False
     error: str = ""
+    is_wrong: bool = False  # the error is a wrong result, which no later try can make up for
 
 
 class Trials(Record):

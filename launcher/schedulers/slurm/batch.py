@@ -17,7 +17,7 @@ from ...archive import store
 from ...archive.record import BatchJob
 from ...config import hidden_words, queued_code
 from ...config.command_line import words_for
-from ...config.job import OPTIONS, FlagValues, Job, flag, working_folder
+from ...config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, flag, working_folder
 from ...config.recording import QUEUED_RUN, record_of
 from ...config.variables import VALUE_PREFIX
 from ...errors import LaunchError
@@ -83,7 +83,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     if any(name.startswith(hidden_words.PREFIX) for name in env):
         script.append(f"# So that no secret stands here, each @{hidden_words.PREFIX}N travels in sbatch's environment.")
     for option, origin in job.origins:
-        if origin != "the command line":
+        if origin != COMMAND_LINE:
             script.append(f"# From {origin}: {'--setup ...' if option.startswith('--setup ') else option!r}")
     script.append("# exec, so that Slurm's signals reach the launcher.")
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives)

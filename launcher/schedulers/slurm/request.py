@@ -119,7 +119,9 @@ def node_range(job: Job, given: FlagValues) -> tuple[int, int] | None:
         return job.nnodes
     asked = parse_option("nodes", _nodes, given["nodes"])
     if job.nnodes not in (None, asked):
-        raise LaunchError("--nodes and --nnodes mean the same here, and they differ. Drop one of them.")
+        raise LaunchError(
+            "--nodes and --nnodes mean the same here, and they differ. Drop one of them.", options=("nodes", "nnodes")
+        )
     return asked
 
 
@@ -140,7 +142,10 @@ def default_name(job: Job) -> Directive:
 def directives(job: Job, given: FlagValues) -> list[Directive]:
     own = {name: parse_option(name, BATCH_OPTIONS[name].parse, given[name]) for name in BATCH_OPTIONS if name in given}
     if job.requeue and 0 < seconds_in(str(own.get("time", ""))) <= job.requeue_before:
-        raise LaunchError("the warning would come as soon as the job starts. Raise --time, or lower --requeue-before.")
+        raise LaunchError(
+            "the warning would come as soon as the job starts. Raise --time, or lower --requeue-before.",
+            options=("time", "requeue", "requeue_before"),
+        )
     extra: Any = own.pop("sbatch_option", ())
     placement = _placement(job, given)
     # Slurm 22.05 would take this to mean the fewest nodes.
@@ -175,7 +180,9 @@ def listed_hosts(job: Job) -> list[Host]:
 def _placement(job: Job, given: FlagValues) -> dict[str, object]:
     if job.hosts is not None:
         if "nodelist" in given:
-            raise LaunchError("--hosts and --nodelist both name the nodes. Drop one of them.")
+            raise LaunchError(
+                "--hosts and --nodelist both name the nodes. Drop one of them.", options=("hosts", "nodelist")
+            )
         hosts = listed_hosts(job)
         return {"nodes": len(hosts), "nodelist": ",".join(host.name for host in hosts)}
     found: dict[str, object] = {}
