@@ -17,9 +17,10 @@ from ..diagnosis import kinds
 from ..diagnosis.logs import explain as logs
 from ..diagnosis.logs.lines import Source
 from ..errors import LaunchError
+from ..node.system.wording import first_few
 from ..results import from_report
 from ..text.ansi import printable
-from ..text.words import first_few, plural
+from ..text.words import plural
 from ..views import arrays, catalogue
 from ..views.arrays import Array
 from ..views.log import Log

@@ -14,10 +14,11 @@ from ..archive import fetched
 from ..config import parsers
 from ..config.job import parse_option
 from ..errors import LaunchError
+from ..node.system.wording import first_few
 from ..node.wire.errands import Packed
 from ..text.ansi import printable
 from ..text.ranges import fold
-from ..text.words import first_few, plural, show_size
+from ..text.words import plural, show_size
 from ..views import catalogue
 from ..views.fetching import Fetch, Stamps
 from ..views.log import keep_a_copy

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
+from ..node.system.wording import first_few
 from ..node.wire.facts import GPU_FIX, Facts
 from ..results import Verdict
 from ..text.ranges import fold
-from ..text.words import first_few, plural, show_size
+from ..text.words import plural, show_size
 from . import kinds
 from .kinds import Kind
 

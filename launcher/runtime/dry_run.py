@@ -18,11 +18,12 @@ from ..config.plan import Plan, planned_ranks
 from ..console.tables import table
 from ..errors import LaunchError
 from ..node.code.sources import Sources
+from ..node.system.wording import first_few
 from ..results import RankResult, Result
 from ..sync.snapshot import Snapshot
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
-from ..text.words import first_few, plural, show_size
+from ..text.words import plural, show_size
 from .planning import make_plan
 from .run_keeper import check_report_path
 from .warnings import warnings_for

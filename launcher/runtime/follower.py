@@ -21,6 +21,7 @@ from ..events import AttemptFailed, Finished, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import WHO_LISTENS, RendezvousClient
+from ..node.system.wording import first_few
 from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import GroupMemory
@@ -29,7 +30,7 @@ from ..node.wire.loop import Loop
 from ..node.wire.records import is_word
 from ..node.wire.spec import Grace
 from ..results import Result, Verdict
-from ..text.words import first_few, show_duration, signal_name
+from ..text.words import show_duration, signal_name
 from . import to_follower
 from .briefing import beat_period
 from .frontend import AgentLink, Frontend, Overview

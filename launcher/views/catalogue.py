@@ -15,7 +15,8 @@ from ..archive import store
 from ..archive.record import RunRecord
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, REPORT
-from ..text.words import first_few, suggest
+from ..node.system.wording import first_few
+from ..text.words import suggest
 from .contact import led_here
 from .run import Run
 from .run_state import MAY_GO_ON

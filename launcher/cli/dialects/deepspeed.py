@@ -15,8 +15,8 @@ from ...config.dialect import Dialect
 from ...config.hosts import hostfile, selection
 from ...config.job import FlagValues, Option, Unchecked, parse_option
 from ...errors import LaunchError
+from ...node.system.wording import first_few
 from ...node.wire.spec import Setting
-from ...text.words import first_few
 
 DEFAULT_HOSTFILE = "/job/hostfile"
 _UNSET = ("", "-1", "None")  # deepspeed's ways to say so

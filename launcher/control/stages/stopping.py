@@ -8,10 +8,11 @@ import signal
 from ...config.job import Job
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
+from ...node.system.wording import first_few
 from ...node.wire import from_agent, to_agent
 from ...node.wire.spec import Grace
 from ...text.ranges import fold
-from ...text.words import first_few, show_duration, signal_name
+from ...text.words import show_duration, signal_name
 from ..exchange import Exchange, Failed, Step
 from ..outcomes import WORTH_A_WORD, Outcomes, how_long, name
 from ..roster import Node

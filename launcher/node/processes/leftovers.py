@@ -10,6 +10,7 @@ import os
 import re
 
 from ..system import procs
+from ..system.wording import first_few
 from .save_meter import SAVE_WINDOW, SaveMeter
 
 # Leftovers count as idle after so many seconds without computing, without the start of a save, and after a write.
@@ -45,7 +46,7 @@ class Leftovers:
 def names_of(pids: list[int]) -> str:
     """Name the programs and scripts that these processes run, but no argument, which may be a secret."""
     names = list(dict.fromkeys(filter(None, map(_name_of, pids))))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+    return first_few(names, 5)
 
 
 def _name_of(pid: int) -> str:
