@@ -39,7 +39,7 @@ class Login(Record):
     port: int | None = None
 
 
-class Route(Record):
+class LoginSettings(Record):
     """How the run's hosts were reached, so that they can be again."""
 
     transport: str
@@ -60,7 +60,7 @@ class RunRecord(Record):
     machine: str  # the name of the one that wrote this
     hosts: list[Login]
     size: int  # the hosts after these are spares
-    route: Route
+    route: LoginSettings
     commit: str | None = None
     lead: Login | None = None  # of a detached job
     scheduler: str | None = None  # the batch system's name

@@ -24,7 +24,7 @@ from ..schedulers.base import SurplusCopy
 from ..text.words import suggest
 from . import flags
 from .names import VIEW_COMMANDS
-from .project import CONFIG_OPTIONS, Choices
+from .project import CONFIG_OPTIONS, MergedOptions
 from .script_word import keep_out_of_ps, script_of, wants_a_python_file
 
 CHECK_OPTIONS = {
@@ -43,7 +43,7 @@ def run(words: list[str]) -> int:
             raise LaunchError(f"{error.word} is {owner}'s option. Put launch in front: launch {owner} ...") from None
         raise
     fit = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
-    choices = Choices(*line.options, fit=fit)
+    choices = MergedOptions(*line.options, fit=fit)
     line = line._replace(options=[choices.options])
     script = script_of(line) or ""
     if script and wants_a_python_file(line) and not os.path.exists(script) and "." not in script:
@@ -95,7 +95,9 @@ def check(words: list[str]) -> int:
     line = flags.read(words, OPTIONS, CHECK_OPTIONS, CONFIG_OPTIONS)
     if line.script:
         raise LaunchError(f"launch check takes options only, not {line.script}. For a hostfile, add --hosts.")
-    with Choices(line.options[0], line.options[2], fit=OPTIONS.keys() - {"detach", "requeue", "deep_check"}) as choices:
+    with MergedOptions(
+        line.options[0], line.options[2], fit=OPTIONS.keys() - {"detach", "requeue", "deep_check"}
+    ) as choices:
         is_deep = line.options[1].get("deep") or line.options[0].get("deep_check")
         job = choices.build(None, (), prepare_only=None, deep_check=is_deep)
         if job.dry_run:

@@ -18,7 +18,7 @@ from ..text.ansi import printable
 from ..text.ranges import fold
 from ..text.words import signal_name
 from . import flags
-from .project import CONFIG_OPTIONS, Choices
+from .project import CONFIG_OPTIONS, MergedOptions
 
 _FOR_TRAINING = ("nproc_per_node", "node_rank", "master_addr", "master_port", "min_shm", "grow")
 _ALSO = (
@@ -41,7 +41,7 @@ def run(words: list[str]) -> int:
     is_a_line = not line.args and re.search(r"[\s;|&<>]", line.script)
     program, *args = ["bash", "-c", line.script] if is_a_line else [line.script, *line.args]
     # A look at the hosts should not change their code, nor add to the job's logs.
-    choices = Choices(*line.options, fit=EXEC_OPTIONS.keys() - {"sync", "sync_force", "log_dir"})
+    choices = MergedOptions(*line.options, fit=EXEC_OPTIONS.keys() - {"sync", "sync_force", "log_dir"})
     job = choices.build(program, args, no_python=True, nproc_per_node=1, no_watch=True)
     job = dataclasses.replace(job, each_host=True)
     if job.dry_run:

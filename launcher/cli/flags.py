@@ -41,7 +41,7 @@ class UnknownFlag(LaunchError):
         self.word = word
 
 
-class Line(NamedTuple):
+class ParsedCommandLine(NamedTuple):
     """A parsed command line. `options` holds one dictionary for each table that it was read with."""
 
     options: list[FlagValues]
@@ -49,7 +49,7 @@ class Line(NamedTuple):
     args: list[str]
 
 
-def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool = False) -> Line:
+def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool = False) -> ParsedCommandLine:
     """Split a command line into its options, its script and the script's arguments.
 
     Of two tables with the same flag, the earlier one wins. With `abbreviate`, the first table's flags may be cut short,
@@ -94,4 +94,4 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
             earlier.append(value)
         else:
             found[number][name] = [value] if option.repeats else value
-    return Line(found, rest[0] if rest else None, rest[1:])
+    return ParsedCommandLine(found, rest[0] if rest else None, rest[1:])

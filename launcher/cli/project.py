@@ -1,6 +1,6 @@
 """Reads a project's default options from `[tool.launch]` in the current folder's pyproject.toml.
 
-`launch`, `launch check`, `launch sbatch` and `launch exec` merge them with their command line through `Choices`. The
+`launch`, `launch check`, `launch sbatch` and `launch exec` merge them with their command line through `MergedOptions`. The
 table's keys are launch's long options. The library and the other launchers' command lines never read it.
 """
 
@@ -28,7 +28,7 @@ CONFIG_OPTIONS = {"no_config": Option("Program", "", switch, f"Ignore [tool.laun
 _SEPARATORS = {"nnodes": ":", "hosts": ",", "show_ranks": ",", "include": "@", "exclude": "@"}
 
 
-class Choices:
+class MergedOptions:
     """The options of one command: those that were `typed`, over the project's defaults.
 
     Only the defaults that are `fit` for this command count, and none if `switches` has --no-config. The values of an
@@ -67,7 +67,7 @@ class Choices:
             defaults["env"] = [each for each in _as_list(defaults["env"]) if each.partition("=")[0] not in overruled]
         return Dialect()
 
-    def __enter__(self) -> Choices:
+    def __enter__(self) -> MergedOptions:
         # The file's values were checked as it was read, so a bad value is a typed one, and must not get the hint.
         for name, value in self.options.items():
             if name in OPTIONS:

@@ -12,11 +12,11 @@ from ..errors import LaunchError
 from . import flags
 
 
-def wants_a_python_file(line: flags.Line) -> bool:
+def wants_a_python_file(line: flags.ParsedCommandLine) -> bool:
     return not any(each.keys() & {"module", "no_python"} for each in line.options)
 
 
-def script_of(line: flags.Line) -> str | None:
+def script_of(line: flags.ParsedCommandLine) -> str | None:
     """Return the script, or None with --prepare-only. The usual mistakes get an error that says what to type."""
     if not line.script:
         if any(each.get("prepare_only") for each in line.options):

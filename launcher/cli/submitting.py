@@ -16,7 +16,7 @@ from ..errors import LaunchError
 from ..schedulers.slurm import batch, follow, request
 from ..views.catalogue import reported_status
 from . import flags
-from .project import CONFIG_OPTIONS, Choices
+from .project import CONFIG_OPTIONS, MergedOptions
 from .script_word import keep_out_of_ps, script_of
 
 _SAME_MEANING = {"nodes": "nnodes", "nodelist": "hosts"}  # Slurm's option, and launch's own
@@ -50,7 +50,7 @@ def _read(words: list[str]) -> tuple[Job, batch.Batch, FlagValues]:
     unfit = {"detach", "grow", "debug_rank"}
     unfit |= {ours for theirs, ours in _SAME_MEANING.items() if theirs in for_slurm}
     unfit |= {theirs for theirs, ours in _SAME_MEANING.items() if ours in typed}
-    with Choices(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - unfit) as choices:
+    with MergedOptions(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - unfit) as choices:
         own, for_slurm = (
             {name: value for name, value in choices.options.items() if name in table}
             for table in (OPTIONS, request.BATCH_OPTIONS)

@@ -7,7 +7,7 @@ import socket
 import time
 
 from ..archive import requeued
-from ..archive.record import VERSION, BatchJob, Login, Route, RunRecord
+from ..archive.record import VERSION, BatchJob, Login, LoginSettings, RunRecord
 from .hosts.hostfile import Host
 from .job import Job, working_folder
 
@@ -26,7 +26,7 @@ def record_of(job: Job, run_id: str, hosts: list[Host], size: int, batch: BatchJ
         machine=socket.gethostname(),
         hosts=[Login(host.label, host.name, host.user, host.port) for host in hosts],
         size=size,
-        route=Route(
+        route=LoginSettings(
             transport=job.transport if job.hosts else "auto",
             ssh_options=list(job.ssh_option),
             folder=working_folder(),

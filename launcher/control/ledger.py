@@ -19,7 +19,7 @@ _LABELS = {
 }
 
 
-class Ledger:
+class TimeAccounts:
     """Books each second of a job to one account: start-up, preprocessing, training, stalls or restarts.
 
     Times are seconds since the job began. Each booking covers the time from the previous one up to its own.

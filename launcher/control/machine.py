@@ -27,10 +27,10 @@ from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Step, StopRequest, Sweep
 from .growth import Growth
 from .host_state import HostEvent, HostState
-from .ledger import Ledger
+from .ledger import TimeAccounts
 from .pace import Pace
 from .roster import Node, Roster
-from .saving import Saving
+from .saving import SaveReports
 from .stages import checking
 from .stages.attempt import Attempt
 from .stages.stopping import Stopping
@@ -72,9 +72,9 @@ class Machine:
         self.attempt: Attempt | None = None  # the latest
         self.attempt_number = 0
         self.history: list[Verdict] = []  # of the earlier attempts
-        self.ledger = Ledger()
+        self.time_accounts = TimeAccounts()
         self._preparation = self.assembly.preparation
-        self._saving = Saving(self.exchange, self.stopping)
+        self._saving = SaveReports(self.exchange, self.stopping)
         self._own_error: Verdict | None = None
         self._notes: set[str] = set()
         self.life = life(self)
@@ -271,7 +271,7 @@ class Machine:
 
     def enter(self, stage: str, nodes: list[Node]) -> None:
         """Begin a stage on these hosts."""
-        self.ledger.book_stage(self.stage, self.exchange.now)
+        self.time_accounts.book_stage(self.stage, self.exchange.now)
         self._saving.forget()
         self.stage, self.stage_began = stage, self.exchange.now
         self.exchange.emit(StageStarted(stage, self.attempt_number, [node.label for node in nodes]))
@@ -282,7 +282,7 @@ class Machine:
 
     def _result(self, verdict: Verdict | None, ranks: list[RankResult]) -> Result:
         exit_code = (verdict.exit_code or 1) if verdict else 0
-        self.ledger.book_stage(self.stage, self.exchange.now)
+        self.time_accounts.book_stage(self.stage, self.exchange.now)
         return self._describe(exit_code, self.attempt_number, verdict, self.history, ranks)
 
     def so_far(self, failed: AttemptFailed | None) -> Result:
@@ -296,7 +296,7 @@ class Machine:
         self, exit_code: int, attempt: int, verdict: Verdict | None, earlier: list[Verdict], ranks: list[RankResult]
     ) -> Result:
         return Result(
-            self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.ledger.progress(),
+            self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.time_accounts.progress(),
             host_changes=list(self.assembly.changes),
         )  # fmt: skip
 

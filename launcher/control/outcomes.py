@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from ..diagnosis import collectives, live, rules
 from ..diagnosis.judge import judge
-from ..diagnosis.outcome import Outcome, Run
+from ..diagnosis.outcome import Outcome, RunEvidence
 from ..node.wire.evidence import Evidence, RankStack
 from ..node.wire.from_agent import Exited, Raised
 from ..node.wire.spec import Grace
@@ -20,7 +20,7 @@ from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
 from .exchange import Exchange
 
-WORTH_A_WORD = 5.0  # seconds. The user is told the reason for a wait that is longer
+EXPLAIN_WAIT_AFTER = 5.0  # seconds. The user is told the reason for a wait that is longer
 
 
 class Outcomes:
@@ -107,11 +107,11 @@ class Outcomes:
         """Say once that a process which raised is still at work. Return when to call again."""
         if self._has_explained_wait or not self.finishing:
             return math.inf
-        due = next(iter(self.finishing.values())) + WORTH_A_WORD
+        due = next(iter(self.finishing.values())) + EXPLAIN_WAIT_AFTER
         if exchange.now < due:
             return due
         self._has_explained_wait = True
-        if exchange.now > exchange.heard_of_work_at + WORTH_A_WORD:  # else saving.py explains the wait
+        if exchange.now > exchange.heard_of_work_at + EXPLAIN_WAIT_AFTER:  # else saving.py explains the wait
             exchange.say(f"waiting for {name(self.finishing)} to finish up after an error, {how_long(grace)}")
         return math.inf
 
@@ -139,10 +139,10 @@ class Outcomes:
             live.note_survivor(self.each[dump.rank], dump)
 
     def verdict(self, stage: str) -> Verdict:
-        return judged(Run(self.each, stage))
+        return judged(RunEvidence(self.each, stage))
 
 
-def judged(run: Run) -> Verdict:
+def judged(run: RunEvidence) -> Verdict:
     """Judge a run that is known to have failed."""
     verdict = judge(run)
     assert verdict

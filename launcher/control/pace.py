@@ -16,7 +16,7 @@ from ..node.wire.progress import Profile
 from ..results import SlowRank
 from .roster import Node
 
-_WARN_AFTER, _LOOK_AFTER = 120.0, 10.0  # the least seconds without progress, for `warn_after` and `look_after`
+_WARN_AFTER, _LOOK_AFTER = 120.0, 10.0  # the least seconds without progress, for `warn_after` and `inspect_after`
 _GAPS_IN_A_STALL = 5  # a stall lasts at least this many of the usual gaps between two steps
 _PROFILE_SECONDS = 20.0  # the least time that a profile covers
 
@@ -82,14 +82,14 @@ class Pace:
         return max(_WARN_AFTER, _GAPS_IN_A_STALL * self._usual_gap, 1.5 * self._longest_stall)
 
     @property
-    def look_after(self) -> float:
+    def inspect_after(self) -> float:
         """The seconds without progress after which the ranks' collectives are first compared.
 
         A mismatch between those is worth a warning long before a mere pause is.
         """
         return min(max(_LOOK_AFTER, _GAPS_IN_A_STALL * self._usual_gap), self.warn_after)
 
-    def find_the_slow(self, now: float) -> list[tuple[Node, Slow]]:
+    def find_slow_ranks(self, now: float) -> list[tuple[Node, Slow]]:
         """Update `slow` from the hosts' recent profiles, and return the ranks that are found slow for the first
         time.
         """

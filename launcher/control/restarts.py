@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..config.job import Job
 from ..diagnosis import kinds
 from ..diagnosis.cause import Cause
-from ..node.wire.progress import Reach
+from ..node.wire.progress import RankProgress
 from ..results import Verdict
 from ..text.words import plural, show_duration
 
@@ -21,7 +21,7 @@ class Failure(NamedTuple):
     """How an attempt failed, and how far it had got."""
 
     signature: tuple[object, ...]
-    reach: Reach | None
+    reach: RankProgress | None
     seconds: float
     may_have_saved: bool
 
@@ -37,7 +37,7 @@ class Failure(NamedTuple):
             return False
         if not self.reach:
             return bool(first.reach) or self.seconds <= first.seconds * (1 + _SHARE_OF_THE_TIME) + _AS_SOON
-        before = first.reach or Reach(self.reach.rank, 0, self.reach.unit)
+        before = first.reach or RankProgress(self.reach.rank, 0, self.reach.unit)
         later_start = (self.reach.resumed_at or 0) - (before.resumed_at or 0)
         gain, doubt = later_start + self.reach.count - before.count, max(self.reach.doubt, before.doubt)
         if 0 < later_start <= doubt:  # too close to tell
@@ -55,7 +55,7 @@ class Failure(NamedTuple):
 
 
 def failure_of(
-    verdict: Verdict, cause: Cause | None, reaches: Sequence[Reach], seconds: float, may_have_saved: bool
+    verdict: Verdict, cause: Cause | None, reaches: Sequence[RankProgress], seconds: float, may_have_saved: bool
 ) -> Failure:
     """The culprits' own progress counts, since the others run on for a moment. Numbers in a message do not."""
     words = re.sub(r"0x[0-9a-f]+|\d+", "0", f"{cause.what} {cause.why}") if cause else ""

@@ -13,7 +13,7 @@ from ..node.wire import from_agent, to_agent
 from ..text.ranges import fold, fold_numbers
 from ..text.words import show_duration
 from .exchange import Exchange
-from .outcomes import WORTH_A_WORD
+from .outcomes import EXPLAIN_WAIT_AFTER
 from .roster import Node
 from .stages.stopping import Stopping
 
@@ -21,7 +21,7 @@ from .stages.stopping import Stopping
 _REPORT_LIFETIME, _RELAY_INTERVAL = 2.5, 0.4  # seconds
 
 
-class Saving:
+class SaveReports:
     """The hosts' latest reports of work that holds up the end of the current stage."""
 
     def __init__(self, exchange: Exchange, stopping: Stopping) -> None:
@@ -41,7 +41,7 @@ class Saving:
         if now >= self._relayed_at + _RELAY_INTERVAL:
             self._relayed_at = now
             self._relay()
-        if work.waited >= WORTH_A_WORD and bool(work.leftovers) not in self._has_told:
+        if work.waited >= EXPLAIN_WAIT_AFTER and bool(work.leftovers) not in self._has_told:
             self._has_told.add(bool(work.leftovers))
             self._exchange.say(self._describe(node, work))
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import collectives, rules, stacks
-from .outcome import NO_RANK, Outcome, Run
+from .outcome import NO_RANK, Outcome, RunEvidence
 
 
 class Absent(NamedTuple):
@@ -21,7 +21,7 @@ class Absent(NamedTuple):
     evidence: Sequence[str] = ()
 
 
-def after_a_timeout(run: Run) -> Absent:
+def after_a_timeout(run: RunEvidence) -> Absent:
     """Find the ranks that never came to the collective in which others timed out.
 
     Counters decide where there are any, then the stacks, and then who did not complain.
@@ -71,7 +71,7 @@ def _timed_out(outcome: Outcome) -> bool:
     return by_its_watchdog or (outcome.cause is not None and outcome.cause.blame == rules.TIMED_OUT)
 
 
-def _by_counters(run: Run) -> Absent | None:
+def _by_counters(run: RunEvidence) -> Absent | None:
     """Go by the counts of collectives that torch's NCCL watchdog printed for each rank."""
     counted = {each: each.position for each in run.outcomes if each.position and each.position.enqueued is not None}
     furthest = max((position.enqueued or 0 for position in counted.values() if position.waits), default=-1)

@@ -11,7 +11,7 @@ import os
 from ..text.ranges import fold
 from . import kinds, rules
 from .cause import Cause, Grade
-from .outcome import Run
+from .outcome import RunEvidence
 
 _ONLY_ON_SOME = kinds.MISSING_FILE.variant(
     "only some hosts have that file",
@@ -19,7 +19,7 @@ _ONLY_ON_SOME = kinds.MISSING_FILE.variant(
 )
 
 
-def explain(cause: Cause, run: Run) -> Cause:
+def explain(cause: Cause, run: RunEvidence) -> Cause:
     """Return the cause with that explanation added, or unchanged if there is none."""
     damaged = cause.kind is rules.DAMAGED_FILE  # == would hold for every variant of its kind
     have, lack = ([host for host, has in run.has_the_file.items() if has == wanted] for wanted in (True, False))

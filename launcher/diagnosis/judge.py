@@ -17,12 +17,12 @@ from . import absence, checkpoints, collectives, kinds, rules, stacks, wording
 from .cause import Cause, Grade
 from .frames import as_traceback
 from .kinds import Kind
-from .outcome import EndNotice, Outcome, Run
+from .outcome import EndNotice, Outcome, RunEvidence
 
 Failed = list[tuple[Outcome, Cause]]
 
 
-def judge(run: Run) -> Verdict | None:
+def judge(run: RunEvidence) -> Verdict | None:
     """Return the run's verdict, or None if nothing failed.
 
     The first of these that applies decides: a notice that the job was ended from outside, ranks that disagree on a
@@ -42,7 +42,7 @@ def judge(run: Run) -> Verdict | None:
     return None if run.silence is None else _hang(run, run.silence)
 
 
-def _mismatch(run: Run, own: Failed) -> Verdict | None:
+def _mismatch(run: RunEvidence, own: Failed) -> Verdict | None:
     """Return the verdict if the ranks disagree on a collective.
 
     A rank that has failed by itself may call anything on its way out, so its error comes first.
@@ -69,7 +69,7 @@ def _explains(ending: EndNotice, own: Failed) -> bool:
     return ending.kind.reported_late and not (own and own[0][1].kind.never_caused_by_a_dying_host)
 
 
-def _ended(run: Run, ending: EndNotice, own: Failed) -> Verdict:
+def _ended(run: RunEvidence, ending: EndNotice, own: Failed) -> Verdict:
     """Return the verdict for a run that a scheduler or a user ended."""
     culprits, evidence = [], [ending.line]
     if ending.kind == kinds.HOST_OOM:
@@ -88,7 +88,7 @@ def _ended(run: Run, ending: EndNotice, own: Failed) -> Verdict:
     return dataclasses.replace(verdict, signal=signal_name(ending.signal)) if ending.signal else verdict
 
 
-def _own_failure(run: Run, own: Failed) -> Verdict:
+def _own_failure(run: RunEvidence, own: Failed) -> Verdict:
     """Blame the first rank that failed by itself, and those that failed in the same way."""
     groups: dict[tuple[object, ...], tuple[list[Outcome], Cause]] = {}
     for outcome, each in own:
@@ -104,7 +104,7 @@ def _own_failure(run: Run, own: Failed) -> Verdict:
     return wording.verdict(cause._replace(evidence=evidence), culprits, run, sure)
 
 
-def _spread_over_hosts(culprits: Sequence[Outcome], run: Run, cause: Cause) -> list[str]:
+def _spread_over_hosts(culprits: Sequence[Outcome], run: RunEvidence, cause: Cause) -> list[str]:
     """Say what the spread of equal failures suggests."""
     hit, hosts = {each.host for each in culprits}, list(dict.fromkeys(each.host for each in run.outcomes))
     whole_hosts = len(culprits) == sum(each.host in hit for each in run.outcomes)
@@ -119,7 +119,7 @@ def _spread_over_hosts(culprits: Sequence[Outcome], run: Run, cause: Cause) -> l
     ]
 
 
-def _only_victims(run: Run, failed: Failed) -> Verdict:
+def _only_victims(run: RunEvidence, failed: Failed) -> Verdict:
     """Look for the culprit among the ranks that did not fail, where all that failed had lost or awaited a peer."""
     first, complaint = failed[0]
     timed_out = complaint.blame != rules.PEER_GONE
@@ -149,7 +149,7 @@ def _only_victims(run: Run, failed: Failed) -> Verdict:
     return _no_culprit(run, [pair for pair in failed if pair[1].blame == complaint.blame], [*absent.evidence, *places])
 
 
-def _no_culprit(run: Run, alike: Failed, evidence: list[str]) -> Verdict:
+def _no_culprit(run: RunEvidence, alike: Failed, evidence: list[str]) -> Verdict:
     complaint = alike[0][1]
     who = wording.name(sorted((each for each, _ in alike), key=lambda each: (each.rank < 0, each.rank)), run)
     if complaint.blame == rules.PEER_GONE:
@@ -174,7 +174,7 @@ def _dying(alive: Sequence[Outcome], absent: absence.Absent) -> list[Outcome]:
     ]
 
 
-def _of_a_pending_error(run: Run, dying: Sequence[Outcome], evidence: Sequence[str]) -> Verdict:
+def _of_a_pending_error(run: RunEvidence, dying: Sequence[Outcome], evidence: Sequence[str]) -> Verdict:
     cause = dying[0].pending_error
     assert cause
     culprits = [each for each in dying if each.pending_error and each.pending_error.signature == cause.signature]
@@ -187,7 +187,7 @@ def _pending_errors(outcomes: Sequence[Outcome]) -> list[str]:
     return [f"rank {rank} had {error.what}" + (f": {error.why}" if error.why else "") for rank, error in errors[:2]]
 
 
-def _hang(run: Run, silence: float) -> Verdict:
+def _hang(run: RunEvidence, silence: float) -> Verdict:
     """Return the verdict for a job in which no rank failed, and none printed or progressed for `silence` seconds."""
     alive, early = [each for each in run.outcomes if each.stack], [each for each in run.outcomes if each.finished]
     culprits, sure, counted = absence.among(alive)

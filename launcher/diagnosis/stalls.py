@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from . import absence, collectives, stacks, wording
-from .outcome import Outcome, Run
+from .outcome import Outcome, RunEvidence
 
 
 def warning(outcomes: Sequence[Outcome], only_a_mismatch: bool) -> str:
     """Return the text. With `only_a_mismatch`, it is empty unless the ranks disagree on a collective."""
-    run = Run(outcomes)
+    run = RunEvidence(outcomes)
     if mismatch := collectives.find_mismatch(outcomes, has_failed=False):
         at = f", at {mismatch.at}" if mismatch.at else ""
         return f"{wording.of_a_mismatch(mismatch, run)}{at}"

@@ -14,12 +14,12 @@ from ..text.words import signal_name
 from . import rules
 from .cause import Cause, Grade
 from .collectives import Mismatch
-from .outcome import NO_RANK, Outcome, Run
+from .outcome import NO_RANK, Outcome, RunEvidence
 from .signals import signal_of
 from .stacks import name_ranks
 
 
-def name(culprits: Sequence[Outcome], run: Run) -> str:
+def name(culprits: Sequence[Outcome], run: RunEvidence) -> str:
     """Name the culprits, as "rank 3 on node1" or "all 8 ranks"."""
     hosts, ranks = _hosts(culprits), _ranks(culprits)
     if not ranks:
@@ -36,7 +36,7 @@ def name(culprits: Sequence[Outcome], run: Run) -> str:
     return f"{who} on {fold(hosts)}" if hosts else who
 
 
-def sentence(culprits: Sequence[Outcome], cause: Cause, run: Run, sure: bool = True) -> str:
+def sentence(culprits: Sequence[Outcome], cause: Cause, run: RunEvidence, sure: bool = True) -> str:
     """Say who failed and why. `sure` is about who failed first, and the cause's grade about why."""
     many = len(_ranks(culprits)) > 1
     what = cause.plural_what if many and cause.plural_what else cause.what
@@ -46,14 +46,16 @@ def sentence(culprits: Sequence[Outcome], cause: Cause, run: Run, sure: bool = T
     return text if sure or guess or hedged else f"the likely cause is that {text}"
 
 
-def of_a_mismatch(mismatch: Mismatch, run: Run) -> str:
+def of_a_mismatch(mismatch: Mismatch, run: RunEvidence) -> str:
     if not mismatch.culprits:
         return f"{mismatch.what}, and which is at fault is not established: {'; '.join(mismatch.evidence[:2])}"
     text = f"{name(mismatch.culprits, run)} {mismatch.what}"
     return text if mismatch.sure else f"the likely cause is that {text}"
 
 
-def verdict(cause: Cause, culprits: Sequence[Outcome], run: Run, sure: bool = True, summary: str = "") -> Verdict:
+def verdict(
+    cause: Cause, culprits: Sequence[Outcome], run: RunEvidence, sure: bool = True, summary: str = ""
+) -> Verdict:
     lowest = culprits[0] if culprits else None
     hosts, ranks = _hosts(culprits), _ranks(culprits)
     number = signal_of(lowest.own_status) if lowest else None
@@ -85,7 +87,7 @@ def _ranks(outcomes: Sequence[Outcome]) -> list[int]:
     return sorted({outcome.rank for outcome in outcomes if outcome.rank >= 0})
 
 
-def _exit_code(culprits: Sequence[Outcome], run: Run) -> int:
+def _exit_code(culprits: Sequence[Outcome], run: RunEvidence) -> int:
     """Return the job's exit status: the culprit's own or, if that only waited or was stopped, the first victim's."""
     named = set(culprits)
     victims = sorted((each for each in run.outcomes if each.cause and each not in named), key=lambda each: each.order)
@@ -95,7 +97,7 @@ def _exit_code(culprits: Sequence[Outcome], run: Run) -> int:
     return 128 - status if status < 0 else status
 
 
-def _aftermath(run: Run, culprits: set[Outcome]) -> str | None:
+def _aftermath(run: RunEvidence, culprits: set[Outcome]) -> str | None:
     """Say what became of the ranks that are not to blame."""
     rest = [outcome for outcome in run.outcomes if outcome not in culprits and outcome.rank >= 0]
     blames = {each: each.cause.blame for each in rest if each.cause and culprits}

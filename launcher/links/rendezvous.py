@@ -175,7 +175,7 @@ class RendezvousClient:
         while (elapsed := time.monotonic() - began) < self._timeout:
             try:
                 return handshake.dial(address, port, token, introduction)
-            except handshake.NotYet as refusal:
+            except handshake.PlaceOccupied as refusal:
                 reason = self.told = str(refusal)
             except handshake.WrongJob as refusal:
                 fix = "Give every node the same command, script and LAUNCH_TOKEN, and each job its own port."

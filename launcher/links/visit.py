@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..archive.record import Login, Route
+from ..archive.record import Login, LoginSettings
 from ..config.hosts.hostfile import Host
 from ..config.job import Job
 from ..diagnosis import kinds
@@ -38,7 +38,9 @@ class Visit:
     `shell` is a scheduler's way into a job that runs there, for nodes that allow no ssh.
     """
 
-    def __init__(self, login: Login, route: Route, shell: RemoteShell | None = None, loop: Loop | None = None) -> None:
+    def __init__(
+        self, login: Login, route: LoginSettings, shell: RemoteShell | None = None, loop: Loop | None = None
+    ) -> None:
         self._host = Host(login.label, login.name, login.user, login.port)
         self._route, self._shell = route, shell
         self._loop, self._owns_loop = loop or Loop(), loop is None

@@ -94,9 +94,9 @@ def _code_keeper(job: Job, plan: Plan, snapshot: Snapshot | None, loop: Loop) ->
         return Upload(snapshot, loop, together)
     if job.each_host or (not plan.hosts[1:] and (job.hosts is None or is_this_machine(plan.hosts[0].name))):
         return CodeKeeper()
-    from ..sync.drift import Drift
+    from ..sync.drift import DriftCheck
 
-    return Drift(job, loop, together, may_sync=not plan.rendezvous)
+    return DriftCheck(job, loop, together, may_sync=not plan.rendezvous)
 
 
 def _new_record(job: Job, plan: Plan, leads: bool) -> RunRecord | None:

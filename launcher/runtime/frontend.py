@@ -128,7 +128,7 @@ class Frontend(abc.ABC):
     def signal_those_that_survive(self, number: int, reply: Callable[[list[int], list[int]], object]) -> None:
         """`reply` gets the ranks that are signalled, and those that are spared."""
 
-        def finish(found: list[tuple[str, from_agent.Handling]]) -> None:
+        def finish(found: list[tuple[str, from_agent.RankHandler]]) -> None:
             signalled = [each.rank for _, each in found if each.would_survive]
             self.relay(number, may_kill=False)
             reply(signalled, [each.rank for _, each in found if not each.would_survive])
@@ -148,7 +148,7 @@ class Frontend(abc.ABC):
     ) -> None:
         """Collect an entry for each rank, with its host, from every host that answers."""
         waiting = {link for link in self.links.values() if not link.channel.closed}
-        found: list[tuple[str, RankStack | Reading | from_agent.Handling]] = []
+        found: list[tuple[str, RankStack | Reading | from_agent.RankHandler]] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # the state machine and other nodes ask too
 
         def finish() -> None:

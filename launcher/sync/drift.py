@@ -30,7 +30,7 @@ _MOST_WARNINGS, _MOST_NAMES = 4, 5
 Checksums = dict[str, int]
 
 
-class Drift(CodeKeeper):
+class DriftCheck(CodeKeeper):
     """Asks each host about its code once that host has passed its checks, and warns of the differences."""
 
     def __init__(self, job: Job, loop: Loop, hosts: Collection[str], may_sync: bool) -> None:

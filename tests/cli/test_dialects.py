@@ -88,7 +88,7 @@ def test_we_know_every_variable_that_torchrun_reads():
     paths = (folder / "run.py", *folder.glob("launcher/*.py"), *folder.glob("elastic/**/*.py"))
     read = {name for path in paths for name in re.findall(r'"(TORCH_?ELASTIC_[A-Z_]+)"', path.read_text())}
     manual = (ROOT / "docs/reference/migration.md").read_text()
-    assert read > torchrun.IDLE_VARIABLES.keys()
+    assert read > torchrun.IGNORED_VARIABLES.keys()
     assert sorted(name for name in read if name not in manual) == []
 
 

@@ -4,7 +4,7 @@ import pytest
 from world import World
 
 from launcher.node.wire import from_agent
-from launcher.node.wire.progress import Reach
+from launcher.node.wire.progress import RankProgress
 
 
 def fail(world, error="ValueError: x", reach=None, after=1):
@@ -13,12 +13,12 @@ def fail(world, error="ValueError: x", reach=None, after=1):
     world.fail(0, error)
     world.end(0, 0, 1)
     if reach:
-        world.queues[0].append(from_agent.Reached([reach, Reach(1, reach.count + world.attempts, "step")]))
+        world.queues[0].append(from_agent.Reached([reach, RankProgress(1, reach.count + world.attempts, "step")]))
     return world.settle(until=world.now + 2)
 
 
 def steps(count, doubt=0, resumed_at=None):
-    return Reach(0, count, "step", doubt, resumed_at)
+    return RankProgress(0, count, "step", doubt, resumed_at)
 
 
 @pytest.mark.parametrize(

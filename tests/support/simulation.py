@@ -32,7 +32,9 @@ def routine_answer(question):
         case to_agent.Listen():
             return from_agent.Listening(20000 + len(question.avoid), ["10.0.0.1"], "n")
         case to_agent.Probe():
-            return from_agent.Probed([from_agent.Route(each, "10.0.0.2", each) for each in question.addresses], "")
+            return from_agent.Probed(
+                [from_agent.ProbedRoute(each, "10.0.0.2", each) for each in question.addresses], ""
+            )
         case to_agent.ProbeAll():
             return from_agent.ProbedAll([""] * len(question.hosts))
         case to_agent.ClosePort():

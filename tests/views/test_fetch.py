@@ -5,7 +5,7 @@ import os
 import pytest
 from harness import LAUNCH, wait_until
 
-from launcher.archive.record import Login, Route, RunRecord
+from launcher.archive.record import Login, LoginSettings, RunRecord
 from launcher.errors import LaunchError
 from launcher.node.wire import messages
 from launcher.node.wire.errands import Entry
@@ -39,7 +39,7 @@ def test_nothing_that_a_host_sends_lands_outside_the_target(tmp_path, monkeypatc
     monkeypatch.setattr(fetching.Visit, "send", lambda *_: None)
     monkeypatch.setattr(fetching.Visit, "frames", frames)
     host = Login("node1", "node1")
-    record = RunRecord(1, "id", None, "", "", "/work", 0, "", [host], 1, Route("auto", [], "/", "python"))
+    record = RunRecord(1, "id", None, "", "", "/work", 0, "", [host], 1, LoginSettings("auto", [], "/", "python"))
     with pytest.raises(LaunchError):
         fetching.Fetch(record, host, "out", str(tmp_path / "target"), {}).run({})
     assert os.listdir(tmp_path / "victim") == []

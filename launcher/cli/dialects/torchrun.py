@@ -67,7 +67,7 @@ FLAGS = {
 }
 OLD_FLAGS = {"use_env": _flag("", "torch.distributed.launch's. With it, that launcher is the same as torchrun.")}
 # Variables that torchrun reads and launch does not, each with the note that the user gets.
-IDLE_VARIABLES = {
+IGNORED_VARIABLES = {
     "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "lines get launch's prefix, or none with --no-prefix",
     "TORCHELASTIC_HEALTH_CHECK_PORT": "nothing listens there; see launch ps --json",
     "TORCHELASTIC_ENABLE_FILE_TIMER": "no timer server runs; see --stall-timeout",
@@ -86,7 +86,9 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     if "logs_specs" in given:
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
     notes = [f"{flag(name)} has no effect: {_WHY_IGNORED[name]}" for name in given if name in _WHY_IGNORED]
-    notes += (f"{name} has no effect: {why}" for name, why in IDLE_VARIABLES.items() if environ.get(name, "0") != "0")
+    notes += (
+        f"{name} has no effect: {why}" for name, why in IGNORED_VARIABLES.items() if environ.get(name, "0") != "0"
+    )
     options: dict[str, object] = {
         "nproc_per_node": given.get("nproc_per_node", None if "hosts" in own else 1),
         "max_restarts": given.get("max_restarts"),

@@ -78,12 +78,12 @@ class TrainingLife(Life):
         attempt = machine.attempt = Attempt(exchange, self._job, machine.attempt)
         self._training.start(attempt, machine.run_id, machine.attempt_number, address, port)
         verdict = yield from self._training.run_until_ranks_exit(attempt)
-        machine.ledger.book_attempt(attempt.pace, machine.stage_began, exchange.now)
+        machine.time_accounts.book_attempt(attempt.pace, machine.stage_began, exchange.now)
         if not (verdict or attempt.makes_way):
             attempt.warnings.tell_of_no_progress()
             world = len(attempt.outcomes.each)
             everyone = {1: "the rank", 2: "both ranks"}.get(world, f"all {world} ranks")
-            exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{machine.ledger.summary()}")
+            exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{machine.time_accounts.summary()}")
         return attempt, verdict
 
     def _may_restart(self, attempt: Attempt, verdict: Verdict) -> Step[bool]:

@@ -14,10 +14,10 @@ from collections.abc import Callable
 
 from ...config.job import Job
 from ...diagnosis import hosts, kinds, rules
-from ...diagnosis.outcome import Outcome, Run
+from ...diagnosis.outcome import Outcome, RunEvidence
 from ...events import RankExited
 from ...node.wire import from_agent, to_agent
-from ...node.wire.progress import Reach
+from ...node.wire.progress import RankProgress
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Step
 from ..outcomes import Outcomes, judged
@@ -46,7 +46,7 @@ class Attempt:
         self.pace = Pace(job, len(self.outcomes.each))
         self.warnings = Warnings(exchange, job, self.pace, self.outcomes)
         self.lost: list[Node] = []
-        self.reaches: list[Reach] = []  # how far each rank had got, as reported at the end
+        self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end
         self.may_have_saved = False
         self.running = True
         self.makes_way = False  # it is being stopped so that more hosts can join, and has not failed
@@ -201,7 +201,7 @@ class Attempt:
             found = [(node.label, node.problem) for node in self.lost if node.problem]
             return dataclasses.replace(hosts.verdict(found, "train", gone), aftermath="All other ranks were stopped.")
         silence = self._job.hang_timeout if self._hung else None
-        run = Run(everyone, silence=silence, earlier=self._writers, has_the_file=self._has_the_file)
+        run = RunEvidence(everyone, silence=silence, earlier=self._writers, has_the_file=self._has_the_file)
         if self._stalled_for is not None:
             return judged(run._replace(silence=self._stalled_for, stalled=True))
         verdict = judged(run)

@@ -22,7 +22,7 @@ from ...diagnosis import fitness, hosts
 from ...diagnosis.fitness import Measurements, Pair
 from ...node.wire import from_agent, to_agent
 from ...node.wire.records import Word
-from ...node.wire.trials import Meeting, Trial, Trials
+from ...node.wire.trials import AllReducePart, Trial, Trials
 from ...text.ranges import fold
 from .. import pairing
 from ..exchange import Exchange, Step
@@ -73,7 +73,7 @@ class DeepCheck:
     def _gpu_count(self, host: str) -> int:
         return sum(trial.on_a_gpu for trial in self.measured.devices[host])
 
-    def _run_trials(self, meetings: dict[str, Meeting | None]) -> Step[dict[str, Trials]]:
+    def _run_trials(self, meetings: dict[str, AllReducePart | None]) -> Step[dict[str, Trials]]:
         """Have each host run its part of an all-reduce, or matrix products where it has None, and return the results.
 
         A host that cannot run trials is left out, and its reason is noted. There is no time-out here, since the agents
@@ -120,7 +120,7 @@ class DeepCheck:
         questions = {nodes[second]: calls[nodes[first]] for first, second in pairs}
         probes = yield from exchange.ask(questions, from_agent.Probed, PATIENCE)
         yield from reaching.close_ports(exchange, calls)  # torch's store is about to listen on these same ports
-        meetings: dict[str, Meeting | None] = {}
+        meetings: dict[str, AllReducePart | None] = {}
         for first, second in pairs:
             if probe := probes.get(nodes[second]):
                 if probe.reached:
@@ -135,8 +135,8 @@ class DeepCheck:
                 self._record_all_reduce(pair, answers)
 
     def _plan_all_reduce(
-        self, first: str, second: str, call: to_agent.Probe, routes: list[from_agent.Route]
-    ) -> dict[str, Meeting]:
+        self, first: str, second: str, call: to_agent.Probe, routes: list[from_agent.ProbedRoute]
+    ) -> dict[str, AllReducePart]:
         """Tell each host of a pair where to meet, and which ranks it runs.
 
         They meet at the first host's first address that the second has reached. There is a rank for each GPU if both
@@ -147,7 +147,7 @@ class DeepCheck:
         sizes = {host: self._gpu_count(host) if on_gpus else 1 for host in (first, second)}
         ends = {second: (sizes[first], route.own), first: (0, route.remote)}
         return {
-            host: Meeting(Word(route.address), call.port, rank, sum(sizes.values()), on_gpus, Word(own))
+            host: AllReducePart(Word(route.address), call.port, rank, sum(sizes.values()), on_gpus, Word(own))
             for host, (rank, own) in ends.items()
         }
 

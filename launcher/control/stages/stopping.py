@@ -14,7 +14,7 @@ from ...node.wire.spec import Grace
 from ...text.ranges import fold
 from ...text.words import show_duration, signal_name
 from ..exchange import Exchange, Failed, Step
-from ..outcomes import WORTH_A_WORD, Outcomes, how_long, name
+from ..outcomes import EXPLAIN_WAIT_AFTER, Outcomes, how_long, name
 from ..roster import Node
 
 FENCE = 6.0  # this long after its --node-timeout and its grace, a host that lost touch has ended its ranks
@@ -57,7 +57,7 @@ class Stopping:
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)
         asked = list(exchange.pending)
         kill_at, limit = min(began + grace.longest, self.scheduler_deadline), math.inf
-        speak_at = began + WORTH_A_WORD if grace.seconds > WORTH_A_WORD else math.inf
+        speak_at = began + EXPLAIN_WAIT_AFTER if grace.seconds > EXPLAIN_WAIT_AFTER else math.inf
         patience = grace.seconds + job.node_timeout + 30
         while exchange.pending:
             deadline = exchange.patience_ends(max(began, exchange.heard_of_work_at), patience)
@@ -98,7 +98,9 @@ class Stopping:
         for node, reply in replies.items():
             self.remark_on_cut_leftovers(node, reply, fix)
         was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
-        was_meant = (self.hurry or not self._job.grace) and exchange.now > exchange.heard_of_work_at + WORTH_A_WORD
+        was_meant = (
+            self.hurry or not self._job.grace
+        ) and exchange.now > exchange.heard_of_work_at + EXPLAIN_WAIT_AFTER
         if (who := outcomes.name_cut_short()) and not (was_meant or was_warned):
             unfinished = f"if it was saving, that may be incomplete{fix}"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
@@ -153,13 +155,13 @@ class Stopping:
                 cause = "it was lost while the launcher was suspended, so its ranks may still run, and nothing restarts"
                 problem = Problem(kinds.HOST_LOST, cause, "End them there, or shut it down. Then start the job again.")
                 raise Failed(hosts.verdict([(node.label, problem) for node in unsure], "check"))
-            if not explained and exchange.now >= began + WORTH_A_WORD:
+            if not explained and exchange.now >= began + EXPLAIN_WAIT_AFTER:
                 explained = True
                 left = show_duration(math.ceil(end - exchange.now))
                 exchange.say(
                     f"waiting up to {left}, until {names} has surely ended its ranks (--node-timeout and --grace)"
                 )
-            yield from exchange.pause(end if explained else min(end, began + WORTH_A_WORD))
+            yield from exchange.pause(end if explained else min(end, began + EXPLAIN_WAIT_AFTER))
 
     def _note_survivors(self, node: Node, pids: list[int]) -> None:
         if pids:

@@ -98,7 +98,7 @@ class Warnings:
         self._exchange.say(f"no progress has shown in {so_far}, so no stall can be noticed: {reason}", warning=True)
 
     def _warn_of_slow_ranks(self) -> None:
-        for node, slow in self._pace.find_the_slow(self._exchange.now):
+        for node, slow in self._pace.find_slow_ranks(self._exchange.now):
             who = f"rank{'s' if slow.ranks[1:] else ''} {fold_numbers(slow.ranks)} on {node.label}"
             where = f", mostly at {slow.at}" if slow.at else ""
             lost = f"the others lose about {slow.excess:.0%} of their time to that"
@@ -112,8 +112,8 @@ class Warnings:
         """
         pace = self._pace
         last = self._inspected_at - pace.moved_at
-        if last < pace.look_after:
-            return pace.look_after if pace.warn_after < math.inf else math.inf
+        if last < pace.inspect_after:
+            return pace.inspect_after if pace.warn_after < math.inf else math.inf
         return pace.warn_after if last < pace.warn_after else 2 * last
 
     def _begin_inspection(self) -> None:
@@ -130,7 +130,7 @@ class Warnings:
 
     def _warn_of_a_stall(self, inspection: _Inspection) -> None:
         pace = self._pace
-        if pace.moved_at > self._inspected_at - pace.look_after / 2 or not inspection.answers:
+        if pace.moved_at > self._inspected_at - pace.inspect_after / 2 or not inspection.answers:
             return  # training has gone on meanwhile, or no host has answered
         # These stacks go on copies of the outcomes, since a verdict will want later ones.
         ranks = [Outcome(each.rank, each.host) for each in self._outcomes.each]

@@ -16,7 +16,7 @@ from .. import kinds, rules, watchdog
 from ..cause import Cause
 from ..diagnose import diagnose, last_words
 from ..errors import Gravity
-from ..outcome import NO_RANK, Outcome, Run
+from ..outcome import NO_RANK, Outcome, RunEvidence
 from ..signals import signal_of
 from . import notices
 from .lines import Source
@@ -28,7 +28,7 @@ _UNEXPLAINED = kinds.EXIT_CODE.variant("the cause is not established", admits_do
 _NOTHING_MEASURED = Evidence()
 
 
-def to_run(sections: Sequence[LogSection], selection: Selection) -> Run:
+def to_run(sections: Sequence[LogSection], selection: Selection) -> RunEvidence:
     names = _RankResolver(sections, selection)
     errors = [each._replace(source=names.of_error(each)) for each in selection.errors]
     exits = [each._replace(source=names.of(each.source)) for each in _each_once(selection.exits)]
@@ -37,7 +37,7 @@ def to_run(sections: Sequence[LogSection], selection: Selection) -> Run:
     ending = selection.ending
     if ending and names.is_nested:
         ending = ending._replace(rank=NO_RANK)
-    return Run(outcomes, is_live=False, ending=ending)
+    return RunEvidence(outcomes, is_live=False, ending=ending)
 
 
 class _RankResolver:

@@ -71,7 +71,7 @@ class Cautions:
         with contextlib.suppress(OSError, NodeError):
             paths = training.files_of(spec.mode, spec.target, spec.args, survey.python, survey.env)
             self._digests = training.digests(paths)
-            return list(filter(None, [training.what_is_lacking(spec.not_forwarded, paths, survey.env)]))
+            return list(filter(None, [training.missing_variables_warning(spec.not_forwarded, paths, survey.env)]))
         return []
 
     def _neighbours(self, run_id: str) -> Iterator[str]:

@@ -70,7 +70,7 @@ class Queries:
 
     def _find_handlers(self, query: FindHandlers) -> None:
         at_risk = self._supervisor.would_die_of(query.signal)
-        ranks = [from_agent.Handling(each.rank, each not in at_risk) for each in self._supervisor.running()]
+        ranks = [from_agent.RankHandler(each.rank, each not in at_risk) for each in self._supervisor.running()]
         self._send(from_agent.Handlers(query.number, [each for each in ranks if each.rank >= 0]))
 
     def _take_stacks(self, query: TakeStacks) -> None:

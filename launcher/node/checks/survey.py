@@ -19,7 +19,7 @@ from ..system import folder_use, forensics, network, programs
 from ..system.digests import digest, file_digest
 from ..system.private_dir import NodeError, node_dir
 from ..system.procs import boot_id
-from ..system.upkeep import Upkeep
+from ..system.upkeep import TmpKeeper
 from ..wire.facts import GPU_FIX, Disk, Facts, Shm, Versions
 from ..wire.frames import NO_PYTHON_FIX
 from ..wire.spec import Spec
@@ -42,7 +42,7 @@ class Survey:
 
     def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> None:
         self.spec = spec
-        self.upkeep = Upkeep(agent_id)
+        self.upkeep = TmpKeeper(agent_id)
         self.trouble: list[NodeError] = []
         self.notes: list[str] = []
         if not spec.needs_cwd and not os.path.isdir(spec.cwd):

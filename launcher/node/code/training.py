@@ -71,7 +71,7 @@ def readers_of(names: list[str], paths: list[str]) -> dict[str, str]:
     return found
 
 
-def what_is_lacking(names: list[str], paths: list[str], env: dict[str, str]) -> str:
+def missing_variables_warning(names: list[str], paths: list[str], env: dict[str, str]) -> str:
     """Return a warning, if the code reads any of the launcher's `names` that `env` lacks."""
     readers = dict(sorted(readers_of([name for name in names if name not in env], paths).items()))
     if not readers:

@@ -53,7 +53,7 @@ class Fingerprint:
         self.named = self._of_named()
         self.parts.update(self.named)
         texts = [_label(path) for path in (*self.code, *self.named) if path in self.code or training.is_code(path)]
-        if lacking := training.what_is_lacking(survey.spec.not_forwarded, texts, survey.env):
+        if lacking := training.missing_variables_warning(survey.spec.not_forwarded, texts, survey.env):
             warn(lacking)
         others = [name for name in survey.env if name not in self.variables and not _NOT_ABOUT_DATA.fullmatch(name)]
         # What the code reads of the shell's variables may well differ with every job, so it only gets a warning.

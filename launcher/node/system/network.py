@@ -17,7 +17,7 @@ import threading
 import time
 from typing import Collection
 
-from ..wire.from_agent import Probed, ProbedAll, Route
+from ..wire.from_agent import Probed, ProbedAll, ProbedRoute
 from ..wire.loop import Loop
 from ..wire.to_agent import Probe
 from .procs import libc
@@ -134,12 +134,12 @@ class MasterPort:
 
 def probe(addresses: list[str], port: int, nonce: str) -> Probed:
     """Try all addresses at once. The nonce exposes one that leads elsewhere, as docker0's does."""
-    results: queue.SimpleQueue[Route | str] = queue.SimpleQueue()
+    results: queue.SimpleQueue[ProbedRoute | str] = queue.SimpleQueue()
 
     def attempt(address: str) -> None:
         try:
             with socket.create_connection((address, port), PROBE_TIMEOUT) as connection:
-                route = Route(address, own=connection.getsockname()[0], remote=connection.getpeername()[0])
+                route = ProbedRoute(address, own=connection.getsockname()[0], remote=connection.getpeername()[0])
                 right = connection.recv(64) == nonce.encode()
             results.put(route if right else "another program answered")
         except (OSError, UnicodeError, OverflowError) as error:

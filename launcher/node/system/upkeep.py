@@ -16,7 +16,7 @@ from .private_dir import NodeError, node_dir, read_code, store
 _PERIOD = 2.0
 
 
-class Upkeep:
+class TmpKeeper:
     """Holds the agent's code in memory, to write it again, and has a thread that remakes the scratch folder."""
 
     def __init__(self, agent_id: str) -> None:

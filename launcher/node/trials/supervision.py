@@ -14,7 +14,7 @@ from ..checks.survey import Survey
 from ..processes.command import Command, python_command
 from ..system import network
 from ..wire.records import dumps, loads
-from ..wire.trials import LONGEST, Meeting, Request, Trials
+from ..wire.trials import LONGEST, AllReducePart, Request, Trials
 
 _IMPORT_TIMEOUT = 180.0
 
@@ -37,7 +37,7 @@ class Runner:
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.suppress(OSError):
             command.start({"stdin": theirs.fileno(), "stdout": nowhere.fileno(), "stderr": nowhere.fileno()}, False)
 
-    def ask(self, meeting: Meeting | None) -> Trials:
+    def ask(self, meeting: AllReducePart | None) -> Trials:
         """Run an all-reduce with the hosts of a `meeting`, or without one, matrix products. It blocks until
         they end.
         """

@@ -10,7 +10,7 @@ import datetime
 import time
 from typing import Any
 
-from ..wire.trials import Meeting, Trial
+from ..wire.trials import AllReducePart, Trial
 
 _PRODUCTS_SECONDS, _ALL_REDUCE_SECONDS, _REPEATS = 0.5, 0.1, 5
 
@@ -49,7 +49,7 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
     return Trial(2 * size**3 * count / seconds, model, gpu is not None)
 
 
-def all_reduce(torch: Any, gpu: int | None, meeting: Meeting, peer_timeout: float) -> Trial:
+def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout: float) -> Trial:
     """Join a process group, and return the bandwidth of its all-reduce in bytes per second.
 
     The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out.

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from typing import Counter
 
-from ..wire.progress import Profile, Reach, Sample
+from ..wire.progress import Profile, RankProgress, Sample
 
 QUARTERS = 4
 _MOST_LINES = 12
@@ -25,7 +25,7 @@ class History:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.latest: Sample | None = None
-        self.reach: Reach | None = None
+        self.reach: RankProgress | None = None
         self._samples: deque[tuple[float, Sample]] = deque()
         self._steps: deque[tuple[float, int]] = deque()  # when the count last rose, and to what
 
@@ -56,7 +56,9 @@ class History:
         if count and count >= before:  # else its groups were destroyed
             in_a_second = round((sample.steps - 1) / (sample.last_step_at - sample.first_step_at or 1))
             doubt = 0 if sample.is_last or count == before else max(2 * (count - before), in_a_second)
-            self.reach = Reach(self.rank, count, "step" if sample.steps else "collective", doubt, sample.resumed_at)
+            self.reach = RankProgress(
+                self.rank, count, "step" if sample.steps else "collective", doubt, sample.resumed_at
+            )
 
     def rate(self) -> float | None:
         """Return the steps per second, if known. The rate falls once a step is overdue."""

@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 
 from ..wire import from_agent
 from ..wire.outbox import Outbox
-from ..wire.progress import Profile, Reach, Sample
+from ..wire.progress import Profile, RankProgress, Sample
 from ..wire.spec import Spec
 from .history import History
 from .lines import LineSplitter
@@ -107,7 +107,7 @@ class NodeWatch:
         """Send the last pulse, and how far each rank has got."""
         self.pulse()
         if self._progress:
-            reaches = [Reach(rank, count, "progress line") for rank, count in self._progress_lines.items()]
+            reaches = [RankProgress(rank, count, "progress line") for rank, count in self._progress_lines.items()]
         else:
             reaches = [history.reach for history in self.histories.values() if history.reach]
         if reaches:

@@ -9,7 +9,7 @@ from typing import Dict, List, Optional, Sequence, Union, cast
 from . import messages
 from .evidence import Evidence, GroupMemory, RankStack
 from .facts import Facts, Health
-from .progress import Profile, Reach, Reading
+from .progress import Profile, RankProgress, Reading
 from .records import Record
 from .trials import Trials
 
@@ -21,7 +21,7 @@ class Trouble(Record):
     fix: str
 
 
-class Route(Record):
+class ProbedRoute(Record):
     """An address that answered, and the two ends of that connection."""
 
     address: str
@@ -63,7 +63,7 @@ class Pulse(Record):
 class Reached(Record):
     """How far the ranks have got, sent at an attempt's end. It lists only those that have shown progress."""
 
-    ranks: List[Reach]
+    ranks: List[RankProgress]
 
 
 class HasTorch(Record):
@@ -113,7 +113,7 @@ class Listening(Record):
 class Probed(Record):
     """The answer to `Probe`."""
 
-    reached: List[Route]
+    reached: List[ProbedRoute]
     error: str
 
 
@@ -214,7 +214,7 @@ class AtWork(Record):
     is_mid_file: bool  # their signal is held back, since it would kill them
 
 
-class Handling(Record):
+class RankHandler(Record):
     rank: int
     would_survive: bool
 
@@ -223,7 +223,7 @@ class Handlers(Record):
     """The answer to `FindHandlers`."""
 
     number: int
-    ranks: List[Handling]
+    ranks: List[RankHandler]
 
 
 class Note(Record):

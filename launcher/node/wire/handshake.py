@@ -88,7 +88,7 @@ class WrongJob(Exception):
     """The other end is a controller, but not this job's."""
 
 
-class NotYet(WrongJob):
+class PlaceOccupied(WrongJob):
     """The controller has answered `Occupied`, so dialling again later may work."""
 
 
@@ -153,7 +153,7 @@ def _receive(connection: socket.socket, expected: Type[Reply]) -> Reply:
         decoder.feed(byte)
     message = decode(frame[2], Union[Challenge, Welcome, Refused, Occupied])
     if isinstance(message, Occupied):
-        raise NotYet(message.reason)
+        raise PlaceOccupied(message.reason)
     if isinstance(message, Refused):
         raise WrongJob(message.reason)
     if not isinstance(message, expected):

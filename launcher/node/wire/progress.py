@@ -28,7 +28,7 @@ class Sample(Record):
     is_last: bool = False
 
 
-class Reach(Record):
+class RankProgress(Record):
     """How far a rank has got in an attempt."""
 
     rank: int

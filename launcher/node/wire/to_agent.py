@@ -9,7 +9,7 @@ from typing import Dict, List, Optional, Union, cast
 from . import messages
 from .records import Record, Word
 from .spec import Grace
-from .trials import Meeting
+from .trials import AllReducePart
 
 
 class Beat(Record):
@@ -60,7 +60,7 @@ class ClosePort(Record):
 class Try(Record):
     """Make one of the deep check's trials on each device."""
 
-    meeting: Optional[Meeting]  # for an all-reduce. Else matrix products
+    meeting: Optional[AllReducePart]  # for an all-reduce. Else matrix products
 
 
 class Examine(Record):

@@ -11,7 +11,7 @@ from .records import Record, Word
 LONGEST = 120.0  # seconds for a whole trial, with the start of CUDA and NCCL
 
 
-class Meeting(Record):
+class AllReducePart(Record):
     """One host's part in an all-reduce: with a rank for each GPU, or with one on the CPU."""
 
     address: Word
@@ -25,7 +25,7 @@ class Meeting(Record):
 class Request(Record):
     """The trial that an agent asks its runner process to make."""
 
-    meeting: Optional[Meeting]  # else matrix products
+    meeting: Optional[AllReducePart]  # else matrix products
     interface: str = ""  # gloo's
 
 
