@@ -27,13 +27,13 @@ from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Step, StopRequest, Sweep
 from .growth import Growth
 from .host_state import HostEvent, HostState
-from .ledger import TimeAccounts
 from .pace import Pace
 from .roster import Node, Roster
 from .saving import SaveReports
 from .stages import checking
 from .stages.attempt import Attempt
 from .stages.stopping import Stopping
+from .time_accounts import TimeAccounts
 
 
 class Life(abc.ABC):
