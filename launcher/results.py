@@ -95,6 +95,7 @@ class Result:
     ended: str | None = None
     log: str | None = None
     host_changes: list[HostChange] = field(default_factory=list)
+    cut_files: list[str] = field(default_factory=list)  # that were still being written when the job had to end
 
     @property
     def ok(self) -> bool:
@@ -121,6 +122,7 @@ if TYPE_CHECKING:
         ended: str | None
         log: str | None
         host_changes: list[dict[str, object]]
+        cut_files: list[str]
 
 
 def to_report(result: Result) -> _Report:
@@ -142,6 +144,7 @@ def to_report(result: Result) -> _Report:
         "ended": result.ended,
         "log": result.log,
         "host_changes": [vars(change) for change in result.host_changes],
+        "cut_files": result.cut_files,
     }
 
 
@@ -160,6 +163,7 @@ def from_report(report: Any) -> Result:
             ranks=[RankResult(r["rank"], r["host"], r["returncode"], r["role"]) for r in report["ranks"]],
             progress=load(Progress, report["progress"]) if report.get("progress") else None,
             host_changes=[load(HostChange, change) for change in report.get("host_changes", ())],
+            cut_files=[str(path) for path in report.get("cut_files", ())],
             **{name: report.get(name) for name in ("command", "cwd", "name", "commit", "started", "ended", "log")},
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -107,7 +107,7 @@ def _essence(result: Result) -> Result:
         traceback=(result.verdict.traceback or "")[-8000:] or None,
         evidence=[*result.verdict.evidence[:10], "the disk was full, so this report lacks `ranks` and `history`"],
     )  # fmt: skip
-    return dataclasses.replace(result, verdict=verdict, ranks=[], history=[])
+    return dataclasses.replace(result, verdict=verdict, ranks=[], history=[], cut_files=result.cut_files[:50])
 
 
 def run_ids() -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Callable
 from concurrent import futures
@@ -83,11 +82,11 @@ def fetch(words: list[str], target: str | None) -> int:
 
 
 def _saves_cut_in(run: Run, path: str) -> list[str]:
-    """Return what its verdict says of files at or below that path. Nobody writes them now, so they look whole."""
+    """Warn of the files at or below that path which the job did not finish. Nobody writes them, so they look whole."""
     with contextlib.suppress(LaunchError):  # the report is damaged
-        if run.has_report and (verdict := run.result.verdict):
-            names_it = rf"had to end while writing (.*, )?{re.escape(path)}[/, ]"
-            return [printable(remark) for remark in verdict.evidence if re.search(names_it, remark)]
+        cut = run.result.cut_files if run.has_report else []
+        if files := [each for each in cut if f"{each}/".startswith(f"{path}/") or path == "."]:
+            return [printable(f"the job had to end while writing {first_few(files, 4)}, which may be incomplete")]
     return []
 
 

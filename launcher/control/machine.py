@@ -297,7 +297,7 @@ class Machine:
     ) -> Result:
         return Result(
             self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.time_accounts.progress(),
-            host_changes=list(self.assembly.changes),
+            host_changes=list(self.assembly.changes), cut_files=list(dict.fromkeys(self.stopping.cut_files)),
         )  # fmt: skip
 
     def with_remarks(self, verdict: Verdict) -> Verdict:

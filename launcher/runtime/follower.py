@@ -51,6 +51,7 @@ class Follower(Frontend):
         self._upstream_paused = self._aborted = False
         self._result: Result | None = None
         self._orphaned: Verdict | None = None  # the first node is lost, and the ranks here are ending
+        self._cut_files: list[str] = []  # that they were still writing then
         self._leaders_memory: GroupMemory | None = None
         self._stage = "connect"
 
@@ -125,7 +126,9 @@ class Follower(Frontend):
 
     def _end(self, verdict: Verdict) -> None:
         verdict = dataclasses.replace(self._orphaned or verdict, stage=self._stage)
-        self._result = self._result or Result(self.keeper.run_id, verdict.exit_code or 125, 1, verdict)
+        self._result = self._result or Result(
+            self.keeper.run_id, verdict.exit_code or 125, 1, verdict, cut_files=self._cut_files
+        )
 
     def _give_up(self, host: str, problem: Problem) -> None:
         self._end(hosts.verdict([(host, problem)], self._stage))
@@ -165,6 +168,7 @@ class Follower(Frontend):
         if self._suspending is not None and isinstance(message, from_agent.Beat | from_agent.Paused):
             return
         if self._orphaned and isinstance(message, from_agent.Exited | from_agent.Idle) and message.cut_files:
+            self._cut_files += message.cut_files
             cut = f"{first_few(message.cut_files, 4)} was still being written, and may be incomplete"
             self._orphaned = dataclasses.replace(self._orphaned, evidence=[*self._orphaned.evidence, cut])
         if isinstance(message, from_agent.Exited) and message.rank >= 0:

@@ -75,6 +75,7 @@ class TrainingLife(Life):
     def _train(self, address: str, port: int) -> Step[tuple[Attempt, Verdict | None]]:
         machine, exchange = self.machine, self._exchange
         machine.enter("train", self._roster.active)
+        self._stopping.cut_files = []
         attempt = machine.attempt = Attempt(exchange, self._job, machine.attempt)
         self._training.start(attempt, machine.run_id, machine.attempt_number, address, port)
         verdict = yield from self._training.run_until_ranks_exit(attempt)

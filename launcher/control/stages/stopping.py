@@ -34,6 +34,7 @@ class Stopping:
         self.scheduler_deadline = math.inf  # by when the ranks have to be gone, once a scheduler has sent TERM
         self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
+        self.cut_files: list[str] = []  # that the attempt was still writing when it had to end
 
     def end_ranks_by(self, deadline: float, scheduler: str) -> None:
         """Cut any grace short by then, since that scheduler is going to kill the launcher soon after."""
@@ -93,6 +94,7 @@ class Stopping:
         fix = "" if self.hurry else f". {self._scheduler} left no more time" if by_scheduler else ". Raise --grace"
         if writers := [outcome for outcome in outcomes.each if outcome.cut_files]:
             files = first_few([path for outcome in writers for path in outcome.cut_files], 4)
+            self.cut_files += (path for outcome in writers for path in outcome.cut_files)
             then = fix if any(outcome.cut_short for outcome in writers) else ""
             self._remark(f"{name(writers)} had to end while writing {files}, which may be incomplete{then}")
         for node, reply in replies.items():
@@ -106,6 +108,7 @@ class Stopping:
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
 
     def remark_on_cut_leftovers(self, node: Node, reply: from_agent.Idle, fix: str = "") -> None:
+        self.cut_files += reply.cut_files
         if files := first_few(reply.cut_files, 4):
             self._remark(f"a process on {node.label} had to end while writing {files}, which may be incomplete{fix}")
 
