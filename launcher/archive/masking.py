@@ -21,6 +21,7 @@ def masked(result: Result, secrets: Secrets) -> Result:
         verdict=result.verdict and masked_verdict(result.verdict, secrets),
         history=[masked_verdict(verdict, secrets) for verdict in result.history],
         host_changes=changes,
+        cut_files=[*map(secrets.mask_message, result.cut_files)],
     )
 
 

@@ -1,6 +1,6 @@
 """The records from which the judge (`judge.py`) decides who is to blame for a failed job.
 
-An `Outcome` says what became of one process, and a `RunEvidence` holds the outcomes of all of them. The launcher fills them in
+An `Outcome` says what became of one process, and a `RunEvidence` holds those of all. The launcher fills them in
 as a live job's agents report (`control/outcomes.py`). `launch explain` rebuilds them from a saved log
 (`logs/records.py`), where much stays unknown.
 """
