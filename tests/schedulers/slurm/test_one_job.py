@@ -33,6 +33,7 @@ def test_a_job_is_not_shaped_by_the_variables_of_its_submitter(slurm, submitter,
 
 
 @pytest.mark.slow
+@pytest.mark.slurm_model
 def test_sigterm_can_be_the_warning(slurm):
     lab = slurm()
     saves = "signal.signal(15, lambda *_: (time.sleep(7), sys.exit(print('saved'))))\n"  # longer than KillWait allows
@@ -57,6 +58,7 @@ def test_an_scontrol_that_hangs_keeps_no_rank_from_saving(slurm):
     assert "the job was stopped by SIGTERM" in job.err
 
 
+@pytest.mark.slurm_model
 def test_with_srun_in_front_it_is_one_run_that_commands_see_whole(slurm):
     lab = slurm()
     lab.sh("head", f"sbatch -N2 --ntasks-per-node=1 --gpus-per-node=2 -o log --wrap 'srun launch {lab.script(IDLE)}'")
@@ -72,6 +74,7 @@ def test_with_srun_in_front_it_is_one_run_that_commands_see_whole(slurm):
     lab.assert_clean()
 
 
+@pytest.mark.slurm_model
 def test_an_array_is_waited_for_and_its_first_failure_gives_the_status(slurm):
     lab = slurm()
     lab.script("task = int(os.environ['SLURM_ARRAY_TASK_ID']); print('task', task); sys.exit([0, 3, 5, 0][task])")

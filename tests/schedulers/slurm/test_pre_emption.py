@@ -23,6 +23,7 @@ def pre_empted(slurm, script, *options, once=("] up", 4), requeue=True, mode="CA
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "status"), [("CANCEL", 0), ("CANCEL", 3), ("REQUEUE", 0)])
+@pytest.mark.slurm_model
 def test_pre_emption(slurm, mode, status):
     second_run = f"'SLURM_RESTART_COUNT' in os.environ and sys.exit({status})\n"
     lab, job = pre_empted(slurm, second_run + "signal.signal(15, signal.SIG_IGN)\n" + SAVES, mode=mode)
@@ -32,6 +33,7 @@ def test_pre_emption(slurm, mode, status):
 
 
 @pytest.mark.slow
+@pytest.mark.slurm_model
 def test_a_job_that_slurm_has_requeued_is_said_to_run_again(slurm):
     _, job = pre_empted(slurm, IDLE, requeue=False, mode="REQUEUE", grace_time=0)
     job.sees("Slurm pre-empted the job, and will run it again").sees("is pending")
@@ -39,6 +41,7 @@ def test_a_job_that_slurm_has_requeued_is_said_to_run_again(slurm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("grace", "grace_time"), [(1, 60), (60, 8)], ids=["ends within it", "outlasts it"])
+@pytest.mark.slurm_model
 def test_launch_stop_in_the_grace_time_is_final(slurm, grace, grace_time):
     lab, job = pre_empted(slurm, DEAF, "--grace", grace, mode="REQUEUE", grace_time=grace_time)
     job.sees("to checkpoint")
@@ -96,6 +99,7 @@ def test_a_pre_empted_rank_gets_one_sigterm_where_that_is_the_warning_too(slurm)
 
 
 @pytest.mark.slow
+@pytest.mark.slurm_model
 def test_scancel_in_the_grace_time_is_final(slurm):
     lab, job = pre_empted(slurm, DEAF)
     job.sees("to checkpoint")

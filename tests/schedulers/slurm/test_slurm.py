@@ -31,6 +31,7 @@ def test_a_spare_node_of_the_allocation_takes_over(slurm):
     assert (job.report["ranks"][0]["host"], job.report["history"][0]["kind"]) == ("node2", "host-lost")
 
 
+@pytest.mark.slurm_model
 def test_scancel_leaves_nothing_and_never_requeues(slurm):
     lab = slurm()
     lab.script("    signal.signal(15, lambda *_: (time.sleep(1), print('saved'), time.sleep(999)))" + UNRULY)
@@ -43,6 +44,7 @@ def test_scancel_leaves_nothing_and_never_requeues(slurm):
 
 
 @pytest.mark.slow
+@pytest.mark.slurm_model
 def test_the_time_limit(slurm):
     lab = slurm()
     job = lab.start(*TWO_BY_TWO, "--time", "1h", lab.script(IDLE)).sees("] up", 4)
