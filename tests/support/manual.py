@@ -7,7 +7,9 @@ import sys
 from harness import EXAMPLES, ROOT, wait_until
 
 PAGES = {str(page.relative_to(ROOT)): page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
-FOR_DEVELOPERS = {f"docs/{name}.md" for name in ("architecture", "design", "development", "figures", "limits")}
+PAGES |= {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
+FOR_DEVELOPERS = {f"docs/{name}.md" for name in ("architecture", "design", "figures", "limits")}
+FOR_DEVELOPERS |= {"CONTRIBUTING.md", "CHANGELOG.md"}
 GUIDES = [name for name in PAGES if name not in FOR_DEVELOPERS and "reference/" not in name]
 NOT_RUN = {
     "pip install .": "test_installing.py installs it",
@@ -45,7 +47,7 @@ def runnable_in(markdown):
 def run_examples(hosts, examples):
     """Run them in order on one new cluster. `hosts` is the fixture of that name."""
     text = "".join(code for _, code in examples)
-    lab = hosts(4 if re.search(r"node\[1-[34]\]", text) else 2, slurm="sbatch " in text)
+    lab = hosts(4 if re.search(r"node\[1-[34]\]", text) else 2, slurm=bool(re.search(r"sbatch |\.submit\(", text)))
     _furnish(lab)
     for language, code in examples:
         if language == "sh":
@@ -72,6 +74,8 @@ def _furnish(lab):
     lab.write("slurm-1234.out", "srun: error: node2: task 1: Bus error\n")
     lab.write(".launchignore", ".*\n")
     lab.env["HF_TOKEN"] = "secret"
+    lab.env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    lab.env["OMPI_MCA_mca_base_env_list"] = "PATH;XDG_STATE_HOME"  # as if launch were installed on the hosts
 
 
 def _run_commands(lab, text):
