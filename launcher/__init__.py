@@ -1,4 +1,9 @@
-"""Launch distributed training: `launcher.run("train.py", hosts="hostfile")`."""
+"""Launch distributed training: `launcher.run("train.py", hosts="hostfile")`.
+
+This module lists the library's public names. `run` and `start` (api.py) run a job that belongs to the calling program.
+`submit` and `runs` (handles.py) deal with jobs that outlive it. `once_per_machine` (once.py) is for use inside a
+training script.
+"""
 
 from __future__ import annotations
 

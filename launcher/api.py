@@ -1,4 +1,8 @@
-"""The library. A job runs on a thread of its own, and touches none of the caller's signals, variables or children."""
+"""The library's `run` and `start`, which launch a script or a function on every rank from a Python program.
+
+The launcher's event loop, a `Session`, runs in the caller's process on a thread of its own. It touches none of the
+caller's signal handlers, environment variables or child processes.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class _ThisThread(threading.local):
+    """Whether the current thread is the one that calls `on_event`, which must never wait for the job's end."""
+
     calls_on_event = False
 
 
@@ -42,7 +48,10 @@ def _noting_its_thread(on_event: Callable[[Event], object]) -> Callable[[Event],
 
 
 class RunningJob:
-    """A job in the background. Leaving its `with` block stops it, and so does the end of the program."""
+    """A job that runs in the background, as `start` returns it.
+
+    Leaving its `with` block stops the job, and so does the end of the program.
+    """
 
     def __init__(self, job: Job, check: bool, on_event: Callable[[Event], object] | None) -> None:
         self._job, self._check, self._pid = job, check, os.getpid()
@@ -71,7 +80,10 @@ class RunningJob:
     @overload
     def wait(self, timeout: float) -> Result | None: ...
     def wait(self, timeout: float | None = None) -> Result | None:
-        """Return the result, or None if the job is still running by then. Raises JobFailed unless `check` is off."""
+        """Wait for the job's result. Return None if it is still running after `timeout` seconds.
+
+        A failed job raises JobFailed, unless `check` is off.
+        """
         if not self._wait(timeout):
             return None
         if isinstance(self._outcome, BaseException):
@@ -106,14 +118,17 @@ class RunningJob:
         self.stop()
 
     def _at_exit(self) -> None:
+        """Stop the job as the program exits. A forked child inherits this hook, and must leave the job alone."""
         if os.getpid() == self._pid:
             self.stop()
 
     def _post(self, action: Callable[[Session], object]) -> None:
+        """Have the job's own thread carry out an action, unless the job has ended."""
         if session := self._session:
             session.loop.post(lambda: action(session))
 
     def _wait(self, timeout: float | None) -> bool:
+        """Wait, and tell whether the job has ended. A first Ctrl-C stops the job, and a second kills it."""
         try:
             return self._ended.wait(timeout)
         except KeyboardInterrupt:
@@ -138,6 +153,7 @@ class RunningJob:
             self._ended.set()
 
     def _unpack(self, result: Result, returned: dict[int, bytearray]) -> Result:
+        """If the job ran a function, decode its return values into the result, or keep the exception it raised."""
         verdict = result.verdict
         preparing = verdict is not None and verdict.stage == "prepare"
         if not callable(self._job.prepare if preparing else self._job.target):
@@ -181,7 +197,7 @@ def run(
 
 
 def _spell_out_options(function: Any) -> None:
-    """Notebooks complete keywords from the signature, and do not read `Unpack`."""
+    """List each option in the function's signature, from which notebooks complete. They do not read `Unpack`."""
     signature = inspect.signature(function)
     keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Job, name)) for name in OPTIONS]
     function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])

@@ -1,4 +1,4 @@
-"""The exceptions that callers see."""
+"""The exceptions that the library raises. The command line prints a `LaunchError` as a message, without a traceback."""
 
 from __future__ import annotations
 
@@ -34,4 +34,4 @@ class JobFailed(LaunchError):
 
 
 class RemoteError(LaunchError):
-    """A rank's traceback, as text."""
+    """Stands for an exception that was raised in a rank. Its message is that rank's traceback."""

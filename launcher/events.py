@@ -1,4 +1,4 @@
-"""What `on_event` is called with, in the order in which it happened."""
+"""The events of a running job. The library passes them to a caller's `on_event`, in the order they happened."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ __all__ = ["AttemptFailed", "Event", "Finished", "Notice", "Output", "RankExited
 
 
 class StageStarted(NamedTuple):
-    """`stage` is "connect", "check", "prepare" or "train". Attempts count from 0."""
+    """The job has entered a stage: "connect", "check", "prepare" or "train". Attempts count from 0."""
 
     stage: str
     attempt: int
@@ -18,14 +18,17 @@ class StageStarted(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A line of the launcher's own."""
+    """A message from the launcher itself, as opposed to the job's output."""
 
     text: str
     warning: bool = False
 
 
 class Output(NamedTuple):
-    """One line, without its newline. `stream` is "stdout" or "stderr"; `rank` is None outside the ranks."""
+    """One line of the job's output, without its newline.
+
+    `stream` is "stdout" or "stderr". `rank` is None for a process that is no rank, such as that of --prepare.
+    """
 
     host: str
     rank: int | None

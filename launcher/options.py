@@ -1,4 +1,7 @@
-"""The keywords of `run`, `start` and `submit`, for editors and type checkers. `launch run --help` explains each."""
+"""The types of the keywords of `run`, `start` and `submit`, for editors and type checkers.
+
+Nothing is checked here: config/job.py defines and validates the options. `launch run --help` explains each.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,7 @@ class Options(TypedDict, total=False):
 
 
 class SubmitOptions(Options, total=False):
-    """Those of `submit`: all of the above, and the options of `launch sbatch`."""
+    """The keywords of `submit`: all of `Options`, and the options of `launch sbatch`."""
 
     nodes: int | str | tuple[int, int] | None
     gpus_per_node: int | str | None

@@ -1,4 +1,8 @@
-"""How a job ended, and the JSON report that records it."""
+"""The public records of how a job ended, `Result` and its parts, and their conversion to and from the JSON report.
+
+The library returns a `Result`. Every run also stores one as its report, which commands such as `launch explain` read
+back. An attempt is one start of all ranks, so each restart begins another.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class Verdict:
-    """Who failed first, why, and what to do. A field that is not known is None, or empty."""
+    """The diagnosis of a failure: who failed first, why, and what to do. An unknown field is None, or empty.
+
+    `ranks` and `hosts` list the culprits. `rank`, `host`, `returncode` and `signal` describe the lowest of them.
+    """
 
     kind: str
     summary: str
@@ -25,18 +32,21 @@ class Verdict:
     signal: str | None = None
     hosts: list[str] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
-    measured: bool = False
-    at: str | None = None
+    measured: bool = False  # False where `kind` is only the likeliest explanation
+    at: str | None = None  # the innermost line of the user's own code
     evidence: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     traceback: str | None = None
-    aftermath: str | None = None
+    aftermath: str | None = None  # what became of the other ranks
     exit_code: int | None = None
 
 
 @dataclass(frozen=True)
 class RankResult:
-    """One rank of the last attempt. `role` is "ok", "culprit", "victim" or "stopped"."""
+    """How one rank of the last attempt ended.
+
+    `role` is "ok", "culprit" (it failed by itself), "victim" (it failed because another did) or "stopped".
+    """
 
     rank: int
     host: str
@@ -46,7 +56,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class SlowRank:
-    """`at` is the line where its time goes."""
+    """A rank that is slower than the others. `at` is the line of code where its time goes."""
 
     rank: int
     host: str
@@ -55,7 +65,10 @@ class SlowRank:
 
 @dataclass(frozen=True)
 class Progress:
-    """Over all attempts. `seconds` has "startup", "prepare", "training", "stalls" and "restarts"."""
+    """How far and how fast the job has trained, over all attempts.
+
+    `seconds` divides its time into "startup", "prepare", "training", "stalls" and "restarts".
+    """
 
     steps: int | None = None
     steps_per_second: float | None = None
@@ -65,7 +78,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class HostChange:
-    """Before that attempt, a host "left" the job, perhaps for a spare, or "joined" it."""
+    """A change of the job's hosts before an attempt. `change` is "left", perhaps for a spare, or "joined"."""
 
     attempt: int
     host: str
@@ -76,7 +89,11 @@ class HostChange:
 
 @dataclass(frozen=True)
 class Result:
-    """`history` holds the verdicts of earlier attempts, and `values` what a function returned, by rank."""
+    """How a job ended. `verdict` is None if it succeeded.
+
+    `history` holds the verdicts of earlier attempts, and `values` what a function returned, by rank. `report` and `log`
+    are the paths of the stored report and log.
+    """
 
     run_id: str
     exit_code: int = 0
@@ -95,7 +112,7 @@ class Result:
     ended: str | None = None
     log: str | None = None
     host_changes: list[HostChange] = field(default_factory=list)
-    cut_files: list[str] = field(default_factory=list)  # that were still being written when the job had to end
+    cut_files: list[str] = field(default_factory=list)  # files that were still being written when the job had to end
 
     @property
     def ok(self) -> bool:
@@ -149,6 +166,7 @@ def to_report(result: Result) -> _Report:
 
 
 def from_report(report: Any) -> Result:
+    """Rebuild a result from a report's parsed JSON. Raises LaunchError if it is damaged, or of a newer format."""
     try:
         if report["version"] > REPORT_VERSION:
             raise LaunchError(
@@ -171,5 +189,5 @@ def from_report(report: Any) -> Result:
 
 
 def to_verdict(stored: Mapping[str, object]) -> Verdict:
-    """Raises TypeError for a field of the wrong type."""
+    """Rebuild a verdict from its form in a report. Raises TypeError for a field of the wrong type."""
     return load(Verdict, {name: value for name, value in stored.items() if value is not None})

@@ -1,4 +1,4 @@
-"""Removing the oldest logs once all together are too large. Records and reports are small, and stay."""
+"""Removes the logs of the oldest runs once all logs together are too large. Records and reports are small, and stay."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ from ..node.errands.run_files import PRUNED, log_sizes, run_path, state_dir
 from ..node.system import folder_use
 from . import store
 
-LOGS_KEPT = 4 << 30  # or a quarter of what would be free without them
+LOGS_KEPT = 4 << 30  # in bytes. It is a quarter of the space that would be free without logs, if that is less
 _BETWEEN_ROUNDS, _WORTH_A_ROUND = 3600.0, 16 << 20
-_SURELY_OVER = 86400.0  # a run without a report, whose folder has not been touched for this long
+_SURELY_OVER = 86400.0  # a run without a report has ended if its folder is untouched for this long
 
 
 def _stamp() -> str:
+    """Return the path of the file whose time says when logs were last pruned."""
     return os.path.join(state_dir(), "pruned")
 
 
 def note_a_log(size: int) -> None:
-    """After a large one, the next job need not wait for the hour."""
+    """Take note of a finished log's size. After a large one, the next job prunes without waiting for the hour."""
     if size > _WORTH_A_ROUND:
         with contextlib.suppress(OSError):
             os.unlink(_stamp())
 
 
 def prune_if_due() -> None:
-    """It looks into every run's folder, so once an hour is enough."""
+    """Prune, unless that was done within the last hour: it has to look into every run's folder."""
     with contextlib.suppress(OSError):
         if not os.path.exists(_stamp()) or abs(time.time() - os.path.getmtime(_stamp())) > _BETWEEN_ROUNDS:
             prune()
@@ -36,7 +37,7 @@ def prune_if_due() -> None:
 
 
 def prune() -> None:
-    """The newest log stays, whatever its size."""
+    """Remove the logs of runs that have ended, oldest first, until the rest fit. The newest stays, however large."""
     logs = [(ended, run_id, log_sizes(run_id)) for run_id in store.run_ids() if (ended := _ended_at(run_id))]
     total, space = sum(sum(sizes.values()) for _, _, sizes in logs), os.statvfs(state_dir())
     room = min(LOGS_KEPT, (space.f_bavail * space.f_frsize + total) // 4 if space.f_blocks else LOGS_KEPT)
@@ -52,6 +53,7 @@ def prune() -> None:
 
 
 def _ended_at(run_id: str) -> float | None:
+    """Return when a run ended, or None if it may still be going on."""
     with contextlib.suppress(OSError):
         return os.path.getmtime(store.report_path(run_id))
     with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """A run's record: what is known of the run from its first second, and how that is stored as record.json.
 
-This is a stored format, so fields may only be added, and each new one needs a default.
+The launcher writes it, and commands such as `launch ps`, `logs` and `fetch` read it to find the run and its hosts. This
+is a stored format, so fields may only be added, and each new one needs a default.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ..node.errands.run_files import RECORD, run_path
 from ..node.wire.records import Record, load
 
 VERSION = 1
-# A job of Slurm's has its ids under these keys, and no `scheduler`.
+# In the file, a job of Slurm's has its ids under these keys, and no `scheduler`.
 _SLURM, _SLURM_KEYS = "Slurm", {"job_id": "slurm_job", "task_id": "slurm_task"}
 
 
@@ -50,6 +51,8 @@ class LoginSettings(Record):
 
 
 class RunRecord(Record):
+    """What a run is, where it was started, and how its hosts and its batch job can be found."""
+
     version: int
     run_id: str
     name: str | None
@@ -57,18 +60,18 @@ class RunRecord(Record):
     script: str  # with its arguments
     cwd: str
     started: float
-    machine: str  # the name of the one that wrote this
+    machine: str  # the name of the machine that wrote this record
     hosts: list[Login]
-    size: int  # the hosts after these are spares
+    size: int  # how many of `hosts` the job starts on. The rest are spares
     route: LoginSettings
     commit: str | None = None
-    lead: Login | None = None  # of a detached job
+    lead: Login | None = None  # the host on which a detached job's launcher runs
     scheduler: str | None = None  # the batch system's name
-    job_id: str | None = None  # by which that knows the job
+    job_id: str | None = None  # the id by which the batch system knows the job
     task_id: str | None = None  # in an array, as in 1234_7
     queued: bool = False  # it has been submitted, and has not begun
-    next_run: str | None = None  # of a job that was requeued
-    requeues: int = 0  # how often that has been so far
+    next_run: str | None = None  # the id of the run that follows this one, if the job was requeued
+    requeues: int = 0  # how often the job has been requeued so far
     array_size: int | None = None  # the number of tasks in its array
 
     @property
@@ -95,7 +98,7 @@ def encode(record: RunRecord) -> bytes:
 
 
 def read(run_id: str) -> RunRecord | None:
-    """Return None for a run that has only a report, as those of early releases do, or whose record is damaged."""
+    """Read a run's record. Return None if it is damaged, or missing, as for early releases, which kept only reports."""
     try:
         with open(run_path(run_id, RECORD), "rb") as file:
             stored = json.load(file)

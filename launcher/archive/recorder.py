@@ -1,4 +1,7 @@
-"""Writing a run's record and log, on threads that nothing waits for while the job runs."""
+"""Writes a run's record and log to its folder while the job runs, and its report at the end. It runs in the launcher.
+
+The writing is done on threads that nothing waits for while the job runs, so a full or hung disk cannot hold it up.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,12 @@ _PAUSE = 0.5
 
 
 class Recorder:
+    """The writer of one run's folder.
+
+    Output goes to a `Packer`, which masks and compresses it into gzip members, and from there to a `LogWriter`. The
+    recorder also holds a lock on the folder, by which other processes tell that the run is alive.
+    """
+
     def __init__(self, record: RunRecord, secrets: Secrets) -> None:
         self.record = record
         self._written: RunRecord | None = None
@@ -31,7 +40,7 @@ class Recorder:
         self._packer = Packer(excerpts, secrets, self._take_member)
         self._wake = threading.Event()
         self._finishing = False
-        self._held: list[int] = []
+        self._held: list[int] = []  # the descriptor that holds the folder's lock, once there is one
         self._thread = threading.Thread(target=self._work, daemon=True, name="launch-record")
 
     def start(self) -> None:
@@ -43,10 +52,12 @@ class Recorder:
         return self._written is not None
 
     def update(self, **fields: object) -> None:
+        """Change fields of the record, and have it written again."""
         self.record = RunRecord(**{**vars(self.record), **fields})
         self._wake.set()
 
     def add(self, prefix: bytes, lines: bytes) -> None:
+        """Add lines of output to the log."""
         self._packer.add(prefix, lines)
 
     def begin_with(self, members: bytes) -> None:
@@ -54,7 +65,7 @@ class Recorder:
         self._log.put(0, members, 0)
 
     def finish(self) -> None:
-        """Wait until all is written, which may take for ever."""
+        """Wait until all is written. On a hung disk this never returns."""
         self._finishing = True
         self._wake.set()
         self._thread.join()
@@ -62,7 +73,7 @@ class Recorder:
         self._write()
 
     def store_report(self, result: Result) -> None:
-        """On a full disk, what the report leaves of its room goes to the log's last lines."""
+        """Write the report. On a full disk, the reserved room that it does not need goes to the log's last lines."""
         content = store.encode_report(result)
         if self._log.is_behind:
             store.shrink_the_reserve(self.record.run_id, len(content))
@@ -71,7 +82,7 @@ class Recorder:
         store.store(self.record.run_id, result, content)
 
     def close(self) -> None:
-        """From here on the run counts as over."""
+        """Stop the threads and release the folder's lock. From here on the run counts as over."""
         self._finishing = True
         self._wake.set()
         self._packer.close()
@@ -95,7 +106,7 @@ class Recorder:
                 self._wake.wait(_PAUSE)
 
     def _write(self) -> None:
-        """After an error the job goes on, and the report will warn of it."""
+        """Write what is new of the record and the log. After an error the job goes on, and the report warns of it."""
         with contextlib.suppress(OSError):
             self._write_record()
         with contextlib.suppress(OSError):

@@ -1,4 +1,8 @@
-"""The run that a requeued batch job is going to be. It has a record while it waits, so that commands know the job."""
+"""Keeps a placeholder for the next run of a batch job that has been requeued, that is, put back in the queue.
+
+The run that ends announces the next one by writing its record, so that commands know the job while it waits. When the
+job starts again, its launcher claims that record's id.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from .record import RunRecord
 
 
 def announce(earlier: RunRecord) -> None:
-    """Write the record of its `next_run`."""
+    """Write the record of the run that follows `earlier`, if it names one, and mark that as unclaimed."""
     if run_id := earlier.next_run:
         anew = {"run_id": run_id, "started": time.time(), "hosts": [], "size": 0, "commit": None, "next_run": None}
         with contextlib.suppress(OSError):  # the job runs again all the same
@@ -24,7 +28,10 @@ def announce(earlier: RunRecord) -> None:
 
 
 def claim(job_id: str, script: str) -> str | None:
-    """Return the id that was announced for this job. Of several launches in it, the first of that script gets it."""
+    """Take the run id that was announced for this batch job and script, if there is one.
+
+    If the job calls launch several times, the first call with that script gets it.
+    """
     for run_id in store.times_of(store.UNCLAIMED, store.run_ids()):
         with contextlib.suppress(OSError, ValueError, LaunchError):
             record = records.read(run_id)

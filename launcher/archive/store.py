@@ -1,4 +1,8 @@
-"""The folder of runs: each has its record, its log and at last its report."""
+"""The folder in which runs are kept, by default ~/.local/state/launch/runs.
+
+Each run has a folder there, named by its id, with its record, its log and, once it has ended, its report. This module
+makes ids and folders, writes reports even on a full disk, and searches the folders without parsing their files.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from ..node.system.private_dir import write_whole
 from ..results import Result, to_report
 
 OVER = "over"  # a file for a run that is known to have ended without a report. It is empty, or holds `UNRECORDED`
-UNRECORDED = b"unrecorded"  # its lead's host has nothing of it any more
+UNRECORDED = b"unrecorded"  # the host that ran the detached job has nothing of it any more
 UNCLAIMED = "unclaimed"  # an empty file, for the next run of a requeued job until it starts
 RESERVE, _RESERVED = "report.reserve", 64 << 10  # room for the report, in case the job fills the disk
 
@@ -31,7 +35,7 @@ def report_path(run_id: str) -> str:
 
 
 def make_folder(run_id: str) -> str:
-    """Logs and tracebacks may hold anything, so it is private."""
+    """Make a run's folder, and return its path. Logs and tracebacks may hold anything, so it is private."""
     os.makedirs(state_dir(), 0o700, exist_ok=True)
     os.makedirs(run_path(run_id), 0o700, exist_ok=True)
     return run_path(run_id)
@@ -62,6 +66,7 @@ def encode_report(result: Result) -> bytes:
 
 
 def write_report(path: str, result: Result) -> None:
+    """Write a report to a path that the user has named. A link or a device there is written to, not replaced."""
     if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
         with open(path, "ab" if path.startswith("/dev/") else "wb") as file:
             file.write(encode_report(result))
@@ -71,6 +76,7 @@ def write_report(path: str, result: Result) -> None:
 
 
 def reserve_room_for_the_report(run_id: str) -> None:
+    """Write the reserve: a file that holds disk space, which the report takes over if the disk is full by then."""
     write_private(run_id, RESERVE, os.urandom(_RESERVED))  # zeros take no room on a file system that compresses
 
 
@@ -85,7 +91,10 @@ def give_up_the_reserve(run_id: str) -> None:
 
 
 def store(run_id: str, result: Result, content: bytes = b"") -> str:
-    """`content` is its report, if the caller has that already."""
+    """Write the report in the run's folder, and return its path. On a full disk it goes into the reserve.
+
+    `content` is the encoded report, if the caller has that already.
+    """
     content = content or encode_report(result)
     try:
         write_private(run_id, REPORT, content)
@@ -101,7 +110,7 @@ def store(run_id: str, result: Result, content: bytes = b"") -> str:
 
 
 def _essence(result: Result) -> Result:
-    """Leave out of a report what grows with the job."""
+    """Leave out of a result what grows with the job, so that its report fits in the reserve."""
     verdict = result.verdict and dataclasses.replace(
         result.verdict, ranks=result.verdict.ranks[:500], hosts=result.verdict.hosts[:200],
         traceback=(result.verdict.traceback or "")[-8000:] or None,
@@ -118,13 +127,13 @@ def run_ids() -> list[str]:
 
 
 def lacking(name: str, run_ids: Iterable[str]) -> list[str]:
-    """Keep the runs that have no such file."""
+    """Keep the runs whose folder has no file of that name."""
     top = run_path("")
     return [run_id for run_id in run_ids if not os.access(f"{top}{run_id}/{name}", os.F_OK)]
 
 
 def times_of(name: str, run_ids: Iterable[str]) -> dict[str, float]:
-    """Return when that file was written, for the runs that have it."""
+    """Return when the file of that name was written, by run id, for the runs that have it."""
     top, times = run_path(""), {}
     for run_id in run_ids:
         try:
@@ -135,12 +144,12 @@ def times_of(name: str, run_ids: Iterable[str]) -> dict[str, float]:
 
 
 def last_written(run_id: str) -> float:
-    """Return when its record or its log last was."""
+    """Return when a run's record or log was last written."""
     return max(times_of(name, [run_id]).get(run_id, 0) for name in (RECORD, *log_sizes(run_id)))
 
 
 def holding(name: str, *texts: bytes) -> list[str]:
-    """List the runs whose file of that name holds any of these."""
+    """List the runs whose file of that name holds any of these texts."""
     top, found = run_path(""), []
     for run_id in run_ids():
         try:

@@ -1,4 +1,8 @@
-"""The typer application: the commands that start no job, and completion for all."""
+"""The typer application, which defines the commands that look at or steer a run, and shell completion for all.
+
+Each command here only declares its arguments, and its docstring is its --help. The commands that start a job are parsed
+by flags.py and never run through typer. They are registered here as empty functions, for completion alone.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -18,6 +22,7 @@ app = typer.Typer(
 
 
 def _signature(tables: tuple[Mapping[str, Option], ...], script: bool) -> inspect.Signature:
+    """Build a function signature from which typer reads these options. With `script`, it takes further words too."""
     parameters, taken = [], set()
     if script:
         argument = typer.Argument(None)
@@ -42,7 +47,7 @@ def _signature(tables: tuple[Mapping[str, Option], ...], script: bool) -> inspec
 
 
 def _describe(register: Callable[..., Any], tables: tuple[Mapping[str, Option], ...], script: bool = True) -> None:
-    """Declare options that `flags.read` parses, so that they have completion."""
+    """Register an empty command with options that `flags.read` parses, so that the shell can complete them."""
 
     def declared(**_: object) -> None:
         pass
@@ -141,6 +146,7 @@ def stop(
 
 
 def invoke(words: list[str]) -> int:
+    """Run the application on these words, and return its exit status."""
     try:
         app(words, prog_name="launch")
     except SystemExit as leaving:

@@ -34,6 +34,7 @@ CHECK_OPTIONS = {
 
 
 def run(words: list[str]) -> int:
+    """`launch [run] SCRIPT`: run a job, with the defaults from the project's pyproject.toml."""
     try:
         line = flags.read(hidden_words.restore(words), OPTIONS, CONFIG_OPTIONS)
     except flags.UnknownFlag as error:
@@ -89,6 +90,7 @@ def accelerate(words: list[str]) -> int:
 
 
 def check(words: list[str]) -> int:
+    """`launch check`: connect to the hosts and check them as a job would, print the findings, and start no rank."""
     from ..console.layout import verdict_text
     from . import findings
 
@@ -109,7 +111,7 @@ def check(words: list[str]) -> int:
     found = findings.collect(nodes, job.min_shm, measured)
     if line.options[1].get("json"):
         print(findings.as_json(nodes, found, result.ok, measured), end="", flush=True)
-    elif not (result.verdict and result.verdict.signal):  # once it is stopped, "ok" would say too much
+    elif not (result.verdict and result.verdict.signal):  # an interrupted check must not call a host "ok"
         print(findings.as_table(nodes, found, measured), end="", flush=True)
     if result.verdict:
         sys.stderr.write(verdict_text(result.verdict))
@@ -135,7 +137,10 @@ JOB_COMMANDS = {
 
 
 def _wait_for_the_launcher(pid: int) -> int:
-    """Outlast the launcher that does this task's work. It gets the same signals, and gives mpirun the job's status."""
+    """Wait for the copy of launch on this node that starts our rank too, as when mpirun has started one per rank.
+
+    That copy gets the same signals, and gives mpirun the job's status.
+    """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     while procs.stat_fields(pid)[:1] not in ([], ["Z"]):
@@ -144,6 +149,7 @@ def _wait_for_the_launcher(pid: int) -> int:
 
 
 def _launch(job: Job) -> int:
+    """Run a job in the foreground, detach it or print its plan, as its options say. Return the exit status."""
     keep_out_of_ps(job)
     try:
         if job.dry_run:

@@ -1,4 +1,7 @@
-"""`launch exec`."""
+"""`launch exec`, which runs one command once on each host, and then lists how it ended on each.
+
+It reaches the hosts as a training job does, and takes those of launch's options that make sense without training.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,7 @@ EXEC_OPTIONS = {
 
 
 def run(words: list[str]) -> int:
+    """Run the command in `words`, and return the exit status. A single word with shell syntax in it goes to bash."""
     line = flags.read(words, OPTIONS, CONFIG_OPTIONS)
     if unfit := [flag(name) for name in line.options[0] if name not in EXEC_OPTIONS]:
         raise LaunchError(f"{unfit[0]} is for training jobs, and launch exec runs one command on each host. Drop it.")
@@ -54,6 +58,7 @@ def run(words: list[str]) -> int:
 
 
 def _statuses(nodes: list[Node], ends: list[RankResult]) -> str:
+    """Format how the command ended, with one row for all hosts on which it ended alike."""
     groups: dict[str, list[str]] = {}
     for node, end in zip(nodes, ends, strict=True):
         if end.returncode is None:

@@ -1,4 +1,8 @@
-"""`launch explain`: reading reports and logs of any size."""
+"""`launch explain`, which prints the verdict for a run, for a JSON report, or for the saved log of any launcher.
+
+A verdict says who failed first, and why. A report holds one already. For a log, which may be of any size,
+`diagnosis/logs/` works one out. This module decides what the arguments mean, reads it, and prints the answer.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,7 @@ _LARGEST_REPORT, _WORTH_A_BAR = 64 << 20, 16 << 20
 
 
 def explain(paths: list[str], as_json: bool) -> None:
+    """Print the verdict for `paths`, which name files or one run. Without any, take the run that ended last."""
     run = _run_meant(paths)
     if run and run.record and run.record.array_id and (array := arrays.meant_by(next(iter(paths), None), run)):
         run, standing = _task_to_explain(array)
@@ -66,7 +71,7 @@ def explain(paths: list[str], as_json: bool) -> None:
 
 
 def _run_meant(paths: list[str]) -> Run | None:
-    """A file of that name wins."""
+    """Return the run that the arguments name, or None if they name files. A file wins over a run of the same name."""
     if not paths:
         if not (run := catalogue.last_to_end()):
             raise LaunchError("there is no earlier run to explain. Name a log or a report, or - for stdin.")
@@ -103,11 +108,14 @@ def _task_to_explain(array: Array) -> tuple[Run | None, str]:
 
 
 def _explain_without_a_report(run: Run, as_json: bool) -> None:
-    """Its log may show errors, but only a run that has ended can have failed."""
+    """Explain a run that is still going on, or was killed, from its stored log.
+
+    The log may show errors, but only a run that has ended can have failed.
+    """
     if run.state == "unreachable":
         catalogue.check_that_it_answers(run)
     if run.has_report:
-        run.result  # noqa: B018  (it says how the report is damaged)
+        run.result  # noqa: B018  (this raises an error that says how the report is damaged)
     with run.contact:
         text = (lines.decode(errors="replace") for lines in Log(run).read())
         verdict, earlier = logs.explain([logs.Log(text, Source())])
@@ -127,7 +135,7 @@ def _explain_without_a_report(run: Run, as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _progress_bar(files: list[str]) -> Iterator[Callable[[int], object]]:
-    """Only on a terminal, and only for files that take a while."""
+    """Yield a function that counts the bytes read. It draws a bar only on a terminal, and only for large files."""
     total = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
     if total < _WORTH_A_BAR or not sys.stderr.isatty():
         yield lambda _: None
@@ -141,6 +149,7 @@ def _progress_bar(files: list[str]) -> Iterator[Callable[[int], object]]:
 
 
 def _judge(paths: list[str], on_read: Callable[[int], object]) -> tuple[logs.Explanation, str | None]:
+    """Find the verdict in logs, or in a single JSON report. Return it, and the report's path if it was a report."""
     blocks = log_files.blocks_of(paths[0], on_read)
     held = list(itertools.islice(blocks, 1))
     if len(paths) == 1 and re.match(r'\s*\{\s*"', "".join(held)) and '"run_id"' in held[0] and '"attempts"' in held[0]:

@@ -1,4 +1,8 @@
-"""`launch fetch`."""
+"""`launch fetch`, which copies a file or a folder from every host of a run to this machine.
+
+views/fetching.py does the copying for one host. This module runs that for all hosts at once, and tells the user what
+came, what did not, and what may be incomplete.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,7 @@ T = TypeVar("T")
 
 
 def fetch(words: list[str], target: str | None) -> int:
+    """Copy the path in `words`, which are [RUN] PATH, to `target`/HOST/PATH. Return the exit status."""
     if len(words) > 2:
         raise LaunchError("expected one path, as in: launch fetch [RUN] PATH [--to DIR]")
     run, path = catalogue.to_look_at(words[0] if words[1:] else None), words[-1]
@@ -82,7 +87,10 @@ def fetch(words: list[str], target: str | None) -> int:
 
 
 def _saves_cut_in(run: Run, path: str) -> list[str]:
-    """Warn of the files at or below that path which the job did not finish. Nobody writes them, so they look whole."""
+    """Return a warning if the job had to end while it was writing files at or below that path.
+
+    Nobody writes them any more, so they look whole.
+    """
     with contextlib.suppress(LaunchError):  # the report is damaged
         cut = run.result.cut_files if run.has_report else []
         if files := [each for each in cut if f"{each}/".startswith(f"{path}/") or path == "."]:
@@ -91,6 +99,10 @@ def _saves_cut_in(run: Run, path: str) -> list[str]:
 
 
 def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
+    """Copy from every host, and return each one's summary or error.
+
+    All hosts are first asked which files they are writing, since a host that shares their disk cannot see that.
+    """
     written: Stamps = {}
     errors: dict[Fetch, LaunchError] = {}
     for each, found in zip(fetches, _side_by_side(fetches, Fetch.find_writers), strict=True):
@@ -108,6 +120,8 @@ def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
 
 
 def _side_by_side(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | LaunchError]:
+    """Do the work for all hosts on threads, and return each result or error. A terminal shows the bytes so far."""
+
     def attempt(each: Fetch) -> T | LaunchError:
         try:
             return work(each)

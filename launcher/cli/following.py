@@ -1,4 +1,8 @@
-"""`launch logs`, which shows the stored output of a run, and `launch attach`, which follows it to its verdict."""
+"""`launch logs`, which shows the stored output of a run, and `launch attach`, which follows it to its verdict.
+
+Both read the log that the run's launcher writes (views/log.py), and never affect the job. A batch job that is requeued
+has one run for each of its starts, and these are shown one after another.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ _UNTIL_THE_FIRST_LINE = 60.0
 
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, with_times: bool) -> int:
-    """Show all runs of a job that was requeued. Return 1 if a log, or a part of one, is missing."""
+    """Print a run's output, or that of all runs of a requeued job. Return 1 if a log, or a part of one, is missing."""
     chosen = catalogue.to_look_at(wanted)
     runs = [*catalogue.earlier_runs(chosen), *chosen.through_requeues()]
     logs_of = {run: Log(run, rank, with_times) for run in runs}
@@ -56,6 +60,7 @@ def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, w
 
 
 def _show_tail(logs_of: dict[Run, Log], count: int, with_times: bool) -> bool:
+    """Print the last `count` lines of these runs together. Return False if a run's log is missing."""
     lines: list[bytes] = []
     is_whole = True
     for run, log in reversed(logs_of.items()):
@@ -84,6 +89,7 @@ def attach(wanted: str | None) -> int:
 
 
 def _attach_to(run: Run) -> int:
+    """Follow one run to its end, and return its exit status."""
     with run.contact:
         keep_a_copy(run)
         with contextlib.suppress(Unreachable):  # its report may be here
@@ -98,7 +104,7 @@ def _attach_to_all(array: Array) -> int:
     shown: set[str] = set()
     say(f"job {array.array_id} is an array, and all of its tasks are waited for")
     while True:
-        is_over = array.is_over()  # first, since a task may start and end between the two looks
+        is_over = array.is_over()  # asked before the tasks are listed, so that none starts and ends unseen
         for run in array.tasks():
             if run.run_id not in shown and run.record:
                 shown.add(run.run_id)
@@ -113,7 +119,7 @@ def _attach_to_all(array: Array) -> int:
 
 
 def _begin(run: Run, with_times: bool = False) -> bool:
-    """Say what there is to know before its log. Return False if it should have one, and has none."""
+    """Say what the user should know before a run's log is shown. Return False if it should have one, and has none."""
     if run.state == "unreachable" and not run.contact.has_the_log:
         catalogue.check_that_it_answers(run)
     if run.state == "queued":
@@ -138,7 +144,10 @@ def _why_no_log(run: Run, files: LogFiles) -> str:
 
 
 def _show(pieces: Iterable[bytes], own_words_apart: bool = False) -> None:
-    """A rank's line starts with its prefix, and any other is launch's own."""
+    """Write pieces of a log to stdout. With `own_words_apart`, launch's own lines go to stderr.
+
+    A rank's line starts with its prefix in brackets, and any other is launch's own.
+    """
     for lines in pieces:
         parts = re.split(rb"(?m)^((?:(?:[^[\n].*)?\n)+)", lines) if own_words_apart else [lines]
         for place, part in enumerate(parts):
@@ -148,6 +157,7 @@ def _show(pieces: Iterable[bytes], own_words_apart: bool = False) -> None:
 
 
 def _conclude(run: Run) -> int:
+    """Print the verdict of a run that has ended, or why it has no report. Return its exit status."""
     if not run.has_report:
         say(run.why_unfinished())
         return 125

@@ -1,4 +1,8 @@
-"""What --help prints for launch and for each command that starts a job."""
+"""What --help prints for launch and for each command that starts a job.
+
+The pages are built from the tables of options that the parser reads. The other commands get their help from typer
+(app.py).
+"""
 
 from __future__ import annotations
 
@@ -49,6 +53,8 @@ Also: launch --version, launch --install-completion.
 
 
 class Command(NamedTuple):
+    """The help page of one command. `own` has the tables of options that the page lists in full."""
+
     usage: str
     about: str
     own: tuple[Table, ...]
@@ -78,11 +84,13 @@ JOB_COMMANDS = {
 
 
 def first_page() -> str:
+    """Return the text of `launch --help`: examples, the common options and the commands."""
     common = {f"{flag(name)} {OPTIONS[name].metavar}": OPTIONS[name].help for name in _COMMON}
     return "\n".join([_FIRST_PAGE, _section("Common options", common), _section("Commands", _COMMANDS), _LAST_WORDS])
 
 
 def page(name: str) -> str:
+    """Return the text of `launch NAME --help`."""
     command = JOB_COMMANDS[name]
     parts = [f"Usage: launch {name} {command.usage}\n\n{command.about}\n"]
     parts += (_section(group, rows) for group, rows in grouped(command.own).items())
@@ -101,7 +109,7 @@ def grouped(tables: Iterable[Table]) -> dict[str, dict[str, str]]:
 
 
 def _section(title: str, rows: Mapping[str, str]) -> str:
-    """A name that is too long for its column gets a line of its own."""
+    """Format names and their help in two columns. A name that is too long for its column gets a line of its own."""
     width, margin = min(max(shutil.get_terminal_size().columns, 2 * _COLUMN), _WIDEST), " " * _COLUMN
     lines = [f"{title}:"]
     for name, text in rows.items():

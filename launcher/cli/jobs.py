@@ -1,4 +1,8 @@
-"""`launch ps`, and the commands that steer a running job: `stacks`, `signal` and `stop`."""
+"""`launch ps`, and the commands that steer a running job: `stacks`, `signal` and `stop`.
+
+They run in another process than the job's launcher, and send it requests over its control socket. `wanted` is the
+user's word for a run, such as its name or a part of its id, or None. views/catalogue.py finds the run that it means.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +44,7 @@ def say(text: str) -> None:
 
 
 def ps(everything: bool, as_json: bool) -> None:
+    """List the user's running jobs, or with `everything` the past ones too."""
     runs = catalogue.going_on(catalogue.without_an_end())
     alive = {run.run_id: run for run in runs}
     if everything:
@@ -65,6 +70,7 @@ def ps(everything: bool, as_json: bool) -> None:
 
 
 def _entry(run: Run) -> dict[str, Any]:
+    """Describe a run as `launch ps --json` does."""
     record, status = run.record, run.status if run.state == "running" else None
     result = run.result if run.state in ("succeeded", "failed") else None
     planned = (host.label for host in record.hosts[: record.size]) if record else ()
@@ -92,6 +98,7 @@ def _entry(run: Run) -> dict[str, Any]:
 
 
 def _row(run: Run, entry: dict[str, Any], everything: bool) -> dict[str, Any]:
+    """Turn a run's JSON entry into the cells of the table, by the columns' headings."""
     age = run.status.age if run.status and not run.record else (time.time() - run.started)
     script = run.record.script if run.record else entry["command"]
     return {
@@ -117,7 +124,7 @@ def _show_age(seconds: float) -> str:
 
 
 def ask(run: Run, request: control_socket.Request) -> Any:
-    """Return the answer, or None if the job has just ended."""
+    """Send a request to the run's launcher. Return the answer, or None if the job has just ended."""
     if run.state == "queued":
         raise LaunchError(f"job {run.title} is still in {run.scheduler.name}'s queue.")
     try:
@@ -131,6 +138,7 @@ def ask(run: Run, request: control_socket.Request) -> Any:
 
 
 def stacks(wanted: str | None) -> None:
+    """Print the Python stack of each rank. Ranks that are at the same place are shown together."""
     run = catalogue.to_steer(wanted)
     with run.contact:
         dumps = [load(RankStack, each) for each in ask(run, control_socket.Stacks()) or ()]
@@ -143,6 +151,7 @@ def stacks(wanted: str | None) -> None:
 
 
 def signal(words: list[str]) -> None:
+    """Send a signal to the ranks. One without a handler is spared, unless the signal is meant to end a process."""
     if len(words) > 2:
         raise LaunchError("expected one run and one signal, as in: launch signal [RUN] USR1")
     try:
@@ -170,6 +179,7 @@ def signal(words: list[str]) -> None:
 
 
 def stop(wanted: str | None, everything: bool, forget: bool) -> None:
+    """Stop one job, an array of batch jobs, or all jobs. With `forget`, one that is unreachable counts as ended."""
     if everything and wanted is not None:
         raise LaunchError("--all stops every job. Give either that or a run.")
     if everything:
@@ -211,7 +221,7 @@ def _array_in(wanted: str) -> Array | None:
 
 
 def _cancel_tasks(array: Array, wanted: str) -> list[Run]:
-    """Take the tasks that are meant out of the queue, if they wait there. Return the runs of those that do not."""
+    """Cancel those of the wanted tasks of an array that wait in the queue. Return the runs of those that have begun."""
     queue = f"{array.scheduler.name}'s queue"
     if not wanted.startswith(array.array_id + "_"):
         running = stopping.cancel_waiting_tasks(array)

@@ -29,6 +29,7 @@ def main() -> None:
 
 
 def _run() -> int:
+    """Run the command, and return its exit status. An error that is expected becomes a message and a status."""
     _secure_streams()
     try:
         status = _dispatch(sys.argv[1:])
@@ -82,6 +83,7 @@ def _complain(text: str) -> None:
 
 
 def _dispatch(words: list[str]) -> int:
+    """Run the command that the first word names. Any other first word begins the command line of `launch run`."""
     if words == ["--version"]:
         print(f"launch {__version__}")
         return 0

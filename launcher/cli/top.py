@@ -33,6 +33,7 @@ _HEADINGS = ("rank", "host", "step", "rate", "waiting", "memory", "gpu", "line")
 
 
 def top(wanted: str | None, as_json: bool) -> None:
+    """Show the table: live on a terminal, and otherwise once. `wanted` is the user's word for the run, if any."""
     run = catalogue.to_look_at(wanted)
     with run.contact:
         snapshot = _take(run)
@@ -48,6 +49,7 @@ def top(wanted: str | None, as_json: bool) -> None:
 
 
 def _take(run: Run) -> Snapshot | None:
+    """Ask the job's launcher for a snapshot. Return None if there is no launcher to answer."""
     if run.state not in MAY_GO_ON:
         return None
     catalogue.check_that_it_answers(run)
@@ -56,6 +58,7 @@ def _take(run: Run) -> Snapshot | None:
 
 
 def _at_its_end(run: Run) -> Snapshot:
+    """Make a snapshot, without ranks, for a run that has ended. Its figures come from the report."""
     if run.refresh() in MAY_GO_ON:
         raise LaunchError(f"job {run.title} is just starting or ending. Try again.")
     progress = (run.result.progress if run.has_report else None) or Progress()
@@ -63,7 +66,7 @@ def _at_its_end(run: Run) -> Snapshot:
 
 
 def _keep_showing(run: Run, first: Snapshot) -> None:
-    """Redraw in place, so that the last picture stays on the screen."""
+    """Redraw the table in place until the job ends or the user presses Ctrl-C. The last one stays on the screen."""
     snapshot: Snapshot | None = first
     console = Console()
     with contextlib.suppress(KeyboardInterrupt):
@@ -76,7 +79,7 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
 
 
 def _picture(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
-    """Where there is no `room` for all ranks, the slow ones come first."""
+    """Draw the headline and at most `room` ranks. If not all of them fit, the slow ones come first."""
     headline = Text(_headline(run_id, snapshot), "bold", no_wrap=True)
     if not (ranks := snapshot.ranks):
         return headline

@@ -1,6 +1,7 @@
-"""Keeping words of launch's own command line from other users, who can read a batch script and `ps`.
+"""Keeps secret words of launch's own command line from other users, who can read a batch script and `ps`.
 
-A batch script has a reference in a word's place, and the word travels in the job's environment.
+In a batch script, `hide` puts a reference such as @LAUNCH_HIDDEN_1 in a word's place, and the word travels in the job's
+environment. When the job starts, `restore` puts it back. `blank_out` deals with `ps`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ def hide(word: str, env: dict[str, str]) -> str:
 
 
 def restore(words: list[str]) -> list[str]:
-    """Replace references by their words, which the ranks then do not inherit."""
+    """Replace references by their words. Their variables leave the environment, so the ranks do not inherit them."""
     hidden = {f"@{name}": os.environ.pop(name) for name in list(os.environ) if name.startswith(PREFIX)}
     if lost := [word for word in words if re.fullmatch(rf"@{PREFIX}\d+", word) and word not in hidden]:
         raise LaunchError(
@@ -34,7 +35,10 @@ def restore(words: list[str]) -> list[str]:
 
 
 def blank_out(words: Collection[str], secrets: Collection[str]) -> None:
-    """Overwrite these in the command line that `ps` shows of this process. Python has its own copy."""
+    """Overwrite whole `words`, and `secrets` anywhere, with stars in the command line that `ps` shows of us.
+
+    `sys.argv` is a copy, and stays as it is.
+    """
     whole = [b"\0%s\0" % os.fsencode(word) for word in words]
     if not (whole or secrets):
         return

@@ -1,4 +1,8 @@
-"""What to run. The command line, the dialects and the library all build one `Job`, validated here."""
+"""`Job`, which holds all that the user has asked for, and the definition of each of launch's options.
+
+The command line, other launchers' command lines (the dialects) and the library all call `build`, which validates their
+options into a `Job`. `OPTIONS` is collected from the fields of `Job`, and drives the parser and --help.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,11 @@ from .dialect import Dialect
 
 T = TypeVar("T")
 Unchecked = Mapping[str, object]  # options by name, as a user gave them. `build` makes a Job of them
-FlagValues = dict[str, str | bool | list[str]]  # those of a command line. One that repeats has a list
+FlagValues = dict[str, str | bool | list[str]]  # the options of a command line. One that repeats has a list
 
 
 class Option(NamedTuple):
-    """An option's place on the command line. One without a `metavar` is a switch."""
+    """How one option is spelt, parsed and described in --help. One without a `metavar` is a switch."""
 
     group: str
     metavar: str
@@ -42,6 +46,7 @@ def _option(
     default: T, group: str, metavar: str, parse: Callable[[Any], object], help: str, *aliases: str,
     only_once: bool = False, takes_flags: bool = False, secret: bool = False,
 ) -> T:  # fmt: skip
+    """Declare a field of `Job` that is an option. One whose default is the empty tuple may be repeated."""
     option = Option(group, metavar, parse, help, aliases, default == (), only_once, takes_flags, secret)
     return field(default=default, metadata={"option": option})
 
@@ -63,10 +68,10 @@ class Job:
     target: str | Callable[..., object] | None = None  # None: only check the hosts, or prepare them
     args: tuple[Any, ...] = ()
     dialect: Dialect = field(default=Dialect())
-    settings: tuple[Setting, ...] = ()
-    command: str = ""  # as the run's record keeps it
-    each_host: bool = False  # `launch exec`
-    active_python: str | None = None  # one that the user may have meant
+    settings: tuple[Setting, ...] = ()  # the environment variables of the dialect, --env-file and --env
+    command: str = ""  # the command line, as the run's record keeps it
+    each_host: bool = False  # it is a `launch exec`: one command, once on each host
+    active_python: str | None = None  # the interpreter of an activated environment, which the user may have meant
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
     secrets: Secrets = field(default=Secrets())
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
@@ -212,7 +217,7 @@ class Job:
 
     @property
     def full_grace(self) -> Grace:
-        """The default goes on while the job saves. What the user gave is exact."""
+        """The ranks' time to exit at a stop. The default is extended while they save, but a given --grace is exact."""
         return Grace(self.grace, self.grace if self.grace_is_given else _LONGEST_SAVE)
 
     @property
@@ -225,13 +230,14 @@ class Job:
 
     @property
     def title(self) -> str:
+        """The job's name in messages: that of its script or its function."""
         if self.target is None:
             return "prepare" if self.prepare_only else ""
         return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", "") + "()"
 
     @property
     def title_with_args(self) -> str:
-        """Its secrets are masked."""
+        """The title with the script's arguments, in which secrets are masked."""
         if self.prepare_only:
             return "--prepare-only"
         words = map(self.secrets.mask, [self.title, *self.args])
@@ -246,6 +252,7 @@ def flag(name: str) -> str:
 
 
 def parse_option(name: str, parse: Callable[[Any], T], value: object, secret: bool = False) -> T:
+    """Parse one option's value. A bad one raises a LaunchError that names the flag, and the value unless `secret`."""
     try:
         return parse(value)
     except ValueError as error:
@@ -257,7 +264,10 @@ def build(
     target: object, args: Sequence[object], options: Unchecked, dialect: Dialect | None = None,
     origins: Mapping[str, str] | None = None,
 ) -> Job:  # fmt: skip
-    """Validate everything that can be known without a host."""
+    """Make a `Job`, and validate everything that can be known without a host.
+
+    `target` is a script, a function, or None. `origins` says where each option came from, such as the command line.
+    """
     aliases = {alias[2:].replace("-", "_"): name for name, option in OPTIONS.items() for alias in option.aliases}
     del aliases["no_tty"]  # a keyword can be False
     given: dict[str, Any] = {}
@@ -280,7 +290,7 @@ def build(
     if "/" in given.get("python", ""):
         given["python"] = os.path.normpath(os.path.join(here, given["python"]))
     if isinstance(target, str) and target.startswith(here + "/") and (given.get("sync") or given.get("sync_force")):
-        target = os.path.join(given["cwd"], os.path.relpath(target, here))  # its copy
+        target = os.path.join(given["cwd"], os.path.relpath(target, here))  # the copy that --sync makes of it
     dialect = dialect or Dialect()
     settings = [*dialect.settings, *(each for path in given.get("env_file", ()) for each in variables.from_file(path))]
     settings += variables.from_options(given.get("env", ()), os.environ)
@@ -305,6 +315,7 @@ def build(
 
 
 def _refuse_too_much(settings: list[Setting], program: list[str]) -> None:
+    """Refuse variables and arguments that are too large for Linux to start a process with."""
     sizes = {f"the variable {each.name}": len(os.fsencode(f"{each.name}={each.value}")) + 1 for each in settings}
     sizes |= {f"argument {number}": len(os.fsencode(word)) + 1 for number, word in enumerate(program)}
     fix = "Put the data in a file, and pass its path."
@@ -317,6 +328,7 @@ def _refuse_too_much(settings: list[Setting], program: list[str]) -> None:
 
 
 def _secrets_of(program: list[str], settings: list[Setting], given: Mapping[str, Any]) -> Secrets:
+    """Collect what has to be masked in messages and logs, from the job's commands and variables."""
     prepare = given.get("prepare")
     commands = [program, prepare if isinstance(prepare, tuple) else ()]
     found = [each for words in commands for each in secrets.in_words(words)]
@@ -328,7 +340,7 @@ def _secrets_of(program: list[str], settings: list[Setting], given: Mapping[str,
 
 
 def working_folder() -> str:
-    """Prefer the shell's name for it: behind a symbolic link the real path may differ between hosts."""
+    """Return the current folder, by the shell's name for it: behind a link the real path may differ between hosts."""
     try:
         real, logical = os.getcwd(), os.environ.get("PWD", "")
     except OSError:

@@ -1,4 +1,8 @@
-"""A batch job runs its code as it is when the job starts, which may be days after it was submitted."""
+"""Notices when a batch job's code was edited while the job waited in the queue, so that the user can be warned.
+
+A batch job runs its code as it is when the job starts, which may be days after it was submitted. So digests of the
+files are taken at submission, travel in the job's environment, and are compared at its start.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ _LONGEST = 100_000  # Linux takes 128 KiB in one variable
 
 
 def remember(job: Job) -> dict[str, str]:
-    """Return what the batch job has to be given."""
+    """Return the variable that carries the digests to the batch job. It is empty if they are unknown or too long."""
     text = ""
     if job.syncs or os.path.realpath(job.cwd) == os.getcwd():
         with contextlib.suppress(OSError, NodeError):
@@ -29,6 +33,7 @@ def remember(job: Job) -> dict[str, str]:
 
 
 def edited(job: Job) -> str:
+    """In the batch job, name the files that have changed since it was submitted. Return "" if none is known to have."""
     with contextlib.suppress(ValueError):
         title, digests = json.loads(os.environ.get(_VARIABLE, ""))
         if title == job.title:

@@ -1,4 +1,8 @@
-"""Which environment variables go to the nodes. Their values never appear in a message."""
+"""Decides which environment variables go to the nodes, and reads those of --env and --env-file.
+
+Their values may be secret, so they never appear in a message. A few helpers also read what a scheduler or another
+launcher has put in our own environment.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ _OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TOR
 
 
 def forwarded(environ: Mapping[str, str], everything: bool = False) -> dict[str, str]:
-    """Pick what follows the user over SSH."""
+    """Pick the variables that are copied to other hosts: those of known tools, or with `everything` all that can be."""
     return {
         name: value
         for name, value in environ.items()
@@ -36,12 +40,12 @@ def forwarded(environ: Mapping[str, str], everything: bool = False) -> dict[str,
 
 
 def is_portable(name: str) -> bool:
-    """Tell whether it could mean the same on another host."""
+    """Tell whether a variable could mean the same on another host."""
     return not (re.fullmatch(_OF_ONE_MACHINE, name) or describes_a_login(name))
 
 
 def parsed(environ: Mapping[str, str], parse: Callable[[str], T], *names: str) -> T | None:
-    """Take the first of these variables that is set. A scheduler sets them, so a message may show the value."""
+    """Parse the first of these variables that is set. A scheduler sets them, so a message may show the value."""
     for name in filter(environ.get, names):
         try:
             return parse(environ[name])
@@ -60,6 +64,7 @@ def in_kubernetes(environ: Mapping[str, str]) -> bool:
 
 
 def from_options(entries: tuple[str, ...], environ: Mapping[str, str]) -> list[Setting]:
+    """Turn the values of --env into settings. A bare name or a pattern takes its values from `environ`."""
     settings = []
     for entry in entries:
         name, equals, value = entry.partition("=")
@@ -77,7 +82,10 @@ def from_options(entries: tuple[str, ...], environ: Mapping[str, str]) -> list[S
 
 
 def from_file(path: str, expand: bool = False) -> list[Setting]:
-    """Read NAME=VALUE lines, with blank lines, comments, quotes and `export`."""
+    """Read NAME=VALUE lines, with blank lines, comments, quotes and `export`.
+
+    With `expand`, the node expands each value that is not in single quotes, as a shell would.
+    """
     settings = []
     for number, raw in enumerate(read_lines(path, "environment file"), 1):
         line = raw.strip().lstrip("\u200b")

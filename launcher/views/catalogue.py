@@ -1,6 +1,7 @@
-"""All of this user's runs, and which of them a command means.
+"""Lists this user's runs, and finds the one that a command means by a name, a job id or a part of a run's id.
 
-There may be tens of thousands. So a record is parsed only if its run can be the one that is looked for.
+Each run has a folder (archive/store.py), with a record from its start and a report from its end. There may be tens of
+thousands, so a record is parsed only if its run can be the one that is looked for.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _LIKELY_LATEST = 50
 
 
 def _opened(run_ids: Iterable[str]) -> list[Run]:
-    """List them, newest first. No host is asked yet."""
+    """Read the records of these runs, and list the runs, newest first. No host is asked yet."""
     runs = []
     for run_id in run_ids:
         try:
@@ -37,17 +38,22 @@ def _opened(run_ids: Iterable[str]) -> list[Run]:
 
 
 def _all_ids() -> set[str]:
+    """Return the ids of the runs that have a record, a report, or a launcher on this machine."""
     stored = store.run_ids()
     without_a_record = store.lacking(RECORD, stored)
     return set(stored).difference(store.lacking(REPORT, without_a_record)).union(led_here())
 
 
 def known() -> list[Run]:
+    """List all runs, newest first."""
     return _opened(_all_ids())
 
 
 def recent(count: int) -> list[Run]:
-    """List the latest so many. A record is written as its run starts, and seldom again."""
+    """List the latest `count` runs, and those whose launcher is on this machine.
+
+    They are picked by the time of their record's file, which is written as a run starts, and seldom again.
+    """
     stored = store.run_ids()
     times = store.times_of(RECORD, stored)
     times |= store.times_of(REPORT, set(stored) - times.keys())
@@ -55,13 +61,13 @@ def recent(count: int) -> list[Run]:
 
 
 def without_an_end() -> list[Run]:
-    """List those that are not known to have ended."""
+    """List the runs that are not known to have ended. No host is asked."""
     run_ids = store.lacking(store.OVER, store.lacking(REPORT, store.run_ids()))
     return _opened({*store.times_of(RECORD, run_ids), *store.lacking(REPORT, led_here())})
 
 
 def going_on(runs: Sequence[Run]) -> list[Run]:
-    """Keep those that may still go on. Their leads are asked side by side."""
+    """Keep the runs that may still go on. Where that takes asking their hosts, those are asked in parallel."""
 
     def may_go_on(run: Run) -> bool:
         state = run.state
@@ -74,8 +80,8 @@ def going_on(runs: Sequence[Run]) -> list[Run]:
 
 
 def last_to_end() -> Run | None:
-    """A run that was killed counts too, by its last sign of life."""
-    going_on(unreported := without_an_end())  # which brings reports home
+    """Return the run that ended last. A run that was killed counts too, by its last sign of life."""
+    going_on(unreported := without_an_end())  # this also copies the reports of detached jobs here
     stored = store.run_ids()
     times = store.times_of(REPORT, stored)
     killed = {run.run_id for run in unreported if run.state == "unfinished"}
@@ -107,6 +113,7 @@ def named(wanted: str) -> tuple[list[Run], bool]:
 
 
 def _real(runs: list[Run]) -> list[Run]:
+    """Drop the runs of which there is nothing but a folder."""
     return [run for run in runs if run.record or run.has_report or run.run_id in led_here()]
 
 
@@ -121,7 +128,10 @@ def _no_such_run(wanted: str) -> LaunchError:
 
 
 def _begun(runs: Sequence[Run]) -> list[Run]:
-    """Until a requeued job starts again, its last run is the one with something to show."""
+    """Drop the placeholders of requeued jobs that have not started again, unless there is nothing else.
+
+    Until such a job starts again, its last run is the one with something to show.
+    """
     return [run for run in runs if not run.is_unclaimed] or list(runs)
 
 
@@ -144,7 +154,10 @@ def earlier_runs(run: Run) -> list[Run]:
 
 
 def _leads_to(earlier: Run, later: Run) -> bool:
-    """A run that was killed, as with its node, has not named the next."""
+    """Tell whether `later` is the run that a requeued job had after `earlier`.
+
+    A run that was killed, as with its node, has not named the next, so then the two are matched by job and script.
+    """
     assert earlier.record and later.record
     if earlier.record.next_run:
         return earlier.record.next_run == later.run_id
@@ -153,7 +166,10 @@ def _leads_to(earlier: Run, later: Run) -> bool:
 
 
 def reported_status(job_id: str) -> int | None:
-    """Return the exit status of the run of a batch job that ended last: one may have launched another."""
+    """Return the exit status of a batch job's run, or None if it has none, or a report is missing.
+
+    One run may have launched another in the same job, so the one that ended last counts.
+    """
     runs = [run for run in _called(job_id) if run.record and run.record.own_job_id == job_id]
     if not runs or not all(run.has_report for run in runs):
         return None
@@ -169,7 +185,10 @@ def to_look_at(wanted: str | None) -> Run:
 
 
 def choose(wanted: str | None) -> tuple[Run, str]:
-    """Where several runs fit, take the only one that is running, else the latest. Return it, and the reason."""
+    """Return the run that `wanted` means, and the reason if there was a choice.
+
+    Where several runs fit, take the only one that is running, else the latest.
+    """
     runs, may_choose = (recent(_LIKELY_LATEST), True) if wanted is None else named(wanted)
     if not runs:
         if wanted is None:
@@ -185,14 +204,14 @@ def choose(wanted: str | None) -> tuple[Run, str]:
 
 
 def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
-    """Return the run for a command that acts on it. That never guesses between jobs."""
+    """Return the run for a command that acts on it, such as `launch stop`. This never guesses between jobs."""
     runs = without_an_end() if wanted is None else named(wanted)[0]
     if wanted is not None and not runs:
         raise _no_such_run(wanted)
     if len(runs) == 1:
         runs = list(runs[0].through_requeues())[-1:]
     alive = going_on(runs)
-    # A job's next run is no choice beside an earlier command of the same batch script.
+    # While one command of a batch script runs, the queued run of the same job does not count as a second choice.
     busy = {run.record.own_job_id for run in alive if run.record and not run.record.queued}
     alive = [run for run in alive if not (run.record and run.record.queued and run.record.own_job_id in busy)]
     if not alive:
@@ -208,6 +227,7 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
 
 
 def check_that_it_answers(run: Run) -> None:
+    """Raise a LaunchError if the run's host is out of reach, or its launcher is suspended."""
     if run.state == "unreachable":
         raise LaunchError(f"job {run.title} may still be running, but {run.trouble} {run.how_to_forget}")
     if run.status and run.status.stage == "suspended":

@@ -1,4 +1,8 @@
-"""The way to one run's files and to its launcher: on this machine, by a login, or through its scheduler."""
+"""Reaches one run's files and its launcher's control socket, for commands such as `launch logs` and `stop`.
+
+They may be on this machine, on a node of a batch job, or on the lead, which is the host where a detached job's launcher
+runs. Another machine is reached by a short login (links/visit.py), through SSH or the run's scheduler.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from ..runtime.control_socket import Request
 
 
 def led_here() -> list[str]:
-    """List the runs that have a socket on this machine."""
+    """List the ids of the runs whose launcher has a control socket on this machine."""
     try:
         return job_socket.listening()
     except NodeError as error:
@@ -31,7 +35,10 @@ def led_here() -> list[str]:
 
 
 class Contact:
-    """Its methods raise Unreachable if a login is needed and fails."""
+    """The connection to one run. It logs in to another machine only when it has to, and keeps that until `close`.
+
+    Its methods raise Unreachable if a login is needed and fails.
+    """
 
     def __init__(self, run_id: str, record: RunRecord | None) -> None:
         self._run_id, self._record = Word(run_id), record
@@ -44,14 +51,17 @@ class Contact:
         self.close()
 
     def close(self) -> None:
-        """It logs in again if it is used again."""
+        """End the login, if there is one. The next use logs in again."""
         if self._visit:
             self._visit.close()
             self._visit = None
 
     @property
     def has_the_log(self) -> bool:
-        """A detached job's is with its lead, unless it has been copied, or the two share a home folder."""
+        """Whether the log can be read on this machine.
+
+        A detached job's log is on its lead, unless it has been copied here, or the two machines share a home folder.
+        """
         is_here = (os.path.exists(run_path(self._run_id, name)) for name in (LOG, "output.log"))  # of format 2, or 1
         return not (self._record and self._record.lead) or any(is_here)
 
@@ -86,6 +96,7 @@ class Contact:
         return bool(record.lead or record.job_id or record.machine != socket.gethostname() or moved)
 
     def _call(self, question: errands.Question) -> object:
+        """Put a question to the machine that has the run's launcher, and log in there first if need be."""
         record = self._record
         assert record
         if not self._visit:

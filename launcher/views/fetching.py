@@ -1,4 +1,4 @@
-"""Bringing one host's files home.
+"""Copies a file or a folder from one host of a run to this machine, for `launch fetch`.
 
 Nothing that a host sends leads outside the target folder, and nothing that has no other copy is replaced. What is in
 the way is renamed, unless it is a file that an earlier fetch of this run brought, and that is still as it came.
@@ -22,17 +22,21 @@ from ..node.system.paths import stays_inside
 from ..node.wire.errands import Entry, FindWriters, Pack, Packed, Writers
 from ..node.wire.frames import PAYLOAD
 
-Stamps = dict[str, list[int]]  # a size and a time, by path
-_BROUGHT = 0  # as the time of a link, it says that a fetch made it. Only the user's own are followed
+Stamps = dict[str, list[int]]  # the size and modification time of files, by path
+_BROUGHT = 0  # marks the links that a fetch made. Only the user's own links are followed
 
 
 class Fetch:
-    """`brought` lists what fetches of this run have written, by full path, and gains what this one does."""
+    """The copying of one path from one host into `target`/HOST/, over one login.
+
+    `brought` lists what fetches of this run have written, by full path, and gains what this one does. Each file is
+    received under a temporary name, as a draft, and takes its place once it is whole.
+    """
 
     def __init__(self, record: RunRecord, host: Login, path: str, target: str, brought: Stamps) -> None:
         self.host = host
         self.files = self.bytes = 0
-        self.set_aside: list[str] = []  # under their new names
+        self.set_aside: list[str] = []  # the new names of what was in the way
         self.cancelled = False
         self._target, self._brought = os.path.realpath(target), brought
         self._visit = Visit(host, record.route)
@@ -44,11 +48,12 @@ class Fetch:
         self._draft: tuple[BinaryIO, str, Entry] | None = None
 
     def find_writers(self) -> Stamps:
-        """List the files that this host is writing. Another that shares its disk cannot know."""
+        """List the files that this host is writing. Another host that shares its disk cannot see that."""
         writers: Writers = self._visit.ask(FindWriters(self._source), Writers)
         return writers.files
 
     def run(self, written_elsewhere: Stamps) -> Packed:
+        """Copy the files, and return the host's summary. `written_elsewhere` has what `find_writers` found."""
         visit = self._visit
         try:
             visit.send(Pack(self._source, dict(self._already_here()), written_elsewhere))
@@ -71,13 +76,14 @@ class Fetch:
         self._visit.close()
 
     def _already_here(self) -> Iterator[tuple[str, list[int]]]:
+        """Yield the size and time of each file that is here already, so that the host need not send it again."""
         below = (os.path.join(folder, name) for folder, _, names in os.walk(self._top) for name in names)
         for count, path in enumerate(below if os.path.isdir(self._top) else filter(os.path.isfile, [self._top])):
-            if count < 50_000:  # it has to fit in a message
+            if count < 50_000:  # the list has to fit in one message
                 yield path[len(self._top) + 1 :], stamp_of(os.lstat(path))
 
     def _place_for(self, entry: Entry) -> str:
-        """Make the folders above it."""
+        """Return an entry's path on this machine, and make the folders above it."""
         if entry.path and not stays_inside(entry.path):
             raise ValueError(f"it sent the path {entry.path!r}")
         names = entry.path.split("/") if entry.path else []
@@ -94,6 +100,7 @@ class Fetch:
         return path if entry.kind == "folder" else os.path.join(path, last)
 
     def _begin(self, entry: Entry) -> None:
+        """Make the folder or the link that the host has announced, or open a draft for the file."""
         self._discard()
         path = self._place_for(entry)
         draft = os.path.join(os.path.dirname(path), f".launch-{os.urandom(6).hex()}")
@@ -107,6 +114,7 @@ class Fetch:
             os.chmod(draft, entry.mode & 0o777)
 
     def _write(self, piece: bytes) -> None:
+        """Add a piece to the file that is being received. An empty piece ends the file, and puts it in its place."""
         if not self._draft:
             raise ValueError("it sent bytes that belong to no file")
         file, path, entry = self._draft
@@ -121,7 +129,7 @@ class Fetch:
             self.files += 1
 
     def _make_way(self, path: str, for_the_file: str = "") -> None:
-        """Rename what lies there, unless replacing it loses nothing."""
+        """Rename what lies at `path`, unless replacing it loses nothing."""
         if not os.path.lexists(path) or _is_a_brought_link(path):
             return
         found = os.lstat(path)
@@ -134,6 +142,7 @@ class Fetch:
         self.set_aside.append(kept)
 
     def _discard(self) -> None:
+        """Remove the draft of a file that has not arrived whole."""
         if self._draft:
             file, self._draft = self._draft[0], None
             with contextlib.suppress(OSError):

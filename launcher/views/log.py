@@ -1,4 +1,8 @@
-"""A run's log as whole lines: all of it, its end, or as it grows. archive/log_format.py describes its files."""
+"""Reads a run's stored log as whole lines: all of it, its end, or as it grows. `launch logs` and others use it.
+
+The log is on this machine, or for a detached job on its lead, the host where its launcher runs. Its files are "packed":
+each is a series of gzip members, as archive/log_format.py describes. Logs in format 1 are plain text.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +28,13 @@ _PLAIN_HEADING = rb"launch: this log goes on from byte (\d+)\n"
 
 
 class Log:
+    """A reader of one run's log, which remembers how far it has got. With `rank`, it keeps only that rank's lines."""
+
     def __init__(self, run: Run, rank: int | None = None, with_times: bool = False) -> None:
         self._run, self._with_times = run, with_times
         self._of_the_rank = None if rank is None else re.compile(rb"^\[\S+:%d\] .*\n" % rank, re.M)
         self._file, self._offset = "", 0  # where reading goes on
-        self.is_damaged = self.ends_torn = False  # the latter is also so while a member is being written
+        self.is_damaged = self.ends_torn = False  # torn: the last member is incomplete, or still being written
 
     def read(self) -> Iterator[bytes]:
         """Yield what has been written since the last call."""
@@ -45,7 +51,7 @@ class Log:
                 yield from map(self._show, self._read_packed() if _is_packed(name) else self._read_plain(is_the_first))
 
     def tail(self, count: int) -> list[bytes]:
-        """Return its last lines. Only as much is read as that takes, and `read` then goes on behind them."""
+        """Return the last `count` lines. Only as much is read as that takes, and `read` then goes on behind them."""
         sizes = self._run.contact.list_log().sizes
         if not has_times(sizes):
             return list(deque((line for lines in self.read() for line in _lines(lines)), maxlen=count))
@@ -60,7 +66,7 @@ class Log:
         return list(last)
 
     def follow(self, say: Callable[[str], object]) -> Iterator[bytes]:
-        """Yield lines until the run has ended. A lead that drops out of reach is waited for."""
+        """Yield lines until the run has ended. If its host drops out of reach, tell the user by `say`, and wait."""
         run, next_look, lost = self._run, 0.0, False
         while True:
             if time.monotonic() >= next_look:
@@ -82,6 +88,8 @@ class Log:
             time.sleep(_BETWEEN_LOGINS if lost else _PAUSE)
 
     def _show(self, block: Block) -> bytes:
+        """Return a block's text, narrowed to the wanted rank and with times, if those were asked for."""
+
         def chosen(lines: bytes) -> bytes:
             return b"".join(self._of_the_rank.findall(lines)) if self._of_the_rank and not block.is_notice else lines
 
@@ -90,7 +98,7 @@ class Log:
         return b"".join(_timed(moment, chosen(lines)) for moment, lines in block.pieces())
 
     def _read_packed(self) -> Iterator[Block]:
-        """A member that is not whole yet is read again next time."""
+        """Yield the current file's new members. One that is not whole yet is read again next time."""
         data, has_told = bytearray(), False
         while piece := self._run.contact.read_log(self._file, self._offset + len(data)):
             data += piece
@@ -124,6 +132,7 @@ class Log:
                         data = data[:start]
 
     def _read_plain(self, is_the_first: bool) -> Iterator[Block]:
+        """Yield the new whole lines of the current file, which is in format 1."""
         data = b""
         while piece := self._run.contact.read_log(self._file, self._offset + len(data)):
             lines, newline, data = (data + piece).rpartition(b"\n")
@@ -136,6 +145,7 @@ class Log:
 
 
 def has_times(sizes: dict[str, int]) -> bool:
+    """Tell whether a log with these files has the time of each line, which format 1 has not."""
     return all(map(_is_packed, sizes))
 
 
@@ -144,6 +154,7 @@ def _is_packed(name: str) -> bool:
 
 
 def _place(name: str) -> int:
+    """Return the key by which a log's files sort from the oldest to the newest."""
     return log_format.number_of(name) if _is_packed(name) else _PLAIN_FILES.index(name) - len(_PLAIN_FILES)
 
 
@@ -157,7 +168,7 @@ def _timed(moment: float, lines: bytes) -> bytes:
 
 
 def keep_a_copy(run: Run) -> None:
-    """Bring home the log of a detached job that has ended: the rented machine may be gone tomorrow."""
+    """Copy the log of a detached job that has ended to this machine, since a rented host may be gone tomorrow."""
     if run.state in MAY_GO_ON or run.contact.has_the_log:
         return
     drafts: dict[str, str] = {}
@@ -168,7 +179,7 @@ def keep_a_copy(run: Run) -> None:
                 while file.tell() < size:
                     if not file.write(run.contact.read_log(name, file.tell())):
                         return  # it has just been pruned there
-        for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):  # those stand for the whole
+        for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):  # last: they mark a whole copy
             os.replace(drafts.pop(name), run_path(run.run_id, name))
     except (Unreachable, OSError):
         pass  # it can still be read where it is

@@ -22,7 +22,10 @@ from .signs import RunSigns
 
 
 class Run:
-    """Creating one reads only the run's record. Finding out its state may take a login, or a call to a scheduler."""
+    """A past or present run, with its record, its state and its result.
+
+    Creating one reads only the run's record. Finding out its state may take a login, or a call to a scheduler.
+    """
 
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id

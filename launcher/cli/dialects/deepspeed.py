@@ -1,4 +1,9 @@
-"""`launch deepspeed`: every flag of deepspeed 0.20, and `.deepspeed_env`."""
+"""Translates deepspeed's command line into launch's options, for `launch deepspeed`.
+
+It takes every flag of deepspeed 0.20, and reads the variables in `.deepspeed_env`. deepspeed behaves differently once
+it has to reach other hosts, by pdsh or another back end. Such a job is called "spread" here, and those differences are
+kept. A flag that means nothing under launch is accepted, and the user gets a note that says so.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from ...node.system.wording import first_few
 from ...node.wire.spec import Setting
 
 DEFAULT_HOSTFILE = "/job/hostfile"
-_UNSET = ("", "-1", "None")  # deepspeed's ways to say so
+_UNSET = ("", "-1", "None")  # the values by which deepspeed means that a flag is not set
 _SAME_AS_OURS = ("include", "exclude", "master_addr", "master_port", "module", "no_python")
 
 
@@ -57,6 +62,10 @@ FLAGS = {
 
 
 def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
+    """Return launch's options, and the `Dialect` for what no option expresses.
+
+    `typed` has deepspeed's flags on the command line, and `own` has launch's own options on it, which win.
+    """
     given = {name: str(value) for name, value in typed.items() if value not in _UNSET}
     if "autotuning" in given:
         raise LaunchError("--autotuning is not supported. Run the search with deepspeed, then launch the best config.")
@@ -138,6 +147,7 @@ def _is_spread(hosts: str | None, given: Mapping[str, str]) -> bool:
 
 
 def _pdsh_options(environ: Mapping[str, str]) -> Iterator[str]:
+    """Yield the ssh flags that the user has set for pdsh in its environment variables."""
     for name in ("PDSH_SSH_ARGS_APPEND", "PDSH_SSH_ARGS"):
         # launch names the host and its user itself. ssh has long ignored -2, and fabric does not know it.
         if words := re.sub(r"(?<!\S)((-l\s*)?%u|(%u@)?%h|-2)(?!\S)", "", environ.get(name, "")).strip():
@@ -147,6 +157,7 @@ def _pdsh_options(environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def _from_files(environ: Mapping[str, str], is_spread: bool, notes: list[str]) -> tuple[Setting, ...]:
+    """Return the variables of `.deepspeed_env` that the job gets, and add to `notes` what may surprise the user."""
     settings = list(_environment_files(environ))
     if masks := {each.name for each in settings if each.name.endswith("_VISIBLE_DEVICES")}:
         notes.append(f"{min(masks)} in .deepspeed_env has no effect, as under deepspeed. Use --include")
@@ -158,7 +169,7 @@ def _from_files(environ: Mapping[str, str], is_spread: bool, notes: list[str]) -
 
 
 def _environment_files(environ: Mapping[str, str]) -> Iterator[Setting]:
-    """Read the one in the home folder, then the one in the working folder, which wins."""
+    """Yield the variables of `.deepspeed_env` in the home folder, then of that in the working folder, which wins."""
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
     paths = dict.fromkeys(os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), "."))
     if environ.get("DS_ENV_FILE") and not any(map(os.path.isfile, paths)):
@@ -169,6 +180,7 @@ def _environment_files(environ: Mapping[str, str]) -> Iterator[Setting]:
 
 @contextlib.contextmanager
 def pid_file() -> Iterator[None]:
+    """Keep the file /tmp/PID.deepspeed for as long as the job runs, as --save_pid asks."""
     path = f"/tmp/{os.getpid()}.deepspeed"
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644), "w") as file:
