@@ -11,28 +11,28 @@ from ..node.system import folder_use
 from . import store
 
 LOGS_KEPT = 4 << 30  # in bytes. It is a quarter of the space that would be free without logs, if that is less
-_BETWEEN_ROUNDS, _WORTH_A_ROUND = 3600.0, 16 << 20
-_SURELY_OVER = 86400.0  # a run without a report has ended if its folder is untouched for this long
+_PRUNE_PERIOD, _LARGE_LOG_BYTES = 3600.0, 16 << 20
+_ABANDONED_SECONDS = 86400.0  # a run without a report has ended if its folder is untouched for this long
 
 
-def _stamp() -> str:
+def _stamp_path() -> str:
     """Return the path of the file whose time says when logs were last pruned."""
     return os.path.join(state_dir(), "pruned")
 
 
 def note_a_log(size: int) -> None:
     """Take note of a finished log's size. After a large one, the next job prunes without waiting for the hour."""
-    if size > _WORTH_A_ROUND:
+    if size > _LARGE_LOG_BYTES:
         with contextlib.suppress(OSError):
-            os.unlink(_stamp())
+            os.unlink(_stamp_path())
 
 
 def prune_if_due() -> None:
     """Prune, unless that was done within the last hour: it has to look into every run's folder."""
     with contextlib.suppress(OSError):
-        if not os.path.exists(_stamp()) or abs(time.time() - os.path.getmtime(_stamp())) > _BETWEEN_ROUNDS:
+        if not os.path.exists(_stamp_path()) or abs(time.time() - os.path.getmtime(_stamp_path())) > _PRUNE_PERIOD:
             prune()
-            with open(_stamp(), "w"):
+            with open(_stamp_path(), "w"):
                 pass
 
 
@@ -58,5 +58,7 @@ def _ended_at(run_id: str) -> float | None:
         return os.path.getmtime(store.report_path(run_id))
     with contextlib.suppress(OSError):
         touched = os.path.getmtime(run_path(run_id))
-        return touched if touched < time.time() - _SURELY_OVER and not folder_use.is_held(run_path(run_id)) else None
+        return (
+            touched if touched < time.time() - _ABANDONED_SECONDS and not folder_use.is_held(run_path(run_id)) else None
+        )
     return None

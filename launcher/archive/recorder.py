@@ -22,7 +22,7 @@ from .log_writer import LogWriter
 from .record import RunRecord
 
 HEARTBEAT = 10.0  # the folder is touched this often, for machines that share it and cannot see its lock
-_PAUSE = 0.5
+_WRITE_PERIOD = 0.5
 
 
 class Recorder:
@@ -103,7 +103,7 @@ class Recorder:
                 with contextlib.suppress(OSError):
                     os.utime(run_path(self.record.run_id))
             if not self._finishing:
-                self._wake.wait(_PAUSE)
+                self._wake.wait(_WRITE_PERIOD)
 
     def _write(self) -> None:
         """Write what is new of the record and the log. After an error the job goes on, and the report warns of it."""

@@ -21,7 +21,7 @@ from ..results import Result, to_report
 OVER = "over"  # a file for a run that is known to have ended without a report. It is empty, or holds `UNRECORDED`
 UNRECORDED = b"unrecorded"  # the host that ran the detached job has nothing of it any more
 UNCLAIMED = "unclaimed"  # an empty file, for the next run of a requeued job until it starts
-RESERVE, _RESERVED = "report.reserve", 64 << 10  # room for the report, in case the job fills the disk
+RESERVE, _RESERVE_BYTES = "report.reserve", 64 << 10  # room for the report, in case the job fills the disk
 
 
 def new_run_id() -> str:
@@ -77,12 +77,12 @@ def write_report(path: str, result: Result) -> None:
 
 def reserve_room_for_the_report(run_id: str) -> None:
     """Write the reserve: a file that holds disk space, which the report takes over if the disk is full by then."""
-    write_private(run_id, RESERVE, os.urandom(_RESERVED))  # zeros take no room on a file system that compresses
+    write_private(run_id, RESERVE, os.urandom(_RESERVE_BYTES))  # zeros take no room on a file system that compresses
 
 
 def shrink_the_reserve(run_id: str, size: int) -> None:
     with contextlib.suppress(OSError):
-        os.truncate(run_path(run_id, RESERVE), min(size, _RESERVED))
+        os.truncate(run_path(run_id, RESERVE), min(size, _RESERVE_BYTES))
 
 
 def give_up_the_reserve(run_id: str) -> None:
@@ -102,14 +102,14 @@ def store(run_id: str, result: Result, content: bytes = b"") -> str:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not os.path.exists(run_path(run_id, RESERVE)):
             raise
         with open(run_path(run_id, RESERVE), "r+b") as file:
-            file.write(content if len(content) <= _RESERVED else encode_report(_essence(result)))
+            file.write(content if len(content) <= _RESERVE_BYTES else encode_report(_shortened(result)))
             file.truncate()
         os.rename(run_path(run_id, RESERVE), report_path(run_id))
     give_up_the_reserve(run_id)
     return report_path(run_id)
 
 
-def _essence(result: Result) -> Result:
+def _shortened(result: Result) -> Result:
     """Leave out of a result what grows with the job, so that its report fits in the reserve."""
     verdict = result.verdict and dataclasses.replace(
         result.verdict, ranks=result.verdict.ranks[:500], hosts=result.verdict.hosts[:200],

@@ -46,7 +46,9 @@ def _signature(tables: tuple[Mapping[str, Option], ...], script: bool) -> inspec
     return inspect.Signature(parameters)
 
 
-def _describe(register: Callable[..., Any], tables: tuple[Mapping[str, Option], ...], script: bool = True) -> None:
+def _add_completion(
+    register: Callable[..., Any], tables: tuple[Mapping[str, Option], ...], script: bool = True
+) -> None:
     """Register an empty command with options that `flags.read` parses, so that the shell can complete them."""
 
     def declared(**_: object) -> None:
@@ -59,9 +61,9 @@ def _describe(register: Callable[..., Any], tables: tuple[Mapping[str, Option], 
 
 
 _VERSION = {"version": Option("Options", "", bool, "Show the version and exit.")}
-_describe(app.callback(), (_VERSION, *JOB_COMMANDS["run"].own), script=False)
+_add_completion(app.callback(), (_VERSION, *JOB_COMMANDS["run"].own), script=False)
 for _name, _command in JOB_COMMANDS.items():
-    _describe(app.command(_name, help=_command.about), (*_command.own, *_command.also), "..." in _command.usage)
+    _add_completion(app.command(_name, help=_command.about), (*_command.own, *_command.also), "..." in _command.usage)
 
 Run = Annotated[
     str | None, typer.Argument(metavar="[RUN]", help="Its name, its scheduler's job id, or its id or either part.")

@@ -23,15 +23,15 @@ from ..text.words import signal_name
 from . import flags
 from .project import CONFIG_OPTIONS, MergedOptions
 
-_FOR_TRAINING = ("nproc_per_node", "node_rank", "master_addr", "master_port", "min_shm", "grow")
-_ALSO = (
+_TRAINING_HOST_OPTIONS = ("nproc_per_node", "node_rank", "master_addr", "master_port", "min_shm", "grow")
+_OTHER_OPTIONS = (
     "python", "env", "env_file", "cwd", "sync", "sync_force", "setup", "node_timeout", "grace", "no_prefix",
     "timestamps", "dedup", "log_dir", "quiet", "verbose", "dry_run",
 )  # fmt: skip
 EXEC_OPTIONS = {
     name: option
     for name, option in OPTIONS.items()
-    if name in _ALSO or (option.group == HOSTS and name not in _FOR_TRAINING)
+    if name in _OTHER_OPTIONS or (option.group == HOSTS and name not in _TRAINING_HOST_OPTIONS)
 }
 
 

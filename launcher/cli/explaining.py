@@ -32,7 +32,7 @@ from ..views.run import Run
 from ..views.run_state import MAY_GO_ON
 from . import log_files
 
-_LARGEST_REPORT, _WORTH_A_BAR = 64 << 20, 16 << 20
+_MAX_REPORT_BYTES, _PROGRESS_BAR_MIN_BYTES = 64 << 20, 16 << 20
 
 
 def explain(paths: list[str], as_json: bool) -> None:
@@ -137,7 +137,7 @@ def _explain_without_a_report(run: Run, as_json: bool) -> None:
 def _progress_bar(files: list[str]) -> Iterator[Callable[[int], object]]:
     """Yield a function that counts the bytes read. It draws a bar only on a terminal, and only for large files."""
     total = sum(os.path.getsize(path) for path in files if os.path.isfile(path))
-    if total < _WORTH_A_BAR or not sys.stderr.isatty():
+    if total < _PROGRESS_BAR_MIN_BYTES or not sys.stderr.isatty():
         yield lambda _: None
         return
     from rich import progress
@@ -153,7 +153,7 @@ def _judge(paths: list[str], on_read: Callable[[int], object]) -> tuple[logs.Exp
     blocks = log_files.blocks_of(paths[0], on_read)
     held = list(itertools.islice(blocks, 1))
     if len(paths) == 1 and re.match(r'\s*\{\s*"', "".join(held)) and '"run_id"' in held[0] and '"attempts"' in held[0]:
-        held += itertools.islice(blocks, 4 * _LARGEST_REPORT // log_files.BLOCK)
+        held += itertools.islice(blocks, 4 * _MAX_REPORT_BYTES // log_files.BLOCK)
         try:
             return logs.Explanation(from_report(json.loads("".join(held))).verdict, ""), paths[0]
         except (ValueError, RecursionError) as error:

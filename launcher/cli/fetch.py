@@ -77,7 +77,7 @@ def fetch(words: list[str], target: str | None) -> int:
         return 1
     if lacking:
         say(f"{fold(lacking)}: no {path} there")
-    for remark in _saves_cut_in(run, os.path.normpath(os.path.join(record.cwd, path))):
+    for remark in _cut_file_warnings(run, os.path.normpath(os.path.join(record.cwd, path))):
         say(f"warning: {remark}")
     print(target)
     if not failed:
@@ -86,7 +86,7 @@ def fetch(words: list[str], target: str | None) -> int:
     return int(failed)
 
 
-def _saves_cut_in(run: Run, path: str) -> list[str]:
+def _cut_file_warnings(run: Run, path: str) -> list[str]:
     """Return a warning if the job had to end while it was writing files at or below that path.
 
     Nobody writes them any more, so they look whole.
@@ -105,7 +105,7 @@ def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
     """
     written: Stamps = {}
     errors: dict[Fetch, LaunchError] = {}
-    for each, found in zip(fetches, _side_by_side(fetches, Fetch.find_writers), strict=True):
+    for each, found in zip(fetches, _in_parallel(fetches, Fetch.find_writers), strict=True):
         if isinstance(found, LaunchError):
             errors[each] = found
         else:
@@ -116,10 +116,10 @@ def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
             raise errors[each]
         return each.run(written)
 
-    return _side_by_side(fetches, bring)
+    return _in_parallel(fetches, bring)
 
 
-def _side_by_side(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | LaunchError]:
+def _in_parallel(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | LaunchError]:
     """Do the work for all hosts on threads, and return each result or error. A terminal shows the bytes so far."""
 
     def attempt(each: Fetch) -> T | LaunchError:

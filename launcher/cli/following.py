@@ -25,7 +25,7 @@ from ..views.run import Run
 from ..views.run_state import MAY_GO_ON
 from .jobs import say
 
-_UNTIL_THE_FIRST_LINE = 60.0
+_FIRST_LINE_TIMEOUT = 60.0
 
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, with_times: bool) -> int:
@@ -43,7 +43,7 @@ def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, w
         with run.contact:
             if tail is None or run not in logs_of:
                 keep_a_copy(run)
-                is_whole &= _begin(run, with_times)
+                is_whole &= _introduce_log(run, with_times)
             if rank is not None and run.state == "succeeded" and rank >= (world := len(run.result.ranks)) > 0:
                 raise LaunchError(f"--rank {rank}: run {run.title} had only ranks 0 to {world - 1}.")
             log = logs_of.get(run) or Log(run, rank, with_times)
@@ -65,7 +65,7 @@ def _show_tail(logs_of: dict[Run, Log], count: int, with_times: bool) -> bool:
     is_whole = True
     for run, log in reversed(logs_of.items()):
         with run.contact:
-            is_whole &= _begin(run, with_times)
+            is_whole &= _introduce_log(run, with_times)
             lines[:0] = log.tail(count - len(lines))
         if len(lines) == count:
             break
@@ -93,7 +93,7 @@ def _attach_to(run: Run) -> int:
     with run.contact:
         keep_a_copy(run)
         with contextlib.suppress(Unreachable):  # its report may be here
-            _begin(run)
+            _introduce_log(run)
         _show(Log(run).follow(say), own_words_apart=True)
         keep_a_copy(run)
     return _conclude(run)
@@ -118,14 +118,14 @@ def _attach_to_all(array: Array) -> int:
     return failure.status if failure else 0
 
 
-def _begin(run: Run, with_times: bool = False) -> bool:
+def _introduce_log(run: Run, with_times: bool = False) -> bool:
     """Say what the user should know before a run's log is shown. Return False if it should have one, and has none."""
     if run.state == "unreachable" and not run.contact.has_the_log:
         catalogue.check_that_it_answers(run)
     if run.state == "queued":
         say(f"job {run.title} is in {run.scheduler.name}'s queue")
     files = run.contact.list_log()
-    is_too_early = run.state in MAY_GO_ON and time.time() < run.started + _UNTIL_THE_FIRST_LINE
+    is_too_early = run.state in MAY_GO_ON and time.time() < run.started + _FIRST_LINE_TIMEOUT
     if not (files.sizes or is_too_early or (run.record and run.record.queued)):
         say(f"run {run.title} has no log: {_why_no_log(run, files)}")
         return False

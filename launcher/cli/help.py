@@ -46,7 +46,7 @@ _COMMANDS = {
     "top, stacks": "Show each rank's step and rate; where it is.",
     "stop, signal, fetch": "Stop a job; signal its ranks; copy its files here.",
 }
-_LAST_WORDS = """\
+_FOOTER = """\
 All options: launch run --help. A command's own: launch COMMAND --help.
 Also: launch --version, launch --install-completion.
 """
@@ -86,7 +86,7 @@ JOB_COMMANDS = {
 def first_page() -> str:
     """Return the text of `launch --help`: examples, the common options and the commands."""
     common = {f"{flag(name)} {OPTIONS[name].metavar}": OPTIONS[name].help for name in _COMMON}
-    return "\n".join([_FIRST_PAGE, _section("Common options", common), _section("Commands", _COMMANDS), _LAST_WORDS])
+    return "\n".join([_FIRST_PAGE, _section("Common options", common), _section("Commands", _COMMANDS), _FOOTER])
 
 
 def page(name: str) -> str:

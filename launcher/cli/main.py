@@ -15,7 +15,7 @@ from .. import __version__
 from ..errors import LaunchError
 from .names import VIEW_COMMANDS
 
-_OTHER_NAMES = {"ds": "deepspeed", "accelerate-launch": "accelerate"}
+_COMMAND_ALIASES = {"ds": "deepspeed", "accelerate-launch": "accelerate"}
 _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
 
 
@@ -30,7 +30,7 @@ def main() -> None:
 
 def _run() -> int:
     """Run the command, and return its exit status. An error that is expected becomes a message and a status."""
-    _secure_streams()
+    _fill_closed_streams()
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
@@ -51,7 +51,7 @@ def _run() -> int:
     return status
 
 
-def _secure_streams() -> None:
+def _fill_closed_streams() -> None:
     """Fill any closed standard descriptor, which our first socket would otherwise take.
 
     It is filled with /dev/null, opened for reading, so that a write to it still fails as it would have.
@@ -97,8 +97,8 @@ def _dispatch(words: list[str]) -> int:
         from .flags import HelpWanted
 
         name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS else ("run", words)
-        if name == "run" and words[0] in _OTHER_NAMES and not os.path.exists(words[0]):
-            name, rest = _OTHER_NAMES[words[0]], words[1:]
+        if name == "run" and words[0] in _COMMAND_ALIASES and not os.path.exists(words[0]):
+            name, rest = _COMMAND_ALIASES[words[0]], words[1:]
         try:
             return JOB_COMMANDS[name](rest)
         except HelpWanted:

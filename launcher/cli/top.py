@@ -28,7 +28,7 @@ from ..views.run import Run
 from ..views.run_state import MAY_GO_ON, RunState
 from .jobs import ask
 
-_PERIOD = 1.0
+_REDRAW_SECONDS = 1.0
 _HEADINGS = ("rank", "host", "step", "rate", "waiting", "memory", "gpu", "line")
 
 
@@ -36,19 +36,19 @@ def top(wanted: str | None, as_json: bool) -> None:
     """Show the table: live on a terminal, and otherwise once. `wanted` is the user's word for the run, if any."""
     run = catalogue.to_look_at(wanted)
     with run.contact:
-        snapshot = _take(run)
+        snapshot = _take_snapshot(run)
         if as_json:
-            print(json.dumps({"run_id": run.run_id, **vars(snapshot or _at_its_end(run))}, default=vars, indent=1))
+            print(json.dumps({"run_id": run.run_id, **vars(snapshot or _final_snapshot(run))}, default=vars, indent=1))
         elif snapshot and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             _keep_showing(run, snapshot)
         else:
-            snapshot = snapshot or _at_its_end(run)
+            snapshot = snapshot or _final_snapshot(run)
             print(_headline(run.run_id, snapshot))
             if snapshot.ranks:
                 print("\n" + table([_HEADINGS, *(_cells(snapshot, each) for each in snapshot.ranks)]), end="")
 
 
-def _take(run: Run) -> Snapshot | None:
+def _take_snapshot(run: Run) -> Snapshot | None:
     """Ask the job's launcher for a snapshot. Return None if there is no launcher to answer."""
     if run.state not in MAY_GO_ON:
         return None
@@ -57,7 +57,7 @@ def _take(run: Run) -> Snapshot | None:
     return load(Snapshot, answer) if answer else None
 
 
-def _at_its_end(run: Run) -> Snapshot:
+def _final_snapshot(run: Run) -> Snapshot:
     """Make a snapshot, without ranks, for a run that has ended. Its figures come from the report."""
     if run.refresh() in MAY_GO_ON:
         raise LaunchError(f"job {run.title} is just starting or ending. Try again.")
@@ -73,8 +73,8 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
         with Live(console=console, auto_refresh=False) as live:
             while snapshot:
                 live.update(_picture(run.run_id, snapshot, room=max(console.height - 5, 1)), refresh=True)
-                time.sleep(_PERIOD)
-                snapshot = _take(run)
+                time.sleep(_REDRAW_SECONDS)
+                snapshot = _take_snapshot(run)
         print(f"launch: job {run.title} has ended", file=sys.stderr)
 
 

@@ -54,8 +54,8 @@ def _option(
 COMMAND_LINE = "the command line"  # as the origin of an option
 HOSTS, PROGRAM, PREPARE, FAILURES, OUTPUT, BATCH = "Hosts", "Program", "Preprocessing", "Failures", "Output", "Slurm"
 WATCHING, RUNS = "Watching", "Runs"
-_LONGEST_SAVE = 900.0
-_LONGEST_WORD, _ALL_WORDS = 128 << 10, 2 << 20  # Linux starts no process with more: MAX_ARG_STRLEN and ARG_MAX
+_MAX_SAVE_SECONDS = 900.0
+_MAX_WORD_BYTES, _MAX_TOTAL_BYTES = 128 << 10, 2 << 20  # Linux starts no process with more: MAX_ARG_STRLEN and ARG_MAX
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # a repr would show its secrets
@@ -218,7 +218,7 @@ class Job:
     @property
     def full_grace(self) -> Grace:
         """The ranks' time to exit at a stop. The default is extended while they save, but a given --grace is exact."""
-        return Grace(self.grace, self.grace if self.grace_is_given else _LONGEST_SAVE)
+        return Grace(self.grace, self.grace if self.grace_is_given else _MAX_SAVE_SECONDS)
 
     @property
     def interpreter(self) -> str:
@@ -320,11 +320,11 @@ def _refuse_too_much(settings: list[Setting], program: list[str]) -> None:
     sizes |= {f"argument {number}": len(os.fsencode(word)) + 1 for number, word in enumerate(program)}
     fix = "Put the data in a file, and pass its path."
     for what, size in sizes.items():
-        if size > _LONGEST_WORD:
-            raise LaunchError(f"{what} has {show_size(size)}, and Linux takes {show_size(_LONGEST_WORD)}. {fix}")
-    if (total := sum(sizes.values()) + 8 * len(sizes)) > _ALL_WORDS:
+        if size > _MAX_WORD_BYTES:
+            raise LaunchError(f"{what} has {show_size(size)}, and Linux takes {show_size(_MAX_WORD_BYTES)}. {fix}")
+    if (total := sum(sizes.values()) + 8 * len(sizes)) > _MAX_TOTAL_BYTES:
         what = "the job's variables and arguments"
-        raise LaunchError(f"{what} have {show_size(total)}, and the limit is {show_size(_ALL_WORDS)}. {fix}")
+        raise LaunchError(f"{what} have {show_size(total)}, and the limit is {show_size(_MAX_TOTAL_BYTES)}. {fix}")
 
 
 def _secrets_of(program: list[str], settings: list[Setting], given: Mapping[str, Any]) -> Secrets:

@@ -15,7 +15,7 @@ from ..node.system.private_dir import NodeError
 from .job import Job
 
 _VARIABLE = "LAUNCH_QUEUED_CODE"
-_LONGEST = 100_000  # Linux takes 128 KiB in one variable
+_MAX_VALUE_BYTES = 100_000  # Linux takes 128 KiB in one variable
 
 
 def remember(job: Job) -> dict[str, str]:
@@ -29,7 +29,7 @@ def remember(job: Job) -> dict[str, str]:
                     "program", job.prepare[0], [*job.prepare[1:]], job.interpreter, {**os.environ}
                 )
             text = json.dumps([job.title, training.digests(paths)])
-    return {_VARIABLE: text if len(text) < _LONGEST else ""}
+    return {_VARIABLE: text if len(text) < _MAX_VALUE_BYTES else ""}
 
 
 def edited(job: Job) -> str:

@@ -22,8 +22,8 @@ from .contact import led_here
 from .run import Run
 from .run_state import MAY_GO_ON
 
-_DATE_AND_TIME, _RANDOM_PART = len("1231-2359"), 4  # the two ends of an id
-_LIKELY_LATEST = 50
+_ID_TIME_LENGTH, _ID_RANDOM_LENGTH = len("1231-2359"), 4  # the two ends of an id
+_RECENT_CANDIDATES = 50
 
 
 def _opened(run_ids: Iterable[str]) -> list[Run]:
@@ -107,8 +107,8 @@ def named(wanted: str) -> tuple[list[Run], bool]:
         return exact, False
     if wanted and (shared := _called(wanted)):
         return shared, True
-    begins = {each for each in run_ids if len(wanted) >= _DATE_AND_TIME and each.startswith(wanted)}
-    ends = {each for each in run_ids if len(wanted) >= _RANDOM_PART and each.endswith(wanted)}
+    begins = {each for each in run_ids if len(wanted) >= _ID_TIME_LENGTH and each.startswith(wanted)}
+    ends = {each for each in run_ids if len(wanted) >= _ID_RANDOM_LENGTH and each.endswith(wanted)}
     return _real(_opened(begins | ends)), False
 
 
@@ -189,7 +189,7 @@ def choose(wanted: str | None) -> tuple[Run, str]:
 
     Where several runs fit, take the only one that is running, else the latest.
     """
-    runs, may_choose = (recent(_LIKELY_LATEST), True) if wanted is None else named(wanted)
+    runs, may_choose = (recent(_RECENT_CANDIDATES), True) if wanted is None else named(wanted)
     if not runs:
         if wanted is None:
             raise LaunchError("no job of yours is running, and none has run from this machine.")

@@ -23,7 +23,7 @@ from ..node.wire.errands import Entry, FindWriters, Pack, Packed, Writers
 from ..node.wire.frames import PAYLOAD
 
 Stamps = dict[str, list[int]]  # the size and modification time of files, by path
-_BROUGHT = 0  # marks the links that a fetch made. Only the user's own links are followed
+_FETCHED_LINK_MTIME = 0  # marks the links that a fetch made. Only the user's own links are followed
 
 
 class Fetch:
@@ -92,7 +92,7 @@ class Fetch:
         os.makedirs(path, exist_ok=True)
         for name in [*folders, last] if entry.kind == "folder" else folders:
             path = os.path.join(path, name)
-            if _is_a_brought_link(path):
+            if _is_a_fetched_link(path):
                 os.unlink(path)
             elif os.path.isfile(path):
                 self._make_way(path)
@@ -106,7 +106,7 @@ class Fetch:
         draft = os.path.join(os.path.dirname(path), f".launch-{os.urandom(6).hex()}")
         if entry.kind == "link" and not (os.path.islink(path) and os.readlink(path) == entry.target):
             os.symlink(entry.target, draft)
-            os.utime(draft, (_BROUGHT, _BROUGHT), follow_symlinks=False)
+            os.utime(draft, (_FETCHED_LINK_MTIME, _FETCHED_LINK_MTIME), follow_symlinks=False)
             self._make_way(path)
             os.replace(draft, path)
         elif entry.kind == "file":
@@ -130,7 +130,7 @@ class Fetch:
 
     def _make_way(self, path: str, for_the_file: str = "") -> None:
         """Rename what lies at `path`, unless replacing it loses nothing."""
-        if not os.path.lexists(path) or _is_a_brought_link(path):
+        if not os.path.lexists(path) or _is_a_fetched_link(path):
             return
         found = os.lstat(path)
         if stat.S_ISREG(found.st_mode) and for_the_file:
@@ -151,5 +151,5 @@ class Fetch:
                 file.close()
 
 
-def _is_a_brought_link(path: str) -> bool:
-    return os.path.islink(path) and os.lstat(path).st_mtime == _BROUGHT
+def _is_a_fetched_link(path: str) -> bool:
+    return os.path.islink(path) and os.lstat(path).st_mtime == _FETCHED_LINK_MTIME

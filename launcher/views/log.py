@@ -21,7 +21,7 @@ from ..text.words import show_size
 from .run import Run
 from .run_state import MAY_GO_ON
 
-_PAUSE, _BETWEEN_LOOKS, _BETWEEN_LOGINS = 0.1, 0.5, 2.0
+_READ_PERIOD, _REFRESH_PERIOD, _LOGIN_RETRY_PERIOD = 0.1, 0.5, 2.0
 # Format 1 is plain text without times, in two files. One that does not begin the log has this line first.
 _PLAIN_FILES = ("output.log.1", "output.log")
 _PLAIN_HEADING = rb"launch: this log goes on from byte (\d+)\n"
@@ -41,8 +41,8 @@ class Log:
         sizes = self._run.contact.list_log().sizes
         if self._file and self._file not in sizes and _is_packed(self._file):
             yield b"launch: some output is left out here: the log reached its bound while it was being read\n"
-        for name in sorted(sizes, key=_place):
-            if self._file and _place(name) < _place(self._file):
+        for name in sorted(sizes, key=_file_order):
+            if self._file and _file_order(name) < _file_order(self._file):
                 continue
             is_the_first = not self._file
             if name != self._file:
@@ -56,7 +56,7 @@ class Log:
         if not has_times(sizes):
             return list(deque((line for lines in self.read() for line in _lines(lines)), maxlen=count))
         last: deque[bytes] = deque()
-        for name in sorted(sizes, key=_place, reverse=True):
+        for name in sorted(sizes, key=_file_order, reverse=True):
             for block, end in self._backwards(name, sizes[name]):
                 if not self._file:
                     self._file, self._offset = name, end
@@ -71,7 +71,7 @@ class Log:
         while True:
             if time.monotonic() >= next_look:
                 run.refresh()
-                next_look = time.monotonic() + _BETWEEN_LOOKS
+                next_look = time.monotonic() + _REFRESH_PERIOD
             trouble = run.trouble if run.state == "unreachable" else ""
             try:
                 if not trouble:
@@ -85,7 +85,7 @@ class Log:
             if trouble and not lost:
                 say(f"{trouble} Trying on; Ctrl-C gives up.")
             lost = bool(trouble)
-            time.sleep(_BETWEEN_LOGINS if lost else _PAUSE)
+            time.sleep(_LOGIN_RETRY_PERIOD if lost else _READ_PERIOD)
 
     def _show(self, block: Block) -> bytes:
         """Return a block's text, narrowed to the wanted rank and with times, if those were asked for."""
@@ -153,7 +153,7 @@ def _is_packed(name: str) -> bool:
     return name not in _PLAIN_FILES
 
 
-def _place(name: str) -> int:
+def _file_order(name: str) -> int:
     """Return the key by which a log's files sort from the oldest to the newest."""
     return log_format.number_of(name) if _is_packed(name) else _PLAIN_FILES.index(name) - len(_PLAIN_FILES)
 
