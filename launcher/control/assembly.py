@@ -1,4 +1,8 @@
-"""Getting the hosts of an attempt together: connected, checked and prepared, with spares for those that fail."""
+"""Getting the hosts of an attempt together: connected, checked and prepared, with spares for those that fail.
+
+This part of the controller's state machine runs before each attempt, which is one start of all ranks. A spare is a host
+that waits to take the place of another. The stages themselves are in `stages/`.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,11 @@ from .stages.stopping import Stopping
 
 
 class Assembly:
+    """Leads the hosts through the stages before training, and records in `changes` which of them left or joined.
+
+    `enter` is called with a stage's name and its hosts whenever one begins.
+    """
+
     def __init__(
         self, exchange: Exchange, job: Job, plan: Plan, run_id: str, stopping: Stopping,
         enter: Callable[[str, list[Node]], object],
@@ -33,11 +42,14 @@ class Assembly:
         self.measured: Measurements | None = None  # by the latest deep check
         self._stopping, self._run_id = stopping, run_id
         self._attempt = 0
-        self._ports: list[int] = []
+        self._ports: list[int] = []  # the master ports of earlier attempts, which are avoided
         self._warned: set[tuple[str, HostWarning]] = set()
 
     def run(self) -> Step[tuple[str, int]]:
-        """Return the master's address and port."""
+        """Connect, check and prepare until all active hosts are ready, and return the master's address and port.
+
+        A host that fails is replaced or left out. Raise `Failed` if the job cannot do without it.
+        """
         exchange, roster, job = self._exchange, self._roster, self._job
         while True:
             yield from self._connect()
@@ -77,7 +89,7 @@ class Assembly:
             self._exchange.say(f"the job grows to {len(self._roster.active)} hosts, with {fold(joining)}")
 
     def check_deeply(self) -> Step[list[str]]:
-        """Leave a problem on each host that fails, and return all that was found."""
+        """Run the deep check. Set `problem` on each host that fails it, and return a line for each finding."""
         nodes = [node for node in self._roster.active if not node.problem]
         check = deep_check.DeepCheck(self._exchange, nodes)
         self.measured = check.measured
@@ -90,6 +102,7 @@ class Assembly:
         return deep_check.conclude(self._exchange, self._job, nodes, check.measured)
 
     def _connect(self) -> Step[None]:
+        """Connect to the hosts that have not been called yet. Nodes that came without a rank are sorted by name."""
         roster, rendezvous = self._roster, self._plan.rendezvous
         if fresh := [node for node in roster.active if not node.was_called]:
             self._enter("connect", fresh)
@@ -104,6 +117,7 @@ class Assembly:
             node.due.discard(Checkup.SHARED_FOLDER)
 
     def _find_master(self) -> Step[tuple[str, int] | None]:
+        """Number the ranks, and find an address and port at which they can meet, or None if a host has a problem."""
         try:
             check_ranks(self._job, self._roster.assign_ranks())
         except LaunchError as error:
@@ -113,7 +127,10 @@ class Assembly:
         return (yield from checking.find_master(self._exchange, self._job, self._plan, port, self._ports))
 
     def _set_aside_the_ailing(self) -> bool:
-        """Return whether any gave way. They stay at hand, since a spare may turn out worse."""
+        """Swap each host that the health check has faulted for a healthy spare, or else warn of it.
+
+        Return whether any was swapped. Those become spares themselves, since their replacements may turn out worse.
+        """
         roster, warnings, changes = self._roster, [], len(self.changes)
         for node in [node for node in roster.active if node.ailments and not node.problem]:
             if self._job.only_checks and health.problem(node):

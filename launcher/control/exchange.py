@@ -1,6 +1,8 @@
-"""The state machine's only contact with the world: what it has heard, and what it wants done.
+"""The state machine's only contact with the world: the answers that it has heard, and the actions that it wants done.
 
-Stages are generators that yield whenever they need more news. Time is whatever the caller last said it was.
+The stages of a job are generators. A stage puts questions to the agents, launch's processes on the hosts, through an
+`Exchange`, and yields until they have answered. `runtime/controller.py` carries out the actions that pile up meanwhile,
+and resumes the stage after any news. Nothing here reads a clock: time is whatever the caller last said it was.
 """
 
 from __future__ import annotations
@@ -22,10 +24,14 @@ from .host_state import HostEvent
 from .roster import Node, Roster
 
 T = TypeVar("T")
+# A generator that yields whenever it needs more news, and returns a T in the end. It is called with `yield from`.
 Step = Generator[None, None, T]
 
 
+# The actions. In each, `node` is a host's index in the plan.
 class Connect(Record):
+    """Open a link to a host's agent."""
+
     node: int
 
 
@@ -35,6 +41,8 @@ class Send(Record):
 
 
 class Dismiss(Record):
+    """Close the link to a host that the job has done with."""
+
     node: int
 
 
@@ -45,6 +53,8 @@ class Sweep(Record):
 
 
 class Emit(Record):
+    """Show an event to the user, and pass it to those who listen."""
+
     event: Event
 
 
@@ -52,7 +62,7 @@ Action = Connect | Send | Dismiss | Sweep | Emit
 
 
 class StallWarning(Notice):
-    """A notice that --notify passes on."""
+    """The warning that training has stalled. It is a class of its own, since --notify passes it on."""
 
 
 class Linked:
@@ -74,10 +84,11 @@ class StopRequest(NamedTuple):
 
     @property
     def weight(self) -> int:
-        """A request replaces one of less weight."""
+        """How definite the request is. It replaces an earlier one of less weight."""
         return 0 if self.undecided else 3 if not self.warning else 2 if self.pre_empted else 1
 
     def verdict(self, stage: str) -> Verdict:
+        """Return the verdict of a job that this request has ended in that stage."""
         number = self.signal or signal.SIGTERM
         how = {0: "on request", signal.SIGPIPE: "because its output was closed", signal.SIGINT: "by Ctrl-C (SIGINT)"}
         summary = f"{kinds.INTERRUPTED.wording} {how.get(self.signal, 'by ' + signal_name(number))}"
@@ -86,31 +97,41 @@ class StopRequest(NamedTuple):
 
 
 class Stopped(Exception):
-    pass
+    """Raised in a stage that is waiting, when the job is asked to stop."""
 
 
 class Failed(Exception):
+    """Raised by a stage to end the job with this verdict."""
+
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
 
 
 class Exchange:
+    """One round of questions to the hosts at a time, with the stages' clock and the actions that they have asked for.
+
+    `give_up` is called with the index of a host that does not answer, its problem, and the time.
+    """
+
     def __init__(self, roster: Roster, give_up: Callable[[int, Problem, float], object]) -> None:
         self.roster = roster
-        self.give_up = give_up  # on a node that does not answer
+        self.give_up = give_up
         self.now = 0.0
-        self.wake = math.inf
+        self.wake = math.inf  # when to resume the waiting stage, if no news comes
         self.actions: list[Action] = []
         self.stop: StopRequest | None = None
         self.pending: dict[Node, None] = {}  # whose answer is awaited
-        self.losses = 0
-        self.heard_of_work_at = -math.inf  # by processes that should exit
+        self.losses = 0  # how many times a host was lost
+        self.heard_of_work_at = -math.inf  # when a host last said that processes which should exit are at work
         self._expected: type = Linked
         self._replies: dict[Node, Any] = {}
         self._sides: list[Exchange] = []
 
     def beside(self, roster: Roster) -> Exchange:
-        """Return an exchange for questions that are open at the same time as this one's. Its caller keeps its time."""
+        """Return a side exchange, for questions that are open at the same time as this one's.
+
+        The two share one list of actions. The caller has to set the side's `now`, and to `close` it in the end.
+        """
         side = Exchange(roster, self.give_up)
         side.actions = self.actions
         self._sides.append(side)
@@ -138,17 +159,20 @@ class Exchange:
         self.emit(Notice(text, warning))
 
     def answer(self, node: Node, message: from_agent.Answer | Linked) -> None:
+        """File a host's message with each exchange that waits for one of its class from that host."""
         for each in (self, *self._sides):
             if isinstance(message, each._expected) and node in each.pending:
                 del each.pending[node]
                 each._replies[node] = message
 
     def lose(self, node: Node, problem: Problem) -> None:
+        """Dismiss a host, and note why the job cannot use it, unless it has a problem already."""
         self.losses += 1
         node.problem = node.problem or problem
         self.dismiss(node)
 
     def dismiss(self, node: Node) -> None:
+        """Stop waiting for a host's answers, and have its link closed."""
         for each in (self, *self._sides):
             each.pending.pop(node, None)
         if node.linked:
@@ -156,7 +180,7 @@ class Exchange:
             self.actions.append(Dismiss(node.index))
 
     def pause(self, deadline: float, stoppable: bool = True) -> Step[None]:
-        """Wait for any news, or for the deadline."""
+        """Wait for any news, or for the deadline. If `stoppable`, a request to stop the job raises `Stopped`."""
         if not (stoppable and self.stop):
             self.wake = deadline
             yield
@@ -164,12 +188,16 @@ class Exchange:
             raise Stopped
 
     def until(self, done: Callable[[], object], timeout: float = math.inf, stoppable: bool = True) -> Step[None]:
+        """Wait until `done()` is true, or the time-out has passed."""
         deadline = self.now + timeout
         while not done() and self.now < deadline:
             yield from self.pause(deadline, stoppable)
 
     def expect(self, questions: Questions, reply: type[Reply]) -> dict[Node, Reply]:
-        """Send questions. The result fills as `pending` empties; a node that is lost never answers."""
+        """Send questions without waiting, and return the dict into which the answers will go.
+
+        It fills as `pending` empties. A host that is lost never answers.
+        """
         self._expected, self._replies = reply, {}
         self.pending = {node: None for node in questions if node.linked}
         for node in self.pending:
@@ -186,6 +214,7 @@ class Exchange:
     def ask(
         self, questions: Questions, reply: type[Reply], timeout: float = math.inf, stoppable: bool = True
     ) -> Step[dict[Node, Reply]]:
+        """Send questions, wait, and return the answers. A host that has not answered in time is given up."""
         replies = self.expect(questions, reply)
         began = self.now
         while self.pending and self.now < (deadline := self.patience_ends(began, timeout)):

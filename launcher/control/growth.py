@@ -1,6 +1,8 @@
 """--grow: hosts that have left are called again, and are checked and prepared beside the running attempt.
 
-Each host has a generator and an exchange of its own, so none of this holds up the job or another host.
+This is part of the controller's state machine. Each absent host has a task, a generator with an exchange of its own, so
+none of this holds up the job or another host. A host that is ready becomes a spare. One further task tests the spares'
+connections and puts them in `joining`, upon which `stages/training.py` stops the ranks for a larger attempt.
 """
 
 from __future__ import annotations
@@ -22,28 +24,31 @@ from .stages import checking, health, reaching
 from .stages.attempt import Attempt
 from .stages.preparing import Preparation
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
-_FLAPS, _A_DAY = 3, 86400.0  # a host that has left so often in that time stays out
-_FOR_THE_OTHERS = 30.0  # that are on their way too, so that the ranks stop once for all
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0  # seconds between two calls to an absent host
+_FLAPS, _A_DAY = 3, 86400.0  # a host that has left this often within a day stays out
+_FOR_THE_OTHERS = 30.0  # for other hosts that are on their way, so that the ranks stop once for all
 
 
 class Growth:
+    """Brings absent hosts back. The train stage calls `begin` and `end` around each attempt, and the machine `step`."""
+
     def __init__(self, exchange: Exchange, job: Job, plan: Plan, assembly: Assembly) -> None:
         self._exchange, self._roster, self._job, self._plan = exchange, exchange.roster, job, plan
         self._assembly = assembly
-        self.joining: list[Node] = []  # once they are ready, and the ranks should stop for them
+        self.joining: list[Node] = []  # the hosts that are ready to join, and for which the ranks should stop
         self.preparations: dict[Node, Preparation] = {}
-        self._invited: list[Node] = []
+        self._invited: list[Node] = []  # those for which the last attempt was stopped
         self._attempt: Attempt | None = None
-        self._tasks: dict[Node | None, tuple[Exchange, Step[None]]] = {}  # None's ushers the others in
-        self._on_their_way: set[Node] = set()
-        self._to_call: set[Node] = set()  # without further pause
+        self._tasks: dict[Node | None, tuple[Exchange, Step[None]]] = {}  # under None is `_usher`
+        self._on_their_way: set[Node] = set()  # those that are being connected, checked or prepared
+        self._to_call: set[Node] = set()  # those to call again without further pause
         self._left_at: dict[str, list[float]] = defaultdict(list)
         self._changes_seen = 0
         self._unfit: dict[str, Problem] = {}  # by machine, which a reboot makes a new one
         self._told: set[tuple[str, str]] = set()
 
     def begin(self, attempt: Attempt) -> None:
+        """Give each host that this attempt lacks a task, and start the task that lets them join."""
         if not self._plan.grows:
             return
         self._attempt, exchange, roster = attempt, self._exchange, self._roster
@@ -65,13 +70,13 @@ class Growth:
         self.step()
 
     def end(self) -> None:
-        """Hosts that are on their way go on, and no further one is called until the next attempt."""
+        """Note that the attempt is over. Hosts on their way go on, and no further one is called until the next."""
         self._attempt, self._invited, self.joining = None, self.joining, []
         if usher := self._tasks.pop(None, None):
             self._exchange.close(usher[0])
 
     def keep_out(self, node: Node, problem: Problem) -> None:
-        """Its checks may well pass, so it is not taken back until it has been rebooted."""
+        """Refuse a faulty host until it has been rebooted, since its checks may well pass."""
         if node.facts:
             self._unfit[node.facts.machine] = problem
 
@@ -80,12 +85,14 @@ class Growth:
         return min((side.wake for side, _ in self._tasks.values()), default=math.inf)
 
     def step(self) -> None:
+        """Resume every task."""
         for side, task in self._tasks.values():
             side.now, side.wake = self._exchange.now, math.inf
             if not self._exchange.stop:
                 next(task, None)
 
     def _flaps(self, label: str) -> bool:
+        """Tell whether a host has left the job too often to be taken back. If so, the user is warned once."""
         if sum(self._exchange.now - each < _A_DAY for each in self._left_at[label]) < _FLAPS:
             return False
         self._say_once(label, f"it has left the job {_FLAPS} times within a day, so it is left out for a day")
@@ -105,7 +112,10 @@ class Growth:
         return bool(node.problem and attempt and node not in attempt.nodes and self._roster.has_room)
 
     def _bring_back(self, side: Exchange, node: Node) -> Step[None]:
-        """A node that starts itself is only waited for, and it may be another one than the one that left."""
+        """Be one host's task: whenever it is wanted, call it at growing intervals until it is a ready spare.
+
+        A node that starts itself is only waited for, and it may be another one than the one that left.
+        """
         dials, pause = self._plan.rendezvous is not None, _FIRST_PAUSE
         while True:
             yield from side.until(lambda: self._is_wanted(node))
@@ -130,7 +140,7 @@ class Growth:
                 self._turn_away(node, node.problem)
 
     def _make_ready(self, side: Exchange, node: Node) -> Step[None]:
-        """Leave a problem on it, unless it could start its ranks."""
+        """Check and prepare a returning host. If it could not start its ranks, set its `problem`."""
         if not node.problem and self._flaps(node.label):
             self._exchange.lose(node, Problem(kinds.CHECK_FAILED, "it has left the job too often"))
             return
@@ -150,7 +160,10 @@ class Growth:
             del self.preparations[node]
 
     def _usher(self, side: Exchange) -> Step[None]:
-        """The ranks are stopped only for hosts that have just connected to all others, both ways."""
+        """Wait for spares, test their connections, and put those that pass in `joining`.
+
+        The ranks are stopped only for hosts that have just connected to all others, both ways.
+        """
         roster = self._roster
         while not self.joining and roster.is_short:
             yield from side.until(roster.spares)
@@ -166,7 +179,10 @@ class Growth:
             self.joining = [node for node in ready if node.facts is agents[node] and not node.problem]
 
     def _await_the_others(self, side: Exchange) -> Step[None]:
-        """Hosts that went together often come back together, so each that is still away is called once more."""
+        """Once one host is ready, wait a while for more.
+
+        Hosts that went together often come back together, so each that is still away is called once more.
+        """
         roster = self._roster
         if self._plan.rendezvous:
             yield from side.until(lambda: not roster.has_room, 2 * _FIRST_PAUSE)  # they dial that often

@@ -1,6 +1,6 @@
 """The life of a host within a job: its states, and every transition between them.
 
-    IDLE --call--> CALLED --pass checks--> CHECKED <--prepare, start over--> PREPARED
+    IDLE --call--> CALLED --pass checks--> CHECKED <--prepare, need again--> PREPARED
                       |                     ^   |                               |
     HANDED_OVER ------|--------call---------'   '-------> LEAVING <-------------'
                       |                                      |

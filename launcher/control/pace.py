@@ -2,7 +2,7 @@
 
 Progress is an optimizer step, a collective, or a line that --progress matches. Each host's agent reports its ranks'
 progress in a pulse, with each heartbeat. Some pulses also carry profiles, which say where a rank spends its time.
-stages/warning.py warns the user from these figures, and ledger.py adds them up for the report.
+stages/warning.py warns the user from these figures, and time_accounts.py adds them up for the report.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Whether a failed attempt gets another: by --max-restarts within --restart-window, and by --max-repeats."""
+"""Deciding whether a failed attempt gets another. This is part of the controller's state machine.
+
+--max-restarts limits the restarts, within --restart-window if that is given. --max-repeats limits the attempts in a row
+that fail in the same way and get no further. `lives/training.py` notes each failure here, and asks what follows.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,23 @@ from ..node.wire.progress import RankProgress
 from ..results import Verdict
 from ..text.words import plural, show_duration
 
-_AS_SOON, _SHARE_OF_THE_TIME = 60.0, 0.1  # by which attempts that show no progress may differ
+# An attempt that shows no progress may last this much longer than another, and still count as getting no further.
+_AS_SOON, _SHARE_OF_THE_TIME = 60.0, 0.1
 
 
 class Failure(NamedTuple):
     """How an attempt failed, and how far it had got."""
 
-    signature: tuple[object, ...]
-    reach: RankProgress | None
-    seconds: float
+    signature: tuple[object, ...]  # equal for attempts that failed in the same way
+    reach: RankProgress | None  # of the rank that got furthest, if any showed progress
+    seconds: float  # that the attempt lasted
     may_have_saved: bool
 
     def repeats(self, first: Failure) -> bool:
-        """Tell whether it surely got no further.
+        """Tell whether this attempt failed in the same way as `first`, and surely got no further.
 
-        Unless the optimizer tells where they began, the same steps or fewer may have led further, from a checkpoint.
+        Unless the optimizer tells at which step each began, the same number of steps or fewer may have led further,
+        from a checkpoint.
         """
         if self.signature != first.signature:
             return False
@@ -57,7 +63,11 @@ class Failure(NamedTuple):
 def failure_of(
     verdict: Verdict, cause: Cause | None, reaches: Sequence[RankProgress], seconds: float, may_have_saved: bool
 ) -> Failure:
-    """The culprits' own progress counts, since the others run on for a moment. Numbers in a message do not."""
+    """Sum up a failed attempt, so that it can be compared with others.
+
+    The culprits' own progress counts, since the other ranks run on for a moment. Numbers in the error's message are
+    ignored.
+    """
     words = re.sub(r"0x[0-9a-f]+|\d+", "0", f"{cause.what} {cause.why}") if cause else ""
     hosts = verdict.hosts if kinds.named(verdict.kind).blames_host else []
     culprits = set(verdict.ranks)
@@ -67,10 +77,12 @@ def failure_of(
 
 
 class Restarts:
+    """A job's allowance of restarts, and the run of like failures that its latest attempts have had."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._times: list[float] = []  # of those that count
-        self._alike: list[Failure] = []  # the latest attempts
+        self._times: list[float] = []  # of the restarts that count against --max-restarts
+        self._alike: list[Failure] = []  # the latest failures, of which each repeats the first
         self._has_hinted = False
 
     def note(self, failure: Failure, now: float) -> None:
@@ -78,7 +90,7 @@ class Restarts:
         self._alike = [*self._alike, failure] if self._alike and failure.repeats(self._alike[0]) else [failure]
 
     def forget_failures(self) -> None:
-        """An attempt has ended without one."""
+        """End the run of like failures, since an attempt has ended without failing."""
         self._alike = []
 
     @property
@@ -87,7 +99,7 @@ class Restarts:
 
     @property
     def reasons_to_stop(self) -> list[str]:
-        """Return what the verdict has to say. That plain --max-restarts has run out goes without saying."""
+        """Lines for the verdict on why there is no restart. There is none if plain --max-restarts has run out."""
         job = self._job
         if len(self._times) < job.max_restarts:
             return (
@@ -98,10 +110,12 @@ class Restarts:
         return []
 
     def spend(self, now: float) -> str:
+        """Count a restart, and return the line that announces it."""
         self._times.append(now)
         return f"restarting ({len(self._times)} of {self._job.max_restarts}{self._window})"
 
     def hint(self) -> str:
+        """Return advice to use --max-repeats the first time that a failure repeats, and otherwise ""."""
         if len(self._alike) < 2 or self._job.max_repeats or self._has_hinted:
             return ""
         self._has_hinted = True

@@ -1,4 +1,8 @@
-"""Starting an agent on another host, from a copy of `node/` that goes over stdin."""
+"""Starting an agent, launch's process on a host, where launch is not installed.
+
+The launcher has a remote shell run `REMOTE_SCRIPT`, which finds a Python there. It then writes a `Bundle` to that
+shell's stdin: a short boot program, and a copy of `node/`, which is the agent's code.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ REMOTE_SCRIPT = (
 
 
 class Bundle:
-    """Reads the agent's code once, so that no later login waits for a disk."""
+    """The agent's code, ready to be sent. It is read once, so that no later login waits for a disk."""
 
     def __init__(self, job: Job) -> None:
         import hashlib  # here, since it loads OpenSSL, and a job on this machine alone needs no bundle

@@ -58,10 +58,12 @@ class Connector(abc.ABC):
         return ""
 
     @abc.abstractmethod
-    def open(self, index: int) -> None: ...
+    def open(self, index: int) -> None:
+        """Begin to reach a host's agent, without waiting for it."""
 
     @abc.abstractmethod
-    def drop(self, index: int) -> None: ...
+    def drop(self, index: int) -> None:
+        """Close the link to a host, or give up opening it."""
 
     def release(self, index: int) -> None:
         """End a link, and leave its agent running."""

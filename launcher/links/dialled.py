@@ -1,4 +1,8 @@
-"""A detached job's agents, which are already checked and running, and dial their lead."""
+"""The connector of a detached job's lead, the controller that runs on the job's first host.
+
+The lead cannot log in anywhere. The launching machine has already started and checked an agent on each host, and tells
+those to dial the lead. They prove that they have the job's token, and their links then go on under TLS.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,10 @@ _LOST_FIX = "Check that host and its network. It ends its own ranks."
 
 
 class _Waiting:
-    """An agent that is not in use yet. It is kept alive, and what it says is kept for the controller."""
+    """An agent that has dialled in, and is not in use yet. What it says is kept for the controller.
+
+    Of its heartbeats, only the latest is kept.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -37,6 +44,8 @@ class _Waiting:
 
 
 class Dialled(Connector):
+    """Listens on `port` for the agents, and keeps each alive with heartbeats until the controller opens its link."""
+
     def __init__(self, loop: Loop, hosts: int, token: str, key_and_certificate: str, beat_period: float) -> None:
         super().__init__(loop, hosts)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -55,7 +64,7 @@ class Dialled(Connector):
         return not self._absent and all(each.last_beat or each.channel.closed for each in self._waiting.values())
 
     def stop_listening(self) -> None:
-        """Nobody joins later, so the job runs with no port of ours open."""
+        """Close the port. Nobody joins later, so the job runs with no port of ours open."""
         if self._listener:
             self._listener.close()
             self._listener = None

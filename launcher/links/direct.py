@@ -31,8 +31,8 @@ from . import bundle, ssh
 from .connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
 
 _LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
-_HANDSHAKES = 32  # at once; a bastion's sshd starts dropping them at 10, and those are retried
-_SLOT_SECONDS = 3.0  # a dead host must not keep the others waiting for its whole time-out
+_HANDSHAKES = 32  # a bastion's sshd starts dropping them at 10, and those are retried
+_SLOT_SECONDS = 3.0  # how long a login counts among those, so that a dead host holds up no others
 _TRIES = 6
 
 
@@ -58,6 +58,8 @@ class Transport(Protocol):
 
 
 class _Link:
+    """One try at a link to a host. Its channel awaits the *marker*, the bytes by which an agent shows that it runs."""
+
     def __init__(self, loop: Loop, index: int, transport: Transport, local: bool, tries: int) -> None:
         self.index, self.transport, self.local, self.tries = index, transport, local, tries
         self.channel = Channel(loop, transport.fd, await_marker=True)
@@ -109,6 +111,7 @@ class Direct(Connector):
             self.open(index)
 
     def _admit(self, finished: _Link | None = None) -> None:
+        """Start as many queued logins as there is room for. One that has `finished` gives up its place first."""
         if finished:
             self._shaking.discard(finished)
         while self._queue and len(self._shaking) < _HANDSHAKES and not self._closed:
@@ -119,6 +122,7 @@ class Direct(Connector):
         return self._all_local or (plain and is_this_machine(host.name))
 
     def _connect(self, index: int, tries: int, settings: dict[str, str]) -> _Link:
+        """Start the process that carries a link, and send the agent's code if the host is another machine."""
         host, local = self._hosts[index], self._is_local(self._hosts[index])
         if local:
             env = {name: value for name, value in os.environ.items() if name not in self._withheld}
@@ -163,13 +167,17 @@ class Direct(Connector):
         self._admit(link)
 
     def _overdue(self, link: _Link) -> None:
+        """Give up on a login that has not started its agent in time."""
         if link.channel.awaiting_marker and not link.over:
             self.drop(link.index)
             fix = "Try `ssh HOST true`: a login script or the home folder may hang. Or raise --connect-timeout."
             self.on_failure(link.index, Problem(kinds.HOST_UNREACHABLE, "the login timed out", fix))
 
     def _closing(self, link: _Link, error: str, deadline: float) -> None:
-        """Wait for the transport's last words, which say why."""
+        """Deal with a link that has closed: try again, or report why it failed.
+
+        First wait, until the deadline, for the transport to end, since the last of its stderr says why.
+        """
         if link.over:
             return
         if not link.transport.ended and self._loop.now < deadline:

@@ -1,4 +1,4 @@
-"""SSH through fabric, for where there is no OpenSSH client.
+"""SSH through the fabric library, for where there is no OpenSSH client. `direct.py` uses it to log in to the hosts.
 
 It uses a raw channel, since fabric's `run()` is quadratic in output, and it checks host keys, which fabric does not.
 """
@@ -31,6 +31,8 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or its thread
 
 
 class Fabric:
+    """Makes logins with the settings of --ssh-option and of the user's ssh config files."""
+
     def __init__(self, options: list[str], timeout: float) -> None:
         self._timeout = timeout
         lines, files = ["Host *"], ["~/.ssh/config", "/etc/ssh/ssh_config"]
@@ -56,6 +58,7 @@ class Fabric:
         return Tunnel(self, host)
 
     def connect(self, host: Host) -> Any:
+        """Return a fabric connection to a host, not yet opened, that checks the host key at every hop."""
         config = fabric.Config(ssh_config=self._ssh_config, lazy=True)
         patience = dict.fromkeys(("banner_timeout", "auth_timeout"), self._timeout)
         timeout = float(self._ssh_config.lookup(host.name).get("connecttimeout", self._timeout))
@@ -70,6 +73,7 @@ class Fabric:
 
 
 def _check_host_keys(connection: Any) -> None:
+    """Give a connection its host's keys from known_hosts, and have it refuse others unless the settings allow them."""
     settings, client = connection.ssh_config, connection.client
     paths = [*settings.get("userknownhostsfile", "~/.ssh/known_hosts").split(), "/etc/ssh/ssh_known_hosts"]
     for path in filter(os.path.isfile, map(os.path.expanduser, paths)):
@@ -87,7 +91,7 @@ def _check_host_keys(connection: Any) -> None:
 
 
 class Tunnel:
-    """Two threads that copy between one ssh channel and a socket, whose other end is `fd`."""
+    """One login, as `direct.py` wants a transport. Two threads copy between its ssh channel and the socket `fd`."""
 
     def __init__(self, owner: Fabric, host: Host) -> None:
         ours, self._socket = socket.socketpair()

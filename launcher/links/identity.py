@@ -1,4 +1,9 @@
-"""What makes nodes that were each started by someone else one job, and the secret by which they prove it."""
+"""Telling whether launchers that were started separately, one on each node, belong to the same job.
+
+Each sends an `Identity` when it joins the rendezvous: the options that must agree, and its script's name and arguments.
+The first node compares that with its own. Arguments may differ where each has its node's number or name. This module
+also derives the secret by which nodes prove themselves, for jobs that have no LAUNCH_TOKEN.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +21,14 @@ from ..node.system import network
 from ..node.wire.handshake import Identity
 from ..text.words import shorten
 
-_ROOM, _LONGEST_WORD = 8000, 300  # what is past these has to be exactly the same
+_ROOM, _LONGEST_WORD = 8000, 300  # what is past these goes as a digest, and must match exactly
 _OWN_NUMBER = ("JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
 _LARGEST_SCRIPT = 16 << 20
 _SETTINGS_FILE, _MOST_SETTINGS = r"[ -~]{1,200}\.(py|ya?ml|toml|gin|cfg|ini|json)", 8
 
 
 def identity_of(job: Job, plan: Plan) -> Identity:
-    """It crosses the network, so its arguments are masked."""
+    """Describe this node's job. The description crosses the network, so secrets in its arguments are masked."""
     assert plan.rendezvous
     words = [_shortened(job.secrets.mask(str(word))) for word in (os.path.basename(job.title), *job.args)]
     while len(json.dumps(words)) > _ROOM:
@@ -49,7 +54,10 @@ def identity_of(job: Job, plan: Plan) -> Identity:
 
 
 def _settings_of(job: Job) -> dict[str, str]:
-    """Two experiments may be two folders, each with a config.yaml of its own."""
+    """Return a digest of each settings file that the script's arguments name.
+
+    Two experiments may be two folders, each with a config.yaml of its own.
+    """
     paths = (job.secrets.mask(str(word)).rpartition("=")[2] for word in job.args)
     digests: dict[str, str] = {}
     for path in paths:
@@ -85,7 +93,7 @@ def difference(ours: Identity, theirs: Identity) -> str:
 
 
 def _is_alike(our_word: str, their_word: str, ours: Identity, theirs: Identity) -> bool:
-    """Tell whether they differ only where each has its own node's number or name."""
+    """Tell whether two words differ only where each has its own node's number or name."""
     names = sorted(filter(None, {*ours.own_names, *theirs.own_names}), key=len, reverse=True)
     whole_name = "|".join(rf"{re.escape(name)}(?!\d)" for name in names) or "(?!)"
     # A name may also be read as a word and a number, as node1 is by the node whose number is 1.
@@ -97,6 +105,7 @@ def _is_alike(our_word: str, their_word: str, ours: Identity, theirs: Identity) 
 
 
 def _fits(left: str, right: str, ours: Identity, theirs: Identity) -> bool:
+    """Tell whether two pieces of a word are equal, or are each the name or the number of its own node."""
     if left == right or (left in ours.own_names and right in theirs.own_names):
         return True
     are_numbers = left.isdecimal() and right.isdecimal() and len(left + right) < 20

@@ -1,4 +1,9 @@
-"""A port on which the controller admits this job's nodes, and turns all else away."""
+"""A port on which the controller admits this job's nodes, and turns all else away.
+
+Every connector whose nodes dial in uses it. This is the server's side of `node/wire/handshake.py`: a caller knocks,
+gets a challenge, and answers with an introduction and a proof that it has the job's token. Until it is admitted it is a
+*stranger*, and has only a short time and small frames.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +18,18 @@ from ..node.wire.handshake import Introduction, Join, Knock, Occupied
 from ..node.wire.loop import Loop
 from ..node.wire.records import loads
 
-_PATIENCE = 20.0
+_PATIENCE = 20.0  # seconds
 Admit = Callable[[Channel], object]
-Ruling = str | Occupied | Admit
+Ruling = str | Occupied | Admit  # why a caller is refused, that it should try again, or what to call with its channel
 
 
 class Listener:
-    """`judge` gets a proven introduction, and returns why it is refused, or what to call with its channel."""
+    """Takes each caller through the handshake. `judge` then gets its proven introduction, and returns a `Ruling`."""
 
     def __init__(self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Introduction], Ruling]) -> None:
         self._loop, self._server, self._token, self._judge = loop, server, token, judge
         self.port: int = server.getsockname()[1]
-        self.refusals: dict[str, None] = {}
+        self.refusals: dict[str, None] = {}  # the first few reasons for which callers were refused
         self._strangers: dict[Channel, None] = {}
         self._room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096)  # for strangers; the job needs the rest
         self._knocked: set[Channel] = set()
@@ -68,7 +73,10 @@ class Listener:
             channel.close()
 
     def _hear(self, channel: Channel, nonces: list[str], body: bytes) -> None:
-        """`nonces` is empty until the caller has knocked, and then holds its nonce and ours."""
+        """Take a stranger's next message.
+
+        `nonces` is empty until the caller has knocked, and then holds its nonce and ours.
+        """
         message: Knock | Join = messages.decode(body, Knock | Join)
         if isinstance(message, Join) != bool(nonces):
             raise messages.out_of_turn(message)
@@ -82,6 +90,7 @@ class Listener:
             channel.send(handshake.Challenge(nonces[1]))
 
     def _consider(self, channel: Channel, nonces: list[str], join: Join) -> None:
+        """Check a caller's proof, and then refuse it, put it off or admit it."""
         if not handshake.proves(join.proof, self._token, "join", *nonces, join.introduction):
             self._turn_away(
                 channel, "the nodes have different values of LAUNCH_TOKEN, or without it, different scripts"

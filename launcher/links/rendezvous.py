@@ -1,4 +1,9 @@
-"""Without SSH: the same command starts on every node, the first one listens, and the others dial in."""
+"""Links without SSH: the same command is started on every node, the first one listens, and the others dial in.
+
+The launcher on the first node is the job's controller, and has a `RendezvousServer` for its connector. Each of the
+others is a follower (`runtime/follower.py`), and joins with a `RendezvousClient`. Every launcher starts its own node's
+agent.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +45,7 @@ class NotFirst(Exception):
 
 
 def may_lead(job: Job, plan: Plan) -> bool:
+    """Tell whether this node may be the first: by its node rank, by `is_host`, or by the rendezvous's address."""
     assert plan.rendezvous
     if plan.rendezvous.node_rank is not None:
         return plan.rendezvous.node_rank == 0
@@ -53,6 +59,8 @@ def may_lead(job: Job, plan: Plan) -> bool:
 
 
 class RendezvousServer(Connector):
+    """The first node's connector. It starts the agent of host 0 itself, and waits for the other nodes to dial in."""
+
     def __init__(self, job: Job, plan: Plan, loop: Loop) -> None:
         super().__init__(loop, plan.size)
         assert plan.rendezvous
@@ -71,10 +79,10 @@ class RendezvousServer(Connector):
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
         self._listener = Listener(loop, server, self._rendezvous.token, self._judge)
         self._identity = identity_of(job, plan)
-        self._absent: dict[int, None] = {}
+        self._absent: dict[int, None] = {}  # the places that wait for a node
         self._channels: dict[int, Channel] = {}
         self._labels = {0: plan.hosts[0].label}
-        self._has_met = False  # from then on, nodes come and go in their own time
+        self._has_met = False  # the first gathering is over. From then on, nodes come and go in their own time
         loop.later(job.connect_timeout or JOIN_TIMEOUT, lambda: self._give_up(job.connect_timeout or JOIN_TIMEOUT))
 
     def open(self, index: int) -> None:
@@ -85,6 +93,7 @@ class RendezvousServer(Connector):
             self._absent[index] = None
 
     def _judge(self, introduction: Introduction) -> Ruling:
+        """Give a caller of this job its place: that of its node rank, or the first free one if nodes have no ranks."""
         if why := difference(self._identity, introduction.job) if introduction.job else "it has not said which":
             return f"they belong to different jobs: {why}"
         index = introduction.node_rank if self._rendezvous.node_rank is not None else next(iter(self._absent), None)
@@ -109,10 +118,12 @@ class RendezvousServer(Connector):
             self._listener.close()
 
     def _consider_last_call(self) -> None:
+        """Once the job has its least number of nodes, wait only a little longer for the rest."""
         if len(self._channels) + 1 == self._plan.minimum < self._plan.size and not self._has_met:
             self._loop.later(self._job.dialect.last_call, lambda: self._give_up(self._job.dialect.last_call))
 
     def _give_up(self, seconds: float) -> None:
+        """End the first gathering after this long a wait, and report each node that has not come."""
         if self._has_met:
             return
         self._has_met = True
@@ -144,7 +155,10 @@ class RendezvousServer(Connector):
 
 
 class RendezvousClient:
-    """Dials the first node until it answers: it may start last, and its name may not exist yet."""
+    """Dials the first node until it answers: it may start last, and its name may not exist yet.
+
+    The dialling is done on a thread. In the end `joined` gets the channel, or `failed` the address and the problem.
+    """
 
     def __init__(
         self, job: Job, plan: Plan, loop: Loop, joined: Callable[[Channel], object],

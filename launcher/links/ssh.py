@@ -1,4 +1,7 @@
-"""The OpenSSH client's command line, and what its complaints mean."""
+"""The OpenSSH client's command line, and what its complaints mean. Nothing is run here.
+
+`direct.py` logs in to a host with `command`, and has `explain` turn a failed login's stderr into a cause and a fix.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,9 @@ from .bundle import NO_PYTHON, REMOTE_SCRIPT
 CONNECT_TIMEOUT = 15.0
 REMOTE_COMMAND = f"exec sh -c '{REMOTE_SCRIPT}'"
 
+# What ssh prints with LogLevel=VERBOSE even when all is well.
 _CHATTER = r"Authenticated (to|using) |Transferred: sent |Bytes per second: "
-# The wordings are OpenSSH's and paramiko's.
+# Each has a pattern, a cause and a fix. The patterns follow the wordings of OpenSSH and paramiko.
 _COMPLAINTS = (
     (r"could not resolve hostname|name or service not known|temporary failure in name resolution|no address associated",
      "its name does not resolve", "Check the spelling in the hostfile, or add it to DNS, /etc/hosts or ~/.ssh/config."),
@@ -51,7 +55,7 @@ _COMPLAINTS = (
 
 
 def user_options(options: tuple[str, ...]) -> list[str]:
-    """Take `Key=Value` as a setting, and anything with a dash as ssh's own flags."""
+    """Turn --ssh-option values into arguments of ssh. `Key=Value` is a setting, and one with a dash is ssh's flags."""
     words = []
     for option in options:
         try:
@@ -95,6 +99,7 @@ def was_dropped(said: str) -> bool:
 
 
 def last_words(said: str) -> str:
+    """Return the last line of a link's stderr that may say why it ended, or "" if there is none."""
     lines = [line.strip() for line in said.splitlines() if line.strip()]
     ours = [
         line

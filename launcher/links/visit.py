@@ -1,4 +1,7 @@
-"""A short login to one host, for a command that looks at a run or brings its files. Every call blocks."""
+"""A short login to one host, for a command that looks at a run or brings its files. Every call blocks.
+
+The login starts no agent. It serves the requests of `node/wire/errands.py` instead. --detach starts its lead this way.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +57,7 @@ class Visit:
         return self.receive(expected)
 
     def send(self, request: Record, log_in: bool = True) -> None:
+        """Send a request. If the link has closed, log in again first, unless `log_in` is false."""
         self._loop.turn(0)  # an idle login may have left
         if not self._channel or (self._channel.closed and log_in):
             self._log_in()
@@ -72,6 +76,7 @@ class Visit:
         return self.decode(next(self.frames())[1], expected)
 
     def decode(self, body: bytes, expected: Any) -> Any:
+        """Decode a message of the expected class. The host's refusal is raised as a LaunchError."""
         try:
             message = messages.decode(body, expected | Refusal)
         except frames.ProtocolError as error:

@@ -1,4 +1,8 @@
-"""What an agent is told once, at its start: all that it may ever run."""
+"""What the launcher tells each agent, launch's process on a host, once at its start.
+
+That is the *spec*: the command, the environment and the options, and so all that the agent may ever run. Later orders
+only say when to start and stop it. For a function job, the pickled functions follow the spec.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +22,29 @@ from ..node.wire.frames import PAYLOAD, PREPARE
 from ..node.wire.spec import PrepareSpec, Setting, Spec, Terminal
 
 _PIECE = 1 << 20
-_OF_A_HOST = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"  # no warning should suggest passing these on
+# No warning should suggest passing these on to another host.
+_OF_A_HOST = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"
 
 
 def _is_of_this_process(name: str) -> bool:
+    """Tell whether a variable describes this process or this host, and so would be wrong on another."""
     return is_set_by_launch(name) or bool(re.fullmatch(_OF_A_HOST, name))
 
 
 def beat_period(job: Job) -> float:
+    """Return the seconds between two heartbeats: a small share of the job's shortest time-out, and 1 at most."""
     shortest = min(limit or 60 for limit in (job.hang_timeout, job.stall_warning, job.stall_timeout))
     return max(min(1.0, job.node_timeout / 10, shortest / 8), 0.02)
 
 
 def window(plan: Plan) -> int:
-    """Return how much output a node may have in flight. The sum bounds the controller's memory."""
+    """Return how many bytes of output a node may have in flight. The sum bounds the controller's memory."""
     return max(min((64 << 20) // plan.size, 2 << 20), 32 << 10)
 
 
 class Briefing:
+    """Makes each host's spec, and sends it. The environment and the functions are captured once, for all hosts."""
+
     def __init__(self, job: Job, plan: Plan, terminal: Terminal) -> None:
         self._job, self._plan = job, plan
         self._terminal = terminal
@@ -58,7 +67,10 @@ class Briefing:
             )
 
     def send(self, channel: Channel, host: Host, missing: dict[str, str] | None) -> None:
-        """`missing` is what an agent that inherits our environment lacks of it, and None for one that does not."""
+        """Send a host's spec, and then any pickled functions.
+
+        `missing` is what an agent that inherits our environment lacks of it, and None for one that does not.
+        """
         channel.send(self._spec(host, missing))
         for rank, payload in self._payloads.items():
             for start in range(0, len(payload), _PIECE):
@@ -66,6 +78,7 @@ class Briefing:
 
     @functools.cached_property
     def _forwarded(self) -> dict[str, str]:
+        """The variables that are sent to an agent which does not inherit our environment."""
         names = terminals.VARIABLES if self._terminal.stdout or self._terminal.stderr else ()
         of_the_terminal = {name: self._environ[name] for name in names if name in self._environ}
         picked = self._job.forwarded(self._environ, bool(self._plan.scheduler))
@@ -75,10 +88,12 @@ class Briefing:
 
     @functools.cached_property
     def _not_forwarded(self) -> list[str]:
+        """The names of the variables that are not sent, and that a warning may suggest passing on."""
         left_out = (name for name in self._environ if name not in self._forwarded and variables.is_portable(name))
         return [name for name in left_out if not _is_of_this_process(name)]
 
     def _settings(self, host: Host) -> list[Setting]:
+        """Return the variables that the job sets on a host, with %n, %h and %u filled in where pdsh would do so."""
         if not self._job.dialect.by_pdsh:
             return list(self._job.settings)
         escapes = {"%n": str(self._plan.hosts.index(host)), "%h": host.name, "%u": host.user or "$USER", "%%": "%"}

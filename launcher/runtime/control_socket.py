@@ -1,4 +1,8 @@
-"""A running job's socket in the user's private folder, on which it answers commands such as `launch stop`."""
+"""A running job's socket in the user's private folder, on which it answers commands such as `launch stop`.
+
+The launcher listens on it, and `launch ps`, `top`, `stacks`, `signal` and `stop` connect from another terminal. This
+module has their requests, the answers, and the listening side.
+"""
 
 from __future__ import annotations
 
@@ -40,13 +44,15 @@ class Top(Record):
 
 
 class Signal(Record):
-    """Send it to the ranks. Unless it `may_kill`, those without a handler are spared."""
+    """Send a signal to the ranks. Unless it `may_kill`, those without a handler are spared."""
 
     number: int
     may_kill: bool
 
 
 class Signalled(Record):
+    """The answer to `Signal`."""
+
     stage: str
     is_led_here: bool
     ranks: int  # that got it
@@ -58,7 +64,7 @@ Request = Status | Stacks | Stop | Top | Signal
 
 
 class JobStatus(Record):
-    """A launcher that is suspended cannot answer, and only that is known of it."""
+    """The answer to `Status`. A launcher that is suspended cannot answer, and only that is known of it."""
 
     stage: str
     pid: int | None = None
@@ -73,6 +79,8 @@ class RankRow(Reading):
 
 
 class Snapshot(Record):
+    """The answer to `Top`: the job's progress, and the readings of each rank."""
+
     stage: str
     steps: int | None
     steps_per_second: float | None
@@ -82,6 +90,7 @@ class Snapshot(Record):
 
 
 def _remove(path: str) -> str:
+    """Remove a socket's file, and return "", the path that stands for having none."""
     with contextlib.suppress(OSError):
         os.unlink(path)
     return ""
@@ -114,6 +123,7 @@ class ControlSocket:
             channel.close()
 
     def _keep(self) -> None:
+        """On the thread: keep a socket under the run's current id until `close`, and make it anew if it goes."""
         path, run_id = "", None
         while not self._closed.is_set():
             if run_id != (wanted := self._frontend.answers_for):
@@ -125,7 +135,7 @@ class ControlSocket:
         _remove(path)
 
     def _listen(self, run_id: str) -> str:
-        """Return the socket's path, or nothing if it is that of the job's first launcher, on this same machine."""
+        """Make the socket and return its path, or "" if the job's first launcher has it, on this same machine."""
         path = os.path.join(node_dir("runs"), run_id + ".sock")
         if isinstance(self._frontend, Follower) and os.path.exists(path):
             return ""
@@ -142,6 +152,7 @@ class ControlSocket:
         return path
 
     def _answer_on(self, server: socket.socket | None) -> None:
+        """On the loop: accept callers on this socket in place of the last one, or on none."""
         if self._server:
             self._frontend.loop.discard(self._server.detach())
         if server and self._closed.is_set():

@@ -1,4 +1,8 @@
-"""`--dry-run`: what would happen, without contacting a host."""
+"""`--dry-run`: printing what a job would do, without contacting a host.
+
+It shows the ranks of each host, the command, what would be synced and prepared, the variables that would be set or
+forwarded, and where each option came from.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,7 @@ _MOST_ROWS = 1024
 
 
 def dry_run(job: Job) -> Result:
+    """Print the job's plan, write --report if that is given, and return a result with the planned ranks."""
     plan, report = make_plan(job), check_report_path(job)
     hosts = plan.hosts[: plan.size]
     ranks: list[RankResult] = []
@@ -84,6 +89,7 @@ def _command(job: Job) -> str:
 
 
 def _what_syncs(job: Job) -> str:
+    """Sum up the files that --sync would send, by their top folders."""
     files = [item for item in Snapshot(working_folder(), job.cwd, job.env_file).items if item.kind != "folder"]
     counts = Counter("".join(item.path.partition("/")[:2]) for item in files)
     names = [f"{name} ({count})" if name.endswith("/") else name for name, count in counts.items()]
@@ -92,7 +98,7 @@ def _what_syncs(job: Job) -> str:
 
 
 def _what_counts(job: Job) -> str:
-    """As this machine sees it."""
+    """Name the files whose change would make --prepare run again, as this machine sees them."""
     words = list(job.prepare) if isinstance(job.prepare, tuple) else []
     sources = Sources(words, job.interpreter, dict(os.environ))
     named = (
@@ -104,6 +110,7 @@ def _what_counts(job: Job) -> str:
 
 
 def _details(job: Job, plan: Plan) -> Iterator[str]:
+    """Yield the lines that follow the table of hosts."""
     is_remote = not (plan.rendezvous or plan.on_this_machine or all(is_this_machine(host.name) for host in plan.hosts))
     reached_by = "starting this on each node" if plan.rendezvous else plan.reached_by or ("ssh" if is_remote else "")
     details = {

@@ -38,6 +38,8 @@ from .run_keeper import RunKeeper
 
 
 class Follower(Frontend):
+    """Relays between this node's agent and the first node's controller, to which `_upstream` is the channel."""
+
     def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
         super().__init__(job, plan, loop, console, keeper)
         assert plan.rendezvous
@@ -93,6 +95,7 @@ class Follower(Frontend):
             self._upstream.close()
 
     def stop(self, request: StopRequest) -> None:
+        """Pass a request to stop on to the controller. Before this node has joined, it just gives up."""
         if self._orphaned:
             if request.signal == signal.SIGKILL:
                 self.links[0].channel.send(to_agent.Stop(Grace(0, 0), signal.SIGKILL))
@@ -105,7 +108,10 @@ class Follower(Frontend):
         self.stop(StopRequest(signal.SIGKILL))
 
     def abort(self, traceback: str) -> None:
-        """The first node stops all ranks, and sends the verdict, if we can still hear it."""
+        """End the job for an exception in our own code.
+
+        The first node stops all ranks, and sends the verdict, if we can still hear it.
+        """
         verdict = own_errors.verdict(traceback, self._stage, self._host.label)
         if self._upstream and not self._aborted:
             self._upstream.send(from_agent.Fault(traceback))
@@ -113,7 +119,7 @@ class Follower(Frontend):
         self.loop.later(self.job.full_grace.longest + FENCE if self._upstream else 0, lambda: self._end(verdict))
 
     def relay(self, number: int, may_kill: bool) -> None:
-        """The first node relays to every rank. A signal sent to all nodes must still arrive once."""
+        """Only say that the first node relays signals to the ranks. One that is sent to all nodes must arrive once."""
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
     def overview(self) -> Overview:
@@ -125,6 +131,7 @@ class Follower(Frontend):
         super().suspend()
 
     def _end(self, verdict: Verdict) -> None:
+        """Give `run` its result, for a job that ends here without a verdict from the controller."""
         verdict = dataclasses.replace(self._orphaned or verdict, stage=self._stage)
         self._result = self._result or Result(
             self.keeper.run_id, verdict.exit_code or 125, 1, verdict, cut_files=self._cut_files
@@ -140,6 +147,7 @@ class Follower(Frontend):
         self._own.open(0)
 
     def _lost_controller(self, cause: str, sudden: bool = False) -> None:
+        """End this node's part of the job. If it has ranks, they are stopped first."""
         fix = "That node leads the job, so look at its log. The ranks here were stopped."
         problem = Problem(kinds.HOST_LOST, cause, fix, sudden)
         verdict = hosts.verdict([(self._address, group_oom.explained(problem, self._leaders_memory))], self._stage)
@@ -195,6 +203,7 @@ class Follower(Frontend):
                     self._pass_on(link, message)
 
     def _pass_on(self, link: AgentLink, order: to_agent.Order) -> None:
+        """Pass the controller's order to this node's agent, and note what it shows of the job's state."""
         match order:
             case to_agent.Bye():
                 return
@@ -211,6 +220,7 @@ class Follower(Frontend):
         self._send(link, order)
 
     def _beat(self) -> None:
+        """Give up on the controller if it is silent for too long, or on the agent if the controller is lost already."""
         limit = self.job.node_timeout
         if self._orphaned and self.loop.now - self.links[0].channel.heard > limit:
             self._end(self._orphaned)

@@ -1,7 +1,11 @@
-"""What the launcher on any node does for the agents that it has links to.
+"""The base class of what drives a job in a launcher: all that it does for the agents that it has links to.
 
-It shows their ranks' output, passes stdin to a rank that is being debugged, and puts the questions of commands such as
-`launch top` to them. `Controller` adds the decisions to this. `Follower` adds a link to another node's controller.
+An agent is launch's process on a host. A frontend shows its ranks' output, passes stdin to a rank that is being
+debugged, and puts the questions of commands such as `launch top` to it. `Controller` adds the decisions to this.
+`Follower` adds a link to another node's controller.
+
+Output flows on credit: an agent sends only so many bytes, until it is granted more. So a slow reader holds up the
+ranks, and does not fill this process's memory.
 """
 
 from __future__ import annotations
@@ -36,11 +40,13 @@ from . import tracing
 from .briefing import Briefing, window
 from .run_keeper import RunKeeper
 
-_AT_THE_END = 64 << 20
+_AT_THE_END = 64 << 20  # bytes of output that may wait for their reader while the ranks end
 _ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
 
 
 class Overview(NamedTuple):
+    """Where a job stands, for commands such as `launch ps` and `launch top`."""
+
     stage: str
     hosts: str
     ranks: int
@@ -49,14 +55,14 @@ class Overview(NamedTuple):
 
 
 class AgentLink:
-    """A channel to one agent."""
+    """The channel to one agent, and what this process keeps track of for it."""
 
     def __init__(self, channel: Channel, label: str, trusted: bool = True) -> None:
         self.channel, self.label = channel, label
         self.trusted = trusted  # it runs our own command, so its output and values are ours
         self.first_rank = 0
-        self.owed = 0
-        self.paused = False
+        self.owed = 0  # bytes received since it was last granted credit
+        self.paused = False  # its node's own launcher is suspended, so its silence is no loss
         self.lease = Lease()
         self.agent_id = ""
 
@@ -72,7 +78,7 @@ class Frontend(abc.ABC):
         self._requests: dict[int, Callable[[AgentLink, _ByRank], object]] = {}
         self._in_debt: set[AgentLink] = set()
         self._repay_at = window(plan) // 4
-        self._suspending: set[AgentLink] | None = None
+        self._suspending: set[AgentLink] | None = None  # during Ctrl-Z: the agents that have yet to confirm it
         self.resumed_at = -math.inf  # after Ctrl-Z
         self._debugged: AgentLink | None = None
         self._ending = False  # ranks may be saving, and must not be held up in a print
@@ -82,13 +88,15 @@ class Frontend(abc.ABC):
         console.on_closed_output = lambda: loop.post(lambda: self.stop(StopRequest(signal.SIGPIPE)))
 
     @abc.abstractmethod
-    def run(self) -> Result: ...
+    def run(self) -> Result:
+        """Turn the loop until the job has a result."""
 
     @abc.abstractmethod
     def stop(self, request: StopRequest) -> None: ...
 
     @abc.abstractmethod
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Stop the job, and give its ranks no time to save."""
 
     @abc.abstractmethod
     def abort(self, traceback: str) -> None:
@@ -96,7 +104,7 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def relay(self, number: int, may_kill: bool) -> None:
-        """Signal every rank, or unless it `may_kill`, those that would survive it."""
+        """Send a signal to every rank. Without `may_kill`, it goes only to those that would survive it."""
 
     @abc.abstractmethod
     def overview(self) -> Overview: ...
@@ -126,7 +134,10 @@ class Frontend(abc.ABC):
         self._ask_all(to_agent.TakeReadings, reply)
 
     def signal_those_that_survive(self, number: int, reply: Callable[[list[int], list[int]], object]) -> None:
-        """`reply` gets the ranks that are signalled, and those that are spared."""
+        """Send a signal to the ranks that it would not kill.
+
+        `reply` gets the ranks that are signalled, and those that are spared.
+        """
 
         def finish(found: list[tuple[str, from_agent.RankHandler]]) -> None:
             signalled = [each.rank for _, each in found if each.would_survive]
@@ -136,6 +147,8 @@ class Frontend(abc.ABC):
         self._ask_all(lambda request: to_agent.FindHandlers(request, number), finish)
 
     def pass_on_own_signal(self, number: int) -> None:
+        """Pass a signal that the launcher has got to the ranks, and warn of those that have no handler for it."""
+
         def warn(_signalled: list[int], spared: list[int]) -> None:
             if spared:
                 who = f"rank{'s' if spared[1:] else ''} {fold_numbers(spared)}"
@@ -146,7 +159,10 @@ class Frontend(abc.ABC):
     def _ask_all(
         self, question: Callable[[int], to_agent.Order], reply: Callable[[list[tuple[str, Any]]], object]
     ) -> None:
-        """Collect an entry for each rank, with its host, from every host that answers."""
+        """Put a question to every agent, and call `reply` with each rank's host and entry once all have answered.
+
+        `question` makes the order from a request number. After ten seconds, `reply` gets what has come.
+        """
         waiting = {link for link in self.links.values() if not link.channel.closed}
         found: list[tuple[str, RankStack | Reading | from_agent.RankHandler]] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # the state machine and other nodes ask too
@@ -167,7 +183,7 @@ class Frontend(abc.ABC):
         self.loop.later(10 if waiting else 0, finish)
 
     def suspend(self) -> None:
-        """Ctrl-Z: have the agents lift their deadline, then stop."""
+        """Handle Ctrl-Z: tell the agents not to take our silence for a loss, and then stop this process."""
         if self._suspending is None:
             waiting = self._suspending = set(self.links.values())
             for link in waiting:
@@ -187,7 +203,7 @@ class Frontend(abc.ABC):
             when_confirmed()
 
     def interrupt_the_debugger(self) -> bool:
-        """Ctrl-C is for a debugger that has shown its prompt since the last one. Return whether there is one."""
+        """Pass Ctrl-C to a debugger that has shown its prompt since the last one. Return whether there was one."""
         if not (self._debugged and self.console.has_prompted) or self._ending:
             return False
         self.console.has_prompted = False
@@ -214,7 +230,7 @@ class Frontend(abc.ABC):
             self.console.trace(f"{self.loop.now:.3f} {text}")
 
     def _take(self, link: AgentLink, kind: int, rank: int, body: bytes) -> from_agent.Message | None:
-        """Handle what concerns only this process, and return any other message."""
+        """Handle a frame from an agent as far as it concerns this process. Return a message that the subclass needs."""
         if kind != frames.MESSAGE:
             if not link.trusted or kind not in (frames.STDOUT, frames.STDERR, frames.VALUE):
                 raise frames.ProtocolError("a frame that is not for the controller")

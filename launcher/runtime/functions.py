@@ -1,4 +1,8 @@
-"""Function jobs on the caller's side. This is the only place that unpickles, and only what its own job returned."""
+"""The caller's side of a job whose target or `prepare=` is a Python function, and not a script.
+
+It pickles the call for the hosts, and unpickles what the ranks return or raise. Of what comes from a host, only this is
+ever unpickled, and only from the caller's own job.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from ..results import Verdict
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of code, which recent cloudpickles blank out: tracebacks need them."""
+    """A cloudpickler that keeps the file names of code, which recent versions blank out: tracebacks need them."""
 
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, types.CodeType):
@@ -32,7 +36,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(function: Callable[..., object], args: Sequence[Any]) -> bytes:
-    """Pickle the caller's own import folders, then the call: a module's function travels by name."""
+    """Pickle the caller's import folders and then a call, since a module's function travels by name."""
     installed = (sys.prefix, sys.base_prefix)
     folders = [os.path.abspath(each) for each in sys.path if not each.startswith(installed) and "-packages" not in each]
     packed = io.BytesIO()
@@ -48,7 +52,7 @@ def pack(function: Callable[..., object], args: Sequence[Any]) -> bytes:
 
 
 def identity(function: Callable[..., object]) -> str:
-    """Return what changes when a `prepare=` function does, but not with each session or notebook cell."""
+    """Return a digest that changes when a `prepare=` function does, but not with each session or notebook cell."""
     return hashlib.sha256(ascii(_stable(function, 3)).encode()).hexdigest()
 
 
@@ -57,6 +61,10 @@ def _is_installed(path: str) -> bool:
 
 
 def _stable(value: Any, depth: int) -> object:
+    """Describe a value in a way that is the same in every interpreter, with source text for functions and classes.
+
+    `depth` is 3 for the function itself, whose defaults, globals and closure count too, and falls with each container.
+    """
     if isinstance(value, (set, frozenset)):  # their order changes with every interpreter
         return sorted(ascii(_stable(item, depth)) for item in value)
     if isinstance(value, (dict, list, tuple)) and depth > -3:
@@ -80,7 +88,7 @@ def _stable(value: Any, depth: int) -> object:
 
 
 def values(returned: Mapping[int, bytearray], world: int) -> list[Any]:
-    """A rank that left through sys.exit(0) returned nothing."""
+    """Unpickle what each rank returned. One that left through sys.exit(0) returned nothing, and gets None."""
     results = []
     for rank in range(world):
         try:
@@ -92,7 +100,7 @@ def values(returned: Mapping[int, bytearray], world: int) -> list[Any]:
 
 
 def exception(body: bytearray | None, verdict: Verdict) -> BaseException | None:
-    """Rebuild the culprit's exception, with the remote traceback as its cause."""
+    """Rebuild the exception of the rank that the verdict blames, with the remote traceback as its cause."""
     if not verdict.traceback:
         return None
     remote = RemoteError(f"on {verdict.host}:\n{verdict.traceback}")

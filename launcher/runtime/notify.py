@@ -1,4 +1,7 @@
-"""`--notify`: the user's command, with the report so far on its stdin. Nothing that it does touches the job."""
+"""`--notify`: running the user's shell command when an attempt fails, when training stalls, and when the job ends.
+
+The command runs on the controller's machine, with the report so far on its stdin. Nothing that it does touches the job.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ _COMMAND = "LAUNCH_NOTIFY"  # as an argument, it would show in `ps`, with the ad
 
 
 class Notifier:
-    """One command runs at a time, so that they arrive in order."""
+    """Runs the command on a thread, once for each notification. One runs at a time, so that they arrive in order."""
 
     def __init__(self, job: Job, loop: Loop, say: Callable[[Notice], object]) -> None:
         self._job, self._loop, self._say = job, loop, say
@@ -36,6 +39,7 @@ class Notifier:
         self.busy = False
 
     def notify(self, occasion: Occasion, message: str, result: Result) -> None:
+        """Queue a notification. If too many wait, the oldest are dropped."""
         message = printable(self._job.secrets.mask_message(message))
         report = {**to_report(result), "event": occasion, "message": message}
         if occasion != "end":
@@ -54,6 +58,7 @@ class Notifier:
             self._next("")
 
     def _next(self, trouble: str) -> None:
+        """Warn of what went wrong with the last command, if anything did, and start the next."""
         if trouble:
             self._say(Notice(f"--notify {trouble}", warning=True))
         self.busy = bool(self._waiting)
@@ -61,7 +66,10 @@ class Notifier:
             self._loop.background(self._waiting.popleft(), self._next)
 
     def _run(self, report: bytes, variables: dict[str, str]) -> str:
-        """Return what went wrong. Its output goes to a file, which no child of its own can hold up."""
+        """Run the command, and return what went wrong, or "".
+
+        Its output goes to a file, since a pipe could be held open by a child of the command.
+        """
         try:
             with tempfile.TemporaryFile() as output:
                 process = self._process = subprocess.Popen(

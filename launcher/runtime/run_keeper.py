@@ -1,6 +1,7 @@
-"""What is kept of a run while it goes and when it ends: its record, its log and its reports.
+"""What the launcher keeps of a run while it goes and when it ends: its record, its log and its reports.
 
-Any of these may lie on a disk that is full or hangs, so all is written on threads, and the job never waits for long.
+The record says what runs where, for commands such as `launch ps`, and a report says how it ended. Any of these may lie
+on a disk that is full or hangs, so all is written on threads, and the job never waits for long.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from ..text.secrets import Secrets
 
 DISK_TIMEOUT = 10.0
 _GIT_TIMEOUT = 2.0
-_BEFORE_PRUNING = 1.0  # so that it takes nothing from the job's start
+_BEFORE_PRUNING = 1.0  # before old runs are removed, so that this takes nothing from the job's start
 
 
 class RunKeeper:
@@ -48,6 +49,7 @@ class RunKeeper:
 
     @property
     def owes_the_report(self) -> bool:
+        """Whether the file of --report is still being written."""
         return self._report in self._unwritten
 
     @property
@@ -89,6 +91,8 @@ class RunKeeper:
             self._loop.background_within(DISK_TIMEOUT, lambda: store.is_taken(run_id), settle)
 
     def ask_git(self) -> None:
+        """Look up the code's commit on a thread, and put it in the record."""
+
         def learn(commit: str | None) -> None:
             self._is_asking_git = False
             if commit and self.recorder:
@@ -99,6 +103,7 @@ class RunKeeper:
             self._loop.background(lambda: git.commit_of(code), learn)
 
     def plan_the_next_run(self) -> None:
+        """Put in the record the id that a requeued job's next run will have."""
         if self.recorder:
             self.recorder.update(next_run=store.new_run_id())
 
@@ -112,7 +117,7 @@ class RunKeeper:
         self._loop.run_until(lambda: not self._is_asking_git, _GIT_TIMEOUT)
 
     def described(self, result: Result, ended: bool) -> Result:
-        """Add what the record knows."""
+        """Return the result with what the run's record knows, such as its command, its commit and its times."""
         if not (record := self.recorder.record if self.recorder else self._record):
             return result
         return dataclasses.replace(
@@ -122,7 +127,10 @@ class RunKeeper:
         )  # fmt: skip
 
     def write_reports(self, result: Result, warn: Callable[[Notice], object]) -> Result:
-        """Write them on threads: a hung disk must not keep the verdict from the user."""
+        """Write the run's own report and that of --report. Return the result with the path of one that was written.
+
+        That is done on threads, since a hung disk must not keep the verdict from the user.
+        """
         self._loop.run_until(lambda: not self._is_joining)
         self.start()  # a node that never joined its job has a run of its own, to say why
         self.await_git()
@@ -175,7 +183,7 @@ class RunKeeper:
 
 
 def _store(recorder: Recorder, result: Result) -> None:
-    """The report comes last: whoever finds it takes the rest for complete."""
+    """Complete the run's folder. The report comes last, since whoever finds it takes the rest for complete."""
     recorder.finish()
     if recorder.record.next_run:
         requeued.announce(recorder.record)
@@ -200,6 +208,7 @@ def check_outputs(job: Job) -> str | None:
 
 
 def check_report_path(job: Job) -> str | None:
+    """Return the absolute path of --report, if it is given, and make its folder if need be."""
     if not job.report:
         return None
     path = os.path.abspath(job.report)

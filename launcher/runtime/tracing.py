@@ -1,4 +1,4 @@
-"""--verbose: a line for each stage, decision and message."""
+"""The line that --verbose prints for a message between the launcher and one of its agents."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ from ..node.wire import from_agent, to_agent
 from ..text.words import shorten
 
 _EVERY_SECOND = (from_agent.Beat, from_agent.Pulse, to_agent.Beat)
-_BULKY = ("evidence", "ranks", "stamps", "checksums", "files")  # a rank's own words may hold a variable's value too
+# Fields that are shown as "...". They are long, and a rank's own words may hold a variable's value too.
+_BULKY = ("evidence", "ranks", "stamps", "checksums", "files")
 
 
 def of_message(direction: str, host: str, message: from_agent.Message | to_agent.Message) -> str:
-    """The spec, which has the variables, is no such message."""
+    """Describe a message in one line, or return "" for one that comes with every heartbeat.
+
+    The agent's spec, which has the values of the job's variables, never comes through here.
+    """
     if isinstance(message, _EVERY_SECOND):
         return ""
     fields = (f"{name}={'...' if name in _BULKY and value else value!r}" for name, value in vars(message).items())

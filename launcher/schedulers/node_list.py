@@ -35,7 +35,10 @@ class NodeListScheduler(Scheduler, abc.ABC):
         """Name its program that has started this process on behalf of the job's script, if one has."""
 
     def copies(self, job: Job) -> Copies | None:
-        """Such a task is not told how many others there are, so they cannot meet."""
+        """Return None, or refuse to run if the batch system's own program has started this process as a task.
+
+        Such a task is not told how many others there are, so they cannot meet.
+        """
         if (program := self.started_this_as_a_task()) and not in_a_rank(self.environ):
             raise LaunchError(
                 f"{program} has started this launcher, perhaps one of several. Drop {program}, and launch uses the"
@@ -56,7 +59,10 @@ class NodeListScheduler(Scheduler, abc.ABC):
             raise LaunchError(f"{what}. Unset it, or name the hosts with --hosts.") from None
 
     def complete_plan(self, job: Job, plan: Plan) -> Plan:
-        """Only the first node's share of the GPUs is known. Another node that shows more may show another job's."""
+        """Add how the nodes are reached, and what the job was given.
+
+        Only the first node's share of the GPUs is known. Another node that shows more may show another job's.
+        """
         visible = [each for each in self.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
         has_its_shell = job.transport == "auto" and self.path_of_its_shell
         gpus = {} if has_its_shell and self.shell_picks_the_gpus else {host.label: len(visible) for host in plan.hosts}

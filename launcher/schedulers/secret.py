@@ -10,7 +10,7 @@ from ..node.errands.run_files import state_dir
 
 
 def of_the_user() -> str:
-    """Read it, and make it first if need be. Several nodes may do that at the same moment."""
+    """Return the user's secret, and make it first if need be. Several nodes may do that at the same moment."""
     path = os.path.join(state_dir(), "secret")
     try:
         if not os.path.exists(path):

@@ -1,4 +1,9 @@
-"""The connect and check stages: reaching every host, judging its facts, and finding a master address."""
+"""The connect and check stages: reaching every host, judging its facts, and finding a master address.
+
+They run in the controller's state machine, for `assembly.py` and `growth.py`. A host's facts are what its agent has
+found there, such as GPUs, versions and free space. A host that cannot run the job gets a `problem`, and the caller
+decides what follows. The master address is the one at which the ranks meet, on the first host.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +27,20 @@ PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
 
 
 def call(exchange: Exchange, nodes: list[Node]) -> None:
+    """Ask for a link to each of these hosts, without waiting for it."""
     for node in nodes:
         node.advance(HostEvent.CALL)
         exchange.actions.append(Connect(node.index))
 
 
 def connect(exchange: Exchange, nodes: list[Node]) -> Step[None]:
+    """Ask for a link to each of these hosts, and wait until each has one or is lost."""
     call(exchange, nodes)
     yield from exchange.ask(dict.fromkeys(nodes), Linked)
 
 
 def receive_facts(node: Node, ready: from_agent.Ready) -> None:
+    """Store what an agent has found on its host, with any trouble that it reports. Only its first report counts."""
     if node.facts:
         return
     node.facts = ready.facts
@@ -45,7 +53,10 @@ def receive_facts(node: Node, ready: from_agent.Ready) -> None:
 
 
 def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) -> Step[None]:
-    """Leave a problem on each new node that cannot run the job. It is also compared with `peers`."""
+    """Wait for the facts of the newly called hosts, and set `problem` on each that cannot run the job.
+
+    They are compared with the other active hosts, and with `peers`.
+    """
     active = exchange.roster.active
     fresh = [node for node in active if node.state is HostState.CALLED]
     waiting = [node for node in fresh if not node.facts and not node.problem]
@@ -76,6 +87,7 @@ def gpu_problem(node: Node) -> Problem | None:
 
 
 def warn(exchange: Exchange, warnings: list[tuple[str, HostWarning]]) -> None:
+    """Print these warnings, each once for all the hosts that have it."""
     for names, warning in hosts.folded(warnings):
         exchange.say(f"{names}: {warning.cause}. {warning.fix}", warning=True)
 
@@ -103,7 +115,11 @@ def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator
 
 
 def find_master(exchange: Exchange, job: Job, plan: Plan, port: int, used: list[int]) -> Step[tuple[str, int] | None]:
-    """Return an address and port of the first host that every other host has just connected to."""
+    """Return an address and port of the first host that every other host has just connected to.
+
+    `port` is 0 for any free one that is not among those `used`. If there is no such address, return None, and the hosts
+    at fault have a `problem`.
+    """
     (master, *others), given = exchange.roster.active, plan.master_addr
     offers = yield from exchange.ask({master: to_agent.Listen(port, avoid=used)}, from_agent.Listening, PATIENCE)
     if not (offer := offers.get(master)):

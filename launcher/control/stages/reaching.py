@@ -1,4 +1,8 @@
-"""Finding the hosts that cannot connect to each other, in one round for any number of them."""
+"""Finding the hosts that cannot connect to each other, in one round for any number of them.
+
+The controller has each host's agent listen on a free TCP port, and then has the others connect to it. The deep check
+uses this, and so does --grow before it lets a host join.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,8 @@ from ..roster import Node
 
 
 class Gap(Record):
+    """A connection from one host to another that has failed."""
+
     caller: Node
     called: Node
     error: str
@@ -20,7 +26,7 @@ class Gap(Record):
 
 
 def listen(exchange: Exchange, nodes: Iterable[Node]) -> Step[dict[Node, to_agent.Probe]]:
-    """Have each hold a port, and return how to call it."""
+    """Have each host listen on a free port. For each that does, return the order by which another connects to it."""
     offers = yield from exchange.ask(dict.fromkeys(nodes, to_agent.Listen(0, [])), from_agent.Listening)
     return {
         node: to_agent.Probe(offer.addresses or ["127.0.0.1"], offer.port, Word(offer.nonce))
@@ -34,7 +40,10 @@ def close_ports(exchange: Exchange, nodes: Iterable[Node]) -> Step[None]:
 
 
 def find_gaps(exchange: Exchange, wanted: Mapping[Node, Sequence[Node]]) -> Step[list[Gap]]:
-    """`wanted` says whom each host calls. One that is lost meanwhile makes no gap."""
+    """Have each host in `wanted` connect to those listed for it, and return the connections that fail.
+
+    A host that is lost meanwhile makes no gap.
+    """
     calls = yield from listen(exchange, wanted)
     called = {node: [each for each in others if each in calls] for node, others in wanted.items()}
     questions = {node: to_agent.ProbeAll([calls[each] for each in others]) for node, others in called.items()}

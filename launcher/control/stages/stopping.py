@@ -1,4 +1,9 @@
-"""Ending every process of a stage on every host, with time for each to save its work."""
+"""Ending every process of a stage on every host, with time for each to save its work.
+
+This is the controller's side: it sends `Stop` to the agents, which do the signalling, and waits for each to answer
+`Idle`. It also collects remarks for the verdict on what may not have been saved. Before a restart, it waits until no
+process of the last attempt can be alive, even on a host that was lost.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ class Stopping:
         self.hurry = False  # the user wants no grace, as by a second Ctrl-C
         self._scheduler = ""
         self.scheduler_deadline = math.inf  # by when the ranks have to be gone, once a scheduler has sent TERM
-        self._blocked: dict[Node, Problem] = {}  # whose only trouble is a process that outlasts SIGKILL
+        self._blocked: dict[Node, Problem] = {}  # the hosts that have a survivor: a process that outlasts SIGKILL
         self.remarks: list[str] = []  # for the attempt's verdict
         self.cut_files: list[str] = []  # that the attempt was still writing when it had to end
 
@@ -41,6 +46,7 @@ class Stopping:
         self.scheduler_deadline, self._scheduler = min(self.scheduler_deadline, deadline), scheduler
 
     def grace(self) -> Grace:
+        """Return the grace that a stop would give at this moment."""
         return self._job.full_grace.at_most(0 if self.hurry else max(self.scheduler_deadline - self._exchange.now, 0))
 
     def time_to_empty(self, node: Node) -> float:
@@ -48,7 +54,10 @@ class Stopping:
         return self._job.node_timeout + node.grace_if_lost.longest + FENCE
 
     def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Step[None]:
-        """Wait until all are gone. With `as_asked`, the ranks get the signal that the user's request stands for."""
+        """Stop the processes on all active hosts, and wait until they are gone or their host is given up.
+
+        They get SIGTERM. With `as_asked`, they get the signal that the user's request stands for.
+        """
         exchange, stop, job = self._exchange, self._exchange.stop, self._job
         asked_with = stop.signal if stop and as_asked else 0
         verbatim = asked_with in job.dialect.stop_signals
@@ -90,6 +99,7 @@ class Stopping:
     def _remark_on_cut_saves(
         self, outcomes: Outcomes, replies: dict[Node, from_agent.Idle], by_scheduler: bool
     ) -> None:
+        """Name the processes that had to end while they were writing files, or may have been."""
         exchange = self._exchange
         fix = "" if self.hurry else f". {self._scheduler} left no more time" if by_scheduler else ". Raise --grace"
         if writers := [outcome for outcome in outcomes.each if outcome.cut_files]:
@@ -108,6 +118,7 @@ class Stopping:
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
 
     def remark_on_cut_leftovers(self, node: Node, reply: from_agent.Idle, fix: str = "") -> None:
+        """Name the files that a host's leftovers, processes that outlived their ranks, had to leave unfinished."""
         self.cut_files += reply.cut_files
         if files := first_few(reply.cut_files, 4):
             self._remark(f"a process on {node.label} had to end while writing {files}, which may be incomplete{fix}")
@@ -123,7 +134,10 @@ class Stopping:
             self._remark(f"{who} still ran when the time was up, and may not have saved")
 
     def warn_of_the_unsaved(self, outcomes: Outcomes) -> None:
-        """After a SIGTERM of ours. A handler that has saved exits with 0, or with 128 and the signal."""
+        """Warn of the ranks that seem not to have saved on a SIGTERM from launch.
+
+        A handler that has saved exits with 0, or with 128 plus the signal's number.
+        """
         statuses = {outcome.returncode for outcome in outcomes.each if outcome.returncode} - {128 + signal.SIGTERM}
         for status in sorted(statuses):
             if who := outcomes.name_ended_with(status):
@@ -131,7 +145,7 @@ class Stopping:
                 self._exchange.say(f"{who} {how}, so the work since the last checkpoint may be lost", warning=True)
 
     def outwait_survivors(self) -> Step[None]:
-        """Where the job cannot restart without their hosts, give such processes time to go."""
+        """Give processes that have outlasted SIGKILL time to go, if the job cannot restart without their hosts."""
         exchange, roster = self._exchange, self._exchange.roster
         blocked = [node for node in roster.troubled() if node.problem is self._blocked.get(node)]
         others = [node for node in roster.troubled() if node not in blocked]
@@ -147,7 +161,10 @@ class Stopping:
                 node.problem = None
 
     def outwait_lost_hosts(self) -> Step[None]:
-        """A host counts as empty once it has said so, or its own deadline has surely passed."""
+        """Wait until no lost host can still have ranks, so that two attempts never run at once.
+
+        A host counts as empty once it has said so, or its own deadline has surely passed.
+        """
         exchange = self._exchange
         began, explained = exchange.now, False
         longest = max(map(self.time_to_empty, exchange.roster.nodes))

@@ -1,4 +1,9 @@
-"""Running an attempt: starting its ranks, and ending them in the way that its outcome calls for."""
+"""The train stage: starting an attempt's ranks, and ending them in the way that its outcome calls for.
+
+It runs in the controller's state machine. An attempt is one start of all ranks, and `attempt.py` follows it. It ends
+when the ranks finish or fail, when the job is asked to stop, when a scheduler warns that it will end the job, or when
+the ranks *make way*: they are stopped so that more hosts can join, with --grow.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,7 @@ class Training:
         self._stopping, self._growth, self._interrupted = stopping, growth, interrupted
 
     def start(self, attempt: Attempt, run_id: str, number: int, address: str, port: int) -> None:
+        """Tell each host to start its ranks, which meet at that address and port. `number` is the attempt's."""
         exchange, nodes, world = self._exchange, attempt.nodes, len(attempt.outcomes.each)
         exchange.say(f"starting {plural(world, 'rank')} on {fold(node.label for node in nodes)} (run {run_id})")
         for place, node in enumerate(nodes):
@@ -48,13 +54,17 @@ class Training:
             node.due.add(Checkup.HEALTH)
 
     def _grace_if_lost(self, node: Node) -> Grace:
-        """Where the job could go on without that host, the next attempt has to know when its ranks are gone."""
+        """Return how long a host gives its ranks to exit if it loses touch with the controller.
+
+        Where the job could go on without that host, a save gets no extra time: the next attempt has to know when those
+        ranks are gone.
+        """
         job = self._job
         may_restart = self._plan.grows or (job.max_restarts and self._exchange.roster.can_do_without([node]))
         return job.full_grace.at_most(job.grace if may_restart else math.inf)
 
     def run_until_ranks_exit(self, attempt: Attempt) -> Step[Verdict | None]:
-        """Return the attempt's verdict. It has none if it has succeeded, or has made way for more hosts."""
+        """Follow the attempt to its end, and return its verdict, or None if it has succeeded or has made way."""
         exchange = self._exchange
         verdict: Verdict | None
         try:
@@ -81,6 +91,7 @@ class Training:
             self._growth.end()
 
     def _make_way(self, attempt: Attempt) -> Step[None]:
+        """Stop the ranks so that more hosts can join. If they turn out to have ended by themselves, that counts."""
         ready = fold(node.label for node in self._exchange.roster.spares())
         self._exchange.say(f"{ready} can join: the ranks get SIGTERM, to checkpoint")
         yield from self._stopping.end_all(attempt.outcomes)
@@ -108,6 +119,7 @@ class Training:
         return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
 
     def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
+        """End the attempt on a request to stop. A rank that had failed before the request still gives the verdict."""
         exchange, stopping = self._exchange, self._stopping
         yield from exchange.until(lambda: exchange.stop and not exchange.stop.undecided, stoppable=False)
         stop = exchange.stop

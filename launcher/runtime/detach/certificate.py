@@ -11,14 +11,17 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 class Credentials(NamedTuple):
-    """Both as PEM."""
+    """A private key and its certificate, both as PEM."""
 
     key: str
     certificate: str
 
 
 def make_credentials() -> Credentials:
-    """It is valid at any date, since hosts' clocks may be wrong, and is trusted by that run alone."""
+    """Make a new key, and a certificate for it.
+
+    It is valid at any date, since hosts' clocks may be wrong, and is trusted by that run alone.
+    """
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "launch")])
     always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)

@@ -52,7 +52,7 @@ def _exchange(environ: Mapping[str, str], rank: int, size: int, value: str) -> l
 
 
 def _by_pmi(fd: int, rank: int, size: int, value: str) -> list[str]:
-    """A request and its answer are each one line of NAME=VALUE words."""
+    """Gather the values by PMI-1, in which a request and its answer are each one line of NAME=VALUE words."""
     try:
         with socket.socket(fileno=os.dup(fd)) as connection, connection.makefile("rw") as stream:
 

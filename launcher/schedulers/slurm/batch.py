@@ -1,4 +1,8 @@
-"""`launch sbatch`: the batch script, and handing it to Slurm."""
+"""`launch sbatch` and `launcher.submit()`: writing a job's batch script, and handing it to Slurm.
+
+The script has the #SBATCH lines that `request.py` chooses, and then runs `launch run` with the user's options. Secrets
+stay out of its text, and travel in sbatch's environment.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,8 @@ from .scheduler import Slurm
 
 
 class Batch(NamedTuple):
+    """A job that is ready to submit: its script, the environment for sbatch, and sbatch's options."""
+
     script: str
     env: dict[str, str]
     directives: list[request.Directive]
@@ -39,7 +45,7 @@ class Submission(NamedTuple):
 
 
 def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
-    """`options` are launch's own as they were typed, and `given` those for Slurm."""
+    """Write a job's batch script. `options` are launch's own as they were typed, and `given` those for Slurm."""
     if job.node_rank is not None or job.debug_rank is not None:
         raise LaunchError("--node-rank and --debug-rank cannot go in a batch job. Use salloc, then launch.")
     if job.detach:
@@ -90,14 +96,20 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
 
 
 def _launch_program() -> list[str]:
-    """Prefer the installed program to `python -m`, which would import a launcher.py from the user's folder."""
+    """Return the command by which the script starts launch.
+
+    Prefer the installed program to `python -m`, which would import a launcher.py from the user's folder.
+    """
     paths = os.path.abspath(sys.argv[0]), os.path.join(sysconfig.get_path("scripts"), "launch")
     found = next((path for path in paths if os.path.basename(path) == "launch" and os.path.isfile(path)), None)
     return [found] if found else [sys.executable, "-m", "launcher"]
 
 
 def check_files(job: Job) -> None:
-    """Refuse now what would fail only after hours in the queue. --setup may still fetch or make anything."""
+    """Refuse a job whose script is missing, which would otherwise fail only after hours in the queue.
+
+    With --setup nothing is refused, since that may still fetch or make any file.
+    """
     folder = working_folder() if job.syncs else job.cwd
     needed = [("script", job.title)] if job.mode == "script" and job.target else []
     if isinstance(job.prepare, tuple):
@@ -113,7 +125,7 @@ def check_files(job: Job) -> None:
 
 
 def _make_log_folders(directives: list[request.Directive]) -> None:
-    """Slurm 22.05 would fail the job, with nowhere to say why."""
+    """Make the folders of the job's logs. Without them, Slurm 22.05 would fail the job, with nowhere to say why."""
     for name, path in directives:
         if name in ("--output", "-o", "--error", "-e") and "%" not in (folder := os.path.dirname(path or "")):
             with contextlib.suppress(OSError):  # the nodes may have it

@@ -83,7 +83,7 @@ def requeue(job_id: str) -> str:
 
 
 def forbid_requeueing(job_id: str) -> str:
-    """Return what went wrong, or nothing."""
+    """Tell Slurm never to requeue a job. Return what went wrong, or nothing."""
     done, said = _scontrol("update", f"JobId={job_id}", "Requeue=0", timeout=3)
     return "" if done else said.strip() or "scontrol failed"
 

@@ -1,4 +1,8 @@
-"""What `launch sbatch` asks Slurm for: its own options, and the ones of sbatch that they become."""
+"""What `launch sbatch` asks Slurm for: its own options, and the options of sbatch that they become.
+
+`BATCH_OPTIONS` are the flags that `launch sbatch` has on top of launch's usual ones. `directives` turns those, and the
+job's hosts, size and --requeue, into sbatch's options, which `batch.py` puts in the script.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ class Directive(NamedTuple):
 
     @property
     def line(self) -> str:
-        """sbatch reads these itself: it knows quotes and backslashes, and expands nothing."""
+        """Its #SBATCH line. sbatch reads these itself: it knows quotes and backslashes, and expands nothing."""
         text = self.value
         if text is not None and not re.fullmatch(r"[\w@%+=:,./\[\]-]+", text):
             text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
@@ -45,7 +49,7 @@ def _word(value: Any) -> str:
 
 
 def _time(value: Any) -> str:
-    """Take Slurm's own forms, in which a bare number is minutes, and ours."""
+    """Parse a time for Slurm. It may have one of Slurm's forms, in which a bare number is minutes, or one of ours."""
     if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", str(value), re.I):
         return str(value)
     try:
@@ -64,6 +68,7 @@ def _nodes(value: Any) -> tuple[int, int]:
 
 
 def _as_sbatch(metavar: str, help: str, *aliases: str) -> Option:
+    """Define an option that goes to sbatch as it was typed. Without a `metavar` it is a switch."""
     return Option(BATCH, metavar, _word if metavar else v.switch, help, aliases)
 
 
@@ -109,12 +114,14 @@ _OF_TASKS = ("--ntasks", "-n", "--ntasks-per-node", "--tasks-per-node", "--ntask
 
 
 def advice_for(unknown_flag: str, suggestion: str) -> str:
+    """Say what to write in place of a flag that `launch sbatch` does not have."""
     if unknown_flag.replace("_", "-") in _OF_TASKS or re.fullmatch(r"-n\d+", unknown_flag):
         return "launch starts the ranks, one for each GPU of --gpus-per-node. For another number, use --nproc-per-node."
     return f"{suggestion} If it is sbatch's, write --sbatch-option={unknown_flag}[=VALUE].".lstrip()
 
 
 def node_range(job: Job, given: FlagValues) -> tuple[int, int] | None:
+    """Return the least and the most nodes that --nodes or --nnodes asks for, if either is given."""
     if "nodes" not in given:
         return job.nnodes
     asked = parse_option("nodes", _nodes, given["nodes"])
@@ -126,7 +133,7 @@ def node_range(job: Job, given: FlagValues) -> tuple[int, int] | None:
 
 
 def overruled_variables(found: list[Directive]) -> list[str]:
-    """sbatch would add these to GPUs that were asked for in other words."""
+    """List the SBATCH_ variables to unset, since sbatch would add their GPUs to those that the directives ask for."""
     if not any(
         each.flag.startswith("--gpus") or (each.flag == "--gres" and "gpu" in (each.value or "")) for each in found
     ):
@@ -140,6 +147,7 @@ def default_name(job: Job) -> Directive:
 
 
 def directives(job: Job, given: FlagValues) -> list[Directive]:
+    """Return sbatch's options for a job. `given` has the values of `BATCH_OPTIONS`, as they were typed."""
     own = {name: parse_option(name, BATCH_OPTIONS[name].parse, given[name]) for name in BATCH_OPTIONS if name in given}
     if job.requeue and 0 < seconds_in(str(own.get("time", ""))) <= job.requeue_before:
         raise LaunchError(
@@ -148,7 +156,7 @@ def directives(job: Job, given: FlagValues) -> list[Directive]:
         )
     extra: Any = own.pop("sbatch_option", ())
     placement = _placement(job, given)
-    # Slurm 22.05 would take this to mean the fewest nodes.
+    # With a range of nodes, Slurm 22.05 would take --ntasks-per-node to mean the fewest.
     one_task = {"ntasks_per_node": 1} if isinstance(placement.get("nodes"), int) else {}
     settings = {**one_task, **own, **placement}
     found = [
@@ -178,6 +186,7 @@ def listed_hosts(job: Job) -> list[Host]:
 
 
 def _placement(job: Job, given: FlagValues) -> dict[str, object]:
+    """Return sbatch's --nodes, --nodelist and --exclude, as far as launch's own options imply them."""
     if job.hosts is not None:
         if "nodelist" in given:
             raise LaunchError(
@@ -198,6 +207,7 @@ def _placement(job: Job, given: FlagValues) -> dict[str, object]:
 
 
 def _other(option: str) -> Directive:
+    """Parse one value of --sbatch-option."""
     match = re.fullmatch(r"(--?)?([A-Za-z][\w-]*)(?:[= ](.*))?", option)
     if not match:
         raise LaunchError(f"--sbatch-option {option!r}: expected one of sbatch's options, as in --nice=100.")

@@ -1,4 +1,4 @@
-"""Reaching the nodes of a Slurm job by srun, without SSH.
+"""Reaching the nodes of a Slurm job by srun, without SSH. An agent is launch's process on a node.
 
 One step starts an agent on every node, and each agent dials back to a port of the launcher. srun copies its stdin to
 every task, so the agent's code and the secret for that port are on no command line and in no file.
@@ -68,20 +68,21 @@ def shell_into(job_id: str, environ: Mapping[str, str]) -> RemoteShell:
 
 
 class Srun(Connector):
-    """Starts the agents of all hosts, spares too, when the first is asked for."""
+    """The connector inside a Slurm job. It starts the agents of all hosts, spares too, when the first is asked for."""
 
     def __init__(self, job: Job, plan: Plan, slurm: Environment, loop: Loop) -> None:
         super().__init__(loop, len(plan.hosts))
         self._indexes = {host.name: index for index, host in enumerate(plan.hosts)}
         self._channels: dict[int, Channel] = {}
-        self._wanted: set[int] = set()
+        self._wanted: set[int] = set()  # the hosts that the controller has asked for
         self._gone: dict[int, Problem] = {}
         self._unstarted = steps.for_plan(plan, slurm)
         self._timeout = job.connect_timeout or _TIMEOUT
         token = os.urandom(32).hex()
         self._listener = Listener(loop, _listen(), token, self._judge)
         self._env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
-        # sh drops exported shell functions, such as `module`; scripts size their DataLoaders by the other.
+        # The agents are sent what they would not inherit: exported shell functions such as `module`, which sh drops,
+        # and SLURM_CPUS_PER_TASK, by which scripts size their DataLoaders.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
         dial = dumps(Address(socket.gethostname(), self._listener.port, token))
         self._preamble = bundle.Bundle(job).preamble({"LAUNCH_DIAL": dial})
@@ -146,6 +147,7 @@ class Srun(Connector):
             self.on_failure(index, problem)
 
     def _look_for_failures(self, deadline: float) -> None:
+        """Report each host whose agent will not dial back: srun says so or has ended, or the deadline has passed."""
         if len(self._channels.keys() | self._gone.keys()) == len(self._indexes):
             return
         ended = [srun for srun in self._steps if srun.ended]
