@@ -62,7 +62,7 @@ class Assembly:
             if is_due and (job.only_checks or not roster.troubled()):
                 yield from self.check_deeply()
             if self._plan.grows and not roster.troubled():
-                yield from self._look_at_the_folder()
+                yield from self._check_the_folder_is_shared()
             stage, master = "check", None if roster.troubled() else (yield from self._find_master())
             if master and job.prepare and not job.only_checks and not self._is_prepared():
                 self._enter(stage := "prepare", roster.active)
@@ -110,7 +110,7 @@ class Assembly:
             if rendezvous and rendezvous.node_rank is None:
                 roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
 
-    def _look_at_the_folder(self) -> Step[None]:
+    def _check_the_folder_is_shared(self) -> Step[None]:
         if new := [node for node in self._roster.active[1:] if Checkup.SHARED_FOLDER in node.due]:
             yield from sharing.warn_unless_shared(self._exchange, new, Word(f"{self._run_id}.cwd{len(self.changes)}"))
         for node in new:

@@ -205,7 +205,7 @@ class Exchange:
                 self.actions.append(Send(node.index, question))
         return self._replies
 
-    def patience_ends(self, began: float, timeout: float) -> float:
+    def answer_deadline(self, began: float, timeout: float) -> float:
         """Return when to give up on those that have not answered. Time on a busy link does not count."""
         if self.now < began + timeout:
             return began + timeout
@@ -217,7 +217,7 @@ class Exchange:
         """Send questions, wait, and return the answers. A host that has not answered in time is given up."""
         replies = self.expect(questions, reply)
         began = self.now
-        while self.pending and self.now < (deadline := self.patience_ends(began, timeout)):
+        while self.pending and self.now < (deadline := self.answer_deadline(began, timeout)):
             yield from self.pause(deadline, stoppable)
         for node in list(self.pending):
             fix = "Look for a hung file system or GPU driver on it."

@@ -25,8 +25,8 @@ from .stages.attempt import Attempt
 from .stages.preparing import Preparation
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0  # seconds between two calls to an absent host
-_FLAPS, _A_DAY = 3, 86400.0  # a host that has left this often within a day stays out
-_FOR_THE_OTHERS = 30.0  # for other hosts that are on their way, so that the ranks stop once for all
+_MOST_DEPARTURES, _A_DAY = 3, 86400.0  # a host that has left this often within a day stays out
+_OTHER_HOSTS_TIMEOUT = 30.0  # for other hosts that are on their way, so that the ranks stop once for all
 
 
 class Growth:
@@ -39,7 +39,7 @@ class Growth:
         self.preparations: dict[Node, Preparation] = {}
         self._invited: list[Node] = []  # those for which the last attempt was stopped
         self._attempt: Attempt | None = None
-        self._tasks: dict[Node | None, tuple[Exchange, Step[None]]] = {}  # under None is `_usher`
+        self._tasks: dict[Node | None, tuple[Exchange, Step[None]]] = {}  # under None is `_choose_who_joins`
         self._on_their_way: set[Node] = set()  # those that are being connected, checked or prepared
         self._to_call: set[Node] = set()  # those to call again without further pause
         self._left_at: dict[str, list[float]] = defaultdict(list)
@@ -63,8 +63,8 @@ class Growth:
                 side = exchange.beside(roster.of_only(node))
                 self._tasks[node] = side, self._bring_back(side, node)
         side = exchange.beside(roster)
-        self._tasks[None] = side, self._usher(side)
-        awaited = [node.label for node in absent if not self._flaps(node.label)]
+        self._tasks[None] = side, self._choose_who_joins(side)
+        awaited = [node.label for node in absent if not self._leaves_too_often(node.label)]
         if awaited and roster.has_room and not self._plan.rendezvous:
             exchange.say(f"the job grows again when {fold(awaited)} can be used (--grow)")
         self.step()
@@ -72,8 +72,8 @@ class Growth:
     def end(self) -> None:
         """Note that the attempt is over. Hosts on their way go on, and no further one is called until the next."""
         self._attempt, self._invited, self.joining = None, self.joining, []
-        if usher := self._tasks.pop(None, None):
-            self._exchange.close(usher[0])
+        if chooser := self._tasks.pop(None, None):
+            self._exchange.close(chooser[0])
 
     def keep_out(self, node: Node, problem: Problem) -> None:
         """Refuse a faulty host until it has been rebooted, since its checks may well pass."""
@@ -91,11 +91,11 @@ class Growth:
             if not self._exchange.stop:
                 next(task, None)
 
-    def _flaps(self, label: str) -> bool:
+    def _leaves_too_often(self, label: str) -> bool:
         """Tell whether a host has left the job too often to be taken back. If so, the user is warned once."""
-        if sum(self._exchange.now - each < _A_DAY for each in self._left_at[label]) < _FLAPS:
+        if sum(self._exchange.now - each < _A_DAY for each in self._left_at[label]) < _MOST_DEPARTURES:
             return False
-        self._say_once(label, f"it has left the job {_FLAPS} times within a day, so it is left out for a day")
+        self._say_once(label, f"it has left the job {_MOST_DEPARTURES} times within a day, so it is left out for a day")
         return True
 
     def _say_once(self, label: str, text: str) -> None:
@@ -122,7 +122,7 @@ class Growth:
             yield from side.until(lambda: node in self._to_call, _FIRST_PAUSE if dials else pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self._to_call.discard(node)
-            if not self._is_wanted(node) or (not dials and self._flaps(node.label)):
+            if not self._is_wanted(node) or (not dials and self._leaves_too_often(node.label)):
                 continue
             self._roster.call_again(node)
             if not dials:
@@ -141,7 +141,7 @@ class Growth:
 
     def _make_ready(self, side: Exchange, node: Node) -> Step[None]:
         """Check and prepare a returning host. If it could not start its ranks, set its `problem`."""
-        if not node.problem and self._flaps(node.label):
+        if not node.problem and self._leaves_too_often(node.label):
             self._exchange.lose(node, Problem(kinds.CHECK_FAILED, "it has left the job too often"))
             return
         peers = [each for each in self._roster.active if each.is_checked]
@@ -159,7 +159,7 @@ class Growth:
                 self.keep_out(node, node.problem)
             del self.preparations[node]
 
-    def _usher(self, side: Exchange) -> Step[None]:
+    def _choose_who_joins(self, side: Exchange) -> Step[None]:
         """Wait for spares, test their connections, and put those that pass in `joining`.
 
         The ranks are stopped only for hosts that have just connected to all others, both ways.
@@ -188,7 +188,11 @@ class Growth:
             yield from side.until(lambda: not roster.has_room, 2 * _FIRST_PAUSE)  # they dial that often
         else:
             away = (node for node in self._tasks if node and (node.problem or not node.is_checked))
-            self._to_call = {node for node in away if node not in roster.active and not self._flaps(node.label)}
+            self._to_call = {
+                node for node in away if node not in roster.active and not self._leaves_too_often(node.label)
+            }
             yield from side.pause(side.now)  # so that their tasks notice
-        yield from side.until(lambda: not ((self._to_call or self._on_their_way) and roster.has_room), _FOR_THE_OTHERS)
+        yield from side.until(
+            lambda: not ((self._to_call or self._on_their_way) and roster.has_room), _OTHER_HOSTS_TIMEOUT
+        )
         self._to_call = set()

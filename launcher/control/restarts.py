@@ -19,7 +19,7 @@ from ..results import Verdict
 from ..text.words import plural, show_duration
 
 # An attempt that shows no progress may last this much longer than another, and still count as getting no further.
-_AS_SOON, _SHARE_OF_THE_TIME = 60.0, 0.1
+_SLACK_SECONDS, _SLACK_SHARE = 60.0, 0.1
 
 
 class Failure(NamedTuple):
@@ -42,7 +42,7 @@ class Failure(NamedTuple):
         if not knows_its_start and (self.may_have_saved or (first.may_have_saved and (self.reach or not first.reach))):
             return False
         if not self.reach:
-            return bool(first.reach) or self.seconds <= first.seconds * (1 + _SHARE_OF_THE_TIME) + _AS_SOON
+            return bool(first.reach) or self.seconds <= first.seconds * (1 + _SLACK_SHARE) + _SLACK_SECONDS
         before = first.reach or RankProgress(self.reach.rank, 0, self.reach.unit)
         later_start = (self.reach.resumed_at or 0) - (before.resumed_at or 0)
         gain, doubt = later_start + self.reach.count - before.count, max(self.reach.doubt, before.doubt)

@@ -24,7 +24,7 @@ from .listener import Admit, Listener
 _LOST_FIX = "Check that host and its network. It ends its own ranks."
 
 
-class _Waiting:
+class _WaitingAgent:
     """An agent that has dialled in, and is not in use yet. What it says is kept for the controller.
 
     Of its heartbeats, only the latest is kept.
@@ -53,8 +53,8 @@ class Dialled(Connector):
             self._tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._absent = set(range(hosts))
         self._channels: dict[int, Channel] = {}
-        self._waiting: dict[int, _Waiting] = {}
-        self._listener: Listener | None = Listener(loop, network.bind(0), token, self._judge)
+        self._waiting: dict[int, _WaitingAgent] = {}
+        self._listener: Listener | None = Listener(loop, network.bind(0), token, self._rule_on_caller)
         self.port = self._listener.port
         loop.every(beat_period, self._beat)
 
@@ -69,7 +69,7 @@ class Dialled(Connector):
             self._listener.close()
             self._listener = None
 
-    def _judge(self, introduction: Introduction) -> str | Admit:
+    def _rule_on_caller(self, introduction: Introduction) -> str | Admit:
         index = introduction.node_rank
         if index is None or index not in self._absent:
             return "that node is not expected"
@@ -78,7 +78,7 @@ class Dialled(Connector):
     def _admit(self, index: int, channel: Channel) -> None:
         self._absent.discard(index)
         channel.tunnel = Tunnel(self._tls, is_the_server=True)
-        self._channels[index], self._waiting[index] = channel, _Waiting(channel)
+        self._channels[index], self._waiting[index] = channel, _WaitingAgent(channel)
         channel.on_close = lambda _: None
 
     def _beat(self) -> None:

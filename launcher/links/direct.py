@@ -31,9 +31,9 @@ from . import bundle, ssh
 from .connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
 
 _LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
-_HANDSHAKES = 32  # a bastion's sshd starts dropping them at 10, and those are retried
+_MOST_LOGINS_AT_ONCE = 32  # a bastion's sshd starts dropping them at 10, and those are retried
 _SLOT_SECONDS = 3.0  # how long a login counts among those, so that a dead host holds up no others
-_TRIES = 6
+_MOST_TRIES = 6
 
 
 class RemoteShell(NamedTuple):
@@ -83,7 +83,7 @@ class Direct(Connector):
         self._job, self._hosts, self._all_local = job, hosts, local
         self._timeout = job.connect_timeout or ssh.CONNECT_TIMEOUT
         self._queue: deque[tuple[int, int]] = deque()
-        self._shaking: set[_Link] = set()
+        self._logging_in: set[_Link] = set()
         self._links: dict[int, _Link] = {}
         self._closed = False
         self._options = ssh.user_options(job.ssh_option)
@@ -103,18 +103,18 @@ class Direct(Connector):
             earlier.transport.let_go()
         if not earlier or earlier.over:  # else it was opened early
             self._queue.append((index, tries))
-            self._admit()
+            self._start_queued()
 
     def open_early(self, count: int) -> None:
         """Begin the logins to the first hosts. Nothing is heard of them until the loop runs."""
-        for index in range(min(count, _HANDSHAKES)):
+        for index in range(min(count, _MOST_LOGINS_AT_ONCE)):
             self.open(index)
 
-    def _admit(self, finished: _Link | None = None) -> None:
+    def _start_queued(self, finished: _Link | None = None) -> None:
         """Start as many queued logins as there is room for. One that has `finished` gives up its place first."""
         if finished:
-            self._shaking.discard(finished)
-        while self._queue and len(self._shaking) < _HANDSHAKES and not self._closed:
+            self._logging_in.discard(finished)
+        while self._queue and len(self._logging_in) < _MOST_LOGINS_AT_ONCE and not self._closed:
             self._start(*self._queue.popleft())
 
     def _is_local(self, host: Host) -> bool:
@@ -156,15 +156,15 @@ class Direct(Connector):
             fix = "Raise `ulimit -n`." if error.errno == errno.EMFILE else fix
             self.on_failure(index, Problem(kinds.HOST_UNREACHABLE, f"cannot start its link: {error}", fix))
             return
-        self._shaking.add(link)
+        self._logging_in.add(link)
         link.channel.on_marker = lambda: self._arrived(link)
         link.channel.on_close = lambda error: self._closing(link, error, self._loop.now + (0 if error else 1))
-        self._loop.later(_SLOT_SECONDS, lambda: self._admit(link))
+        self._loop.later(_SLOT_SECONDS, lambda: self._start_queued(link))
         self._loop.later(2 * self._timeout + 5, lambda: self._overdue(link))
 
     def _arrived(self, link: _Link) -> None:
         self.on_arrival(Arrival(link.index, link.channel, {} if link.local else None))
-        self._admit(link)
+        self._start_queued(link)
 
     def _overdue(self, link: _Link) -> None:
         """Give up on a login that has not started its agent in time."""
@@ -185,13 +185,13 @@ class Direct(Connector):
             return
         said = link.transport.said
         self.drop(link.index)
-        if NO_SPEC in said and link.tries < _TRIES:  # we were suspended during its login
+        if NO_SPEC in said and link.tries < _MOST_TRIES:  # we were suspended during its login
             self.open(link.index, link.tries + 1)
         elif not link.channel.awaiting_marker:
             words = error or ssh.last_words(said)
             unexplained = not words or words.startswith("Connection ")  # sshd may have died with it
             self.on_failure(link.index, Problem(kinds.HOST_LOST, words or "its link closed", sudden=unexplained))
-        elif ssh.was_dropped(said) and link.tries < _TRIES:
+        elif ssh.was_dropped(said) and link.tries < _MOST_TRIES:
             pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
         else:
@@ -205,7 +205,7 @@ class Direct(Connector):
             link.channel.close()
             if not link.local:  # a local guardian has its clean-up to finish
                 self._end(link, signal.SIGKILL)
-            self._admit(link)
+            self._start_queued(link)
 
     def _end(self, link: _Link, number: int) -> None:
         if self._shell and self._shell.is_fragile and not link.local and isinstance(link.transport, LinkProcess):

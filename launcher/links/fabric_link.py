@@ -54,8 +54,8 @@ class Fabric:
         except (OSError, ValueError, paramiko.SSHException) as error:
             raise LaunchError(f"fabric cannot read your ssh settings: {error}. Use --transport ssh.") from None
 
-    def start(self, host: Host) -> Tunnel:
-        return Tunnel(self, host)
+    def start(self, host: Host) -> FabricTransport:
+        return FabricTransport(self, host)
 
     def connect(self, host: Host) -> Any:
         """Return a fabric connection to a host, not yet opened, that checks the host key at every hop."""
@@ -90,7 +90,7 @@ def _check_host_keys(connection: Any) -> None:
     client.set_missing_host_key_policy(paramiko.AutoAddPolicy() if lenient else paramiko.RejectPolicy())
 
 
-class Tunnel:
+class FabricTransport:
     """One login, as `direct.py` wants a transport. Two threads copy between its ssh channel and the socket `fd`."""
 
     def __init__(self, owner: Fabric, host: Host) -> None:

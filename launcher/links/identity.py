@@ -21,8 +21,8 @@ from ..node.system import network
 from ..node.wire.handshake import Identity
 from ..text.words import shorten
 
-_ROOM, _LONGEST_WORD = 8000, 300  # what is past these goes as a digest, and must match exactly
-_OWN_NUMBER = ("JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
+_MOST_CHARACTERS, _LONGEST_WORD = 8000, 300  # what is past these goes as a digest, and must match exactly
+_NODE_NUMBER_VARIABLES = ("JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
 _LARGEST_SCRIPT = 16 << 20
 _SETTINGS_FILE, _MOST_SETTINGS = r"[ -~]{1,200}\.(py|ya?ml|toml|gin|cfg|ini|json)", 8
 
@@ -31,11 +31,13 @@ def identity_of(job: Job, plan: Plan) -> Identity:
     """Describe this node's job. The description crosses the network, so secrets in its arguments are masked."""
     assert plan.rendezvous
     words = [_shortened(job.secrets.mask(str(word))) for word in (os.path.basename(job.title), *job.args)]
-    while len(json.dumps(words)) > _ROOM:
+    while len(json.dumps(words)) > _MOST_CHARACTERS:
         half = len(words) // 2
         words[half:] = [_digest(json.dumps(words[half:]))]
     own, rank = plan.hosts[plan.rendezvous.node_rank or 0].name, plan.rendezvous.node_rank
-    numbers = [rank] if rank is not None else [int(n) for n in map(os.getenv, _OWN_NUMBER) if n and n.isdigit()]
+    numbers = (
+        [rank] if rank is not None else [int(n) for n in map(os.getenv, _NODE_NUMBER_VARIABLES) if n and n.isdigit()]
+    )
     numbers += plan.rendezvous.own_numbers
     names = {own, socket.gethostname(), socket.gethostname().partition(".")[0], *list(network.interfaces())[:16]}
     return Identity(

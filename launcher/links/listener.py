@@ -18,16 +18,18 @@ from ..node.wire.handshake import Introduction, Join, Knock, Occupied
 from ..node.wire.loop import Loop
 from ..node.wire.records import loads
 
-_PATIENCE = 20.0  # seconds
+_HANDSHAKE_TIMEOUT = 20.0
 Admit = Callable[[Channel], object]
 Ruling = str | Occupied | Admit  # why a caller is refused, that it should try again, or what to call with its channel
 
 
 class Listener:
-    """Takes each caller through the handshake. `judge` then gets its proven introduction, and returns a `Ruling`."""
+    """Takes each caller through the handshake, and then has `rule_on_caller` decide on its proven introduction."""
 
-    def __init__(self, loop: Loop, server: socket.socket, token: str, judge: Callable[[Introduction], Ruling]) -> None:
-        self._loop, self._server, self._token, self._judge = loop, server, token, judge
+    def __init__(
+        self, loop: Loop, server: socket.socket, token: str, rule_on_caller: Callable[[Introduction], Ruling]
+    ) -> None:
+        self._loop, self._server, self._token, self._rule_on_caller = loop, server, token, rule_on_caller
         self.port: int = server.getsockname()[1]
         self.refusals: dict[str, None] = {}  # the first few reasons for which callers were refused
         self._strangers: dict[Channel, None] = {}
@@ -57,7 +59,7 @@ class Listener:
         channel.on_frame = lambda _kind, _rank, body: self._hear(channel, nonces, body)
         channel.on_close = lambda _: self._turn_away(channel)
         self._strangers[channel] = None
-        self._loop.later(_PATIENCE, lambda: self._turn_away(channel))
+        self._loop.later(_HANDSHAKE_TIMEOUT, lambda: self._turn_away(channel))
         if len(self._strangers) > self._room:
             mute = (each for each in self._strangers if each not in self._knocked and each is not channel)
             self._turn_away(next(mute, None) or next(iter(self._strangers)))
@@ -100,7 +102,7 @@ class Listener:
             introduction = loads(Introduction, join.introduction)
         except ValueError:
             raise frames.ProtocolError("a malformed introduction") from None
-        ruling = self._judge(introduction)
+        ruling = self._rule_on_caller(introduction)
         if isinstance(ruling, str):
             self._turn_away(channel, ruling)
             return

@@ -34,7 +34,7 @@ from .direct import Direct
 from .identity import difference, identity_of
 from .listener import Listener, Ruling
 
-WHO_LISTENS = (
+NO_LISTENER_FIX = (
     "Start the endpoint's node, and check the firewall. If the endpoint is no node's own address, as with a forwarded"
     " port, give the node behind it --rdzv-conf is_host=1."
 )
@@ -77,12 +77,12 @@ class RendezvousServer(Connector):
         self._own = Direct(job, plan.hosts[:1], loop, local=True, plan=plan)
         self._own.on_arrival = lambda arrival: self.on_arrival(arrival)
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
-        self._listener = Listener(loop, server, self._rendezvous.token, self._judge)
+        self._listener = Listener(loop, server, self._rendezvous.token, self._rule_on_caller)
         self._identity = identity_of(job, plan)
         self._absent: dict[int, None] = {}  # the places that wait for a node
         self._channels: dict[int, Channel] = {}
         self._labels = {0: plan.hosts[0].label}
-        self._has_met = False  # the first gathering is over. From then on, nodes come and go in their own time
+        self._has_gathered = False  # the first gathering is over. From then on, nodes come and go in their own time
         loop.later(job.connect_timeout or JOIN_TIMEOUT, lambda: self._give_up(job.connect_timeout or JOIN_TIMEOUT))
 
     def open(self, index: int) -> None:
@@ -92,7 +92,7 @@ class RendezvousServer(Connector):
         else:
             self._absent[index] = None
 
-    def _judge(self, introduction: Introduction) -> Ruling:
+    def _rule_on_caller(self, introduction: Introduction) -> Ruling:
         """Give a caller of this job its place: that of its node rank, or the first free one if nodes have no ranks."""
         if why := difference(self._identity, introduction.job) if introduction.job else "it has not said which":
             return f"they belong to different jobs: {why}"
@@ -113,20 +113,20 @@ class RendezvousServer(Connector):
         channel.on_close = lambda error: self.on_failure(index, closed_link(error))
         self.on_arrival(Arrival(index, channel, label=label, briefed=True, trusted=False))
         self._consider_last_call()
-        self._has_met |= not self._absent
+        self._has_gathered |= not self._absent
         if self._job.dialect.frees_port and len(self._channels) + 1 == self._plan.size:
             self._listener.close()
 
     def _consider_last_call(self) -> None:
         """Once the job has its least number of nodes, wait only a little longer for the rest."""
-        if len(self._channels) + 1 == self._plan.minimum < self._plan.size and not self._has_met:
+        if len(self._channels) + 1 == self._plan.minimum < self._plan.size and not self._has_gathered:
             self._loop.later(self._job.dialect.last_call, lambda: self._give_up(self._job.dialect.last_call))
 
     def _give_up(self, seconds: float) -> None:
         """End the first gathering after this long a wait, and report each node that has not come."""
-        if self._has_met:
+        if self._has_gathered:
             return
-        self._has_met = True
+        self._has_gathered = True
         refused = "".join(f"; a node was turned away because {reason}" for reason in self._listener.refusals)
         address, port = self._rendezvous.address, self._rendezvous.port
         cause = f"it never arrived at {address}:{port} in {show_duration(seconds)}{refused}"
@@ -208,4 +208,4 @@ class RendezvousClient:
             )
         cause = f"nothing of this job answered on port {port} in {show_duration(self._timeout)} ({reason})"
         fix = "Start node 0, and check --master-addr and the firewall."
-        return Problem(kinds.HOST_UNREACHABLE, cause, WHO_LISTENS if self._rendezvous.node_rank is None else fix)
+        return Problem(kinds.HOST_UNREACHABLE, cause, NO_LISTENER_FIX if self._rendezvous.node_rank is None else fix)

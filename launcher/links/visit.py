@@ -24,9 +24,9 @@ from ..node.wire.records import Record
 from .connector import Arrival
 from .direct import Direct, RemoteShell
 
-SILENCE = 45.0
+_SILENCE_TIMEOUT = 45.0
 _CONNECT_TIMEOUT = 10.0
-_PIECE = 1 << 20
+_FRAME_BYTES = 1 << 20
 
 
 class Unreachable(LaunchError):
@@ -68,8 +68,8 @@ class Visit:
     def send_bytes(self, data: bytes) -> None:
         """Send them on the present login, with an empty frame at their end."""
         assert self._channel
-        for start in [*range(0, len(data), _PIECE), len(data)]:
-            self._channel.send_frame(frames.PAYLOAD, 0, data[start : start + _PIECE])
+        for start in [*range(0, len(data), _FRAME_BYTES), len(data)]:
+            self._channel.send_frame(frames.PAYLOAD, 0, data[start : start + _FRAME_BYTES])
 
     def receive(self, expected: Any) -> Any:
         """Return the next message, of that class or union."""
@@ -94,7 +94,7 @@ class Visit:
                 yield self._heard.popleft()
             elif self._problem:
                 raise self._fail(self._problem)
-            elif self._loop.now - channel.heard > SILENCE and not channel.backed_up:
+            elif self._loop.now - channel.heard > _SILENCE_TIMEOUT and not channel.backed_up:
                 raise self._fail(Problem(kinds.HOST_LOST, "it stopped answering"))
             else:
                 self._loop.turn()

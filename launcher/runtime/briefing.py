@@ -21,14 +21,14 @@ from ..node.wire.channel import Channel
 from ..node.wire.frames import PAYLOAD, PREPARE
 from ..node.wire.spec import PrepareSpec, Setting, Spec, Terminal
 
-_PIECE = 1 << 20
+_FRAME_BYTES = 1 << 20
 # No warning should suggest passing these on to another host.
-_OF_A_HOST = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"
+_HOST_VARIABLES = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"
 
 
 def _is_of_this_process(name: str) -> bool:
     """Tell whether a variable describes this process or this host, and so would be wrong on another."""
-    return is_set_by_launch(name) or bool(re.fullmatch(_OF_A_HOST, name))
+    return is_set_by_launch(name) or bool(re.fullmatch(_HOST_VARIABLES, name))
 
 
 def beat_period(job: Job) -> float:
@@ -73,8 +73,8 @@ class Briefing:
         """
         channel.send(self._spec(host, missing))
         for rank, payload in self._payloads.items():
-            for start in range(0, len(payload), _PIECE):
-                channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _PIECE])
+            for start in range(0, len(payload), _FRAME_BYTES):
+                channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _FRAME_BYTES])
 
     @functools.cached_property
     def _forwarded(self) -> dict[str, str]:

@@ -83,7 +83,7 @@ class Controller(Frontend):
                 self.console.progress(None)
                 self.loop.call(self._code.finish)
                 return self.machine.result
-            self.loop.call(self._repay)
+            self.loop.call(self._grant_credit)
             self.loop.call(self._show_progress)
             self.loop.turn(self.machine.exchange.wake - self.loop.now)
 

@@ -97,7 +97,7 @@ def _what_syncs(job: Job) -> str:
     return printable(f"{total}: {', '.join(names[:60])}{', ...' if names[60:] else ''}")
 
 
-def _what_counts(job: Job) -> str:
+def _preparation_inputs(job: Job) -> str:
     """Name the files whose change would make --prepare run again, as this machine sees them."""
     words = list(job.prepare) if isinstance(job.prepare, tuple) else []
     sources = Sources(words, job.interpreter, dict(os.environ))
@@ -120,7 +120,7 @@ def _details(job: Job, plan: Plan) -> Iterator[str]:
         "setup": job.setup,
         "prepare": job.prepare and (shlex.join(job.prepare) if isinstance(job.prepare, tuple) else "a function"),
         "  into": job.prepare and job.prepare_dir,
-        "  from": _what_counts(job) if job.prepare_dir and job.cwd == working_folder() else "",
+        "  from": _preparation_inputs(job) if job.prepare_dir and job.cwd == working_folder() else "",
         "spares": fold(host.label for host in plan.hosts[plan.size :]),
         "reached by": reached_by,
     }

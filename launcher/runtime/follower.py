@@ -14,13 +14,13 @@ from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
 from ..control.exchange import StopRequest
-from ..control.stages.stopping import FENCE
+from ..control.stages.stopping import LOST_HOST_MARGIN
 from ..diagnosis import group_oom, hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Finished, Notice, RankExited
 from ..links.connector import Arrival
 from ..links.direct import Direct
-from ..links.rendezvous import WHO_LISTENS, RendezvousClient
+from ..links.rendezvous import NO_LISTENER_FIX, RendezvousClient
 from ..node.system.wording import first_few
 from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
@@ -72,14 +72,18 @@ class Follower(Frontend):
         self.loop.later(10, self._explain_the_wait)
         while not self._result:
             if self._orphaned or self._ending or not (self._upstream and self._upstream.backed_up):
-                self.loop.call(self._repay)
+                self.loop.call(self._grant_credit)
             self.console.progress(None if self._upstream else lambda: f"waiting for {self._address}")
             self.loop.turn()
         return self._result
 
     def _explain_the_wait(self) -> None:
         why = (
-            f": {self._client.told}" if self._client.told else f". {WHO_LISTENS}" if self.job.dialect.unnumbered else ""
+            f": {self._client.told}"
+            if self._client.told
+            else f". {NO_LISTENER_FIX}"
+            if self.job.dialect.unnumbered
+            else ""
         )
         if not self._upstream:
             self.console.emit(Notice(f"waiting for {self._address}{why}"))
@@ -116,7 +120,9 @@ class Follower(Frontend):
         if self._upstream and not self._aborted:
             self._upstream.send(from_agent.Fault(traceback))
         self._aborted = True
-        self.loop.later(self.job.full_grace.longest + FENCE if self._upstream else 0, lambda: self._end(verdict))
+        self.loop.later(
+            self.job.full_grace.longest + LOST_HOST_MARGIN if self._upstream else 0, lambda: self._end(verdict)
+        )
 
     def relay(self, number: int, may_kill: bool) -> None:
         """Only say that the first node relays signals to the ranks. One that is sent to all nodes must arrive once."""

@@ -40,7 +40,7 @@ from . import tracing
 from .briefing import Briefing, window
 from .run_keeper import RunKeeper
 
-_AT_THE_END = 64 << 20  # bytes of output that may wait for their reader while the ranks end
+_HIGH_WATER_WHILE_ENDING = 64 << 20  # bytes of output that may wait for their reader while the ranks end
 _ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
 
 
@@ -76,8 +76,8 @@ class Frontend(abc.ABC):
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan, console.ranks_see)
         self._requests: dict[int, Callable[[AgentLink, _ByRank], object]] = {}
-        self._in_debt: set[AgentLink] = set()
-        self._repay_at = window(plan) // 4
+        self._awaiting_credit: set[AgentLink] = set()
+        self._credit_threshold = window(plan) // 4
         self._suspending: set[AgentLink] | None = None  # during Ctrl-Z: the agents that have yet to confirm it
         self.resumed_at = -math.inf  # after Ctrl-Z
         self._debugged: AgentLink | None = None
@@ -235,8 +235,8 @@ class Frontend(abc.ABC):
             if not link.trusted or kind not in (frames.STDOUT, frames.STDERR, frames.VALUE):
                 raise frames.ProtocolError("a frame that is not for the controller")
             link.owed += len(body)
-            if link.owed >= self._repay_at:
-                self._in_debt.add(link)
+            if link.owed >= self._credit_threshold:
+                self._awaiting_credit.add(link)
             if kind == frames.VALUE:
                 self.returned.setdefault(rank, bytearray()).extend(body)
             else:
@@ -274,10 +274,12 @@ class Frontend(abc.ABC):
                 return None
         return message
 
-    def _repay(self) -> None:
+    def _grant_credit(self) -> None:
         """Let the agents send more, unless the reader of our output is behind."""
-        while self._in_debt and not self.console.is_behind(_AT_THE_END if self._ending else HIGH_WATER):
-            link = self._in_debt.pop()
+        while self._awaiting_credit and not self.console.is_behind(
+            _HIGH_WATER_WHILE_ENDING if self._ending else HIGH_WATER
+        ):
+            link = self._awaiting_credit.pop()
             link.channel.send(to_agent.Credit(link.owed))
             link.owed = 0
 

@@ -26,7 +26,7 @@ from ..text.words import shorten, show_duration
 Occasion = Literal["failure", "stall", "end"]
 TIME_LIMIT = 30.0
 _MOST_WAITING = 10
-_COMMAND = "LAUNCH_NOTIFY"  # as an argument, it would show in `ps`, with the address of its hook
+_COMMAND_VARIABLE = "LAUNCH_NOTIFY"  # as an argument, it would show in `ps`, with the address of its hook
 
 
 class Notifier:
@@ -47,7 +47,7 @@ class Notifier:
         variables = {
             **{setting.name: setting.value for setting in self._job.settings},
             "LAUNCH_RUN_ID": result.run_id,
-            _COMMAND: self._job.notify or "",
+            _COMMAND_VARIABLE: self._job.notify or "",
             "LAUNCH_EVENT": occasion,
             "LAUNCH_MESSAGE": shorten(message, 4000).encode(errors="replace").decode(),
         }
@@ -73,8 +73,8 @@ class Notifier:
         try:
             with tempfile.TemporaryFile() as output:
                 process = self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", f'eval "${_COMMAND}"'], stdin=subprocess.PIPE, stdout=output, stderr=output,
-                    env={**os.environ, **variables}, start_new_session=True,
+                    ["/bin/sh", "-c", f'eval "${_COMMAND_VARIABLE}"'], stdin=subprocess.PIPE, stdout=output,
+                    stderr=output, env={**os.environ, **variables}, start_new_session=True,
                 )  # fmt: skip
                 try:
                     process.communicate(report, TIME_LIMIT)

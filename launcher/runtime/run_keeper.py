@@ -25,7 +25,7 @@ from ..text.secrets import Secrets
 
 DISK_TIMEOUT = 10.0
 _GIT_TIMEOUT = 2.0
-_BEFORE_PRUNING = 1.0  # before old runs are removed, so that this takes nothing from the job's start
+_PRUNING_DELAY = 1.0  # before old runs are removed, so that this takes nothing from the job's start
 
 
 class RunKeeper:
@@ -69,7 +69,7 @@ class RunKeeper:
             for each in lines:
                 self.recorder.add(*each)
             self.ask_git()
-            self._loop.later(_BEFORE_PRUNING, lambda: self._loop.background(pruning.prune_if_due, lambda _: None))
+            self._loop.later(_PRUNING_DELAY, lambda: self._loop.background(pruning.prune_if_due, lambda _: None))
 
     def join(self, run_id: str) -> None:
         """Make this node's part of a job the run that its first node has recorded.

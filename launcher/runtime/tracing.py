@@ -5,9 +5,9 @@ from __future__ import annotations
 from ..node.wire import from_agent, to_agent
 from ..text.words import shorten
 
-_EVERY_SECOND = (from_agent.Beat, from_agent.Pulse, to_agent.Beat)
+_PERIODIC_MESSAGES = (from_agent.Beat, from_agent.Pulse, to_agent.Beat)
 # Fields that are shown as "...". They are long, and a rank's own words may hold a variable's value too.
-_BULKY = ("evidence", "ranks", "stamps", "checksums", "files")
+_HIDDEN_FIELDS = ("evidence", "ranks", "stamps", "checksums", "files")
 
 
 def of_message(direction: str, host: str, message: from_agent.Message | to_agent.Message) -> str:
@@ -15,7 +15,9 @@ def of_message(direction: str, host: str, message: from_agent.Message | to_agent
 
     The agent's spec, which has the values of the job's variables, never comes through here.
     """
-    if isinstance(message, _EVERY_SECOND):
+    if isinstance(message, _PERIODIC_MESSAGES):
         return ""
-    fields = (f"{name}={'...' if name in _BULKY and value else value!r}" for name, value in vars(message).items())
+    fields = (
+        f"{name}={'...' if name in _HIDDEN_FIELDS and value else value!r}" for name, value in vars(message).items()
+    )
     return shorten(f"{direction} {host}: {type(message).__name__} {' '.join(fields)}".strip(), 1000)

@@ -23,7 +23,7 @@ from ..exchange import Connect, Exchange, Linked, Step
 from ..host_state import Checkup, HostEvent, HostState
 from ..roster import Node
 
-PATIENCE = 120.0  # for an answer that takes milliseconds on a healthy host
+ANSWER_TIMEOUT = 120.0  # for an answer that takes milliseconds on a healthy host
 
 
 def call(exchange: Exchange, nodes: list[Node]) -> None:
@@ -121,7 +121,7 @@ def find_master(exchange: Exchange, job: Job, plan: Plan, port: int, used: list[
     at fault have a `problem`.
     """
     (master, *others), given = exchange.roster.active, plan.master_addr
-    offers = yield from exchange.ask({master: to_agent.Listen(port, avoid=used)}, from_agent.Listening, PATIENCE)
+    offers = yield from exchange.ask({master: to_agent.Listen(port, avoid=used)}, from_agent.Listening, ANSWER_TIMEOUT)
     if not (offer := offers.get(master)):
         return None
     if offer.error and port and job.dialect.port_may_move:
@@ -141,7 +141,7 @@ def find_master(exchange: Exchange, job: Job, plan: Plan, port: int, used: list[
     if plan.rendezvous and not given:  # behind a Kubernetes service, only the rendezvous's own port may answer there
         addresses = [plan.rendezvous.address, *addresses]
     question = to_agent.Probe(addresses, port, Word(offer.nonce))
-    replies = yield from exchange.ask(dict.fromkeys(others, question), from_agent.Probed, PATIENCE)
+    replies = yield from exchange.ask(dict.fromkeys(others, question), from_agent.Probed, ANSWER_TIMEOUT)
     if exchange.roster.troubled():
         return None
     reached = {node: {each.address: each for each in reply.reached} for node, reply in replies.items()}

@@ -29,7 +29,7 @@ from ..exchange import Exchange, Step
 from ..host_state import Checkup
 from ..roster import Node
 from . import reaching
-from .checking import PATIENCE, warn
+from .checking import ANSWER_TIMEOUT, warn
 
 _TRIES_IF_SLOW, _TRIES_IF_BROKEN = 3, 2
 _RETRY_ROUNDS = 6  # of all-reduces. A host takes part in only one in each round
@@ -118,7 +118,7 @@ class DeepCheck:
         calls = yield from reaching.listen(exchange, [nodes[first] for first, _ in pairs])
         pairs = [pair for pair in pairs if nodes[pair[0]] in calls]
         questions = {nodes[second]: calls[nodes[first]] for first, second in pairs}
-        probes = yield from exchange.ask(questions, from_agent.Probed, PATIENCE)
+        probes = yield from exchange.ask(questions, from_agent.Probed, ANSWER_TIMEOUT)
         yield from reaching.close_ports(exchange, calls)  # torch's store is about to listen on these same ports
         meetings: dict[str, AllReducePart | None] = {}
         for first, second in pairs:

@@ -25,7 +25,7 @@ from ..exchange import Exchange, Failed, Questions, Step
 from ..host_state import HostEvent, HostState
 from ..outcomes import Outcomes
 from ..roster import Node
-from .checking import PATIENCE
+from .checking import ANSWER_TIMEOUT
 
 
 class Preparation:
@@ -102,9 +102,9 @@ class Preparation:
             return by_machine
         nonce, machines = Word(f"{self._run_id}.{self._round}"), list(first_on.values())
         marks = {node: to_agent.LeaveNonce(nonce, index) for index, node in enumerate(machines)}
-        yield from exchange.ask(marks, from_agent.NonceLeft, PATIENCE)
+        yield from exchange.ask(marks, from_agent.NonceLeft, ANSWER_TIMEOUT)
         seen = yield from exchange.ask(
-            dict.fromkeys(machines, to_agent.FindNonce(nonce)), from_agent.NonceFound, PATIENCE
+            dict.fromkeys(machines, to_agent.FindNonce(nonce)), from_agent.NonceFound, ANSWER_TIMEOUT
         )
         sharing: dict[Node, Node] = {}
         for index, node in enumerate(machines):

@@ -14,16 +14,18 @@ from ...node.wire.records import Word
 from ...text.ranges import fold
 from ..exchange import Exchange, Step
 from ..roster import Node
-from .checking import PATIENCE
+from .checking import ANSWER_TIMEOUT
 
 
 def warn_unless_shared(exchange: Exchange, others: Sequence[Node], nonce: Word) -> Step[None]:
     """Warn of those among `others` whose working folder is not that of the job's first host."""
     first = exchange.roster.active[0]
     try:
-        yield from exchange.ask({first: to_agent.LeaveNonce(nonce, 0, in_cwd=True)}, from_agent.NonceLeft, PATIENCE)
+        yield from exchange.ask(
+            {first: to_agent.LeaveNonce(nonce, 0, in_cwd=True)}, from_agent.NonceLeft, ANSWER_TIMEOUT
+        )
         questions = dict.fromkeys([first, *others], to_agent.FindNonce(nonce, in_cwd=True))
-        seen = yield from exchange.ask(questions, from_agent.NonceFound, PATIENCE)
+        seen = yield from exchange.ask(questions, from_agent.NonceFound, ANSWER_TIMEOUT)
     finally:
         exchange.send(first, to_agent.RemoveNonce())
     # An answer's `first` is the lowest index among the files that the host sees, or -1 if it sees none.

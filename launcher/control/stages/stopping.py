@@ -22,7 +22,8 @@ from ..exchange import Exchange, Failed, Step
 from ..outcomes import EXPLAIN_WAIT_AFTER, Outcomes, how_long, name
 from ..roster import Node
 
-FENCE = 6.0  # this long after its --node-timeout and its grace, a host that lost touch has ended its ranks
+# This many seconds after its --node-timeout and its grace, a host that lost touch has ended its ranks.
+LOST_HOST_MARGIN = 6.0
 _SURVIVOR_TIMEOUT = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
 
 
@@ -51,7 +52,7 @@ class Stopping:
 
     def time_to_empty(self, node: Node) -> float:
         """Return how long after it last heard from us a host has surely ended its ranks."""
-        return self._job.node_timeout + node.grace_if_lost.longest + FENCE
+        return self._job.node_timeout + node.grace_if_lost.longest + LOST_HOST_MARGIN
 
     def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Step[None]:
         """Stop the processes on all active hosts, and wait until they are gone or their host is given up.
@@ -68,9 +69,9 @@ class Stopping:
         asked = list(exchange.pending)
         kill_at, limit = min(began + grace.longest, self.scheduler_deadline), math.inf
         speak_at = began + EXPLAIN_WAIT_AFTER if grace.seconds > EXPLAIN_WAIT_AFTER else math.inf
-        patience = grace.seconds + job.node_timeout + 30
+        idle_timeout = grace.seconds + job.node_timeout + 30
         while exchange.pending:
-            deadline = exchange.patience_ends(max(began, exchange.heard_of_work_at), patience)
+            deadline = exchange.answer_deadline(max(began, exchange.heard_of_work_at), idle_timeout)
             if exchange.now >= min(limit, deadline):
                 break
             if (sooner := exchange.now if self.hurry else self.scheduler_deadline) < kill_at:

@@ -110,12 +110,12 @@ BATCH_OPTIONS = {
     "parsable": _as_sbatch("", "Print only the job's id on stdout."),
     "wait": _as_sbatch("", "Follow the job, and exit with its status.", "-W"),
 }  # fmt: skip
-_OF_TASKS = ("--ntasks", "-n", "--ntasks-per-node", "--tasks-per-node", "--ntasks-per-gpu", "--gpus-per-task")
+_TASK_FLAGS = ("--ntasks", "-n", "--ntasks-per-node", "--tasks-per-node", "--ntasks-per-gpu", "--gpus-per-task")
 
 
 def advice_for(unknown_flag: str, suggestion: str) -> str:
     """Say what to write in place of a flag that `launch sbatch` does not have."""
-    if unknown_flag.replace("_", "-") in _OF_TASKS or re.fullmatch(r"-n\d+", unknown_flag):
+    if unknown_flag.replace("_", "-") in _TASK_FLAGS or re.fullmatch(r"-n\d+", unknown_flag):
         return "launch starts the ranks, one for each GPU of --gpus-per-node. For another number, use --nproc-per-node."
     return f"{suggestion} If it is sbatch's, write --sbatch-option={unknown_flag}[=VALUE].".lstrip()
 
@@ -167,7 +167,7 @@ def directives(job: Job, given: FlagValues) -> list[Directive]:
     if job.requeue:
         warning = f"B:{signal_name(job.requeue_signal)[3:]}@{math.ceil(job.requeue_before)}"
         found += [Directive("--requeue"), Directive("--signal", warning), Directive("--open-mode", "append")]
-    found += map(_other, extra)
+    found += map(_extra_directive, extra)
     return found
 
 
@@ -206,7 +206,7 @@ def _placement(job: Job, given: FlagValues) -> dict[str, object]:
     return found
 
 
-def _other(option: str) -> Directive:
+def _extra_directive(option: str) -> Directive:
     """Parse one value of --sbatch-option."""
     match = re.fullmatch(r"(--?)?([A-Za-z][\w-]*)(?:[= ](.*))?", option)
     if not match:

@@ -34,13 +34,13 @@ from ...text.ranges import expand
 from . import client, steps
 from .environment import Environment
 
-_TIMEOUT = 300.0  # a prolog may run first
+_DIAL_BACK_TIMEOUT = 300.0  # a prolog may run first
 _OPTIONS = (
     "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all",
     "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/",
 )  # fmt: skip
 # srun reads these as options, and they describe the user's tasks, not our one for each node.
-_TASK_SHAPE = re.compile(
+_TASK_SHAPE_VARIABLES = re.compile(
     r"SLURM_(NTASKS|NPROCS|TASKS_PER|CPUS_PER_TASK|TRES_(PER_TASK|BIND)|GPUS|GPU_BIND|CPU_BIND|MEM_BIND|DISTRIBUTION"
     r"|DIST_|HINT|EXACT|EXCLUSIVE|LABELIO|STD(IN|OUT|ERR)MODE|HOSTFILE|UNBUFFEREDIO|THREADS_PER_CORE).*|SRUN_CPUS_PER_TASK"
 )
@@ -77,10 +77,10 @@ class Srun(Connector):
         self._wanted: set[int] = set()  # the hosts that the controller has asked for
         self._gone: dict[int, Problem] = {}
         self._unstarted = steps.for_plan(plan, slurm)
-        self._timeout = job.connect_timeout or _TIMEOUT
+        self._timeout = job.connect_timeout or _DIAL_BACK_TIMEOUT
         token = os.urandom(32).hex()
-        self._listener = Listener(loop, _listen(), token, self._judge)
-        self._env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE.fullmatch(name)}
+        self._listener = Listener(loop, _listen(), token, self._rule_on_caller)
+        self._env = {name: value for name, value in os.environ.items() if not _TASK_SHAPE_VARIABLES.fullmatch(name)}
         # The agents are sent what they would not inherit: exported shell functions such as `module`, which sh drops,
         # and SLURM_CPUS_PER_TASK, by which scripts size their DataLoaders.
         self._missing = {n: v for n, v in os.environ.items() if not n.isidentifier() or n == "SLURM_CPUS_PER_TASK"}
@@ -128,7 +128,7 @@ class Srun(Connector):
             self._channels[index].heard = self._loop.now
             self.on_arrival(Arrival(index, self._channels[index], self._missing))
 
-    def _judge(self, introduction: Introduction) -> str | Admit:
+    def _rule_on_caller(self, introduction: Introduction) -> str | Admit:
         index = self._indexes.get(introduction.name)
         if index is None or index in self._channels or index in self._gone:
             return "that node is not expected"
