@@ -17,7 +17,7 @@ from ..errors import LaunchError
 from ..node.wire.records import Word
 from ..results import HostChange
 from ..text.ranges import fold
-from .exchange import Exchange, Failed, Step, Stopped
+from .exchange import Exchange, Failed, Resumable, Stopped
 from .host_state import Checkup, HostState
 from .outcomes import Outcomes
 from .roster import Node
@@ -45,7 +45,7 @@ class Assembly:
         self._ports: list[int] = []  # the master ports of earlier attempts, which are avoided
         self._warned: set[tuple[str, HostWarning]] = set()
 
-    def run(self) -> Step[tuple[str, int]]:
+    def run(self) -> Resumable[tuple[str, int]]:
         """Connect, check and prepare until all active hosts are ready, and return the master's address and port.
 
         A host that fails is replaced or left out. Raise `Failed` if the job cannot do without it.
@@ -88,7 +88,7 @@ class Assembly:
             self.changes += (HostChange(next_attempt, host, "joined") for host in joining)
             self._exchange.say(f"the job grows to {len(self._roster.active)} hosts, with {fold(joining)}")
 
-    def check_deeply(self) -> Step[list[str]]:
+    def check_deeply(self) -> Resumable[list[str]]:
         """Run the deep check. Set `problem` on each host that fails it, and return a line for each finding."""
         nodes = [node for node in self._roster.active if not node.problem]
         check = deep_check.DeepCheck(self._exchange, nodes)
@@ -101,7 +101,7 @@ class Assembly:
         yield from self._stopping.end_all(Outcomes([]))
         return deep_check.conclude(self._exchange, self._job, nodes, check.measured)
 
-    def _connect(self) -> Step[None]:
+    def _connect(self) -> Resumable[None]:
         """Connect to the hosts that have not been called yet. Nodes that came without a rank are sorted by name."""
         roster, rendezvous = self._roster, self._plan.rendezvous
         if fresh := [node for node in roster.active if not node.was_called]:
@@ -110,13 +110,13 @@ class Assembly:
             if rendezvous and rendezvous.node_rank is None:
                 roster.active[1:] = sorted(roster.active[1:], key=lambda node: (len(node.label), node.label))
 
-    def _check_the_folder_is_shared(self) -> Step[None]:
+    def _check_the_folder_is_shared(self) -> Resumable[None]:
         if new := [node for node in self._roster.active[1:] if Checkup.SHARED_FOLDER in node.due]:
             yield from sharing.warn_unless_shared(self._exchange, new, Word(f"{self._run_id}.cwd{len(self.changes)}"))
         for node in new:
             node.due.discard(Checkup.SHARED_FOLDER)
 
-    def _find_master(self) -> Step[tuple[str, int] | None]:
+    def _find_master(self) -> Resumable[tuple[str, int] | None]:
         """Number the ranks, and find an address and port at which they can meet, or None if a host has a problem."""
         try:
             check_ranks(self._job, self._roster.assign_ranks())

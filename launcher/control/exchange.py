@@ -25,7 +25,7 @@ from .roster import Node, Roster
 
 T = TypeVar("T")
 # A generator that yields whenever it needs more news, and returns a T in the end. It is called with `yield from`.
-Step = Generator[None, None, T]
+Resumable = Generator[None, None, T]
 
 
 # The actions. In each, `node` is a host's index in the plan.
@@ -179,7 +179,7 @@ class Exchange:
             node.advance(HostEvent.DISMISS)
             self.actions.append(Dismiss(node.index))
 
-    def pause(self, deadline: float, stoppable: bool = True) -> Step[None]:
+    def pause(self, deadline: float, stoppable: bool = True) -> Resumable[None]:
         """Wait for any news, or for the deadline. If `stoppable`, a request to stop the job raises `Stopped`."""
         if not (stoppable and self.stop):
             self.wake = deadline
@@ -187,7 +187,7 @@ class Exchange:
         if stoppable and self.stop:
             raise Stopped
 
-    def until(self, done: Callable[[], object], timeout: float = math.inf, stoppable: bool = True) -> Step[None]:
+    def until(self, done: Callable[[], object], timeout: float = math.inf, stoppable: bool = True) -> Resumable[None]:
         """Wait until `done()` is true, or the time-out has passed."""
         deadline = self.now + timeout
         while not done() and self.now < deadline:
@@ -213,7 +213,7 @@ class Exchange:
 
     def ask(
         self, questions: Questions, reply: type[Reply], timeout: float = math.inf, stoppable: bool = True
-    ) -> Step[dict[Node, Reply]]:
+    ) -> Resumable[dict[Node, Reply]]:
         """Send questions, wait, and return the answers. A host that has not answered in time is given up."""
         replies = self.expect(questions, reply)
         began = self.now

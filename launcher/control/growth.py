@@ -18,7 +18,7 @@ from ..diagnosis.hosts import Problem
 from ..node.wire import from_agent, to_agent
 from ..text.ranges import fold
 from .assembly import Assembly
-from .exchange import Exchange, Failed, Step
+from .exchange import Exchange, Failed, Resumable
 from .roster import Node
 from .stages import checking, health, reaching
 from .stages.attempt import Attempt
@@ -39,7 +39,7 @@ class Growth:
         self.preparations: dict[Node, Preparation] = {}
         self._invited: list[Node] = []  # those for which the last attempt was stopped
         self._attempt: Attempt | None = None
-        self._tasks: dict[Node | None, tuple[Exchange, Step[None]]] = {}  # under None is `_choose_who_joins`
+        self._tasks: dict[Node | None, tuple[Exchange, Resumable[None]]] = {}  # under None is `_choose_who_joins`
         self._on_their_way: set[Node] = set()  # those that are being connected, checked or prepared
         self._to_call: set[Node] = set()  # those to call again without further pause
         self._left_at: dict[str, list[float]] = defaultdict(list)
@@ -111,7 +111,7 @@ class Growth:
         attempt = self._attempt
         return bool(node.problem and attempt and node not in attempt.nodes and self._roster.has_room)
 
-    def _bring_back(self, side: Exchange, node: Node) -> Step[None]:
+    def _bring_back(self, side: Exchange, node: Node) -> Resumable[None]:
         """Be one host's task: whenever it is wanted, call it at growing intervals until it is a ready spare.
 
         A node that starts itself is only waited for, and it may be another one than the one that left.
@@ -139,7 +139,7 @@ class Growth:
             elif not node.problem.kind.host_is_absent:
                 self._turn_away(node, node.problem)
 
-    def _make_ready(self, side: Exchange, node: Node) -> Step[None]:
+    def _make_ready(self, side: Exchange, node: Node) -> Resumable[None]:
         """Check and prepare a returning host. If it could not start its ranks, set its `problem`."""
         if not node.problem and self._leaves_too_often(node.label):
             self._exchange.lose(node, Problem(kinds.CHECK_FAILED, "it has left the job too often"))
@@ -159,7 +159,7 @@ class Growth:
                 self.keep_out(node, node.problem)
             del self.preparations[node]
 
-    def _choose_who_joins(self, side: Exchange) -> Step[None]:
+    def _choose_who_joins(self, side: Exchange) -> Resumable[None]:
         """Wait for spares, test their connections, and put those that pass in `joining`.
 
         The ranks are stopped only for hosts that have just connected to all others, both ways.
@@ -178,7 +178,7 @@ class Growth:
                     self._turn_away(late, Problem(kinds.CHECK_FAILED, str(gap), "Check the routes and firewalls."))
             self.joining = [node for node in ready if node.facts is agents[node] and not node.problem]
 
-    def _await_the_others(self, side: Exchange) -> Step[None]:
+    def _await_the_others(self, side: Exchange) -> Resumable[None]:
         """Once one host is ready, wait a while for more.
 
         Hosts that went together often come back together, so each that is still away is called once more.

@@ -24,7 +24,7 @@ from ..node.wire.frames import PREPARE
 from ..node.wire.records import unreachable
 from ..results import RankResult, Result, Verdict
 from .assembly import Assembly
-from .exchange import Action, Exchange, Linked, Step, StopRequest, Sweep
+from .exchange import Action, Exchange, Linked, Resumable, StopRequest, Sweep
 from .growth import Growth
 from .host_state import HostEvent, HostState
 from .pace import Pace
@@ -48,7 +48,7 @@ class Life(abc.ABC):
         return job, plan
 
     @abc.abstractmethod
-    def live(self) -> Step[Result]:
+    def live(self) -> Resumable[Result]:
         """Yield whenever more news is needed."""
 
     def hear(self, node: Node, message: from_agent.Message) -> None:  # noqa: B027
@@ -258,7 +258,7 @@ class Machine:
             self._own_error = own_errors.verdict(traceback, self.stage, host)
             self._steps, self.exchange.wake = self._wind_up(self._own_error), self.exchange.now
 
-    def _wind_up(self, verdict: Verdict) -> Step[Result]:
+    def _wind_up(self, verdict: Verdict) -> Resumable[Result]:
         if self.stage == "prepare":
             yield from self.stopping.end_all(self._preparation.outcomes)
         elif self.attempt and self.attempt.running:

@@ -13,7 +13,7 @@ from ...config.plan import Plan
 from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...results import Result, Verdict
-from ..exchange import Failed, Step, Stopped
+from ..exchange import Failed, Resumable, Stopped
 from ..machine import Life
 
 
@@ -24,7 +24,7 @@ class CheckingForALead(Life):
     def scope(job: Job, plan: Plan) -> tuple[Job, Plan]:
         return dataclasses.replace(job, prepare=None), plan._replace(size=len(plan.hosts))
 
-    def live(self) -> Step[Result]:
+    def live(self) -> Resumable[Result]:
         machine = self.machine
         try:
             self.lead_address, _ = yield from machine.assembly.run()

@@ -9,7 +9,7 @@ from ...diagnosis.outcome import Outcome
 from ...node.wire import from_agent, to_agent
 from ...node.wire.records import Word
 from ...results import RankResult, Result
-from ..exchange import Step, Stopped
+from ..exchange import Resumable, Stopped
 from ..machine import Life, Machine
 from ..outcomes import Outcomes
 from ..roster import Node
@@ -40,7 +40,7 @@ class EachHost(Life):
     def _have_all_ended(self) -> bool:
         return all(node.problem or outcome.returncode is not None for node, outcome in self._outcomes.items())
 
-    def live(self) -> Step[Result]:
+    def live(self) -> Resumable[Result]:
         machine, outcomes, verdict = self.machine, list(self._outcomes.values()), None
         checking.call(machine.exchange, machine.roster.active)
         try:

@@ -12,7 +12,7 @@ from ...diagnosis.hosts import Problem
 from ...events import AttemptFailed
 from ...results import Result, Verdict
 from ...text.words import show_duration
-from ..exchange import Failed, Step, Stopped
+from ..exchange import Failed, Resumable, Stopped
 from ..host_state import Checkup, HostEvent
 from ..machine import Life, Machine
 from ..restarts import Restarts
@@ -30,7 +30,7 @@ class TrainingLife(Life):
         )
         self._restarts = Restarts(self._job)
 
-    def live(self) -> Step[Result]:
+    def live(self) -> Resumable[Result]:
         machine, preparation = self.machine, self._assembly.preparation
         verdict: Verdict | None
         try:
@@ -52,7 +52,7 @@ class TrainingLife(Life):
             verdict = machine.interrupted()
         return machine.conclude(verdict)
 
-    def _make_attempts(self) -> Step[Verdict | None]:
+    def _make_attempts(self) -> Resumable[Verdict | None]:
         """Return the verdict of the last attempt, or None if that has succeeded."""
         while True:
             address, port = yield from self._assembly.run()
@@ -72,7 +72,7 @@ class TrainingLife(Life):
         is_possible = not self._exchange.stop and len(self._roster.troubled()) < len(self._roster.active)
         return self._job.deep_check and kinds.named(verdict.kind).may_be_hardware and is_possible
 
-    def _train(self, address: str, port: int) -> Step[tuple[Attempt, Verdict | None]]:
+    def _train(self, address: str, port: int) -> Resumable[tuple[Attempt, Verdict | None]]:
         machine, exchange = self.machine, self._exchange
         machine.enter("train", self._roster.active)
         self._stopping.cut_files = []
@@ -87,7 +87,7 @@ class TrainingLife(Life):
             exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{machine.time_accounts.summary()}")
         return attempt, verdict
 
-    def _may_restart(self, attempt: Attempt, verdict: Verdict) -> Step[bool]:
+    def _may_restart(self, attempt: Attempt, verdict: Verdict) -> Resumable[bool]:
         if self._exchange.stop or not kinds.named(verdict.kind).restart_helps:
             return False
         if self._job.max_repeats and self._job.max_restarts:
@@ -120,7 +120,7 @@ class TrainingLife(Life):
             for node in roster.nodes:
                 node.due.add(Checkup.DEEP_CHECK)
 
-    def _regroup(self) -> Step[None]:
+    def _regroup(self) -> Resumable[None]:
         """Settle which hosts the next attempt has, and wait until no rank of the last one can be alive."""
         machine, roster = self.machine, self._roster
         if self._exchange.stop:

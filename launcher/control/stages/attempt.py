@@ -1,8 +1,8 @@
 """One attempt at training: from starting all ranks until every one of them is gone. A restart is the next attempt.
 
-This is part of the launcher's state machine, and does no I/O. Methods that return a `Step` are generators, which yield
-until the agents on the nodes have answered or time has passed. `training.py` starts and stops the ranks; this module
-follows them, and collects the evidence for the verdict.
+This is part of the launcher's state machine, and does no I/O. Methods that return a `Resumable` are generators, which
+yield until the agents on the nodes have answered or time has passed. `training.py` starts and stops the ranks; this
+module follows them, and collects the evidence for the verdict.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ...events import RankExited
 from ...node.wire import from_agent, to_agent
 from ...node.wire.progress import RankProgress
 from ...results import RankResult, Verdict
-from ..exchange import Exchange, Step
+from ..exchange import Exchange, Resumable
 from ..outcomes import Outcomes, judged
 from ..pace import Pace
 from ..restarts import Failure, failure_of
@@ -92,7 +92,7 @@ class Attempt:
         else:
             self._quiet.add(node)
 
-    def watch(self, is_to_grow: Callable[[], object]) -> Step[None]:
+    def watch(self, is_to_grow: Callable[[], object]) -> Resumable[None]:
         """Wait until the attempt has succeeded, has failed and the evidence is in, or is to make way for hosts."""
         exchange, outcomes = self._exchange, self.outcomes
         while not (outcomes.failures or self.lost or outcomes.exited == len(outcomes.each)):
@@ -126,7 +126,7 @@ class Attempt:
         sooner = next(reversed(outcomes.own_errors.values()), next(iter(outcomes.timeouts.values()), math.inf))
         return min(next(iter(outcomes.errors.values())) + _SETTLE_SECONDS, sooner + _GATHER_SECONDS)
 
-    def _take_stacks(self) -> Step[None]:
+    def _take_stacks(self) -> Resumable[None]:
         timeout = self._job.node_timeout + _SETTLE_SECONDS
         question = to_agent.TakeStacks(0, ending=True, traces=True)
         replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), from_agent.Stacks, timeout)
@@ -135,7 +135,7 @@ class Attempt:
                 if dump.rank in node.ranks:
                     self.outcomes.note_survivor(dump)
 
-    def look_for_the_missing_file(self) -> Step[None]:
+    def look_for_the_missing_file(self) -> Resumable[None]:
         """Ask each host whether it has the file that the first rank to fail has missed."""
         cause = next((outcome.cause for outcome in self.outcomes.own_errors), None)
         if cause and cause.kind == kinds.MISSING_FILE and cause.paths and len(self.nodes) > 1:
@@ -145,7 +145,7 @@ class Attempt:
             )
             self._has_the_file = {node.label: has.exists for node, has in replies.items() if has.exists is not None}
 
-    def look_for_saves(self) -> Step[None]:
+    def look_for_saves(self) -> Resumable[None]:
         """Ask each host whether its ranks may have saved a checkpoint.
 
         One that is too small to stand out from the ranks' logs may still be found by its time.
@@ -158,7 +158,7 @@ class Attempt:
         """List the ranks that were stopped as they wrote, in this attempt or an earlier one."""
         return [*self._writers, *(outcome for outcome in self.outcomes.each if outcome.writing)][-_MOST_WRITERS:]
 
-    def await_checkpoints(self, seconds: float, at_the_latest: Callable[[], float]) -> Step[None]:
+    def await_checkpoints(self, seconds: float, at_the_latest: Callable[[], float]) -> Resumable[None]:
         """After a scheduler's warning, wait for the ranks to save and exit.
 
         The first to exit makes the others fail, which means nothing here.

@@ -19,7 +19,7 @@ from ...node.wire.facts import GPU_FIX
 from ...node.wire.records import Word
 from ...text.ranges import fold
 from ...text.words import plural
-from ..exchange import Connect, Exchange, Linked, Step
+from ..exchange import Connect, Exchange, Linked, Resumable
 from ..host_state import Checkup, HostEvent, HostState
 from ..roster import Node
 
@@ -33,7 +33,7 @@ def call(exchange: Exchange, nodes: list[Node]) -> None:
         exchange.actions.append(Connect(node.index))
 
 
-def connect(exchange: Exchange, nodes: list[Node]) -> Step[None]:
+def connect(exchange: Exchange, nodes: list[Node]) -> Resumable[None]:
     """Ask for a link to each of these hosts, and wait until each has one or is lost."""
     call(exchange, nodes)
     yield from exchange.ask(dict.fromkeys(nodes), Linked)
@@ -52,7 +52,7 @@ def receive_facts(node: Node, ready: from_agent.Ready) -> None:
         node.problem = Problem(kinds.CHECK_FAILED, "its answer makes no sense")
 
 
-def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) -> Step[None]:
+def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) -> Resumable[None]:
     """Wait for the facts of the newly called hosts, and set `problem` on each that cannot run the job.
 
     They are compared with the other active hosts, and with `peers`.
@@ -114,7 +114,9 @@ def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator
             yield node.label, HostWarning(cause, "Ask for GPUs, or give --nproc-per-node.")
 
 
-def find_master(exchange: Exchange, job: Job, plan: Plan, port: int, used: list[int]) -> Step[tuple[str, int] | None]:
+def find_master(
+    exchange: Exchange, job: Job, plan: Plan, port: int, used: list[int]
+) -> Resumable[tuple[str, int] | None]:
     """Return an address and port of the first host that every other host has just connected to.
 
     `port` is 0 for any free one that is not among those `used`. If there is no such address, return None, and the hosts

@@ -25,7 +25,7 @@ from ...node.wire.records import Word
 from ...node.wire.trials import AllReducePart, Trial, Trials
 from ...text.ranges import fold
 from .. import pairing
-from ..exchange import Exchange, Step
+from ..exchange import Exchange, Resumable
 from ..host_state import Checkup
 from ..roster import Node
 from . import reaching
@@ -39,7 +39,7 @@ _MOST_CONNECTIONS = 512  # that one host tries, to the hosts that follow it in t
 class DeepCheck:
     """One run of the deep check on some hosts. `run` fills in `measured`, where hosts go by their labels.
 
-    Methods that return a `Step` are generators, which yield while they wait for the agents' answers.
+    Methods that return a `Resumable` are generators, which yield while they wait for the agents' answers.
     """
 
     def __init__(self, exchange: Exchange, nodes: Sequence[Node]) -> None:
@@ -48,7 +48,7 @@ class DeepCheck:
         self.measured = Measurements(list(self._nodes), with_infiniband)
         self._tries = Counter[Pair]()
 
-    def run(self) -> Step[None]:
+    def run(self) -> Resumable[None]:
         """Measure the devices, then the links of the hosts whose devices work, and then try the bad links again."""
         measured = self.measured
         yield from self._measure_devices(measured.hosts)
@@ -73,7 +73,7 @@ class DeepCheck:
     def _gpu_count(self, host: str) -> int:
         return sum(trial.on_a_gpu for trial in self.measured.devices[host])
 
-    def _run_trials(self, meetings: dict[str, AllReducePart | None]) -> Step[dict[str, Trials]]:
+    def _run_trials(self, meetings: dict[str, AllReducePart | None]) -> Resumable[dict[str, Trials]]:
         """Have each host run its part of an all-reduce, or matrix products where it has None, and return the results.
 
         A host that cannot run trials is left out, and its reason is noted. There is no time-out here, since the agents
@@ -86,7 +86,7 @@ class DeepCheck:
                 self.measured.obstacles.setdefault(node.label, reply.trials.obstacle)
         return {node.label: reply.trials for node, reply in replies.items() if not reply.trials.obstacle}
 
-    def _measure_devices(self, hosts: Sequence[str]) -> Step[None]:
+    def _measure_devices(self, hosts: Sequence[str]) -> Resumable[None]:
         """Run matrix products on these hosts. For each device, keep a try that failed, or else the fastest."""
         for host, trials in (yield from self._run_trials(dict.fromkeys(hosts))).items():
             both = zip(trials.each, self.measured.devices.get(host, trials.each), strict=False)
@@ -95,7 +95,7 @@ class DeepCheck:
             if facts and facts.gpus and not any(each.on_a_gpu or each.error for each in trials.each):
                 self.measured.obstacles.setdefault(host, "its torch was built without support for GPUs")
 
-    def _test_connections(self) -> Step[None]:
+    def _test_connections(self) -> Resumable[None]:
         """Have every host connect to the others, and record each failure as a broken link.
 
         In a large job only some pairs run an all-reduce, so this is what finds the one pair that cannot talk.
@@ -107,7 +107,7 @@ class DeepCheck:
             first, second = sorted((gap.caller, gap.called), key=places.__getitem__)
             self._record_link((first.label, second.label), Trial(error=str(gap)))
 
-    def _measure_links(self, pairs: Sequence[Pair]) -> Step[None]:
+    def _measure_links(self, pairs: Sequence[Pair]) -> Resumable[None]:
         """Run an all-reduce in each pair, all at the same time. No host may be in two pairs.
 
         First the pair's first host listens on a free port and the second connects to it. That finds an address and a

@@ -13,12 +13,12 @@ from ...diagnosis import kinds
 from ...diagnosis.hosts import Problem
 from ...node.wire import from_agent, to_agent
 from ...node.wire.facts import PORT_FIX, Ailment, Health
-from ..exchange import Exchange, Step
+from ..exchange import Exchange, Resumable
 from ..host_state import Checkup
 from ..roster import Node
 
 
-def examine(exchange: Exchange, nodes: Sequence[Node]) -> Step[None]:
+def examine(exchange: Exchange, nodes: Sequence[Node]) -> Resumable[None]:
     """Bring each node's `ailments` up to date. Only hosts that have run an attempt since their last report are
     asked.
     """

@@ -21,7 +21,7 @@ from ...node.wire.records import Word
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import show_duration
-from ..exchange import Exchange, Failed, Questions, Step
+from ..exchange import Exchange, Failed, Questions, Resumable
 from ..host_state import HostEvent, HostState
 from ..outcomes import Outcomes
 from ..roster import Node
@@ -31,7 +31,7 @@ from .checking import ANSWER_TIMEOUT
 class Preparation:
     """The preprocessing of one job, over all its attempts.
 
-    Methods that return a `Step` are generators, which yield while they wait for the agents' answers.
+    Methods that return a `Resumable` are generators, which yield while they wait for the agents' answers.
     """
 
     def __init__(self, exchange: Exchange, job: Job, run_id: str) -> None:
@@ -59,7 +59,7 @@ class Preparation:
         elif node in self._by_node:
             self.outcomes.record(self._by_node[node], message, self._exchange.now)
 
-    def run(self) -> Step[None]:
+    def run(self) -> Resumable[None]:
         """Prepare the hosts that are not prepared yet. Return early if a host is lost, and raise `Failed` if the
         work fails.
         """
@@ -88,7 +88,7 @@ class Preparation:
         elif done and self._round == 1:
             exchange.say("preprocessing is up to date, and was skipped")
 
-    def _find_workers(self) -> Step[dict[Node, Node]]:
+    def _find_workers(self) -> Resumable[dict[Node, Node]]:
         """Map each host to the host that does the work for it.
 
         Which machines share the folder is found by experiment: each leaves a file there, and then looks for the
@@ -121,7 +121,7 @@ class Preparation:
             )
         return by_machine
 
-    def _await_prepared(self, questions: Questions, began: float) -> Step[dict[Node, from_agent.Prepared]]:
+    def _await_prepared(self, questions: Questions, began: float) -> Resumable[dict[Node, from_agent.Prepared]]:
         """Send each host its question, and wait until all are prepared or the job has lost too many hosts.
 
         Raise `Failed` if the command fails, a host refuses the work, or --prepare-timeout has passed since `began`.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...node.wire import from_agent, to_agent
 from ...node.wire.records import Record, Word
-from ..exchange import Exchange, Step
+from ..exchange import Exchange, Resumable
 from ..roster import Node
 
 
@@ -25,7 +25,7 @@ class Gap(Record):
         return f"{self.caller.label} cannot connect to {self.called.label} ({self.error})"
 
 
-def listen(exchange: Exchange, nodes: Iterable[Node]) -> Step[dict[Node, to_agent.Probe]]:
+def listen(exchange: Exchange, nodes: Iterable[Node]) -> Resumable[dict[Node, to_agent.Probe]]:
     """Have each host listen on a free port. For each that does, return the order by which another connects to it."""
     offers = yield from exchange.ask(dict.fromkeys(nodes, to_agent.Listen(0, [])), from_agent.Listening)
     return {
@@ -35,11 +35,11 @@ def listen(exchange: Exchange, nodes: Iterable[Node]) -> Step[dict[Node, to_agen
     }
 
 
-def close_ports(exchange: Exchange, nodes: Iterable[Node]) -> Step[None]:
+def close_ports(exchange: Exchange, nodes: Iterable[Node]) -> Resumable[None]:
     yield from exchange.ask(dict.fromkeys(nodes, to_agent.ClosePort()), from_agent.PortClosed)
 
 
-def find_gaps(exchange: Exchange, wanted: Mapping[Node, Sequence[Node]]) -> Step[list[Gap]]:
+def find_gaps(exchange: Exchange, wanted: Mapping[Node, Sequence[Node]]) -> Resumable[list[Gap]]:
     """Have each host in `wanted` connect to those listed for it, and return the connections that fail.
 
     A host that is lost meanwhile makes no gap.

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from ...node.wire import from_agent, to_agent
 from ...node.wire.records import Word
 from ...text.ranges import fold
-from ..exchange import Exchange, Step
+from ..exchange import Exchange, Resumable
 from ..roster import Node
 from .checking import ANSWER_TIMEOUT
 
 
-def warn_unless_shared(exchange: Exchange, others: Sequence[Node], nonce: Word) -> Step[None]:
+def warn_unless_shared(exchange: Exchange, others: Sequence[Node], nonce: Word) -> Resumable[None]:
     """Warn of those among `others` whose working folder is not that of the job's first host."""
     first = exchange.roster.active[0]
     try:

@@ -18,7 +18,7 @@ from ...node.wire import from_agent, to_agent
 from ...node.wire.spec import Grace
 from ...text.ranges import fold
 from ...text.words import show_duration, signal_name
-from ..exchange import Exchange, Failed, Step
+from ..exchange import Exchange, Failed, Resumable
 from ..outcomes import EXPLAIN_WAIT_AFTER, Outcomes, how_long, name
 from ..roster import Node
 
@@ -54,7 +54,7 @@ class Stopping:
         """Return how long after it last heard from us a host has surely ended its ranks."""
         return self._job.node_timeout + node.grace_if_lost.longest + LOST_HOST_MARGIN
 
-    def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Step[None]:
+    def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Resumable[None]:
         """Stop the processes on all active hosts, and wait until they are gone or their host is given up.
 
         They get SIGTERM. With `as_asked`, they get the signal that the user's request stands for.
@@ -145,7 +145,7 @@ class Stopping:
                 how = f"died of {signal_name(-status)}" if status < 0 else f"exited with status {status}"
                 self._exchange.say(f"{who} {how}, so the work since the last checkpoint may be lost", warning=True)
 
-    def outwait_survivors(self) -> Step[None]:
+    def outwait_survivors(self) -> Resumable[None]:
         """Give processes that have outlasted SIGKILL time to go, if the job cannot restart without their hosts."""
         exchange, roster = self._exchange, self._exchange.roster
         blocked = [node for node in roster.troubled() if node.problem is self._blocked.get(node)]
@@ -161,7 +161,7 @@ class Stopping:
             for node in replies.keys() - blocked:
                 node.problem = None
 
-    def outwait_lost_hosts(self) -> Step[None]:
+    def outwait_lost_hosts(self) -> Resumable[None]:
         """Wait until no lost host can still have ranks, so that two attempts never run at once.
 
         A host counts as empty once it has said so, or its own deadline has surely passed.

@@ -20,7 +20,7 @@ from ...node.wire.spec import Grace
 from ...results import Verdict
 from ...text.ranges import fold
 from ...text.words import plural, signal_name
-from ..exchange import Exchange, Step, Stopped
+from ..exchange import Exchange, Resumable, Stopped
 from ..growth import Growth
 from ..host_state import Checkup
 from ..roster import Node
@@ -63,7 +63,7 @@ class Training:
         may_restart = self._plan.grows or (job.max_restarts and self._exchange.roster.can_do_without([node]))
         return job.full_grace.at_most(job.grace if may_restart else math.inf)
 
-    def run_until_ranks_exit(self, attempt: Attempt) -> Step[Verdict | None]:
+    def run_until_ranks_exit(self, attempt: Attempt) -> Resumable[Verdict | None]:
         """Follow the attempt to its end, and return its verdict, or None if it has succeeded or has made way."""
         exchange = self._exchange
         verdict: Verdict | None
@@ -83,14 +83,14 @@ class Training:
         attempt.running = False
         return verdict
 
-    def _watch(self, attempt: Attempt) -> Step[None]:
+    def _watch(self, attempt: Attempt) -> Resumable[None]:
         self._growth.begin(attempt)
         try:
             yield from attempt.watch(lambda: self._growth.joining)
         finally:
             self._growth.end()
 
-    def _make_way(self, attempt: Attempt) -> Step[None]:
+    def _make_way(self, attempt: Attempt) -> Resumable[None]:
         """Stop the ranks so that more hosts can join. If they turn out to have ended by themselves, that counts."""
         ready = fold(node.label for node in self._exchange.roster.spares())
         self._exchange.say(f"{ready} can join: the ranks get SIGTERM, to checkpoint")
@@ -100,7 +100,7 @@ class Training:
             self._stopping.warn_of_the_unsaved(attempt.outcomes)
             self._stopping.remarks = []  # they have been said, and are no evidence for a later verdict
 
-    def _stop_after_a_warning(self, attempt: Attempt) -> Step[Verdict | None]:
+    def _stop_after_a_warning(self, attempt: Attempt) -> Resumable[Verdict | None]:
         """Have the ranks checkpoint, since the scheduler is about to end the job, and then stop those that remain."""
         exchange, job, stopping, began = self._exchange, self._job, self._stopping, self._exchange.now
         name = signal_name(job.requeue_signal)
@@ -118,7 +118,7 @@ class Training:
         yield from stopping.end_all(attempt.outcomes, grace=grace)
         return attempt.verdict() if attempt.failed_despite_warning() else self._interrupted()
 
-    def _stop_as_asked(self, attempt: Attempt) -> Step[Verdict | None]:
+    def _stop_as_asked(self, attempt: Attempt) -> Resumable[Verdict | None]:
         """End the attempt on a request to stop. A rank that had failed before the request still gives the verdict."""
         exchange, stopping = self._exchange, self._stopping
         yield from exchange.until(lambda: exchange.stop and not exchange.stop.undecided, stoppable=False)
