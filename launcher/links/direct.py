@@ -43,6 +43,7 @@ class RemoteShell(NamedTuple):
     env: Mapping[str, str]
     how_to_test: str  # advice for when it fails in a way that is not known
     is_fragile: bool = False  # killing it has the scheduler kill the whole job, so it is left to end with its stdin
+    speaks_first: bool = False  # it prints a line once it runs on the host, and must be sent nothing before that
 
 
 class Transport(Protocol):
@@ -131,8 +132,14 @@ class Direct(Connector):
             transport = self._remote(host)
         link = _Link(self._loop, index, transport, local, tries)
         if self._bundle and not local:
-            link.channel.write(*self._bundle.preamble({**settings, "LAUNCH_PATIENCE": str(self._job.node_timeout)}))
+            self._send_code(link, self._bundle.preamble({**settings, "LAUNCH_PATIENCE": str(self._job.node_timeout)}))
         return link
+
+    def _send_code(self, link: _Link, preamble: tuple[bytes, ...]) -> None:
+        if self._shell and self._shell.speaks_first and not (link.channel.noise or link.channel.closed):
+            self._loop.later(0.02, lambda: self._send_code(link, preamble))
+        else:
+            link.channel.write(*preamble)
 
     def _remote(self, host: Host) -> Transport:
         if self._shell:
@@ -171,6 +178,7 @@ class Direct(Connector):
         if link.channel.awaiting_marker and not link.over:
             self.drop(link.index)
             fix = "Try `ssh HOST true`: a login script or the home folder may hang. Or raise --connect-timeout."
+            fix = self._shell.how_to_test if self._shell else fix
             self.on_failure(link.index, Problem(kinds.HOST_UNREACHABLE, "the login timed out", fix))
 
     def _closing(self, link: _Link, error: str, deadline: float) -> None:

@@ -17,8 +17,9 @@ from ..text.files import read_lines
 from .node_list import NodeListScheduler
 
 # Grid Engine kills the whole job if one of its tasks dies of a signal. This shell stays above the agent, survives the
-# warnings of `qsub -notify`, and turns any end into an exit status.
-_SHIELD = 'trap : USR1 USR2; sh -c "$0"; exit $?'
+# warnings of `qsub -notify`, and turns any end into an exit status. It also says that it has started: with 8.1.9,
+# a task never does if it is sent more than a pipe holds before that.
+_SHIELD = 'trap : USR1 USR2; echo; sh -c "$0"; exit $?'
 
 
 class GridEngine(NodeListScheduler):
@@ -47,4 +48,4 @@ class GridEngine(NodeListScheduler):
             return ["qrsh", "-inherit", "-noshell", host.name, "sh", "-c", _SHIELD, bundle.REMOTE_SCRIPT]
 
         advice = "Try `qrsh -inherit HOST true`: the parallel environment needs control_slaves. Or use --transport ssh."
-        return RemoteShell(command, self.environ, advice, is_fragile=True)
+        return RemoteShell(command, self.environ, advice, is_fragile=True, speaks_first=True)

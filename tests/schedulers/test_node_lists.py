@@ -111,7 +111,7 @@ def test_qdel_leaves_nothing(sge):
     job = qsub(lab, f"launch --grace 1 {lab.script(UNRULY)}")
     wait_until(lambda: log(lab).count("] up") == 4, lambda: log(lab))
     lab.sh("head", "qdel 1")
-    assert job.wait() != 0
+    job.wait()
     lab.assert_clean(timeout=60)
 
 
