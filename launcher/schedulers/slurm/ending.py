@@ -98,6 +98,7 @@ class SlurmEnding:
         self._open: set[Topic | Order] = set()  # what Slurm has not answered yet
         self._latest = Answer()
         self._ask_at = {Topic.TIME_LEFT: 0.0} if job.requeue else {}
+        self._warning_due_at = math.inf  # for --requeue, by the time limit that Slurm has last named
         self._sigterm = StopRequest(signal.SIGTERM)  # the latest, with the host that got it
         self._unasked_since = math.inf  # when the first one came that Slurm has not been asked about
         self._asked_about: float | None = None  # when the one came that it was last asked about
@@ -131,7 +132,8 @@ class SlurmEnding:
             self._decide(self._sigterm)
         for topic in [topic for topic, at in self._ask_at.items() if now >= at and topic not in self._open]:
             del self._ask_at[topic]
-            self._ask(topic, _ANSWER_TIMEOUT)
+            is_urgent = topic is Topic.TIME_LEFT and now + _ANSWER_TIMEOUT > self._warning_due_at
+            self._ask(topic, _LAST_ANSWER_TIMEOUT if is_urgent else _ANSWER_TIMEOUT)
         if self.phase is Phase.FINISHING and not self._open & {Topic.CALLING_OFF, Topic.REQUEUEING, *Order}:
             self.phase = Phase.FINISHED
         actions, self._actions = self._actions, []
@@ -219,14 +221,16 @@ class SlurmEnding:
     def _warn_if_time_is_short(self, answer: Answer, now: float) -> None:
         """Keep the time for --requeue. A batch script of the user's own may not have asked Slurm for a warning."""
         state, before = answer.state, self._job.requeue_before
-        left = state.time_limit - state.run_time - before if state and state.time_limit else math.inf
+        if state:
+            self._warning_due_at = now + state.time_limit - state.run_time - before if state.time_limit else math.inf
+        left = self._warning_due_at - now
         if state and 0 < state.time_limit <= before:
             text = "the job's time limit is within --requeue-before, so launch cannot warn the ranks of it. Lower that"
             self._actions.append(Warn(text))
         elif left <= 0:
             self._actions.append(StopRequest(self._job.requeue_signal, warning=True))
         else:
-            self._ask_at[Topic.TIME_LEFT] = now + min(left, _BETWEEN_TIME_CHECKS)
+            self._ask_at[Topic.TIME_LEFT] = now + min(left, _BETWEEN_TIME_CHECKS if state else _ANSWER_TIMEOUT)
 
     def _take_sigterm(self, request: StopRequest, now: float) -> None:
         """Pass it on as what it most likely is, and have Slurm asked."""
