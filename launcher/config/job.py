@@ -70,6 +70,7 @@ class Job:
     dialect: Dialect = field(default=Dialect())
     settings: tuple[Setting, ...] = ()  # the environment variables of the dialect, --env-file and --env
     command: str = ""  # the command line, as the run's record keeps it
+    has_a_false_terminal: bool = False  # launch's stdout is one that only relays, perhaps to a file
     each_host: bool = False  # it is a `launch exec`: one command, once on each host
     active_python: str | None = None  # the interpreter of an activated environment, which the user may have meant
     given: frozenset[str] = frozenset()  # the names of the options that the user gave

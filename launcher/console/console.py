@@ -68,7 +68,7 @@ class Console:
         self.on_closed_output: Callable[[], object] = lambda: None
         self.to_the_record: Callable[[bytes, bytes], object] = lambda _prefix, _lines: None
         self._workers: list[Worker] = []
-        out, err = Stream(sys.stdout), Stream(sys.stderr)
+        out, err = Stream(sys.stdout, not job.has_a_false_terminal), Stream(sys.stderr)
         self._streams = {STDOUT: out, STDERR: err}
         err.worker = self._new_worker()
         out.worker = err.worker if out.same_as(err) else self._new_worker()

@@ -92,7 +92,7 @@ class Worker:
 class Stream:
     """The launcher's stdout or stderr. In a notebook that is an object that takes text, and elsewhere a descriptor."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, may_be_a_terminal: bool = True) -> None:
         self._target = target
         self.fd = -1
         self.on_closed: Callable[[], object] = lambda: None
@@ -103,7 +103,8 @@ class Stream:
             if target is sys.__stdout__ or target is sys.__stderr__:
                 self._target.flush()
                 self.fd = self._target.fileno()
-        self.terminal = self.fd >= 0 and os.isatty(self.fd) and os.environ.get("TERM") != "dumb"
+        is_a_tty = may_be_a_terminal and self.fd >= 0 and os.isatty(self.fd)
+        self.terminal = is_a_tty and os.environ.get("TERM") != "dumb"
         self.coloured = self.terminal and not os.environ.get("NO_COLOR")
 
     def same_as(self, other: Stream) -> bool:

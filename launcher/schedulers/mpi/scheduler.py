@@ -86,6 +86,10 @@ class Mpi(Scheduler):
     def own_numbers(self) -> list[int]:
         return [self._numbers()[2] or 0]
 
+    def default_options(self) -> dict[str, object]:
+        """Open MPI gives each task a terminal for its stdout, wherever its own output goes."""
+        return {"has_a_false_terminal": True}
+
     def copies(self, job: Job) -> Copies:
         from .all_gather import NoStore  # here, since no other job needs ctypes
 
