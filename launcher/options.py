@@ -16,6 +16,8 @@ Duration = float | str
 
 
 class Options(TypedDict, total=False):
+    """The keywords that all three take: every option of `launch`, with underscores."""
+
     hosts: Path | Sequence[str] | None
     nproc_per_node: int | Literal["gpu", "cpu", "auto"] | None
     nnodes: int | str | tuple[int, int] | None

@@ -65,6 +65,8 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
 
 
 class _Planner:
+    """Plans one job in either shape, from its hostfile and from the schedulers around this process."""
+
     def __init__(self, job: Job, environ: Mapping[str, str]) -> None:
         self._job, self._environ = job, environ
         self._listed = hostfile.load(job.hosts) if job.hosts is not None else None

@@ -21,6 +21,8 @@ def _endpoint(text: str) -> tuple[str, int]:
 
 
 class Kubeflow(Scheduler):
+    """A pod of a Kubeflow job, or any process that has been given torchrun's PET_ variables."""
+
     name = "Kubeflow"
 
     def is_around(self) -> bool:

@@ -19,6 +19,8 @@ from .node_list import NodeListScheduler
 
 
 class Lsf(NodeListScheduler):
+    """A job of LSF."""
+
     name = "LSF"
     daemons = ("sbatchd",)
     listed_in = "LSB_MCPU_HOSTS"

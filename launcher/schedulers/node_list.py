@@ -22,6 +22,8 @@ from .base import Copies, Scheduler
 
 
 class NodeListScheduler(Scheduler, abc.ABC):
+    """A batch system that lists a job's nodes. A subclass says how to read that list, and how to reach a node."""
+
     listed_in: ClassVar[str]  # the variable that has the list, or names its file
     shell_program: ClassVar[str]  # with which `remote_shell` reaches a node
     shell_picks_the_gpus: ClassVar[bool] = False  # it shows a process only the job's own on that node

@@ -20,6 +20,8 @@ from .node_list import NodeListScheduler
 
 
 class Pbs(NodeListScheduler):
+    """A job of PBS or Torque."""
+
     name = "PBS"
     daemons = ("pbs_mom",)
     listed_in = "PBS_NODEFILE"

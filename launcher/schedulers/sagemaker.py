@@ -21,6 +21,8 @@ RESOURCE_CONFIG = "/opt/ml/input/config/resourceconfig.json"
 
 
 class SageMaker(Scheduler):
+    """One host of a training job. The hosts meet at the first of them."""
+
     name = "SageMaker"
 
     def is_around(self) -> bool:

@@ -23,6 +23,8 @@ _SHIELD = 'trap : USR1 USR2; echo; sh -c "$0"; exit $?'
 
 
 class GridEngine(NodeListScheduler):
+    """A job of Grid Engine. One that is not parallel has no host file, and stays on its node."""
+
     name = "SGE"
     daemons = ("sge_shepherd",)
     listed_in = "PE_HOSTFILE"

@@ -26,6 +26,8 @@ class TaskFailure(NamedTuple):
 
 
 class Array:
+    """One array, from the runs of its tasks and from what its scheduler says of them."""
+
     def __init__(self, scheduler: Scheduler, array_id: str) -> None:
         self.scheduler, self.array_id = scheduler, array_id
         self._runs: dict[str, Run] = {}

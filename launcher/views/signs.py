@@ -36,6 +36,8 @@ _BETWEEN_QUESTIONS = 5.0  # to a scheduler, which the whole site shares
 
 
 class RunSigns:
+    """The `Signs` of `run_state.py`, for a real run."""
+
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self.latest_record = records.read(run_id)

@@ -17,6 +17,8 @@ from ..stages import checking
 
 
 class EachHost(Life):
+    """Starts the command on each host that is ready, and ends with the worst of their exit statuses."""
+
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self._outcomes = {node: Outcome(node.index, node.label) for node in machine.roster.active}

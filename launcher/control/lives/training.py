@@ -21,6 +21,8 @@ from ..stages.training import Training
 
 
 class TrainingLife(Life):
+    """Makes attempts at the job until one succeeds, or until no restart is left or would help."""
+
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self._job, self._exchange, self._roster = machine.job, machine.exchange, machine.roster

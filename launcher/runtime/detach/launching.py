@@ -56,6 +56,8 @@ class HandOver:
 
 
 class _Handing:
+    """The steps of one hand-over. A failure in any of them becomes the job's verdict."""
+
     def __init__(self, session: Session, code: dict[str, str], key: str, certificate: str) -> None:
         assert session.controller
         self._session, self._controller = session, session.controller

@@ -67,6 +67,8 @@ _gathered: list[_Task] = []  # the store can be used only once, and a program ma
 
 
 class Mpi(Scheduler):
+    """A task of any of the `KINDS` of mpirun."""
+
     name = "mpirun"
 
     @property

@@ -32,6 +32,8 @@ _ORDERS = {Order.REQUEUE: client.requeue, Order.FORBID_REQUEUEING: client.forbid
 
 
 class SlurmEndingDriver(EndingHandler):
+    """Runs a `SlurmEnding` on the controller's loop, between Slurm and the job's own state machine."""
+
     def __init__(
         self, job: Job, slurm: Environment, machine: Machine, connector: Connector, loop: Loop,
         warn: Callable[[str], object],

@@ -19,6 +19,8 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # the ids of the batch, interactive and extern step
 
 
 class Environment:
+    """The job and the step that a set of variables describes. Outside of Slurm, all is empty or None."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
 

@@ -37,6 +37,8 @@ _IN_FRONT = "srun --ntasks-per-node=1 apptainer exec IMAGE launch ..."
 
 
 class Slurm(Scheduler):
+    """The Slurm job that this process is in, and the queue that has all of the user's jobs."""
+
     name = "Slurm"
     daemons = (STEP_DAEMON,)
     signals_every_process = can_requeue = True
