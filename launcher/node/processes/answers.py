@@ -20,11 +20,11 @@ class Answers:
     """The latest answer of each kind from one rank. Samples are not kept, but passed to `on_sample`."""
 
     def __init__(self) -> None:
-        self.stack = b""  # the last whole one
+        self.stack = b""  # the last complete answer with stacks
         self.dumped = b""  # what faulthandler wrote, and then perhaps the start of the next stack
         self.trace: str | None = ""  # None while one is awaited
         self.on_sample: Callable[[Sample], object] | None = None
-        self._marked: bytes | None = None  # the part of a trace or sample that has come
+        self._after_mark: bytes | None = None  # the trace or sample received so far, or None outside of one
 
     def feed(self, data: bytes) -> None:
         """Take the next bytes from the socket, which may end anywhere in an answer."""
@@ -35,19 +35,19 @@ class Answers:
         self._gather(rest)
 
     def _gather(self, piece: bytes) -> None:
-        if self._marked is None:
+        if self._after_mark is None:
             plain, mark, piece = piece.partition(responder.MARK)
             self.dumped = (self.dumped + plain)[-_MAX_STACK_BYTES:]
-            self._marked = b"" if mark else None
-        if self._marked is not None:
-            self._marked = (self._marked + piece)[:_MAX_TRACE_BYTES]
+            self._after_mark = b"" if mark else None
+        if self._after_mark is not None:
+            self._after_mark = (self._after_mark + piece)[:_MAX_TRACE_BYTES]
 
     def _finish(self) -> None:
-        marked, self._marked = self._marked, None
+        marked, self._after_mark = self._after_mark, None
         if marked is None:
             self.dumped, _, self.stack = self.dumped.rpartition(responder.START_OF_STACK)
         elif marked.startswith(responder.TRACE):
             self.trace = marked[1:].decode(errors="replace")
         elif self.on_sample:
-            with contextlib.suppress(ValueError, TypeError):  # the script wrote to the descriptor
+            with contextlib.suppress(ValueError, TypeError):  # garbage, if the script itself wrote to the socket
                 self.on_sample(load(Sample, exceptions.unpack(marked[1:].decode())))

@@ -37,7 +37,8 @@ _MAY_BE_A_MISMATCH = r"torch/distributed/|torch/nn/parallel/|gloo|NCCL"
 class Child:
     """One supervised process, from its start to the report of its exit. The `Supervisor` reaps it and calls `ended`.
 
-    `rank` is negative for a process that is no rank. `payload` is a file with a function job's pickled function.
+    `rank` is negative for a process that is no rank. `shimmed` says that it runs under rank/shim.py. `payload` is a
+    file with a function job's pickled function.
     """
 
     def __init__(
@@ -47,10 +48,11 @@ class Child:
         self.rank, self.shimmed = rank, shimmed
         self.pid = 0  # until it has started
         self.returncode: int | None = None
-        self.stopped = False  # we signalled it before it had failed
-        self.raised, self.raised_at = False, 0.0
+        self.stopped = False  # we signalled it before it had failed, so its exit is not its own failure
+        self.raised, self.raised_at = False, 0.0  # whether and when its script's exception was reported
         self.reported = False  # the controller has been told of its exit
-        self.keeps_store = False  # it counts as exited, but serves torch's store until `release`. See rank/store.py
+        # The rank counts as exited, but stays until `release` to serve torch's key-value store. See rank/store.py.
+        self.keeps_store = False
         self.on_output: Callable[[int, bytes], object] | None = None
         self.error_file = ""  # where torch's @record writes
         self._outbox, self._loop, self._on_exit, self._payload = outbox, outbox.loop, on_exit, payload
@@ -78,7 +80,10 @@ class Child:
         self._pipes.close_theirs()
 
     def delegate(self, hand_over: Callable[[dict[str, int]], bool]) -> bool:
-        """Let the zygote fork the process, which then reports its own pid. Return whether it got the request."""
+        """Have `--preload`'s zygote fork the process, and return whether the zygote took the request.
+
+        The forked process reports its own pid later.
+        """
         self._open_pipes()
         if not hand_over(self._pipes.theirs):
             return False
@@ -86,7 +91,10 @@ class Child:
         return True
 
     def _open_pipes(self) -> None:
-        """Open them once, and as late as possible: until the process has started, each takes two descriptors."""
+        """Open the pipes, unless they are open.
+
+        This is put off as long as possible, since each pipe costs the agent two descriptors until the process starts.
+        """
         if self._output.is_open:
             return
         self._output.open()
@@ -105,7 +113,7 @@ class Child:
             try:
                 os.kill(-self.pid if whole_group else self.pid, number)
             except OSError:
-                procs.send([self.pid], number)  # it has not called setsid yet
+                procs.send([self.pid], number)  # it has no process group yet, since it has not called setsid
 
     def is_leaving(self) -> bool:
         """Tell whether the script is over, so that only its hooks, threads and exit handlers still run."""
@@ -113,18 +121,21 @@ class Child:
         return self._evidence.report is not None and not self._is_debugged
 
     def last_output(self, size: int) -> str:
-        """Return the end of its stderr. Without the shim that of stdout too, since a wrapper may have joined them."""
+        """Return the end of its stderr. Without the shim, add that of stdout, to which a wrapper may send stderr."""
         tails = [self._output.tails[STDERR]] if self.shimmed else self._output.tails.values()
         return "\n".join(tail[-size:].decode(errors="replace") for tail in tails)
 
     def writers(self, whole_group: bool = False) -> list[int]:
-        """List the processes that are the rank itself, or that a signal to its group may reach."""
+        """List the processes whose open files count as this rank's.
+
+        That is a Python rank alone. For any other program, or a signal to the `whole_group`, descendants count too.
+        """
         if not self.pid or self.returncode is not None:
             return []
         return [self.pid] if self.shimmed and not whole_group else [self.pid, *procs.descendants(self.pid)]
 
     def note_files_being_written(self, is_fatal: bool, whole_group: bool = False) -> None:
-        """Remember its open files before a signal, which `is_fatal` if it leaves no chance to finish them."""
+        """Remember its open files before a signal. `is_fatal` says that the signal leaves no time to finish them."""
         self._files.note_before_a_signal(self.writers(whole_group), is_fatal)
 
     def cut_short(self) -> None:
@@ -160,7 +171,7 @@ class Child:
             self.ended(127)  # the zygote died with our request
 
     def _on_script_ended(self, packed: str) -> None:
-        with contextlib.suppress(ValueError, TypeError):  # the script wrote to the descriptor
+        with contextlib.suppress(ValueError, TypeError):  # garbage, if the script itself wrote to the socket
             self._evidence.report = load(Report, exceptions.unpack(packed))
         self._pipes.drain()
         self._files.note_logs(self.writers())
@@ -193,7 +204,10 @@ class Child:
     # Ending
 
     def ended(self, returncode: int, peak_memory: int = 0, bytes_written: int = 0) -> None:
-        """Report the exit, after all that the process wrote. A child of its own that holds a pipe delays nothing."""
+        """Report the exit to the controller, after all the output that the process has left in its pipes.
+
+        The pipes are not read to their end, so a descendant that still holds one open cannot delay the report.
+        """
         self.returncode = returncode
         self._evidence.peak = peak_memory
         self._pipes.close_theirs()
@@ -206,7 +220,7 @@ class Child:
         def report(record: str | None = None) -> None:
             if evidence and record:
                 evidence.record = record
-            if self.rank >= PREPARE:
+            if self.rank >= PREPARE:  # a rank or the preprocessing, but not the zygote
                 cut_short = self._was_cut_short and returncode == -signal.SIGKILL
                 writing, cut_files = (self._files.open, self._files.cut) if returncode else ((), ())
                 ending = self.rank, returncode, self.stopped, cut_short, evidence
@@ -216,7 +230,8 @@ class Child:
             if self._on_exit:
                 self._on_exit(self)
 
-        if evidence and self.error_file and returncode > 0:  # @record's file explains no death by a signal
+        # @record writes its file for an exception, not for a death by a signal.
+        if evidence and self.error_file and returncode > 0:
             self._loop.background_within(1, lambda: procs.read_text(self.error_file)[: 128 << 10], report)
         else:
             report()

@@ -14,7 +14,7 @@ from ..rank import arguments, descriptors
 from ..system import procs
 from ..system.private_dir import anonymous_file
 
-# What the agent catches, or Python and nohup ignore.
+# A child must start with default handling of the signals that the agent catches, or that Python or nohup ignore.
 _SIGNALS_TO_RESET = (*procs.STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -24,8 +24,8 @@ def python_command(python: str, *words: str) -> list[str]:
 
 
 def memory_file(content: bytes = b"") -> int:
-    """Return a file for a child to read, that no full or hung disk can hold up."""
-    # Not os.memfd_create, which builds for old systems lack. Where glibc lacks it too, a file has to do.
+    """Return the descriptor of a file in memory for a child to read. A full or hung disk cannot block it."""
+    # Pythons built for old systems lack os.memfd_create, so call glibc's. If that is missing too, use a real file.
     fd: int = procs.libc.memfd_create(b"launch", 1) if hasattr(procs.libc, "memfd_create") else -1  # MFD_CLOEXEC
     if fd < 0:
         return anonymous_file(content)
@@ -48,22 +48,22 @@ class Command:
         self._secret_words = secret_words
 
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
-        """Fork the process and return its pid, without waiting for a program that may lie on a hung file system.
+        """Fork the process and return its pid. Do not wait for the exec, which may block on a hung file system.
 
-        `fds` has its ends of the pipes, by name. If it is `shimmed`, it runs rank/shim.py, which is told of the extra
-        ones.
+        `fds` has the process's ends of the pipes, by name. `shimmed` says that the command runs rank/shim.py, which is
+        then handed all of them but stdout and stderr.
         """
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_TO_RESET)  # until the child has dropped our handlers
         try:
             pid = os.fork()
             if pid == 0:
-                self._become(fds, shimmed, parent)
+                self._exec_in_child(fds, shimmed, parent)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return pid
 
-    def _become(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
+    def _exec_in_child(self, fds: dict[str, int], shimmed: bool, parent: int) -> None:
         """In the forked child, set the process up and exec. It never returns."""
         try:
             words = self.argv + self.args

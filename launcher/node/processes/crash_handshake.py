@@ -25,7 +25,7 @@ from .pipes import F_SETPIPE_SZ, Pipes
 from .polling import poll_until
 from .responder_link import ResponderLink
 
-_MEASUREMENT_LASTS = 0.5  # seconds. A crash that follows another so soon is not measured again
+_REMEASURE_AFTER = 0.5  # seconds. A crash this soon after the last measurement is not measured again
 _HOLD_STILL_TIMEOUT = 0.1
 _HOLD_STILL_TIMEOUT_IF_BUSY = 2.0  # while a thread of the rank is running, or waits for a CPU
 
@@ -46,32 +46,36 @@ class CrashHandshake:
             ends = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
             fcntl.fcntl(ends[1], F_SETPIPE_SZ, 1)  # the kernel rounds it up to a page
         except OSError:
-            ends = os.pipe()  # it holds nothing up, but still carries the dump
+            ends = os.pipe()  # a plain pipe cannot hold the crashing process, but still carries the dump
         self._fd = self._pipes.attach("crash", ends, self._on_data, self._on_close)
 
     def _on_data(self, data: bytes) -> None:
         if data.startswith(dumps.START):
             self._output.read_stderr()  # the rank's last words come before the dump
-            if self._process.returncode is None and self._loop.now > self._examiner.measured_at + _MEASUREMENT_LASTS:
+            if self._process.returncode is None and self._loop.now > self._examiner.measured_at + _REMEASURE_AFTER:
                 self._hold_and_examine()
         if lines := self.dump.feed(data):
             self._output.add_to_stderr(lines)
 
     def _on_close(self) -> None:
         if self._process.returncode is None:
-            self._responder.ask(RECHECK)  # the script may have closed its end, and faulthandler must stop using that
+            # The script may have closed its end of the pipe, which faulthandler must then stop using.
+            self._responder.ask(RECHECK)
 
     def _hold_and_examine(self) -> None:
         self._pipes.pause(self._fd)
-        if b"terminate called" in self._output.tails[STDERR]:  # as gloo and NCCL end a rank
-            self._examiner.measure_mappings(lambda: self._examiner.take_trace(self._still_the_responder))
+        if b"terminate called" in self._output.tails[STDERR]:  # C++'s message when gloo or NCCL aborts a rank
+            self._examiner.measure_mappings(lambda: self._examiner.take_trace(self._ask_to_hold_still))
         else:
-            self._examiner.measure_mappings(self._still_the_responder)
+            self._examiner.measure_mappings(self._ask_to_hold_still)
 
-    def _still_the_responder(self) -> None:
-        """Ask it to hold still. No answer comes if the crashing thread holds the GIL, but then it is still anyway."""
+    def _ask_to_hold_still(self) -> None:
+        """Ask the responder to hold still, and let the crash go on once it confirms or the time is up.
+
+        No answer comes if the crashing thread holds the GIL, but then the responder cannot run anyway.
+        """
         responder, process, began = self._responder, self._process, self._loop.now
-        responder.is_holding_still = not responder.ask(HOLD_STILL)
+        responder.is_holding_still = not responder.ask(HOLD_STILL)  # with no responder, there is nothing to wait for
 
         def is_over() -> bool:
             if responder.is_holding_still or process.returncode is not None:
@@ -82,4 +86,5 @@ class CrashHandshake:
 
     def _release(self) -> None:
         self._pipes.resume(self._fd)
-        self._loop.later(1, lambda: self._responder.ask(GO_ON))  # it may have been a worker's crash
+        # If only a worker crashed, the rank lives on and needs its responder.
+        self._loop.later(1, lambda: self._responder.ask(GO_ON))

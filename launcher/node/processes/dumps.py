@@ -9,25 +9,28 @@ import re
 import signal
 
 START = b"Fatal Python error"
-_KEPT_AT_EACH_END = 24 << 10  # of a long dump: the crashed thread may come first, and the main one is last
+_KEPT_AT_EACH_END = 24 << 10  # a long dump keeps both ends: the crashed thread may be first, and the main one is last
 _SIGNALS = {"Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
 class Dump:
-    """The crash dumps of one rank. `text` is the latest: a rank and the processes that it forks share one pipe."""
+    """The crash dumps of one rank. `text` is the latest.
+
+    There may be several, since a rank and the processes that it forks share one pipe.
+    """
 
     def __init__(self) -> None:
-        self.text = self._earlier = ""
-        self._line = b""
+        self.text = self._previous_text = ""
+        self._unfinished_line = b""
 
     def feed(self, data: bytes) -> bytes:
         """Take the next piece, and return the lines that it completes."""
         if data.startswith(START):
-            self._earlier, self.text = self.text, ""
+            self._previous_text, self.text = self.text, ""
         text = self.text + data.decode(errors="replace")
         self.text = text if len(text) < 2 * _KEPT_AT_EACH_END else text[:_KEPT_AT_EACH_END] + text[-_KEPT_AT_EACH_END:]
-        lines, newline, rest = (self._line + data).rpartition(b"\n")
-        self._line = rest[: 32 << 10]
+        lines, newline, rest = (self._unfinished_line + data).rpartition(b"\n")
+        self._unfinished_line = rest[: 32 << 10]
         return lines + newline
 
     def settle(self, returncode: int) -> int:
@@ -38,7 +41,7 @@ class Dump:
         """
         if returncode != -signal.SIGSEGV or "(most recent call first)" in self.text:
             return returncode
-        if not (first := re.match(r"Fatal Python error: (Aborted|Bus|Illegal|Floating)", self._earlier)):
+        if not (first := re.match(r"Fatal Python error: (Aborted|Bus|Illegal|Floating)", self._previous_text)):
             return returncode
-        self.text = self._earlier
+        self.text = self._previous_text
         return -_SIGNALS[first[1]]

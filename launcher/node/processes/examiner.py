@@ -36,7 +36,8 @@ class Examiner:
     def measure_mappings(self, then: Callable[[], object], crash_is_held: bool = True) -> None:
         """Look at /dev/shm, and at the files that the process and its children have mapped.
 
-        If the crash is not held, it was that of a worker which is gone. Earlier samples then say more about /dev/shm.
+        `crash_is_held` is false when the process that crashed was a worker, and is gone already. The reading of
+        /dev/shm is then dropped, since the agent's earlier samples say more.
         """
 
         def finish(found: tuple[ShmReading | None, list[MappedFile]] | None) -> None:

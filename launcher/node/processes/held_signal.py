@@ -9,50 +9,61 @@ from __future__ import annotations
 from ..system.writes import OpenFile
 from .save_meter import SAVE_WINDOW
 
-_GROWTH_BYTES = 512 << 10
+_GROWTH_BYTES = 512 << 10  # a file counts as growing each time that it gains this much
 _GROWTH_TIMEOUT = 2.5  # a file that is open when the stop comes has this long to show that it grows
 _NEXT_FILE_TIMEOUT = 1.0  # the longest pause between two files of one checkpoint
 _MOST_FILES = 100  # more than this are a job's steady output, and not one checkpoint
 
 
 class HeldSignal:
-    """A signal that is held until the files that grow are closed, and no next one has followed.
+    """The decision about one signal: hold it until the growing files are closed, and no new file has followed.
 
-    A script that writes one file again and again, or ever more files, would hold it for good. Such a script gets it as
-    soon as it is between two files.
+    A script that writes one file again and again, or ever more files, would delay the signal for ever. Such a script
+    gets the signal as soon as it is between two files, without the wait for a next one.
     """
 
     def __init__(self, files: list[OpenFile], now: float) -> None:
-        self._marks = {file.path: file.position for file in files}  # where each was when it last counted as growing
-        self._undecided = {file.path for file in files if file.may_be_a_checkpoint}
-        self._grew_at: dict[str, float] = {}
-        self._closed: set[str] = set()
-        self._began = self._closed_at = now
-        self._goes_on_for_good = False
+        # Files are known by their paths throughout.
+        self._position_at_last_growth = {file.path: file.position for file in files}
+        # Possible checkpoints that were open at the stop. They hold the signal for up to _GROWTH_TIMEOUT.
+        self._may_yet_grow = {file.path for file in files if file.may_be_a_checkpoint}
+        self._growing: dict[str, float] = {}  # when each last grew. It is dropped after SAVE_WINDOW without growth
+        self._closed: set[str] = set()  # files from either of those two that have since been closed
+        self._began = self._last_closed_at = now
+        self._writes_endlessly = False  # a closed file has grown again, or too many files were written
 
     @property
     def file(self) -> str:
-        """Name one that is being written, if any is."""
-        return next(iter(self._grew_at), "")
+        """Return the path of a file that is growing, or "" if none is."""
+        return next(iter(self._growing), "")
 
     def look(self, files: list[OpenFile], waits_for_storage: bool, now: float) -> None:
-        """Note which of the ranks' open files have grown, and which have been closed, since the last call."""
-        present = {file.path: file for file in files}
-        for path in (self._undecided | self._grew_at.keys()) - present.keys():
+        """Note which of the ranks' open files have grown, and which have been closed, since the last call.
+
+        `waits_for_storage` says that a rank is blocked on storage, as in fsync.
+        """
+        open_now = {file.path: file for file in files}
+        for path in (self._may_yet_grow | self._growing.keys()) - open_now.keys():
             self._closed.add(path)
-            self._closed_at = now
-        self._marks = {path: self._marks.get(path, 0) for path in present}
-        self._undecided &= present.keys() if now < self._began + _GROWTH_TIMEOUT else set()
-        self._grew_at = {path: at for path, at in self._grew_at.items() if path in present and now < at + SAVE_WINDOW}
-        for path, file in present.items():
-            is_flushed = waits_for_storage and (path in self._undecided or path in self._grew_at)
-            if is_flushed or (file.may_be_a_checkpoint and file.position >= self._marks[path] + _GROWTH_BYTES):
-                self._marks[path], self._grew_at[path] = file.position, now
-                self._goes_on_for_good |= path in self._closed or len(self._closed) > _MOST_FILES
-        if waits_for_storage and self._closed and not self._grew_at:  # a file that is being closed is no longer listed
-            self._closed_at = now
+            self._last_closed_at = now
+        self._position_at_last_growth = {path: self._position_at_last_growth.get(path, 0) for path in open_now}
+        self._may_yet_grow &= open_now.keys() if now < self._began + _GROWTH_TIMEOUT else set()
+        self._growing = {path: at for path, at in self._growing.items() if path in open_now and now < at + SAVE_WINDOW}
+        for path, file in open_now.items():
+            # A file does not grow while it is flushed, but it is not finished either, so that counts as growth.
+            is_being_flushed = waits_for_storage and (path in self._may_yet_grow or path in self._growing)
+            if is_being_flushed or (
+                file.may_be_a_checkpoint and file.position >= self._position_at_last_growth[path] + _GROWTH_BYTES
+            ):
+                self._position_at_last_growth[path], self._growing[path] = file.position, now
+                self._writes_endlessly |= path in self._closed or len(self._closed) > _MOST_FILES
+        # /proc stops listing a file as soon as its close begins, though the close may block while the data is stored.
+        # So the wait for a next file starts only once the rank is no longer blocked.
+        if waits_for_storage and self._closed and not self._growing:
+            self._last_closed_at = now
 
     def may_be_sent(self, another_host_writes: bool, now: float) -> bool:
-        if self._grew_at or self._undecided:
+        """Tell whether the signal can go now. `another_host_writes` says that a rank elsewhere is in mid-file."""
+        if self._growing or self._may_yet_grow:
             return False
-        return self._goes_on_for_good or not (another_host_writes or now < self._closed_at + _NEXT_FILE_TIMEOUT)
+        return self._writes_endlessly or not (another_host_writes or now < self._last_closed_at + _NEXT_FILE_TIMEOUT)

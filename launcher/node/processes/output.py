@@ -31,7 +31,7 @@ class Output:
         self, outbox: Outbox, pipes: Pipes, rank: int, terminal: Terminal, on_text: Callable[[int, bytes], object]
     ) -> None:
         self.tails = {STDOUT: b"", STDERR: b""}
-        self.stderr_at = 0.0  # when it last wrote to stderr
+        self.stderr_at = 0.0  # when the process last wrote to stderr
         self.lines_after_stderr = 0  # how many lines it has written to stdout since then
         self._outbox, self._loop, self._pipes = outbox, outbox.loop, pipes
         self._rank, self._terminal, self._on_text = rank, terminal, on_text
@@ -64,7 +64,7 @@ class Output:
         self._pipes.read(self._stderr_fd)
 
     def add_to_stderr(self, lines: bytes) -> None:
-        """Show whole lines as if the process had printed them. They stay out of the tail, where its own words are."""
+        """Show whole lines as if the process had printed them, but keep them out of `tails`."""
         self._send(STDERR, (b"\n" if self._stderr_is_mid_line else b"") + lines)
 
     def _open_stream(self, name: str, kind: int, is_a_terminal: bool = False) -> int:
@@ -82,7 +82,8 @@ class Output:
                 pipes.pause(fd)
                 self._outbox.when_room(resume)
             elif 0 < pipes.read(fd, self._outbox.room) < (2048 if fd in pipes.terminals else 32768):
-                # Unbuffered Python writes a line in two calls. Let them pile up rather than wake for each.
+                # The read was small, and unbuffered Python writes each line in two calls. Pause for 4 ms so that writes
+                # pile up, rather than wake for each.
                 pipes.pause(fd)
                 self._loop.later(0.004, resume)
 
@@ -101,7 +102,7 @@ class Output:
 
     def _send(self, kind: int, data: bytes) -> None:
         if kind == STDERR:
-            # Steps that still wait in stdout came before this, and must not look like progress after an error.
+            # Send waiting stdout first. It was printed earlier, and after an error it would look like new progress.
             if self._outbox.room > 0:
                 self._pipes.read(self._stdout_fd)
             self._stderr_is_mid_line = not data.endswith(b"\n")

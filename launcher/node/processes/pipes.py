@@ -59,7 +59,7 @@ class Pipes:
             self._loop.watch(fd, when_readable or (lambda: self.read(fd)))
 
     def read(self, fd: int, size: int = PIPE_SIZE) -> int:
-        """Pass what is waiting to its callback, and return how many bytes that was. At the end, close our end."""
+        """Pass waiting data to the descriptor's callback, and return its size. At end of file, close the descriptor."""
         if not self.is_open(fd):
             return 0
         try:

@@ -70,10 +70,10 @@ class Preloader:
     def _start_waiting_ranks(self) -> None:
         waiting, self._waiting = self._waiting, []
         for child, command in waiting:
-            if child.returncode is None and not (self._usable and child.delegate(self._request(command))):
+            if child.returncode is None and not (self._usable and child.delegate(self._request_sender(command))):
                 child.spawn(command)
 
-    def _request(self, command: Command) -> Callable[[dict[str, int]], bool]:
+    def _request_sender(self, command: Command) -> Callable[[dict[str, int]], bool]:
         """Return the function that sends the zygote a request for this command, with the rank's descriptors."""
 
         def send(fds: dict[str, int]) -> bool:

@@ -27,7 +27,7 @@ class ResponderLink:
         self.has_said_goodbye = False  # the rank's exit handlers have run, and Python drops its signal handlers next
         self.is_holding_still = False  # it has confirmed a HOLD_STILL
         self._pipes, self._fd = pipes, -1
-        self._their_end = ""  # as /proc/PID/fd names it
+        self._their_end = ""  # the rank's end of the socket, as /proc/PID/fd names it
 
     def open(self) -> None:
         self._fd = self._pipes.attach("stacks", socket_pair(), self._on_data)
@@ -44,13 +44,13 @@ class ResponderLink:
             self.answers.trace = None
 
     def can_dump(self, pid: int) -> bool:
-        """Tell whether STACK_SIGNAL would reach the rank's faulthandler, and that would write into this socket."""
+        """Tell whether the rank still catches STACK_SIGNAL, and still has the socket that faulthandler dumps to."""
         return self._their_end in writes.descriptors(pid).values() and signal_masks.catches(pid, responder.STACK_SIGNAL)
 
     def _on_data(self, data: bytes) -> None:
         if responder.GOODBYE in data:
             self.has_said_goodbye = True
-            with socket.socket(fileno=os.dup(self._fd)) as twin, contextlib.suppress(OSError):
-                twin.shutdown(socket.SHUT_WR)  # which ends the responder's threads
+            with socket.socket(fileno=os.dup(self._fd)) as duplicate, contextlib.suppress(OSError):
+                duplicate.shutdown(socket.SHUT_WR)  # the responder's threads end when they read end of file
         self.is_holding_still |= responder.STILL in data
         self.answers.feed(data.translate(None, responder.GOODBYE + responder.STILL))

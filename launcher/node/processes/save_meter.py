@@ -1,8 +1,8 @@
 """Telling processes that are saving their work from those that are stuck, by what they write and upload.
 
 The agent uses it during a stop, to decide whether to wait longer. It reads /proc and the kernel's counters of TCP
-connections. Processes are saving while they move 2 MiB in 10 s, which a checkpoint passes on the slowest storage and a
-log does not.
+connections. Processes count as saving while they write or upload at least 2 MiB in 10 s. A checkpoint exceeds that rate
+even on the slowest storage, and a log does not.
 """
 
 from __future__ import annotations
@@ -46,12 +46,12 @@ class SaveMeter:
 
     def __init__(self) -> None:
         self.sessions: set[int] = set()  # of the processes that are saving
-        self.file = ""  # the last that was seen to grow, while it is open
+        self.file = ""  # the path of the last file that was seen to grow, or "" once that is closed
         self.has_a_large_file_open = self.has_a_connection = False
         self.moved_at = self.computed_at = float("-inf")  # when any byte was last written or sent, and a CPU last used
-        self._readings: dict[int, _Reading] | None = None
+        self._readings: dict[int, _Reading] | None = None  # by pid, from the previous look
         self._recent: deque[_Moved] = deque()
-        self._have_saved: set[int] = set()
+        self._sessions_that_saved: set[int] = set()
         self._looked_at = 0.0
 
     @property
@@ -75,28 +75,31 @@ class SaveMeter:
         cpu = 0.0
         for pid, after in readings.items():
             before = earlier.get(pid) or _Reading(0, 0, writes.Counters(0, 0), {}, {})
-            moved = _Moved(now, after.session, self._written(before, after), *_carried(before, after))
-            if any(moved[2:]):
+            moved = _Moved(now, after.session, self._written(before, after), *_traffic_between(before, after))
+            if any(moved[2:]):  # any bytes written, sent or received
                 self._recent.append(moved)
+            # Sending counts only if it far exceeds receiving, as in an upload.
             if moved.written or moved.sent > 2 * moved.received + 1024:
                 self.moved_at = now
             cpu += after.cpu - before.cpu
-        if cpu > max(_BUSY_SHARE * (now - self._looked_at), 0.015):  # the kernel counts in hundredths
+        # The kernel counts CPU time in ticks of 0.01 s, and one tick proves nothing.
+        if cpu > max(_BUSY_SHARE * (now - self._looked_at), 0.015):
             self.computed_at = now
 
     def _written(self, before: _Reading, after: _Reading) -> int:
-        """Return the bytes written between two readings. No one counter sees every write, so the largest counts."""
+        """Return the bytes written between two readings. No single counter sees every write, so take the largest."""
         growth = {
             path: max(file.position - (before.files[path].position if path in before.files else 0), 0)
             for path, file in after.files.items()
         }
         if growing := [path for path, file in after.files.items() if growth[path] and file.may_be_a_checkpoint]:
             self.file = max(growing, key=growth.__getitem__)
-        # Files that came and went between two looks are seen only by their calls.
+        # A file that was opened and closed between two looks shows only in the count of bytes passed to write calls.
+        # That count includes pipes and sockets, so it is used only when a new file has appeared.
         in_calls = after.counters.in_calls - before.counters.in_calls if after.files.keys() - before.files else 0
         logged = sum(size for path, size in growth.items() if writes.is_surely_a_log(path))
         written = max(after.counters.to_disks - before.counters.to_disks, sum(growth.values()), in_calls)
-        return max(written - logged, min(written, 1))  # a log is work, but no save
+        return max(written - logged, min(written, 1))  # writing only logs counts as 1 byte: activity, but no save
 
     def _judge(self, readings: dict[int, _Reading], now: float) -> None:
         """Work out which sessions are saving: they write, upload, or wait for storage with data in hand."""
@@ -106,13 +109,16 @@ class SaveMeter:
         self.sessions = set()
         if sum(each.written for each in recent) >= SAVE_BYTES:
             largest = max(each.written for each in recent)
+            # Leave out the sessions whose writes are tiny beside the largest.
             self.sessions |= {each.session for each in recent if each.written > largest / 100}
         # Collectives receive about as much as they send, and an upload does not.
         if sum(each.sent - 2 * each.received for each in recent) >= SAVE_BYTES:
             self.sessions |= {each.session for each in recent if each.sent > 2 * each.received}
-        self._have_saved |= self.sessions
+        self._sessions_that_saved |= self.sessions
         for pid, reading in readings.items():
-            has_data = reading.session in self._have_saved or any(f.may_be_a_checkpoint for f in reading.files.values())
+            has_data = reading.session in self._sessions_that_saved or any(
+                f.may_be_a_checkpoint for f in reading.files.values()
+            )
             if has_data and reading.session not in self.sessions and writes.waits_for_storage(pid):
                 self.sessions.add(reading.session)
 
@@ -130,7 +136,7 @@ def _read(pid: int, connections: dict[str, Traffic]) -> _Reading | None:
     )
 
 
-def _carried(before: _Reading, after: _Reading) -> Traffic:
+def _traffic_between(before: _Reading, after: _Reading) -> Traffic:
     """Return the bytes that a process's connections carried between two readings."""
     pairs = [(before.sockets.get(name, Traffic(0, 0)), counts) for name, counts in after.sockets.items()]
     return Traffic(sum(b.sent - a.sent for a, b in pairs), sum(b.received - a.received for a, b in pairs))

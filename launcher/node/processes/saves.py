@@ -13,7 +13,7 @@ from ..wire.loop import Loop
 from .save_meter import SaveMeter
 
 _LOOK_PERIOD = 0.25
-_NEWS_LIFETIME = 3.0  # seconds for which news of another host holds. The controller repeats it each second
+_NEWS_LIFETIME = 3.0  # seconds for which we believe that another host is saving. The controller repeats it each second
 
 
 class Saves:
@@ -23,14 +23,16 @@ class Saves:
         self._loop, self._processes = loop, processes
         self.meter = SaveMeter()
         self._next_look = 0.0
-        self._elsewhere_until = self._mid_file_until = 0.0
+        self._other_host_saves_until = self._mid_file_until = 0.0
 
     def start_over(self) -> None:
         self.meter, self._next_look = SaveMeter(), 0.0
 
     def look_if_due(self) -> bool:
-        """Measure, if it is time to, and return whether it was. With thousands of descriptors that is done
-        less often.
+        """Measure the processes if that is due, and return whether it was.
+
+        Measuring is slow with thousands of descriptors, so the next one waits five times as long as this one took, up
+        to 2 s.
         """
         if self._loop.now < self._next_look:
             return False
@@ -41,13 +43,13 @@ class Saves:
 
     def hear_of_another_host(self, is_mid_file: bool) -> None:
         """Note the controller's message that another host is saving."""
-        self._elsewhere_until = self._loop.now + _NEWS_LIFETIME
+        self._other_host_saves_until = self._loop.now + _NEWS_LIFETIME
         if is_mid_file:
-            self._mid_file_until = self._elsewhere_until
+            self._mid_file_until = self._other_host_saves_until
 
     @property
     def in_progress(self) -> bool:
-        return self.meter.is_saving or self._loop.now < self._elsewhere_until
+        return self.meter.is_saving or self._loop.now < self._other_host_saves_until
 
     @property
     def another_host_is_mid_file(self) -> bool:

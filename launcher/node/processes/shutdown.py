@@ -1,9 +1,9 @@
 """One stop on one node, as the agent carries it out, from its first signal until no process is left.
 
-1. The ranks get a signal. Those that would die of it in the middle of a checkpoint get it afterwards.
-2. They have their grace, which goes on while the job saves, up to its longest.
+1. The ranks get a signal. Those that would die of it in the middle of a checkpoint get it once that is written.
+2. They have their *grace*, the time allowed for exiting. While the job saves it is extended, up to `Grace.longest`.
 3. What they have left running is waited for while it works, and then gets SIGTERM and 2 s.
-4. All that is left gets SIGKILL. Those that clear /dev/shm come last.
+4. All that is left gets SIGKILL. Helper processes that clear /dev/shm are killed last.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from .held_signal import HeldSignal
 from .leftovers import Leftovers, names_of
 from .saves import Saves
 
-LEFTOVER_GRACE = 2.0
+LEFTOVER_GRACE = 2.0  # seconds between the leftovers' SIGTERM and their SIGKILL
 
 
 class Shutdown:
-    """The state of one stop. The `Supervisor` calls `signal_ranks` once, and then `advance` until that answers.
+    """The state of one stop. The `Supervisor` calls `signal_ranks` once, and then `advance` until it returns `Idle`.
 
     `processes` lists all that has to go: the ranks, their descendants, and *leftovers*, which have outlived their rank.
     """
@@ -38,19 +38,20 @@ class Shutdown:
         self._children, self._saves, self._processes, self._grace = children, saves, processes, grace
         self.began, self._began_since_boot = self._loop.now, procs.since_boot()
         self._grace_ends_at, self._longest_grace_ends_at = self.began + grace.seconds, self.began + grace.longest
-        self._is_hurried = self._leftovers_signalled = False
+        self._kill_at_once = self._leftovers_signalled = False
         self._held: HeldSignal | None = None
-        self._unsignalled: dict[Child, int] = {}
+        self._unsignalled: dict[Child, int] = {}  # the ranks whose signal is held back, each with that signal
         self._leftovers: Leftovers | None = None
-        self._left: list[int] = []
+        self._remaining_pids: list[int] = []
         self._killed_at, self._shm_cleanup_ends_at = math.inf, 0.0
-        self._cut_files: list[str] = []
+        self._cut_files: list[str] = []  # possible checkpoints that processes other than ranks had open when ended
 
     def signal_ranks(self, number: int, term_if_handled: bool, already_told: bool, wrote_lately: bool) -> None:
         """Send each rank the signal, or hold it back from one that it might kill in the middle of a checkpoint.
 
         With `term_if_handled`, a rank that handles SIGTERM gets that instead. `already_told` says that the scheduler
-        has signalled them itself. A child that is already on its way out gets no signal until the grace is over.
+        has signalled them itself. `wrote_lately` says that they have just written enough to be in the middle of a save.
+        A child that is already on its way out gets no signal until the grace is over.
         """
         leaving = [child for child in self._running() if child.is_leaving()]
         for child in self._children:
@@ -74,10 +75,10 @@ class Shutdown:
     def shorten_to(self, grace: Grace) -> None:
         self._grace_ends_at = min(self._grace_ends_at, self._loop.now + grace.seconds)
         self._longest_grace_ends_at = min(self._longest_grace_ends_at, self._loop.now + grace.longest)
-        self._is_hurried |= not grace.longest
+        self._kill_at_once |= not grace.longest
 
     def advance(self) -> from_agent.Idle | None:
-        """Do what is due. Return the answer to the stop, once there is one."""
+        """Take the next step of the stop, if one is due. Return `Idle` once the stop is over, and None until then."""
         if self._held:
             self._consider_the_held_signal(self._held)
         if self._running() and not self._time_is_up():
@@ -85,7 +86,7 @@ class Shutdown:
         now, everyone = self._loop.now, self._processes()
         # Processes that clear /dev/shm exit by themselves once the others are gone, so they get time to.
         released = [child.pid for child in self._children if child.keeps_store]
-        left = self._left = [pid for pid in everyone if not (pid in released or procs.cleans_up_shm(pid))]
+        left = self._remaining_pids = [pid for pid in everyone if not (pid in released or procs.cleans_up_shm(pid))]
         if left or not self._leftovers_signalled:
             self._shm_cleanup_ends_at = now + procs.SHM_CLEANUP_TIMEOUT
         elif everyone and now >= self._shm_cleanup_ends_at:
@@ -95,7 +96,7 @@ class Shutdown:
         killed_at = self._killed_at if left or self._running() else self._shm_cleanup_ends_at
         if is_clear or now >= killed_at + procs.KILL_TIMEOUT:
             return from_agent.Idle(left or everyone, self._cut_files)
-        if self._running() or self._is_hurried or (self._leftovers_signalled and self._time_is_up()):
+        if self._running() or self._kill_at_once or (self._leftovers_signalled and self._time_is_up()):
             self._kill(left)
         elif not self._leftovers_signalled and not (left and self._waits_for(left)):
             self._terminate_leftovers(left)
@@ -103,20 +104,22 @@ class Shutdown:
 
     @property
     def file_in_progress(self) -> str:
-        """Name the file for whose sake the signal is held."""
+        """Return the path of the file that the held signal waits for, or ""."""
         return self._held.file if self._held else ""
 
     def working_leftovers(self) -> str:
         """Name the leftovers that are being waited for, if any are."""
-        return names_of(self._left) if self._leftovers and not self._leftovers_signalled else ""
+        return names_of(self._remaining_pids) if self._leftovers and not self._leftovers_signalled else ""
 
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.returncode is None]
 
     def _time_is_up(self) -> bool:
-        goes_on = self._saves.meter.is_saving if self._leftovers else self._saves.in_progress or self.file_in_progress
+        is_still_saving = (
+            self._saves.meter.is_saving if self._leftovers else self._saves.in_progress or self.file_in_progress
+        )
         now = self._loop.now
-        return now >= self._longest_grace_ends_at or (now >= self._grace_ends_at and not goes_on)
+        return now >= self._longest_grace_ends_at or (now >= self._grace_ends_at and not is_still_saving)
 
     def _files_of_the_unsignalled(self) -> list[writes.OpenFile]:
         reached = (child.writers(_goes_to_the_group(child, number)) for child, number in self._unsignalled.items())
@@ -135,8 +138,11 @@ class Shutdown:
         self._held, self._unsignalled = None, {}
 
     @property
-    def _were_wrappers(self) -> bool:
-        """Tell whether the real ranks were behind shells, so that they have had their signal and may outlive those."""
+    def _children_were_wrappers(self) -> bool:
+        """Tell whether the stop signalled only wrappers, such as shells, with the real ranks below them.
+
+        The real ranks then got the signal with their wrapper's process group, and may outlive the wrapper.
+        """
         return bool(self._children) and all(child.stopped and not child.shimmed for child in self._children)
 
     @property
@@ -145,7 +151,7 @@ class Shutdown:
 
     def _waits_for(self, left: list[int]) -> bool:
         """Tell whether to go on waiting for these leftovers."""
-        if self._were_wrappers or not self._children:
+        if self._children_were_wrappers or not self._children:
             return False
         if not self._leftovers:
             self._saves.start_over()
@@ -156,16 +162,23 @@ class Shutdown:
         return not self._time_is_up() and self._leftovers.are_working(self._saves.meter, left, self._loop.now)
 
     def _find_leftovers(self, left: list[int]) -> Leftovers:
-        late = {pid for pid in left if procs.started_at(pid) >= self._began_since_boot - 0.01}
-        has_answered = any(child.stopped and (child.returncode or 0) >= 0 for child in self._children)
+        # The kernel gives start times in ticks of 0.01 s, hence the margin.
+        started_during_the_stop = {pid for pid in left if procs.started_at(pid) >= self._began_since_boot - 0.01}
+        a_rank_handled_its_signal = any(child.stopped and (child.returncode or 0) >= 0 for child in self._children)
+        # A new process whose parent is no leftover is taken to have been started by a rank's signal handler.
         parents = set(map(str, left))
-        for_the_stop = {pid for pid in late if has_answered and parents.isdisjoint(procs.stat_fields(pid)[1:2])}
-        return Leftovers(self._loop.now, self._ranks_succeeded or bool(late), for_the_stop)
+        for_the_stop = {
+            pid
+            for pid in started_during_the_stop
+            if a_rank_handled_its_signal and parents.isdisjoint(procs.stat_fields(pid)[1:2])
+        }
+        return Leftovers(self._loop.now, self._ranks_succeeded or bool(started_during_the_stop), for_the_stop)
 
     def _terminate_leftovers(self, left: list[int]) -> None:
-        """Send the leftovers SIGTERM, and tell the user of those that may be missed."""
+        """Send the leftovers SIGTERM, and tell the user about those whose work may have been wanted."""
         now, self._leftovers_signalled = self._loop.now, True
-        if self._were_wrappers:
+        if self._children_were_wrappers:
+            # The wrappers' process groups have had the stop's signal, so only processes outside of them get SIGTERM.
             groups = {str(child.pid) for child in self._children}
             procs.send((pid for pid in left if groups.isdisjoint(procs.stat_fields(pid)[2:3])), signal.SIGTERM)
             return
@@ -198,8 +211,9 @@ class Shutdown:
 def _goes_to_the_group(child: Child, number: int) -> bool:
     """Tell whether a signal is for the rank's whole process group, or for its first process alone.
 
-    A Python rank needs its DataLoader workers while it checkpoints, but a shell passes nothing on. SIGINT goes to the
-    group, as it does from a terminal.
+    A Python rank (`shimmed`) gets it alone, since it needs its DataLoader workers while it checkpoints. Any other
+    program may be a shell, which passes no signal on, so its group gets it. SIGINT always goes to the group, as it does
+    from a terminal.
     """
     return not child.shimmed or number == signal.SIGINT
 
@@ -214,7 +228,8 @@ def _signal(child: Child, number: int, is_fatal: bool) -> None:
 def _down_to_the_script(child: Child) -> list[int]:
     """List a rank's processes from its wrapper, if it has one, down to the first Python, which is the script.
 
-    What lies below that are its workers. torch gives them handlers, which say nothing about the script.
+    The processes below the script are its workers. They are left out, since torch gives them signal handlers whether or
+    not the script has any.
     """
     if child.shimmed:
         return [child.pid]

@@ -30,7 +30,7 @@ _OUTPUT_BYTES, _ALL_OUTPUT_BYTES = 8 << 10, 2 << 20  # sent along for one rank, 
 
 
 class StackRequest:
-    """One round of asking, which begins when it is made, and calls `done` with an entry for each child.
+    """One collection of stacks. It starts when the object is made, and calls `done` with an entry for each child.
 
     `ending` says that the ranks are about to be stopped. `traces` asks for their latest collectives as well.
     """
@@ -40,12 +40,13 @@ class StackRequest:
         done: Callable[[list[RankStack]], object],
     ) -> None:  # fmt: skip
         self._loop, self._env, self._ending, self._done = loop, env, ending, done
+        # Each child's state in /proc, such as R for running, or T and t for suspended.
         self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
         self._texts: dict[Child, str] = {}
         for child in children:
             child.responder.answers.stack = b""
         question = responder.ASK_AT_THE_END if ending else responder.ASK
-        self._asked = [child for child in self._silent() if child.responder.ask(question)]
+        self._asked = [child for child in self._without_a_stack() if child.responder.ask(question)]
         self._traced = self._asked if traces else []
         for child in self._traced:
             child.responder.ask_for_a_trace(ending)
@@ -55,7 +56,7 @@ class StackRequest:
         awaits_trace = child in self._traced and child.responder.answers.trace is None
         return child.returncode is not None or (bool(child.responder.answers.stack) and not awaits_trace)
 
-    def _silent(self) -> list[Child]:
+    def _without_a_stack(self) -> list[Child]:
         """List the children whose stack is still missing, less those that have exited or are suspended."""
         alive = (child for child, state in self._states.items() if child.returncode is None and state not in "Tt")
         return [child for child in alive if not self._texts.get(child)]
@@ -67,21 +68,21 @@ class StackRequest:
         for child in self._asked:
             if stack := child.responder.answers.stack:
                 self._texts[child] = stack.decode(errors="replace")
-        silent = self._silent()
+        silent = self._without_a_stack()
         for child in silent:
             work = functools.partial(_ask_py_spy, child.pid, self._env)
             self._loop.background(work, functools.partial(self._texts.setdefault, child))
         self._wait(lambda: all(child in self._texts for child in silent), self._try_faulthandler)
 
     def _try_faulthandler(self) -> None:
-        doomed = [child for child in self._silent() if self._ending and _dies_at_once(child)]
+        doomed = [child for child in self._without_a_stack() if self._ending and _dies_at_once(child)]
         doomed = [child for child in doomed if child.responder.can_dump(child.pid)]
         for child in doomed:
             child.responder.answers.dumped = b""
             child.signal(responder.STACK_SIGNAL)
         sizes: list[int] = []
 
-        def settled() -> bool:  # a dump has no mark at its end
+        def have_stopped_growing() -> bool:  # a dump has no end mark, so wait until its size stays the same
             before = sizes[:]
             answers = [child.responder.answers for child in doomed if child.returncode is None]
             sizes[:] = [len(each.stack + each.dumped) for each in answers]
@@ -89,12 +90,13 @@ class StackRequest:
 
         def finish() -> None:
             for child in doomed:
-                # If the signal freed the GIL, the responder has answered too, but of where the rank went next.
+                # If the signal freed the GIL, the responder has answered too. Its stack shows where the rank went next,
+                # so faulthandler's dump is preferred.
                 dump = child.responder.answers.dumped.partition(responder.START_OF_STACK)[0]
                 self._texts[child] = (dump or child.responder.answers.stack).decode(errors="replace")
             self._done([self._entry(child) for child in self._states])
 
-        self._wait(settled, finish, pause=0.1)
+        self._wait(have_stopped_growing, finish, pause=0.1)
 
     def _entry(self, child: Child) -> RankStack:
         entry, lines = RankStack(child.rank, self._states[child], ""), []
@@ -120,13 +122,15 @@ class StackRequest:
 
 
 def _dies_at_once(child: Child) -> bool:
+    """Tell whether the coming SIGTERM will kill this rank outright."""
     term = signal.SIGTERM
     return not (child.raised or signal_masks.catches(child.pid, term) or signal_masks.ignores(child.pid, term))
 
 
 def _ask_py_spy(pid: int, env: dict[str, str]) -> str:
-    """Return py-spy's stacks of a process, in faulthandler's format. Without --nonblocking it would pause
-    the process.
+    """Return py-spy's stacks of a process in faulthandler's format, or "".
+
+    Without --nonblocking, py-spy would pause the process.
     """
     if not (tool := which("py-spy", env)):
         return ""

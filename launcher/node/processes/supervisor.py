@@ -20,7 +20,7 @@ from .save_meter import SAVE_BYTES, SAVE_WINDOW
 from .saves import Saves
 from .shutdown import Shutdown
 
-_REPORT_PERIOD = 0.45
+_REPORT_PERIOD = 0.45  # the fewest seconds between two `AtWork` messages
 _NONFATAL_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGCONT, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 
 
@@ -31,18 +31,18 @@ class Supervisor:
         self.outbox = outbox
         self.children: list[Child] = []
         self.already_told = False  # the scheduler has sent SIGTERM to every process itself
-        self.grace = Grace(0, 0)  # for a child that has raised, and for what preprocessing leaves running
+        self.grace = Grace(0, 0)  # time to exit for a child that has raised, and for what preprocessing leaves running
         self._loop = outbox.loop
-        self._kept: list[Child] = []
+        self._helpers: list[Child] = []
         self._skipped: set[int] = set()  # processes that a stop leaves alone, with their descendants
         self.saves = Saves(outbox.loop, self._processes)
         self._shutdown: Shutdown | None = None
-        self._when_clear: list[Callable[[from_agent.Idle], object]] = []
+        self._stop_callbacks: list[Callable[[from_agent.Idle], object]] = []
         self._written: deque[tuple[float, int]] = deque()  # recent moments, and the bytes written by then
         self._reported_at = 0.0
 
     def begin(self, grace: Grace) -> None:
-        """Take over all reaping. What `--setup` left running stays until the agent ends."""
+        """Start reaping every child of the agent. Processes that `--setup` left running are spared by all stops."""
         self.grace = grace
         self._skipped = set(procs.offspring())
         self._loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
@@ -50,14 +50,17 @@ class Supervisor:
 
     def keep(self, child: Child) -> None:
         """Let a helper, such as `--preload`'s zygote, live through stops."""
-        self._kept.append(child)
+        self._helpers.append(child)
         self._skipped.add(child.pid)
 
     def running(self) -> list[Child]:
         return [child for child in self.children if child.returncode is None]
 
     def expects_output(self) -> bool:
-        """Tell whether silence would be a hang. It is none while ranks wait for --preload, or one that raised saves."""
+        """Tell whether silence from the ranks would suggest a hang.
+
+        It would not while a rank waits for --preload to fork it, or while one that has raised may be saving.
+        """
         return bool(self.children) and all(child.pid and not child.raised for child in self.running())
 
     def would_die_of(self, number: int) -> list[Child]:
@@ -79,7 +82,7 @@ class Supervisor:
     def tick(self) -> None:
         """Follow what is being saved, and kill a child that has raised and not exited within its grace.
 
-        Call it a few times a second. That grace runs even if no stop comes.
+        Call this a few times a second. Such a child is killed even if the controller orders no stop.
         """
         now, raised = self._loop.now, [child for child in self.running() if child.raised]
         if not self._written or now >= self._written[-1][0] + 1:
@@ -94,7 +97,8 @@ class Supervisor:
             self._report_what_it_waits_for(now - min(began))
         for child in raised:
             allowed = self.grace.longest if self.saves.in_progress else self.grace.seconds
-            if now >= child.raised_at + max(allowed, 1):  # even with no grace, it prints its traceback
+            # Allow at least 1 s, so that the child can print its traceback.
+            if now >= child.raised_at + max(allowed, 1):
                 child.cut_short()
 
     def stop(
@@ -102,7 +106,7 @@ class Supervisor:
         term_if_handled: bool = False,
     ) -> None:  # fmt: skip
         """End everything, and then call `done`. A further call can only shorten the grace."""
-        self._when_clear.append(done)
+        self._stop_callbacks.append(done)
         if self._shutdown:
             self._shutdown.shorten_to(grace)
             return
@@ -138,8 +142,9 @@ class Supervisor:
             if not pid:
                 return
             self._skipped.discard(pid)
-            for child in (*self.children, *self._kept):
+            for child in (*self.children, *self._helpers):
                 if child.pid == pid and child.returncode is None:
+                    # ru_maxrss is in KiB, and ru_oublock in blocks of 512 bytes.
                     child.ended(procs.returncode(status), usage.ru_maxrss * 1024, usage.ru_oublock * 512)
 
     def _advance(self, shutdown: Shutdown, pause: float) -> None:
@@ -152,6 +157,6 @@ class Supervisor:
             child.close()
         self.children, self._shutdown = [], None
         self._written.clear()
-        waiting, self._when_clear = self._when_clear, []
+        waiting, self._stop_callbacks = self._stop_callbacks, []
         for done in waiting:
             done(answer)

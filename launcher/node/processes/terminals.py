@@ -14,14 +14,13 @@ import termios
 
 from ..wire.spec import Terminal
 
-_REDRAW, _UP = b"\r\x1b[2K", b"\x1b[1A"
-_MOVES_BY_ITSELF = rb"\x1b\[[0-9;?]*[A-Za-z]|\d+(:\d\d)+|[^0-9A-Za-z]"  # colours, clocks and spinners
+_REDRAW, _UP = b"\r\x1b[2K", b"\x1b[1A"  # "return and erase the line", and "cursor up"
+# Colours ("\x1b[31m"), clocks ("0:01:23"), and all but letters and digits, which covers spinners.
+_CHANGES_WITHOUT_PROGRESS = rb"\x1b\[[0-9;?]*[A-Za-z]|\d+(:\d\d)+|[^0-9A-Za-z]"
 
 
 def open_pair(size: Terminal) -> tuple[int, int]:
-    """Return our end and the process's end of a new terminal that passes bytes on unchanged, or failing
-    that, a pipe.
-    """
+    """Return our end and the process's end of a new terminal that leaves output unchanged, or else of a pipe."""
     try:
         ours, theirs = os.openpty()
     except OSError:
@@ -52,10 +51,11 @@ class Redraws:
     """
 
     def __init__(self) -> None:
-        self._frame = b""
+        self._frame = b""  # the bar as last drawn, less what changes without progress
 
     def has_news(self, data: bytes) -> bool:
+        """Tell whether this output is more than a redraw: the bar's text has changed, or lines were added."""
         if not data.startswith(_REDRAW):
             return True
-        before, self._frame = self._frame, re.sub(_MOVES_BY_ITSELF, b"", data.rpartition(_REDRAW)[2])
+        before, self._frame = self._frame, re.sub(_CHANGES_WITHOUT_PROGRESS, b"", data.rpartition(_REDRAW)[2])
         return self._frame != before or data.count(b"\n") > data.count(_UP)

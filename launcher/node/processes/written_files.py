@@ -8,14 +8,14 @@ from __future__ import annotations
 from ..system import writes
 
 _MOST_FILES = 20
-_SLACK_BYTES = 1 << 20
+_SLACK_BYTES = 1 << 20  # a process may write this much beyond its logs without counting as having saved
 
 
 class WrittenFiles:
-    """What has been seen of one process's writing. It has to be noted while the process lives, since /proc tells it."""
+    """What has been seen of one process's writing. It comes from /proc, so it must be noted while the process lives."""
 
     def __init__(self) -> None:
-        self.open: list[str] = []  # at the last signal, less those that it appends to
+        self.open: list[str] = []  # files open for writing at the last signal, except in append mode
         self.cut: list[str] = []  # those of them that may be checkpoints, if the signal left no chance to finish them
         self._log_bytes = 0
 
@@ -26,7 +26,7 @@ class WrittenFiles:
             self.cut = [file.path for file in files if is_fatal and file.may_be_a_checkpoint]
 
     def note_logs(self, pids: list[int]) -> list[writes.OpenFile]:
-        """Remember how large their open logs are, and return all the files that they have open for writing."""
+        """Remember the size of these processes' open logs, and return all the files that they have open for writing."""
         files = writes.open_files(pids)
         self._log_bytes = max(self._log_bytes, writes.size_of_logs(files))
         return files
