@@ -8,19 +8,19 @@ checked before it is used. Only built-in modules are imported, since the script 
 from __future__ import annotations
 
 import os
-from os import fstat  # a script may patch the module
+from os import fstat  # bound now, since a script may patch `os`
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
 VARIABLE = "_LAUNCH_FDS"
-_HIGHEST = 65536  # the kernel's table grows to the highest number in use, and every fork copies it
-_ours: dict[str, tuple[int, str]] = {}
+_HIGHEST = 65536  # a cap, since the kernel's table grows to the highest number in use, and every fork copies it
+_ours: dict[str, tuple[int, str]] = {}  # by name: the number, and its `identity`
 
 
 def identity(fd: int) -> str:
-    """Name what is open under a number, or return "" if nothing is."""
+    """Return the device and inode of what is open under this descriptor, or "" if nothing is."""
     try:
         found = fstat(fd)
     except OSError:
@@ -39,8 +39,9 @@ def hand_over(fds: dict[str, int]) -> str:
 
 
 def take_over() -> None:
-    """In the rank, learn the descriptors from VARIABLE. A script that runs its own command line again has
-    none of them.
+    """In the rank, learn the descriptors from VARIABLE.
+
+    Each is checked first, since a script that runs its own command line again has none of them.
     """
     for entry in os.environ.pop(VARIABLE, "").split():
         name, fd, known_as = entry.split("=")
@@ -56,7 +57,10 @@ def find(name: str) -> int | None:
 
 
 def guard(after_dup2: Callable[[], None]) -> None:
-    """Patch `os.closerange` to skip ours, which plain python would not have, and `os.dup2` to call `after_dup2`."""
+    """Patch `os.closerange` to skip our descriptors, and `os.dup2` to call `after_dup2`.
+
+    Under plain python our descriptors would not exist, so a script cannot mean to close them.
+    """
     plain_closerange, plain_dup2 = os.closerange, os.dup2
 
     def closerange(fd_low: int, fd_high: int, /) -> None:
@@ -77,7 +81,7 @@ def guard(after_dup2: Callable[[], None]) -> None:
 
 
 def replace(module: object, function: Callable[..., object]) -> None:
-    """Put a function in the place of its namesake, so that it also pickles under that name."""
+    """Replace the module's function of the same name with `function`, so that it also pickles as the original did."""
     function.__doc__ = getattr(module, function.__name__).__doc__
     function.__module__, function.__qualname__ = vars(module)["__name__"], function.__name__
     setattr(module, function.__name__, function)

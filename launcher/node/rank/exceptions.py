@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from types import TracebackType
 
 _LONGEST_CHAIN, _MOST_FRAMES, _MOST_PATHS = 12, 200, 16
+# Signs that an exception came from loading a file: its class, or a word in the name of a function in its traceback.
 _READ_ERRORS = ("UnpicklingError", "EOFError", "SafetensorError", "BadZipFile")
 _READERS = ("load", "checkpoint", "resume")
 
@@ -27,7 +28,8 @@ def _raise_opcode() -> int:
 
 
 def pack(value: object) -> str:
-    return marshal.dumps(value, 2).hex()  # type: ignore[arg-type]  # the agent may run another Python
+    # Marshal's version is fixed at 2, since the agent may run another Python.
+    return marshal.dumps(value, 2).hex()  # type: ignore[arg-type]
 
 
 def unpack(packed: str) -> object:
@@ -78,7 +80,8 @@ def _describe_one(error: BaseException, longest: int) -> dict[str, object]:
     except Exception:
         message = "<exception str() failed>"
     number = error.errno if isinstance(error, OSError) else 0
-    status = vars(error).get("returncode", vars(error).get("exit_code"))  # subprocess's, and torch.multiprocessing's
+    # subprocess's errors have `returncode`, and torch.multiprocessing's have `exit_code`.
+    status = vars(error).get("returncode", vars(error).get("exit_code"))
     frames = (
         f'  File "{each.tb_frame.f_code.co_filename}", line {each.tb_lineno}, in {each.tb_frame.f_code.co_name}\n'
         for each in entries[-_MOST_FRAMES:]
@@ -108,9 +111,10 @@ def _opcode(entry: TracebackType) -> int:
 
 
 def _clause(error: BaseException, handled: BaseException) -> str:
-    """Say in what clause of a `try` the error was raised while the other was being handled, by reading the source.
+    """Say in which clause of a `try` statement `error` was raised while `handled` was being handled.
 
-    It is "finally", "named" for an `except` of particular exceptions, "any" for one that catches all, or "".
+    The answer is "finally", "named" for an `except` of particular exceptions, "any" for one that catches all, or "". It
+    is found by reading the source upwards from the raising line, through ever less indented lines.
     """
     frame = handled.__traceback__ and handled.__traceback__.tb_frame
     entry = next((each for each in _entries(error) if each.tb_frame is frame), None)
@@ -121,11 +125,11 @@ def _clause(error: BaseException, handled: BaseException) -> str:
             above = file.readlines()[: entry.tb_lineno]
     except OSError:
         return ""
-    depth = 1 << 30
+    indent = 1 << 30
     for line in reversed(above):
         text = line.lstrip()
-        if text and not text.startswith("#") and len(line) - len(text) < depth:
-            depth = len(line) - len(text)
+        if text and not text.startswith("#") and len(line) - len(text) < indent:
+            indent = len(line) - len(text)
             word, *caught = text.partition(":")[0].split() or [""]
             if word == "finally":
                 return "finally"
@@ -135,10 +139,10 @@ def _clause(error: BaseException, handled: BaseException) -> str:
 
 
 def paths_read(error: BaseException) -> list[str]:
-    """Name the file that was missing, or the files and folders that the code had in hand as it failed to load one."""
+    """List the file that was missing, and the existing paths in the variables of code that failed to load a file."""
     try:
         return _paths_read(error)
-    except Exception:  # its variables may be anything, and the report is worth more
+    except Exception:  # the script's variables may raise anything, and the report must still go out
         return []
 
 
@@ -152,7 +156,7 @@ def _paths_read(error: BaseException) -> list[str]:
             paths.append(os.path.realpath(current.filename))
         entries = _entries(current)
         functions = " ".join(each.tb_frame.f_code.co_name for each in entries).lower()
-        # Any other exception's variables may name a file system that hangs.
+        # Search variables only after a failed load, since testing a path may block on a hung file system.
         if type(current).__name__ in _READ_ERRORS or any(word in functions for word in _READERS):
             names = [name for entry in reversed(entries) for name in _names_in(entry)]
             paths += [os.path.realpath(name) for name in list(dict.fromkeys(names))[:200] if os.path.exists(name)]

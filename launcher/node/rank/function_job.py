@@ -17,11 +17,11 @@ from . import descriptors
 
 
 def call() -> None:
-    cloudpickle = _carried_cloudpickle()
+    cloudpickle = _bundled_cloudpickle()
     pid = os.getpid()
 
     def send(body: bytes) -> None:
-        if os.getpid() != pid:
+        if os.getpid() != pid:  # a process that the function forked must not send a result
             return
         if (fd := descriptors.find("value")) is None:
             raise RuntimeError("the function closed the descriptor that carries its result. Use os.closerange().")
@@ -36,7 +36,7 @@ def call() -> None:
     try:
         value = function(*args)
     except Exception as error:
-        with contextlib.suppress(Exception):  # one that cannot be pickled still arrives as text, in the verdict
+        with contextlib.suppress(Exception):  # an error that cannot be pickled is still reported as text
             send(cloudpickle.dumps(error))
         raise
     try:
@@ -54,7 +54,7 @@ def _add_to_main(function: Any, args: tuple[Any, ...]) -> None:
             vars(sys.modules["__main__"]).setdefault(value.__qualname__, value)
 
 
-def _carried_cloudpickle() -> Any:
+def _bundled_cloudpickle() -> Any:
     """Import the copy that came with the agent: a pickle is only good for the version that wrote it."""
     sys.path.insert(0, os.path.dirname(NODE_FOLDER) + "/carried")
     try:

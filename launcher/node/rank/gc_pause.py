@@ -14,7 +14,7 @@ import os
 from _thread import allocate_lock
 from gc import get_threshold, set_threshold
 
-_NEVER = (0,)  # a call with these arguments needs no new tuple
+_NEVER = (0,)  # a threshold of 0 turns collection off. The tuple is made here so that the call need not make one
 
 
 class CollectorPause:
@@ -24,23 +24,26 @@ class CollectorPause:
     """
 
     def __init__(self) -> None:
-        self._turn = allocate_lock()
-        self._threshold = 0
-        self._spare: tuple[int, ...] | None = get_threshold()
+        self._lock = allocate_lock()
+        self._saved_threshold = 0
+        self._spare_tuple: tuple[int, ...] | None = get_threshold()
         os.register_at_fork(after_in_child=self._restore)
 
     def begin(self) -> None:
-        self._turn.acquire()
-        self._spare = None  # Python uses a freed tuple again, and does not count that as making one
-        self._spare = get_threshold()
-        self._threshold = self._spare[0]
+        self._lock.acquire()
+        # `get_threshold` returns a new tuple, which could start a collection. So free the previous one first: Python
+        # reuses it, and does not count that as an allocation.
+        self._spare_tuple = None
+        self._spare_tuple = get_threshold()
+        self._saved_threshold = self._spare_tuple[0]
         set_threshold(*_NEVER)
 
     def end(self) -> None:
         self._restore()
-        self._turn.release()
+        self._lock.release()
 
     def _restore(self) -> None:
-        if self._threshold and not get_threshold()[0]:  # else the script has set its own meanwhile
-            set_threshold(self._threshold)
-        self._threshold = 0
+        # A threshold that the script has set meanwhile is left alone.
+        if self._saved_threshold and not get_threshold()[0]:
+            set_threshold(self._saved_threshold)
+        self._saved_threshold = 0

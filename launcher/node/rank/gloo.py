@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from io import FileIO
-from os import listdir  # a script may patch the modules
+from os import listdir  # functions are bound now, since a script may patch the modules
 from time import monotonic, sleep
 
 _TIMEOUT = 5.0
@@ -29,12 +29,15 @@ def let_threads_rest() -> None:
 
 
 def _is_at_work() -> bool:
-    """Tell whether one of gloo's threads is running. One that waits for the GIL counts, since each read frees that."""
+    """Tell whether one of gloo's threads is running.
+
+    A thread that waits for the GIL is found too: each read here releases the GIL, which lets that thread run.
+    """
     for thread in listdir("/proc/self/task"):
         try:
             with FileIO(f"/proc/self/task/{thread}/stat") as file:
                 if _AT_WORK in file.read(64):
                     return True
         except OSError:
-            continue  # it has ended
+            continue  # the thread has ended
     return False

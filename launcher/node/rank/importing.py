@@ -24,7 +24,7 @@ class AfterImport:
         specs = (finder.find_spec(name, *more) for finder in sys.meta_path[sys.meta_path.index(self) + 1 :])
         spec: Any = next(filter(None, specs), None)
         if spec and spec.loader:
-            plain = spec.loader.exec_module  # which may be that of another entry like this one
+            plain = spec.loader.exec_module  # another `AfterImport` may have wrapped this already
 
             def exec_module(module: object) -> None:
                 vars(spec.loader).pop("exec_module", None)

@@ -33,14 +33,18 @@ def shield() -> None:
 
 
 def join(rank: int) -> None:
-    """Protect this process if it becomes a worker. It is for one that multiprocessing spawns, or its fork
-    server forks.
+    """Protect this process if it becomes a DataLoader worker of the process `rank`.
+
+    This is for a process that multiprocessing spawns, or that its fork server forks.
     """
     once_imported(LOADER_SIGNALS_MODULE, lambda module: _shield_if_it_becomes_a_worker(module, rank))
 
 
 def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
+    """Wrap torch's installer of a worker's signal handlers, so that ours go in after it. `rank` is a pid."""
+
     def on_sigterm(*_: object) -> None:
+        # Die as usual in a process that the worker forked, or if the rank itself has no handler.
         if os.getpid() != worker or not catches(rank, _signal.SIGTERM):
             _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
             os.kill(os.getpid(), _signal.SIGTERM)
@@ -50,6 +54,7 @@ def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
 
         install()
         libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(512)  # larger than any struct sigaction
+        # Copy torch's native SIGTERM handler to the other signal.
         if libc.sigaction(_signal.SIGTERM, None, action) == 0 and libc.sigaction(_TERMINATE_SIGNAL, action, None) == 0:
             _signal.signal(_signal.SIGTERM, on_sigterm)
             _signal.siginterrupt(_signal.SIGTERM, False)
@@ -60,7 +65,7 @@ def _shield_if_it_becomes_a_worker(module: Any, rank: int) -> None:
 
 
 def _redirect_terminate(popen_fork: Any) -> None:
-    """Have `terminate()` send a protected worker the other signal. Every start method derives from this class."""
+    """Have `terminate()` send a protected worker _TERMINATE_SIGNAL. Every start method inherits from this `Popen`."""
     plain = popen_fork.Popen.terminate
 
     def terminate(self: Any) -> None:
@@ -75,12 +80,12 @@ def _redirect_terminate(popen_fork: Any) -> None:
 def _shield_the_fork_server(forkserver: Any) -> None:
     """Start the fork server with SIGTERM blocked, since workers end when their parent does.
 
-    Its children inherit that, and spawned_workers.py unblocks the signal in them.
+    Its children inherit the block, and spawned_workers.py unblocks the signal in them.
     """
     plain = forkserver.ForkServer.ensure_running
 
     def ensure_running(self: Any) -> None:
-        forkserver.resource_tracker.ensure_running()  # which unblocks it
+        forkserver.resource_tracker.ensure_running()  # start the tracker first, since starting it unblocks SIGTERM
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])
         try:
             plain(self)

@@ -13,8 +13,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-# What the innermost frame shows. In a backward pass DDP may wait, and only torch's flight recorder tells.
+# What a rank is doing, by its innermost frame. BACKWARD is apart because DDP may wait for other ranks in a backward
+# pass, and only torch's flight recorder, its log of collectives, can tell whether it does.
 WAITING, BACKWARD, ON_THE_CPU, COMPUTING = range(4)
+# torch's files in which a rank waits for others, and then the packages and the native calls that use no GPU.
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py", "nn/parallel/distributed.py")
 _OFF_THE_GPU = ("/torch/utils/data/", "/numpy/", "/PIL/", "/datasets/", "/pyarrow/", "/tokenization_utils")
 _CPU_CALLS = (PYTHON, "sleep", "read", "readline", "readinto", "write", "open", "recv", "stat", "fsync", "collect")
@@ -36,10 +38,10 @@ def describe(file: str, line: int | None, function: str) -> str:
 
 
 class Places:
-    """Answers those two questions about a frame, and caches what it has worked out."""
+    """Tells from a frame at which line a rank is and what it is doing, and caches the answers."""
 
     def __init__(self) -> None:
-        self._users: dict[str, bool] = {}
+        self._is_users_file: dict[str, bool] = {}
         self._doing: dict[tuple[str, int, int], int] = {}
 
     def line(self, innermost: FrameType) -> str:
@@ -47,10 +49,10 @@ class Places:
         frame: FrameType | None = innermost
         while frame:
             file = frame.f_code.co_filename
-            if file not in self._users:
-                _make_room(self._users)
-                self._users[file] = is_users(file)
-            if self._users[file]:
+            if file not in self._is_users_file:
+                _make_room(self._is_users_file)
+                self._is_users_file[file] = is_users(file)
+            if self._is_users_file[file]:
                 break
             frame = frame.f_back
         frame = frame or innermost

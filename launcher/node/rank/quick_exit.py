@@ -15,7 +15,7 @@ import os
 
 from ..system import procs
 
-# By id, since comparing classes would run the code of their metaclass.
+# The buffered file classes. They are kept by id, since comparing classes would run the code of their metaclass.
 _BUFFERED = {id(io.TextIOWrapper), id(io.BufferedWriter), id(io.BufferedRandom)}
 
 
@@ -27,7 +27,8 @@ class QuickAfterAnError:
 
     def __enter__(self) -> None:
         self._has_raised = False
-        atexit.register(lambda: _flush_files() if self._has_raised else gc.unfreeze())  # it runs after the script's
+        # This is registered before the script's exit handlers, so it runs after them.
+        atexit.register(lambda: _flush_files() if self._has_raised else gc.unfreeze())
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception):
@@ -46,6 +47,8 @@ def _flush_files() -> None:
 def _skip_native_clean_up() -> None:
     """Have C's `exit` flush its streams and end the process, before any library's destructor runs."""
     libc = procs.libc
-    if hasattr(libc, "on_exit"):  # glibc's. Handlers run last to first, and this one is given the status
+    # Only glibc has `on_exit`, which passes the exit status to its handler. Handlers run last to first, so `fflush`
+    # runs, and then `_exit` with that status.
+    if hasattr(libc, "on_exit"):
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)

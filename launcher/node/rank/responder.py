@@ -17,7 +17,7 @@ import atexit
 import faulthandler
 import os
 import sys
-from os import getpid, read, write  # a script may patch the module
+from os import getpid, read, write  # bound now, since a script may patch `os`
 
 from . import descriptors, exceptions
 from .gc_pause import CollectorPause
@@ -28,18 +28,20 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Callable, TypeVar
 
-    from .watcher import Watcher  # the agent imports this module too, and needs none of that
+    from .watcher import Watcher  # only for types: the agent imports this module too, and needs no watcher
 
     T = TypeVar("T")
 
-STACK_SIGNAL = 41  # only for a rank that is about to be killed. A real-time one: USR1 and USR2 belong to the script
+# Makes faulthandler dump the stacks, and is sent only to a rank that is about to be killed. It is a real-time signal,
+# since USR1 and USR2 belong to the script.
+STACK_SIGNAL = 41
 # Requests from the agent. The first byte says whether to watch. AT_THE_END means that the rank is about to be stopped.
 WATCH, NO_WATCH, ASK, ASK_AT_THE_END, TRACE, TRACE_AT_THE_END, RECHECK = b"w", b"n", b"s", b"e", b"t", b"u", b"r"
-HOLD_STILL, GO_ON = b"h", b"g"
-END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent
-START_OF_STACK = b"\4"  # faulthandler writes to the same socket
+HOLD_STILL, GO_ON = b"h", b"g"  # sent during and after a crash: see `_listen`
+END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent. STILL confirms a HOLD_STILL
+START_OF_STACK = b"\4"  # sets our stacks apart from faulthandler's, which come on the same socket
 MARK, SAMPLE = b"\2", b"w"  # an answer that is no stack begins with the mark, and then SAMPLE or TRACE
-HANDLING, CALLING = "Handling ", "  Calling "  # the lines that faulthandler would not write
+HANDLING, CALLING = "Handling ", "  Calling "  # prefixes of the lines that we add to faulthandler's format
 _MOST_FRAMES = 100
 
 
@@ -73,7 +75,7 @@ class _Responder:
         self._fd, self._recheck, self._main = fd, recheck, _thread.get_ident()
         self._watcher = watcher
         self._no_collection = CollectorPause()
-        self._listening = _held_lock()
+        self._listening = _held_lock()  # released when the listening thread ends
         self._running: dict[int, _thread.LockType] = {}  # each thread holds its lock until it ends
 
     def start(self) -> None:
@@ -93,7 +95,7 @@ class _Responder:
                 pass
 
     def hide_from_the_fork_warning(self) -> None:
-        """Python warns of a fork beside other threads. Ours alone are no reason to."""
+        """Silence Python's warning about forking with threads, if ours are the only other threads."""
         text = f"This process (pid={getpid()}) is multi-threaded, use of fork() may lead to deadlocks in the child."
         rule = ("ignore", text, DeprecationWarning, None, 0)
         filters = getattr(sys.modules.get("warnings", _warnings), "filters", [])
@@ -109,7 +111,8 @@ class _Responder:
                 work()
             finally:
                 if descriptors.find("stacks") is None:
-                    self._recheck()  # a script that closed this descriptor has cut off the agent's RECHECK too
+                    # The script has closed our socket, so the agent's RECHECK cannot arrive. Do it unasked.
+                    self._recheck()
         except Exception:
             pass  # the agent says that it got no answer; the script's stderr is no place for this
         finally:
@@ -117,10 +120,10 @@ class _Responder:
             running.release()
 
     def _listen(self) -> None:
-        """Answer requests until the agent hangs up. A read keeps its socket if the script closes the descriptor.
+        """Answer requests until the agent hangs up. A read in progress goes on even if the script closes the socket.
 
         HOLD_STILL comes during a crash, when faulthandler is about to walk the frames of all threads. This thread then
-        stays in this frame, and keeps its turn so that the other cannot run either.
+        stays in this frame, and does not end its `CollectorPause`, so that the other thread cannot run either.
         """
         try:
             requests = b""
@@ -146,9 +149,10 @@ class _Responder:
         """Let the watcher look at the rank at its own pace, until the listening thread ends."""
         wait_for_the_end = self._listening.acquire
         while self._watcher and descriptors.find("stacks") is not None:
-            for_a_pause = (True, self._watcher.pause())
+            # Built now, since making a tuple outside the pause could start a collection.
+            blocking_and_timeout = (True, self._watcher.pause())
             self._no_collection.end()
-            has_ended = wait_for_the_end(*for_a_pause)
+            has_ended = wait_for_the_end(*blocking_and_timeout)
             self._no_collection.begin()
             self._send_sample(is_last=has_ended)
             if has_ended:
@@ -172,7 +176,7 @@ class _Responder:
         try:
             return question(self._watcher) if self._watcher else None
         except Exception:
-            return None  # this torch has something in another shape, and the verdict says less
+            return None  # this torch's internals differ from what we expect, so the agent gets less
 
 
 def _held_lock() -> _thread.LockType:
@@ -207,7 +211,10 @@ def _one_thread(ident: int, frame: FrameType | None) -> str:
 
 
 def _exception_being_handled(main: int) -> str:
-    """Describe the exception that a thread is handling. That runs its `__str__`, so not in a rank that is to go on."""
+    """Describe the exception that the main thread is handling.
+
+    This runs the exception's `__str__`, which is the script's code, so use it only in a rank that is about to stop.
+    """
     found = sys._current_exceptions().get(main) if hasattr(sys, "_current_exceptions") else None  # since Python 3.10
     error = found[1] if isinstance(found, tuple) else found
     if error is None:

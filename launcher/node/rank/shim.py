@@ -3,7 +3,7 @@
 Before that it sets up what lets the node's agent see into the rank: crash dumps, and threads that report stacks and
 progress. If the script raises, the shim sends the exception to the agent, and waits while that examines the process.
 
-Every rank pays for this file's imports, and a script's folder can shadow any module, so they are built-in ones.
+Every rank pays for this file's imports, and a script's folder can shadow any module, so only built-in ones are used.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
         from . import spawned_workers
 
         spawned_workers.set_up_when_spawned(shields=under_slurm)
-    atexit.register(gloo.let_threads_rest)  # first, so that it runs once our own threads are gone
+    atexit.register(gloo.let_threads_rest)  # registered first, so that it runs last, after our threads end
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()
     atexit.register(keeper.at_exit)
@@ -60,7 +60,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
     module.__dict__.update(__builtins__=sys.modules["builtins"])
     if sys.version_info < (3, 14):
         module.__annotations__ = {}
-    _kept.append(sys.modules["__main__"])  # it is running us
+    _kept_alive.append(sys.modules["__main__"])  # the old __main__ is still running this code
     sys.modules["__main__"] = module
     sys.argv[:] = ["-m" if mode == "module" else target, *args]
     if hasattr(sys, "orig_argv") and mode != "function":
@@ -93,23 +93,24 @@ def run(mode: str, target: str, args: list[str]) -> None:
             keeper.script_succeeded()
         raise
     except BaseException as error:
-        clean = _hide_own_frames(error).__traceback__
+        script_traceback = _hide_own_frames(error).__traceback__
         if os.getpid() == pid:
             _report(error)
-        # The interpreter sets the exit status; the script's own hook prints, without our frames.
+        # Raise again, so that the interpreter sets the exit status and calls the script's excepthook. The wrapper below
+        # gives that hook a traceback without our frames.
         hook = getattr(sys, "excepthook", None)
 
         def call_hook(kind: type[BaseException], value: BaseException, _: object) -> None:
-            sys.excepthook = own_hook
-            own_hook(kind, value.with_traceback(clean), clean)
+            sys.excepthook = scripts_hook
+            scripts_hook(kind, value.with_traceback(script_traceback), script_traceback)
 
         if hook:
-            own_hook, sys.excepthook = hook, call_hook
+            scripts_hook, sys.excepthook = hook, call_hook
         raise
     keeper.script_succeeded()
 
 
-_kept: list[object] = []  # what must outlive its place in `sys`
+_kept_alive: list[object] = []  # objects that may still be in use after we replace them in `sys`
 
 
 def _is_package(target: str) -> bool:
@@ -120,15 +121,15 @@ def _no_debugger(*_: object, **__: object) -> None:
     """Stand in for `breakpoint()` in a rank that has no stdin, and say once for each place that it was skipped."""
     caller = sys._getframe(1)
     place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-    if place not in _skipped:
-        _skipped.add(place)
+    if place not in _skipped_breakpoints:
+        _skipped_breakpoints.add(place)
         rank = os.environ.get("RANK", "N")
         os.write(
             2, os.fsencode(f"breakpoint() at {place} was skipped. To stop there, launch with --debug-rank {rank}\n")
         )
 
 
-_skipped: set[str] = set()
+_skipped_breakpoints: set[str] = set()
 
 
 def _hide_own_frames(error: BaseException) -> BaseException:
@@ -152,14 +153,14 @@ class _StderrCapture:
 
     def __getattr__(self, name: str) -> object:
         if name == "fileno" and _thread.get_ident() == self._thread:
-            raise AttributeError(name)  # or a terminal behind it would bring colours
+            raise AttributeError(name)  # or Python would see a terminal, and colour the traceback
         return getattr(self.stderr, name)
 
 
 def _render(error: BaseException) -> str:
     """Format a traceback through the interpreter's own printer."""
     capture = sys.stderr = _StderrCapture()
-    _kept.append(capture)  # another thread's print() holds no reference to it
+    _kept_alive.append(capture)  # another thread's print() may be using it without holding a reference
     try:
         sys.__excepthook__(type(error), error, error.__traceback__)
         return "".join(capture.pieces)
@@ -170,7 +171,7 @@ def _render(error: BaseException) -> str:
 def _report(error: BaseException) -> None:
     """Tell the agent how the script has ended, and wait while it examines this process."""
     try:
-        text = _render(error).replace("\r", "\\r")  # on a screen, what came before it would be overwritten
+        text = _render(error).replace("\r", "\\r")  # on a screen, a carriage return would overwrite the text before it
         report = {
             "chain": exceptions.describe(error, may_read_files=True),
             "exiting": isinstance(error, SystemExit),

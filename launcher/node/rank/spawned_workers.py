@@ -1,9 +1,9 @@
 """Extending a rank's crash reporting to the workers that multiprocessing starts afresh, by spawn or a fork server.
 
-That is its default from Python 3.14 on. A forked worker inherits the pipe through which the agent holds and examines a
-crashing process (crashes.py). A fresh one has to be told of it, so an object that sets it up is added to the data that
-multiprocessing sends it: see `get_preparation_data` in multiprocessing/spawn.py. Under Slurm, the same object has the
-worker survive SIGTERM (loader_workers.py).
+From Python 3.14 on, multiprocessing does so by default. A forked worker inherits the pipe through which the agent holds
+and examines a crashing process (crashes.py). A fresh one has to be told of it, so an object that sets it up is added to
+the data that multiprocessing sends it: see `get_preparation_data` in multiprocessing/spawn.py. Under Slurm, the same
+object has the worker survive SIGTERM (loader_workers.py).
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The worker cannot import this folder by name. It must start whatever becomes of this.
+# The worker cannot import our package by name, so this code makes one from the folder's path. It ignores all errors,
+# since the worker must start even if this fails.
 _IN_THE_WORKER = """
 import _signal, sys
 try:
@@ -37,17 +38,17 @@ class _WorkerSetUp:
     """An object whose unpickling, in the worker, runs `_IN_THE_WORKER`."""
 
     def __init__(self, shielded_by: int) -> None:
-        self._shielded_by = shielded_by
+        self._shielded_by = shielded_by  # the rank's pid if workers are to survive SIGTERM, or else 0
 
     def __reduce__(self) -> tuple[object, ...]:
         fd = descriptors.find("crash")
         pipe, known_as = ("", "") if fd is None else (f"/proc/{os.getpid()}/fd/{fd}", descriptors.identity(fd))
-        told = {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as, "shielded_by": self._shielded_by}
-        return exec, (_IN_THE_WORKER, told)
+        variables = {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as, "shielded_by": self._shielded_by}
+        return exec, (_IN_THE_WORKER, variables)
 
 
 def set_up_when_spawned(shields: bool) -> None:
-    """In a rank: have each worker that starts afresh call `join`, and if `shields`, that of loader_workers.py too."""
+    """In a rank: have each worker that starts afresh call `join`, and with `shields`, `loader_workers.join` too."""
     set_up = _WorkerSetUp(shielded_by=os.getpid() if shields else 0)
 
     def extend_what_is_sent(spawn: Any) -> None:
@@ -62,14 +63,17 @@ def set_up_when_spawned(shields: bool) -> None:
 
 
 def join(pipe: str, known_as: str) -> None:
-    """In a worker: open the rank's crash pipe by its path in /proc, and send faulthandler's dumps there."""
+    """In a worker: open the rank's crash pipe by its path in /proc, and send faulthandler's dumps there.
+
+    `known_as` is the pipe's `descriptors.identity`. Nothing is done if the path leads to another file by now.
+    """
     import faulthandler
     import fcntl
 
     found = os.stat(pipe)
     if f"{found.st_dev}.{found.st_ino}" != known_as or faulthandler.is_enabled():
         return
-    fd = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)  # or it would wait for an agent that has gone
+    fd = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)  # a blocking open would hang if the agent has gone
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)  # blocking, and in packets, like the rank's own end
     os.environ[descriptors.VARIABLE] = descriptors.hand_over({"crash": fd})
     descriptors.take_over()

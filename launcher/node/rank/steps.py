@@ -21,8 +21,9 @@ _THE_SCRIPT, _AN_OPTIMIZER, _DEEPSPEED = range(3)
 
 
 class StepCounter:
-    """Counts the script's steps. In one of those, each of several optimizers may have a turn, as in a GAN.
+    """Counts the script's training steps.
 
+    A *turn* is one call of an optimizer's `step`. One training step may hold turns of several optimizers, as in a GAN.
     `calls` counts the turns. `resumed_at` is how many steps the optimizer had behind it at the start, if that is known.
     """
 
@@ -31,10 +32,10 @@ class StepCounter:
         self.resumed_at: int | None = None
         self.first_at = self.last_at = 0.0
         self._hooked = False
-        self._known: set[object] = set()  # weak references
-        self._have_stepped: set[object] = set()
-        self._newcomers: list[object] = []  # each began a step, and none has had a second turn since
-        self._autograd_count: int | None = None
+        self._known: set[object] = set()  # weak references to the optimizers seen so far
+        self._have_stepped: set[object] = set()  # those that have had a turn in the current step
+        self._newcomers: list[object] = []  # new optimizers that each began a step, since a known one last had a turn
+        self._autograd_count: int | None = None  # as of the last turn. A forward pass changes it
 
     def hook_in(self, on_the_main_thread: bool = False) -> None:
         """Install the hook, once torch's optimizers are loaded. It may be called again and again until then."""
@@ -42,17 +43,20 @@ class StepCounter:
         if self._hooked or hooks is None or is_compiling is None:
             return
         self._hooked = True
-        # An optimizer that is going through the hooks would raise if they changed.
+        # Changing the hooks while an optimizer iterates over them would make it raise. So from another thread, add ours
+        # only if there are no hooks, or no optimizer yet.
         if on_the_main_thread or not hooks or not torch_adapter.may_have_an_optimizer():
             hooks["launch"] = _hook(is_compiling, self._count)
 
     def _count(self, optimizer: object) -> None:
-        """Count one optimizer's turn. It begins a step if that optimizer has had a turn in this step already.
+        """Count one optimizer's turn, and decide whether it begins a new step.
 
-        The turn of an unknown optimizer begins one if a forward pass came before it.
+        A known optimizer begins a step if it has had a turn in the current one already. An unknown optimizer begins a
+        step if a forward pass came before its turn.
         """
         try:
             self.calls += 1
+            # Two frames up, beyond our hook, is torch's wrapper around `step`.
             caller, key = _called_by(sys._getframe(2)), ref(optimizer)
             if caller == _AN_OPTIMIZER:
                 return
@@ -63,7 +67,7 @@ class StepCounter:
             if caller == _DEEPSPEED and not after_a_forward_pass:
                 return
             if key in self._known:
-                if self._take_back_turns(key) or key in self._have_stepped:
+                if self._uncount_shared_steps(key) or key in self._have_stepped:
                     self._begin_a_step()
             elif after_a_forward_pass:
                 self._newcomers.append(key)
@@ -76,10 +80,11 @@ class StepCounter:
         except Exception:
             return  # a count that is wrong is better than a job that fails
 
-    def _take_back_turns(self, returning: object) -> int:
+    def _uncount_shared_steps(self, returning: object) -> int:
         """Uncount the steps that new optimizers began, now that an older one returns, and return their number.
 
-        A new optimizer may replace the old one. But if the old one returns, as in a GAN, they shared a step.
+        A new optimizer's first turn is counted as a step, in case it replaces the old optimizer. If the old one has
+        another turn after all, as in a GAN, the two shared a step and the count was too high.
         """
         if not (newcomers := self._newcomers):
             return 0
@@ -111,7 +116,7 @@ def _called_by(wrapper: FrameType) -> int:
 
 def _hook(is_compiling: Callable[[], bool], count: Callable[[object], None]) -> Callable[..., None]:
     def after_a_step(optimizer: object, args: object, kwargs: object) -> None:
-        if not is_compiling():  # a traced count would break the graph, or have it compiled again at every step
+        if not is_compiling():  # counting under torch.compile would break the graph, or recompile it at every step
             count(optimizer)
 
     return after_a_step

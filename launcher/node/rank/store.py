@@ -1,12 +1,12 @@
 """Keeping torch's store alive after rank 0 has destroyed its process group or finished, as torchrun's agent does.
 
 The store is the key-value server by which ranks find each other. Here it lives in rank 0's process, and slower ranks
-may still need it. A store that is kept has the addresses of the last process group, so each later one gets keys of its
-own.
+may still need it. A store that is kept still holds the addresses of the previous process group, so each later group
+gets a prefix for its keys.
 
 At the end, rank 0 goes through Python's own clean-up. It then closes its connections to its peers, as its exit would,
-tells the node's agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that. What the
-functions here import, torch has loaded already.
+tells the node's agent that it has finished, and waits. No Python runs by then, so C's exit handlers do that. The
+functions here import only modules that torch has loaded already.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class StoreKeeper:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._world, self._port = os.environ.get("WORLD_SIZE", "1"), os.environ.get("MASTER_PORT", "")
-        self._is_its_host = os.environ.get("RANK") == "0" and self._world != "1"
+        self._hosts_the_store = os.environ.get("RANK") == "0" and self._world != "1"
         self._store: object = None
         self._groups_made = 0
         self._has_succeeded = False
@@ -49,12 +49,13 @@ class StoreKeeper:
         if plain:
             torch.rendezvous = rendezvous
 
-    def _keep(self, met: tuple[Any, int, int]) -> tuple[Any, int, int]:
-        store, rank, world = met
+    def _keep(self, store_rank_world: tuple[Any, int, int]) -> tuple[Any, int, int]:
+        """Hold on to the job's store, and give each group after the first its own prefix. Leave other stores alone."""
+        store, rank, world = store_rank_world
         if (str(getattr(store, "port", "")), str(world), os.getpid()) != (self._port, self._world, self._pid):
-            return met
+            return store_rank_world
         self._groups_made += 1
-        if self._is_its_host and self._store is None:
+        if self._hosts_the_store and self._store is None:
             self._store = store
         if self._groups_made > 1:
             store = sys.modules[C10D_MODULE].PrefixStore(f"launch-{self._groups_made}", store)
@@ -63,7 +64,7 @@ class StoreKeeper:
     def script_succeeded(self) -> None:
         """Take hold of a store that the script made itself, before an exit handler destroys the process group."""
         self._has_succeeded, torch = True, sys.modules.get(C10D_MODULE)
-        if self._is_its_host and self._store is None and torch and os.getpid() == self._pid:
+        if self._hosts_the_store and self._store is None and torch and os.getpid() == self._pid:
             try:
                 self._store = torch._get_default_store()
             except Exception:  # there is no process group, or this torch lacks the private call
@@ -78,7 +79,7 @@ class StoreKeeper:
             ports = _local_ports()
             if self._port in ports.values():
                 self._stay(report, [fd for fd, port in ports.items() if port != self._port])
-        except Exception:  # the rank then exits, and the verdict names it if it is missed
+        except Exception:  # the rank then just exits, and the verdict names it if others needed the store
             return
 
     def _stay(self, report: int, connections: list[int]) -> None:
@@ -88,12 +89,12 @@ class StoreKeeper:
         libc = ctypes.CDLL(None)
         libc.fdopen.restype = ctypes.c_void_p
         to_agent, from_agent = (ctypes.c_void_p(libc.fdopen(os.dup(report), mode)) for mode in (b"w", b"r"))
-        steps: list[tuple[Any, ctypes.c_void_p]] = [(libc.close, ctypes.c_void_p(fd)) for fd in connections]
-        steps += [(libc.fflush, to_agent), (libc.fgetc, from_agent)]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
-        for function, argument in reversed(steps):
+        handlers: list[tuple[Any, ctypes.c_void_p]] = [(libc.close, ctypes.c_void_p(fd)) for fd in connections]
+        handlers += [(libc.fflush, to_agent), (libc.fgetc, from_agent)]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))  # so that Python's clean-up never frees the store
+        for function, argument in reversed(handlers):  # C runs exit handlers last to first
             libc["__cxa_atexit"](function, argument, None)
-        for byte in FINISHED + b"\0":
+        for byte in FINISHED + b"\0":  # this stays in C's buffer until the `fflush` handler runs
             libc.fputc(byte, to_agent)
 
 
@@ -106,7 +107,7 @@ def _local_ports() -> dict[int, str]:
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
-                with socket.socket(fileno=os.dup(fd)) as twin:
-                    if twin.family in (socket.AF_INET, socket.AF_INET6):
-                        ports[fd] = str(twin.getsockname()[1])
+                with socket.socket(fileno=os.dup(fd)) as duplicate:
+                    if duplicate.family in (socket.AF_INET, socket.AF_INET6):
+                        ports[fd] = str(duplicate.getsockname()[1])
     return ports

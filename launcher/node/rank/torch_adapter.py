@@ -1,8 +1,8 @@
 """Every call into torch that the watcher makes, which follows a rank's training from a thread inside it.
 
-All are private to torch, so each may be missing in some version, and then gives None or nothing. They are from
-torch/optim/optimizer.py and torch/distributed/distributed_c10d.py, and from the *flight recorder*, torch's log of
-recent collectives. Nothing here imports a module: what it uses, torch has loaded.
+All the calls are private to torch, so any may be missing in some version. Its function here then returns None or an
+empty value. They are from torch/optim/optimizer.py and torch/distributed/distributed_c10d.py, and from the *flight
+recorder*, torch's log of recent collectives. Nothing here imports a module: it uses only those that torch has loaded.
 """
 
 from __future__ import annotations
@@ -27,18 +27,23 @@ def _optional(call: Callable[[], T]) -> T | None:
 
 
 def step_hooks() -> dict[object, object] | None:
-    """Return what every optimizer calls after its step. Registering in the public way would use up a handle's id."""
+    """Return torch's dict of the hooks that every optimizer calls after its step.
+
+    The caller adds to it directly, since registering in the public way would use up one of torch's handle ids.
+    """
     return getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", None)
 
 
 def may_have_an_optimizer() -> bool:
-    return "torch._dynamo" in sys.modules  # making one imports it
+    return "torch._dynamo" in sys.modules  # creating an optimizer imports this module
 
 
 def compile_test() -> Callable[[], bool] | None:
     """Return the function that is true only while torch.compile traces it."""
     is_loading = getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
-    older = None if is_loading else getattr(sys.modules.get("torch._utils"), "is_compiling", None)  # it warns since 2.3
+    # The older function warns since torch 2.3. So do not settle for it while torch is still being imported, and the
+    # newer one may yet appear.
+    older = None if is_loading else getattr(sys.modules.get("torch._utils"), "is_compiling", None)
     return getattr(sys.modules.get("torch.compiler"), "is_compiling", older)
 
 
@@ -48,7 +53,7 @@ def autograd_count() -> int | None:
 
 
 def steps_taken(optimizer: Any) -> int | None:
-    """Return an optimizer's own count, which a checkpoint restores. One that lies on a GPU is not read."""
+    """Return an optimizer's own count of steps, which a checkpoint restores. Return None if the count is on a GPU."""
 
     def read() -> int | None:
         state: dict[str, Any] = next(iter(optimizer.state.values()), {})
@@ -63,7 +68,7 @@ def _world() -> Any:
 
 
 def members() -> dict[str, dict[int, int]]:
-    """Return each process group's global ranks, as keys, by its name."""
+    """Return, by the name of each process group, a dict whose keys are the group's global ranks."""
     found = _optional(lambda: {name: _world().pg_group_ranks[each] for each, name in _world().pg_names.copy().items()})
     return found or {}
 
@@ -96,8 +101,9 @@ def on_gloo_alone() -> set[str]:
 
 
 def uses_a_gpu() -> bool:
-    """Tell whether the rank does. It then waits for the others in whatever line next needs the GPU."""
+    """Tell whether the rank uses a GPU. If so, it waits for other ranks in whichever line next needs the GPU."""
     started = any(getattr(sys.modules.get(name), "_initialized", False) for name in ("torch.cuda", "torch.xpu"))
+    # This matches a backend such as "nccl", but not a mixed one such as "cpu:gloo,cuda:nccl".
     return started or any(backend.endswith("ccl") and ":" not in backend for backend in _backends().values())
 
 
@@ -120,7 +126,8 @@ def recorded(ending: bool) -> dict[str, list[dict[str, Any]]]:
     """Return the entries of gloo's flight recorder, and of NCCL's, which is a separate one.
 
     NCCL's asks CUDA about its events, which may block, or break a graph's capture. So it is read only when `ending`.
-    Frames take long, and asking for them imports torch._inductor unless that is loaded.
+    The entries' stack frames are slow to fetch, and asking for them imports torch._inductor. So they are fetched only
+    when `ending`, and if that module is loaded already.
     """
     with_frames = ending and "torch._inductor" in sys.modules
 

@@ -14,7 +14,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_BEFORE, _AFTER = 40, 20  # calls around the first that is not complete: with NCCL the CPU may be far ahead
+# How many calls to keep before and after the first incomplete one. The latest calls would not do, since with NCCL the
+# CPU may be far ahead of the GPU.
+_BEFORE, _AFTER = 40, 20
 _MOST_GROUPS, _MOST_MEMBERS = 64, 1024
 
 
@@ -41,7 +43,9 @@ def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
     for name, count in counts.items():
         if name not in on_gloo and torch_adapter.uses_a_gpu():
             note(name, "nccl", count)
-        elif not count:  # else only an entry can tell, and the last may have been overwritten
+        # Under gloo, the count includes sends and receives. So unless it is 0, only the recorder's entries tell how far
+        # the rank has got, and the group's last entry may have been overwritten.
+        elif not count:
             note(name, "gloo", 0)
     for recorder, recorded in torch_adapter.recorded(ending).items():
         entries = _of_the_present_groups([entry for entry in recorded if not entry.get("is_p2p")], counts)
@@ -50,11 +54,11 @@ def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
             name: note(name, recorder, entry["collective_seq_id"], entry["process_group"][1])
             for name, entry in latest.items()
         }
-        open_at = next((place for place, entry in enumerate(entries) if not entry["retired"]), len(entries))
-        around = entries[max(open_at - _BEFORE, 0) : open_at + _AFTER]
+        first_incomplete = next((place for place, entry in enumerate(entries) if not entry["retired"]), len(entries))
+        around = entries[max(first_incomplete - _BEFORE, 0) : first_incomplete + _AFTER]
         calls += [_call(entry, keys[entry["process_group"][0]]) for entry in around]
-    told = {"groups": list(groups.values())[-_MOST_GROUPS:], "calls": calls}
-    return str(sys.modules["json"].dumps(told)) if any(group["reached"] for group in groups.values()) else ""
+    result = {"groups": list(groups.values())[-_MOST_GROUPS:], "calls": calls}
+    return str(sys.modules["json"].dumps(result)) if any(group["reached"] for group in groups.values()) else ""
 
 
 def _of_the_present_groups(entries: list[dict[str, Any]], counts: dict[str, int]) -> list[dict[str, Any]]:
@@ -69,7 +73,7 @@ def _of_the_present_groups(entries: list[dict[str, Any]], counts: dict[str, int]
 
 
 def _call(entry: dict[str, Any], group: str) -> dict[str, object]:
-    own = (frame for frame in entry.get("frames", ()) if places.is_users(frame["filename"]))
+    users_frames = (frame for frame in entry.get("frames", ()) if places.is_users(frame["filename"]))
     return {
         "group": group,
         "number": entry["collective_seq_id"],
@@ -77,7 +81,7 @@ def _call(entry: dict[str, Any], group: str) -> dict[str, object]:
         "size": sum(map(_elements, entry["input_sizes"])),
         "dtype": "".join(entry.get("input_dtypes", ())[:1]),
         "complete": bool(entry["retired"]),
-        "at": next((places.describe(frame["filename"], frame["line"], frame["name"]) for frame in own), ""),
+        "at": next((places.describe(frame["filename"], frame["line"], frame["name"]) for frame in users_frames), ""),
     }
 
 

@@ -14,11 +14,11 @@ from time import monotonic, thread_time
 from . import places, torch_adapter, traces
 from .steps import StepCounter
 
-_GLANCE_PERIOD, _SAMPLE_PERIOD, _IDLE_PERIOD = 0.033, 0.5, 0.1
-_CPU_BUDGET = 0.006  # of a core. Where waking up costs more, it glances less often
-_GOLDEN = 0.618034  # its multiples spread evenly, so the glances do not fall in step with training
+_GLANCE_PERIOD, _SAMPLE_PERIOD, _IDLE_PERIOD = 0.033, 0.5, 0.1  # seconds
+_CPU_BUDGET = 0.006  # the watcher's share of a core. Where a glance costs more, glances are made less often
+_GOLDEN_RATIO = 0.618034  # its multiples spread evenly, so the glances do not fall in step with training
 _WARM_UP_STEPS = 10  # steps that a script may take before it makes its process group
-# A group that has begun nothing for this long, while others have, is not what a backward pass waits for.
+# A backward pass is not taken to wait for a process group whose last collective is this much older than the newest.
 _STALE_SECONDS = 60.0
 
 
@@ -29,22 +29,23 @@ class Watcher:
         self._main = main
         self._counter, self._places = StepCounter(), places.Places()
         self._counter.hook_in(on_the_main_thread=True)  # after --preload, torch is there already
-        self._phase = self._begun_at = self._sampled_at = 0.0
-        self._cost = self._worked = 0.0  # seconds on a CPU: for a glance with its share of the rest, and in all
-        self._members: dict[str, dict[int, int]] = {}
-        self._counts: dict[str, int] | None = {}
+        self._phase = self._last_collective_at = self._sampled_at = 0.0
+        # Seconds of this thread's CPU time. The first is a moving average, and includes the cost of sampling.
+        self._cpu_per_glance = self._cpu_so_far = 0.0
+        self._members: dict[str, dict[int, int]] = {}  # each process group's ranks, by its name
+        self._collective_counts: dict[str, int] | None = {}  # by group. None while optimizer steps show the progress
         self._status: dict[str, tuple[str, float]] = {}  # each group's last collective, and when it was first seen
-        self._calls = self._glances = 0
-        self._busy_at: dict[str, int] = {}
-        self._at = ""
-        self._on_a_gpu = self._is_blind = self._has_moved = False
+        self._calls_at_last_sample = self._glances = 0
+        self._busy_at: dict[str, int] = {}  # by line, the glances since the last sample that found the rank busy
+        self._current_line = ""
+        self._on_a_gpu = self._lacks_gloo_status = self._has_moved = False
 
     def pause(self) -> float:
         """Return how long to wait until the next `look`."""
         if "torch" not in sys.modules:
             return _IDLE_PERIOD
-        self._phase = (self._phase + _GOLDEN) % 1
-        between = min(max(self._cost / _CPU_BUDGET, _GLANCE_PERIOD), _IDLE_PERIOD)
+        self._phase = (self._phase + _GOLDEN_RATIO) % 1
+        between = min(max(self._cpu_per_glance / _CPU_BUDGET, _GLANCE_PERIOD), _IDLE_PERIOD)
         return between * (0.5 + self._phase) if self._has_moved else _IDLE_PERIOD
 
     def look(self) -> dict[str, object] | None:
@@ -53,7 +54,8 @@ class Watcher:
             return None
         self._counter.hook_in()
         self._glance()
-        has_begun = self._counter.calls and not self._calls  # so that even a short attempt tells where it resumed
+        # Send a sample at the first step, so that even a short attempt tells at which step it resumed.
+        has_begun = self._counter.calls and not self._calls_at_last_sample
         return self.sample(ending=False) if has_begun or monotonic() >= self._sampled_at + _SAMPLE_PERIOD else None
 
     def sample(self, ending: bool = True) -> dict[str, object] | None:
@@ -61,11 +63,12 @@ class Watcher:
         if "torch" not in sys.modules:
             return None
         counter = self._counter
-        if moved := counter.calls > self._calls:
-            self._counts = None  # they need not be read while it steps
+        if moved := counter.calls > self._calls_at_last_sample:
+            self._collective_counts = None  # the step shows progress, so collectives need not be counted
         else:
             moved = self._began_a_collective()
-        self._members = torch_adapter.members() or self._members  # the verdict may need them after their end
+        # Keep the last known groups, which a trace may need after they are destroyed.
+        self._members = torch_adapter.members() or self._members
         self._on_a_gpu = torch_adapter.uses_a_gpu()
         sample = {
             "moved": moved,
@@ -74,34 +77,41 @@ class Watcher:
             "last_step_at": counter.last_at,
             "glances": self._glances,
             "busy_at": self._busy_at,
-            "sees_waiting": not (self._on_a_gpu or self._is_blind),
+            "sees_waiting": not (self._on_a_gpu or self._lacks_gloo_status),
             "has_peers": any(len(ranks) > 1 for ranks in self._members.values()),
-            "at": self._at,
+            "at": self._current_line,
             "is_alone": counter.steps > (0 if ending else _WARM_UP_STEPS) and torch_adapter.never_had_peers(),
             "resumed_at": counter.resumed_at,
-            "collectives": sum((self._counts or {}).values()),
+            "collectives": sum((self._collective_counts or {}).values()),
             "is_last": ending,
         }
         self._has_moved |= moved
-        before, self._worked = self._worked, thread_time()
-        self._cost += (min((self._worked - before) / max(self._glances, 1), 0.001) - self._cost) / 4
-        self._calls, self._glances, self._busy_at, self._sampled_at = counter.calls, 0, {}, monotonic()
+        before, self._cpu_so_far = self._cpu_so_far, thread_time()
+        # Move a quarter of the way to the new measurement, which is capped at 1 ms.
+        self._cpu_per_glance += (
+            min((self._cpu_so_far - before) / max(self._glances, 1), 0.001) - self._cpu_per_glance
+        ) / 4
+        self._calls_at_last_sample, self._glances, self._busy_at, self._sampled_at = counter.calls, 0, {}, monotonic()
         return sample
 
     def trace(self, ending: bool) -> str:
         return traces.trace(torch_adapter.members() or self._members, ending)
 
     def _began_a_collective(self) -> bool:
-        before, self._counts = self._counts, torch_adapter.counts()
-        return before is not None and any(count and count != before.get(name) for name, count in self._counts.items())
+        before, self._collective_counts = self._collective_counts, torch_adapter.counts()
+        return before is not None and any(
+            count and count != before.get(name) for name, count in self._collective_counts.items()
+        )
 
     def _glance(self) -> None:
         frames = sys._current_frames()
-        del frames[get_ident()]  # or this frame would hold itself, and all the others
+        del frames[get_ident()]  # or a reference cycle would keep this frame and all the others alive
         if not (frame := frames.pop(self._main, None)):
             return
-        self._at, doing = self._places.line(frame), self._places.doing(frame)
-        if self._on_a_gpu or self._is_blind:
+        self._current_line, doing = self._places.line(frame), self._places.doing(frame)
+        # Where waiting cannot be seen, only work that is surely on the CPU counts as busy. In a backward pass gloo is
+        # asked, and if asking is not safe, the glance is not counted.
+        if self._on_a_gpu or self._lacks_gloo_status:
             busy = doing == places.ON_THE_CPU
         elif doing != places.BACKWARD:
             busy = doing != places.WAITING
@@ -111,7 +121,7 @@ class Watcher:
             return
         self._glances += 1
         if busy:
-            self._busy_at[self._at] = self._busy_at.get(self._at, 0) + 1
+            self._busy_at[self._current_line] = self._busy_at.get(self._current_line, 0) + 1
 
     def _awaits_gloo(self) -> bool:
         """Tell whether a backward pass is waiting for a collective that gloo has not completed.
@@ -120,10 +130,10 @@ class Watcher:
         GIL.
         """
         status, now = torch_adapter.gloo_status(), monotonic()
-        self._is_blind = status is None and bool(self._members)
+        self._lacks_gloo_status = status is None and bool(self._members)
         for group, (begun, _) in (status or {}).items():
             if self._status.get(group, ("", 0))[0] != begun:
                 self._status[group] = begun, now
-                self._begun_at = now
+                self._last_collective_at = now
         open_groups = (group for group, (begun, complete) in (status or {}).items() if begun != complete)
-        return any(self._status[group][1] > self._begun_at - _STALE_SECONDS for group in open_groups)
+        return any(self._status[group][1] > self._last_collective_at - _STALE_SECONDS for group in open_groups)

@@ -27,20 +27,20 @@ def main() -> None:
     control = socket.socket(fileno=int(fd))
     control.set_inheritable(False)
     environment = dict(os.environ)
-    front = shim.search_path(mode, target)
-    sys.path[:0] = front
+    script_paths = shim.search_path(mode, target)
+    sys.path[:0] = script_paths
     seeds = Seeds()
     objection = _load(modules, seeds)
-    for entry in front:
+    for entry in script_paths:
         sys.path.remove(entry)
     control.sendall(objection.encode(errors="replace") + b"\0")
     if objection:
         os._exit(0)
-    gc.freeze()  # or each rank's collections would copy every page
+    gc.freeze()  # or garbage collections in each rank would write to, and so copy, every shared page
     while received := _receive(control):
         request, fds = received
-        middle = os.fork()
-        if middle == 0:
+        intermediate = os.fork()
+        if intermediate == 0:
             # The second fork leaves an orphan for the agent to adopt, so that it gets the exit status.
             if os.fork():
                 os._exit(0)
@@ -52,12 +52,12 @@ def main() -> None:
             return
         for each in fds:
             os.close(each)
-        os.waitpid(middle, 0)
+        os.waitpid(intermediate, 0)
     os._exit(0)
 
 
 def _load(modules: list[str], seeds: Seeds) -> str:
-    """Import the modules, and return why ranks must not be forked from this process, if so."""
+    """Import the modules. Return why ranks must not be forked from this process, or "" if they may be."""
     gc.disable()
     try:
         with seeds.watching():
@@ -73,7 +73,8 @@ def _load(modules: list[str], seeds: Seeds) -> str:
         return "a preloaded module has initialised CUDA, which does not survive a fork"
     sys.stdout.flush()
     sys.stderr.flush()
-    # Fork-aware pools, such as OpenBLAS's, stop at a fork. Any other thread would be missing in the ranks.
+    # A thread does not survive a fork, so any that is left rules forking out. Fork once first, since fork-aware pools,
+    # such as OpenBLAS's, stop their threads at a fork and do no harm.
     trial = os.fork()
     if trial == 0:
         os._exit(0)
@@ -91,14 +92,15 @@ def _receive(control: socket.socket) -> tuple[ForkRequest, list[int]] | None:
     data, extras, _, _ = control.recvmsg(1, socket.CMSG_SPACE(64))
     if not data:
         return None
-    first, *fds = array.array("i", extras[0][2])
-    with open(first, "rb") as file:
+    request_file, *fds = array.array("i", extras[0][2])
+    with open(request_file, "rb") as file:
         return loads(ForkRequest, file.read()), fds
 
 
 def _become_rank(request: ForkRequest, fds: dict[str, int], agent: int, original: dict[str, str]) -> None:
     """In the forked process, take on the rank's streams, variables and CPUs, and tell the agent its pid."""
     os.setsid()
+    # Wait until the intermediate process has exited, and the agent has adopted this one.
     while os.getppid() != agent and os.path.exists(f"/proc/{agent}"):
         time.sleep(0.001)
     procs.die_with(agent)
@@ -108,7 +110,8 @@ def _become_rank(request: ForkRequest, fds: dict[str, int], agent: int, original
             os.dup2(fds[name], number)
     os.close(fds.pop("stdout"))
     os.close(fds.pop("stderr"))
-    # Only the differences, so that what the imports set is kept, as it would be in a fresh interpreter.
+    # Set only the variables that differ from the zygote's `original` ones. That keeps those that the imports set, as a
+    # fresh interpreter would.
     os.environ.update({name: value for name, value in request.env.items() if original.get(name) != value})
     if request.cpus:
         os.sched_setaffinity(0, request.cpus)
