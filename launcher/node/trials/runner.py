@@ -23,7 +23,7 @@ from ..wire.records import dumps, loads
 from ..wire.trials import LONGEST, Request, Trial, Trials
 from . import workloads
 
-_PEER_TIMEOUT = 30.0
+_PEER_TIMEOUT = 30.0  # seconds for which a rank of an all-reduce waits for the others
 _TIMEOUT_AFTER_A_FAILURE = 2.0  # for the other ranks of an all-reduce, once one has failed
 
 
@@ -32,7 +32,9 @@ def main() -> None:
     obstacle, gpus = "", int(sys.argv[1])
     try:
         torch = __import__("torch.distributed")
-        gpus = gpus if torch.backends.cuda.is_built() else 0  # anything that asks the driver would spoil the forks
+        # Ask only how torch was built. A call that reaches the GPU driver would leave the forked workers unable to use
+        # it.
+        gpus = gpus if torch.backends.cuda.is_built() else 0
     except Exception as error:
         obstacle = f"its Python cannot import torch ({_in_short(error)})"
     for line in sys.stdin:
@@ -53,13 +55,17 @@ def _on_each(gpus: int, work: Callable[[int | None], Trial], request: Request) -
         os.environ.setdefault("GLOO_SOCKET_IFNAME", request.interface)
     workers = [_Worker(work, gpu if gpus else None) for gpu in range(gpus or 1)]
     deadline = time.monotonic() + LONGEST
+    # A list and not a generator, so that `has_ended` is called on every worker and updates its status.
     while not all([worker.has_ended() for worker in workers]) and time.monotonic() < deadline:  # noqa: C419
+        # An all-reduce cannot finish once one of its ranks has failed, so cut the wait short.
         if request.meeting and any(worker.status for worker in workers):
             deadline = min(deadline, time.monotonic() + _TIMEOUT_AFTER_A_FAILURE)
         time.sleep(0.01)
     one_failed = request.meeting and any(worker.status for worker in workers)
-    ends = [worker.finish("" if one_failed else f"it did not finish within {LONGEST:.0f} s") for worker in workers]
-    return Trials([each for end in ends for each in end.each], max(end.obstacle for end in ends))
+    outcomes = [worker.finish("" if one_failed else f"it did not finish within {LONGEST:.0f} s") for worker in workers]
+    return Trials(
+        [each for outcome in outcomes for each in outcome.each], max(outcome.obstacle for outcome in outcomes)
+    )
 
 
 class _Worker:
@@ -67,7 +73,7 @@ class _Worker:
 
     def __init__(self, work: Callable[[int | None], Trial], gpu: int | None) -> None:
         self._result, self._output = anonymous_file(), anonymous_file()
-        self.status: int | None = None
+        self.status: int | None = None  # its exit status, once `has_ended` has seen it
         parent, self._pid = os.getpid(), os.fork()
         if not self._pid:
             try:
@@ -85,15 +91,16 @@ class _Worker:
             self.status = procs.returncode(found[1])
         return self.status is not None
 
-    def finish(self, if_running: str) -> Trials:
-        """Return its result, or the error `if_running` if it has not ended, in which case it is killed.
+    def finish(self, error_if_running: str) -> Trials:
+        """Return the worker's result. If it is still running, kill it and return `error_if_running` as the error.
 
-        One that is stuck in the driver may outlast its SIGKILL, so it is not waited for.
+        A worker that is stuck in the GPU driver may outlast its SIGKILL, so it is not waited for.
         """
         if self.status is None:
             os.kill(self._pid, signal.SIGKILL)
         result, output = _read_and_close(self._result), _read_and_close(self._output)
-        trials = Trials([Trial(error=if_running)])
+        # Each later source replaces the one before: the given error, the exit status, and the worker's own result.
+        trials = Trials([Trial(error=error_if_running)])
         if self.status is not None:
             last_words = "".join(output.strip().splitlines()[-1:])[:160]
             trials = Trials([Trial(error=f"its process ended with status {self.status}: {last_words}".strip(": "))])
@@ -122,7 +129,7 @@ def _attempt(work: Callable[[int | None], Trial], gpu: int | None) -> Trials:
 
 def _in_short(error: Exception) -> str:
     first = "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
-    return re.sub(r"^\[[^]]*\] ", "", first)[:200].rstrip(".")  # gloo begins with its source file
+    return re.sub(r"^\[[^]]*\] ", "", first)[:200].rstrip(".")  # gloo's errors begin with "[source file] "
 
 
 def _read_and_close(fd: int) -> str:

@@ -23,14 +23,16 @@ class Runner:
     """The process that runs the tests, as the agent sees it."""
 
     def __init__(self, survey: Survey, env: dict[str, str]) -> None:
-        """Start it. Call this on the loop's thread: it dies with the thread that forks it
-        (PR_SET_PDEATHSIG, prctl(2)).
+        """Start the process.
+
+        Call this on the event loop's thread, not a short-lived one: the process is killed when the thread that forked
+        it ends (PR_SET_PDEATHSIG, prctl(2)).
         """
         self._survey = survey
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_IMPORT_TIMEOUT + LONGEST)
         self._answers = self._socket.makefile("rb")
-        env = {**env, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}  # so that it names its network
+        env = {**env, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}  # so that NCCL logs which network it uses
         env.pop("NCCL_DEBUG_FILE", None)
         gpus = len(survey.devices) if survey.facts.gpus else 0
         command = Command(python_command(survey.python, "trials", str(gpus)), env)
@@ -38,8 +40,9 @@ class Runner:
             command.start({"stdin": theirs.fileno(), "stdout": nowhere.fileno(), "stderr": nowhere.fileno()}, False)
 
     def ask(self, meeting: AllReducePart | None) -> Trials:
-        """Run an all-reduce with the hosts of a `meeting`, or without one, matrix products. It blocks until
-        they end.
+        """Run one trial on each device, and block until all have ended.
+
+        A `meeting` describes this node's part in an all-reduce. Without one, the trial is of matrix products.
         """
         interface = network.gloo_interface(meeting.own_addr, self._survey.own_addresses) if meeting else ""
         try:
@@ -50,4 +53,4 @@ class Runner:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # the descriptor goes once no thread reads it
+            self._socket.shutdown(socket.SHUT_RDWR)  # not `close`, since another thread may still be reading the socket

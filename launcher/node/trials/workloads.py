@@ -12,6 +12,7 @@ from typing import Any
 
 from ..wire.trials import AllReducePart, Trial
 
+# How long to multiply, how long one all-reduce should take, and of how many all-reduces the median is taken.
 _PRODUCTS_SECONDS, _ALL_REDUCE_SECONDS, _REPEATS = 0.5, 0.1, 5
 
 
@@ -41,7 +42,7 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
     is_right = torch.equal(first.sum(1, dtype=torch.float32).cpu(), row_sums)
     began, count = time.monotonic(), 0
     while is_right and (seconds := time.monotonic() - began) < _PRODUCTS_SECONDS:
-        is_right = torch.equal(left @ right, first)  # which waits for the GPU
+        is_right = torch.equal(left @ right, first)  # comparing also waits for the GPU to finish
         count += 1
     if not is_right:
         raise WrongResult("a matrix product came out wrong")
@@ -61,7 +62,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout
         "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=world, timeout=timeout
     )
 
-    def longest(seconds: float) -> float:
+    def slowest_of_all(seconds: float) -> float:
         """Return the slowest rank's time. All ranks get the same answer, and so make the same calls."""
         shared = torch.tensor([seconds], device=device)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
@@ -69,20 +70,21 @@ def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout
 
     def timed(elements: int) -> float:
         values = torch.full((elements,), rank + 1.0, device=device)
-        longest(0)
+        slowest_of_all(0)  # acts as a barrier, so that all ranks start together
         began = time.monotonic()
         dist.all_reduce(values)
-        values[0].item()
+        values[0].item()  # waits for the GPU to finish
         seconds = time.monotonic() - began
-        if not bool((values == world * (world + 1) / 2).all()):
+        if not bool((values == world * (world + 1) / 2).all()):  # the sum of 1 to `world`
             raise WrongResult("an all-reduce came out wrong")
-        return longest(seconds)
+        return slowest_of_all(seconds)
 
-    elements, most = 1 << 16, 1 << (22 if gpu is None else 26)
-    timed(elements)  # NCCL connects at first use
+    elements, most_elements = 1 << 16, 1 << (22 if gpu is None else 26)
+    timed(elements)  # a warm-up, since NCCL connects at first use
     # A size that seems slow is timed a second time, in case that was chance.
-    while elements < most and (timed(elements) < _ALL_REDUCE_SECONDS or timed(elements) < _ALL_REDUCE_SECONDS):
+    while elements < most_elements and (timed(elements) < _ALL_REDUCE_SECONDS or timed(elements) < _ALL_REDUCE_SECONDS):
         elements *= 4
     seconds = sorted(timed(elements) for _ in range(_REPEATS))[_REPEATS // 2]
     dist.destroy_process_group()
-    return Trial(4 * elements / seconds * 2 * (world - 1) / world, on_a_gpu=gpu is not None)  # as nccl-tests counts
+    # The bus bandwidth, as nccl-tests counts it. An element has 4 bytes.
+    return Trial(4 * elements / seconds * 2 * (world - 1) / world, on_a_gpu=gpu is not None)
