@@ -14,9 +14,9 @@ from typing import Counter
 from ..wire.progress import Profile, RankProgress, Sample
 
 QUARTERS = 4
-_MOST_LINES = 12
-_RATE_WINDOW = 10.0
-_BURST_SHARE = 0.05  # of a quarter
+_MOST_LINES = 12  # lines of code that a profile lists
+_RATE_WINDOW = 10.0  # seconds over which the rate of steps is measured
+_BURST_SHARE = 0.05  # a line with this share of a quarter's glances is large enough for `_drop_bursts` to test
 
 
 class History:
@@ -25,15 +25,15 @@ class History:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.latest: Sample | None = None
-        self.reach: RankProgress | None = None
-        self._samples: deque[tuple[float, Sample]] = deque()
+        self.reach: RankProgress | None = None  # how far the rank has got
+        self._samples: deque[tuple[float, Sample]] = deque()  # each with its time of arrival
         self._steps: deque[tuple[float, int]] = deque()  # when the count last rose, and to what
 
     def add(self, sample: Sample, now: float, window: float) -> None:
         if self.latest and self.latest.sees_waiting != sample.sees_waiting:
             self._samples.clear()
         self.latest = sample
-        self._note_reach(sample)
+        self._note_how_far(sample)
         if self._samples or sample.moved:
             self._samples.append((now, sample))
         while self._samples and self._samples[0][0] < now - window:
@@ -45,7 +45,7 @@ class History:
         while len(self._steps) > 2 and self._steps[1][0] < sample.last_step_at - _RATE_WINDOW:
             self._steps.popleft()
 
-    def _note_reach(self, sample: Sample) -> None:
+    def _note_how_far(self, sample: Sample) -> None:
         """Update how far the rank has got, and by how much that may be too low.
 
         A rank that is killed sends no last sample, and may have got a second's work further.
@@ -53,9 +53,10 @@ class History:
         count, before = sample.steps or sample.collectives, self.reach.count if self.reach else 0
         if sample.steps:
             before = before if self.reach and self.reach.unit == "step" else 0
-        if count and count >= before:  # else its groups were destroyed
-            in_a_second = round((sample.steps - 1) / (sample.last_step_at - sample.first_step_at or 1))
-            doubt = 0 if sample.is_last or count == before else max(2 * (count - before), in_a_second)
+        # A count that falls means that the rank destroyed its process groups, and is ignored.
+        if count and count >= before:
+            steps_per_second = round((sample.steps - 1) / (sample.last_step_at - sample.first_step_at or 1))
+            doubt = 0 if sample.is_last or count == before else max(2 * (count - before), steps_per_second)
             self.reach = RankProgress(
                 self.rank, count, "step" if sample.steps else "collective", doubt, sample.resumed_at
             )
@@ -65,9 +66,14 @@ class History:
         if len(self._steps) < 2:
             return None
         (began, before), (ended, after) = self._steps[0], self._steps[-1]
-        step = (ended - began) / (after - before)
-        overdue = time.monotonic() - ended - 2 * step - 1
-        return 0.0 if overdue > _RATE_WINDOW + 3 * step else (after - before) / (ended - began + max(overdue, 0) or 1)
+        step_seconds = (ended - began) / (after - before)
+        # A step is overdue after twice the usual time and one more second.
+        overdue = time.monotonic() - ended - 2 * step_seconds - 1
+        return (
+            0.0
+            if overdue > _RATE_WINDOW + 3 * step_seconds
+            else (after - before) / (ended - began + max(overdue, 0) or 1)
+        )
 
     def waiting(self) -> float | None:
         """Return the share of its time that the rank waits for others, if that can be seen."""
@@ -79,8 +85,8 @@ class History:
     def profile(self, now: float, shortest: float) -> Profile | None:
         """Return how busy the rank was in each quarter of the window, and at which lines.
 
-        Return None unless it has trained all the while, and for at least `shortest` seconds: one rank's checkpoint or
-        evaluation is not slowness.
+        Return None unless the rank has made progress in every quarter, and the samples span at least `shortest`
+        seconds. Otherwise a rank that saves a checkpoint or evaluates would look slow.
         """
         if not (self.latest and self.latest.has_peers and self._samples and now - self._samples[0][0] >= shortest):
             return None
@@ -91,6 +97,7 @@ class History:
             quarter = min(int((at - began) / (now - began) * QUARTERS), QUARTERS - 1)
             glances[quarter] += sample.glances
             quarters[quarter].update(sample.busy_at)
+            # A rank that takes steps must have taken one in this quarter. For any other, a collective counts.
             moved[quarter] |= 0 < steps < sample.steps if self.latest.steps else sample.moved
             steps = sample.steps
         if not (all(moved) and all(glances)):

@@ -17,9 +17,10 @@ from ..wire.spec import Spec
 from .history import History
 from .lines import LineSplitter
 
+# Samples are kept for as long as this many steps take, but within these two bounds in seconds.
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
-_PROFILE_PERIOD = 1.9
-_SAME_STEP_SECONDS = 1.5  # within this, the ranks tell of the same step
+_PROFILE_PERIOD = 1.9  # a pulse carries the ranks' profiles at most once in this many seconds
+_SAME_STEP_SECONDS = 1.5  # signs of progress this close together count as one step, reported by several ranks
 _ALIKE_MARGIN = 0.05  # two ranks are alike if their shares of busy time differ by less
 _NO_GROUP_WARNING = (
     "the script trains without a process group, so each rank has a model of its own. Unless that is meant,"
@@ -31,44 +32,42 @@ class NodeWatch:
     """Follows all the ranks of this node through one attempt."""
 
     def __init__(self, outbox: Outbox, spec: Spec, world: int) -> None:
-        self._may_be_alone = world == 1
+        self._skip_no_group_warning = world == 1
         self._outbox, self._loop = outbox, outbox.loop
         self._progress = re.compile(spec.progress) if spec.progress else None
         self._fail_on = re.compile(spec.fail_on) if spec.fail_on else None
         self.reads_output = bool(self._progress or self._fail_on)
         self.histories: dict[int, History] = {}
-        self._splitters: dict[tuple[int, int], LineSplitter] = defaultdict(LineSplitter)
-        self._failed: set[int] = set()
-        self._progress_lines: dict[int, int] = defaultdict(int)
-        self._first_at: float | None = None
-        self._moved_at = self._counted_at = self._profiled_at = 0.0
-        self._gaps: deque[float] = deque(maxlen=9)
+        self._splitters: dict[tuple[int, int], LineSplitter] = defaultdict(LineSplitter)  # by rank and stream
+        self._matched_fail_on: set[int] = set()  # ranks whose match has been reported
+        self._progress_lines: dict[int, int] = defaultdict(int)  # by rank, how many lines matched --progress
+        self._first_progress_at: float | None = None
+        self._last_progress_at = self._gap_began_at = self._profiled_at = 0.0
+        self._gaps: deque[float] = deque(maxlen=9)  # seconds between the latest signs of progress
         if spec.preload and spec.watch:
             outbox.send(from_agent.HasTorch())
 
     @property
     def has_stepped(self) -> bool:
-        """Tell whether training has begun. A collective does not count: a script makes those while it sets
-        itself up.
-        """
+        """Tell whether training has begun. Collectives do not count, since a script also makes them during set-up."""
         if self._progress:
-            return self._first_at is not None
+            return self._first_progress_at is not None
         return any(history.latest and history.latest.steps for history in self.histories.values())
 
     @property
     def seconds_of_progress(self) -> float:
-        """Return the time since the first progress. Where none has shown there is no telling, and it is infinite."""
-        return float("inf") if self._first_at is None else self._loop.now - self._first_at
+        """Return the time since the first sign of progress, or infinity if none has been seen."""
+        return float("inf") if self._first_progress_at is None else self._loop.now - self._first_progress_at
 
     def take_sample(self, rank: int, sample: Sample) -> None:
         if not self.histories:
             self._outbox.send(from_agent.HasTorch())
-        if sample.is_alone and not self._may_be_alone:
-            self._may_be_alone = True
+        if sample.is_alone and not self._skip_no_group_warning:
+            self._skip_no_group_warning = True
             self._outbox.note(_NO_GROUP_WARNING, warning=True)
         history = self.histories.setdefault(rank, History(rank))
         if sample.steps > (history.latest.steps if history.latest else 0):
-            self._outbox.note_activity()  # so --hang-timeout spares it
+            self._outbox.note_activity()  # a rank that steps without printing must not trigger --hang-timeout
         if sample.moved and not self._progress:
             self._note_progress()
         history.add(sample, self._loop.now, self._window())
@@ -80,22 +79,30 @@ class NodeWatch:
         if self._progress and (count := sum(map(bool, map(self._progress.search, lines)))):
             self._progress_lines[rank] += count
             self._note_progress()
-        if self._fail_on and rank not in self._failed and (line := next(filter(self._fail_on.search, lines), None)):
-            self._failed.add(rank)
+        if (
+            self._fail_on
+            and rank not in self._matched_fail_on
+            and (line := next(filter(self._fail_on.search, lines), None))
+        ):
+            self._matched_fail_on.add(rank)
             self._outbox.send(from_agent.Matched(rank, line))
 
-    def pulse(self, excused: bool = False) -> None:
-        """Send the node's `Pulse`. `excused` says that the ranks are held up by something that is not a stall."""
+    def pulse(self, is_held_up: bool = False) -> None:
+        """Send the node's `Pulse`, once there has been any progress.
+
+        `is_held_up` says that the ranks wait for a known reason, such as a slow reader of their output. That time must
+        not look like a stall, so the time since the last progress starts again from zero.
+        """
         for (rank, _), splitter in self._splitters.items():
             self._search(rank, splitter.settle())
-        if self._first_at is None:
+        if self._first_progress_at is None:
             return
         now = self._loop.now
-        if excused:
-            self._moved_at = now
+        if is_held_up:
+            self._last_progress_at = now
         samples = [history.latest for history in self.histories.values() if history.latest]
         furthest = max(samples, key=lambda sample: sample.steps, default=None)
-        pulse = from_agent.Pulse(now - self._first_at, now - self._moved_at, self._usual_gap())
+        pulse = from_agent.Pulse(now - self._first_progress_at, now - self._last_progress_at, self._usual_gap())
         if furthest:
             pulse.steps, pulse.stepping = furthest.steps, furthest.last_step_at - furthest.first_step_at
         if now >= self._profiled_at + _PROFILE_PERIOD:
@@ -115,12 +122,12 @@ class NodeWatch:
 
     def _note_progress(self) -> None:
         now = self._loop.now
-        if self._first_at is None:
-            self._first_at = self._counted_at = now
-        elif now > self._counted_at + _SAME_STEP_SECONDS:
-            self._gaps.append(now - self._counted_at)
-            self._counted_at = now
-        self._moved_at = now
+        if self._first_progress_at is None:
+            self._first_progress_at = self._gap_began_at = now
+        elif now > self._gap_began_at + _SAME_STEP_SECONDS:
+            self._gaps.append(now - self._gap_began_at)
+            self._gap_began_at = now
+        self._last_progress_at = now
 
     def _usual_gap(self) -> float:
         """Return the median of the recent pauses between two signs of progress."""
@@ -134,6 +141,7 @@ class NodeWatch:
 
     def _profiles(self) -> tuple[Profile | None, Profile | None]:
         """Return the profile of the median rank, and that of the busiest, which also lists the ranks like it."""
+        # A rank has a profile only once its samples span 70% of the window.
         found = (history.profile(self._loop.now, 0.7 * self._window()) for history in self.histories.values())
         profiles = sorted(filter(None, found), key=_busy)
         if not profiles:

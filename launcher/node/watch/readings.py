@@ -11,7 +11,7 @@ from .history import History
 
 def reading(rank: int, pid: int, history: History | None, gpu: tuple[float, int] | None) -> Reading:
     """Return the row. `gpu` is its GPU's share of use and bytes of memory. What is not known is None."""
-    pages = procs.stat_fields(pid)[21:22]
+    pages = procs.stat_fields(pid)[21:22]  # its resident pages, or an empty list if the process is gone
     sample = history.latest if history else None
     return Reading(
         rank=rank,
