@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from ..prepare.preparer import Preparer
     from ..wire.handshake import Connection
 
-_SURVEY_TIMEOUT = 120.0  # it takes milliseconds on a healthy host
-_WHILE_LEAVING = (
+_SURVEY_TIMEOUT = 120.0  # the survey takes milliseconds on a healthy host
+_OBEYED_WHILE_LEAVING = (
     to_agent.SavingElsewhere, to_agent.Credit, to_agent.Signal, to_agent.FindHandlers, to_agent.TakeStacks,
     to_agent.TakeReadings,
 )  # fmt: skip
@@ -66,9 +66,7 @@ def serve(link: SharedLink, agent_id: str) -> None:
 
 
 class Agent:
-    """Takes each message from the controller to the part that deals with it, and ends the node's work once
-    it is alone.
-    """
+    """Passes each of the controller's messages to the part that handles it, and leaves if the controller is lost."""
 
     def __init__(self, loop: Loop, channel: Channel, link: SharedLink, agent_id: str) -> None:
         self.finished = False
@@ -79,21 +77,23 @@ class Agent:
         self._spec: Spec | None = None
         self._survey: Survey | None = None
         self._preparer: Preparer | None = None
-        self._nonces: Nonces | None = None  # in the working folder
+        self._nonces: Nonces | None = None  # files in the working folder, by which hosts learn if they share it
         self._starter: Starter | None = None
         self._tester: tester.Tester | None = None
-        self._payloads: dict[int, int] = {}  # files with pickled functions: the ranks' under 0, and preprocessing's
-        self._payload_due = 0  # bytes
-        self._sync: Inbox | None = None
+        # Files with pickled functions: the ranks' under 0, and preprocessing's under PREPARE.
+        self._payloads: dict[int, int] = {}
+        self._payload_bytes_due = 0  # how much of those has yet to arrive
+        self._sync: Inbox | None = None  # takes the code that --sync sends, until the survey is done
         self._may_rejoin = False
-        self._lease = 0.0  # until when its processes may live, unless it is paused
-        self._signalled_at: dict[int, float] = {}
-        self._kill_group = cgroups.KillGroup()
+        self._lease_ends_at = 0.0  # after this the agent stops its processes, unless the launcher is paused
+        self._signalled_at: dict[int, float] = {}  # when the agent itself last got SIGUSR1 and SIGUSR2
+        self._kill_group = cgroups.KillGroup()  # its memory reading goes with each heartbeat
         self._paused = False  # the launcher is suspended, so its silence is expected
-        self._grace_if_lost = Grace(0, 0)
-        # Before the spec, only SSH needs a limit: a local link closes with its launcher, and Slurm ends its steps.
+        self._grace_if_lost = Grace(0, 0)  # the ranks' time to exit when the agent leaves
+        # The spec will replace this time-out. Until then only an agent started by SSH needs one: a local link closes
+        # with its launcher, and Slurm ends its own steps.
         self._silence_timeout = float(os.environ.get("LAUNCH_PATIENCE", "inf"))
-        self._leaving = self._faulty = False
+        self._leaving = self._has_hit_a_bug = False
         loop.on_error = self._on_own_error
         channel.on_frame = self._on_frame
         channel.on_close = self._leave
@@ -105,10 +105,11 @@ class Agent:
 
     @property
     def has_more_to_say(self) -> bool:
+        """Tell whether some of what the agent has sent is still waiting to be written to the link."""
         return self._channel.backed_up
 
     @property
-    def _scheduled(self) -> bool:
+    def _under_slurm(self) -> bool:
         return self._spec is not None and self._spec.scheduled
 
     def _tick(self) -> None:
@@ -122,7 +123,7 @@ class Agent:
         if silent and not self._spec and not self._leaving:
             print(frames.NO_SPEC, file=sys.stderr, flush=True)
             self._leave("")
-        elif not self._paused and (silent or (self._supervisor.children and self._loop.now > self._lease)):
+        elif not self._paused and (silent or (self._supervisor.children and self._loop.now > self._lease_ends_at)):
             self._leave("it lost touch with the launcher")
 
     def _on_own_error(self, error: Exception) -> None:
@@ -131,16 +132,17 @@ class Agent:
         The controller then orders a stop as usual. In case stopping is what is broken, the agent exits after a while
         anyway, and the guardian kills what is left.
         """
-        if not self._faulty:
-            self._faulty = True
+        if not self._has_hit_a_bug:
+            self._has_hit_a_bug = True
             self._finish_unless_saving(self._supervisor.grace.seconds + procs.KILL_TIMEOUT)
             self._outbox.send(from_agent.Fault("".join(traceback.format_exception(None, error, error.__traceback__))))
 
     def _finish_unless_saving(self, delay: float) -> None:
-        last_moment = self._loop.now + self._supervisor.grace.longest
+        """Finish after `delay` seconds. While the job is saving, put that off until the longest grace is over."""
+        deadline = self._loop.now + self._supervisor.grace.longest
 
         def check() -> None:
-            if self._supervisor.saves.in_progress and self._loop.now < last_moment:
+            if self._supervisor.saves.in_progress and self._loop.now < deadline:
                 self._loop.later(1, check)
             else:
                 self._finish()
@@ -151,7 +153,8 @@ class Agent:
         self.finished = True
 
     def _on_stop_signal(self, number: int) -> None:
-        if number == signal.SIGTERM and self._scheduled:
+        """Leave, unless this is Slurm's SIGTERM. The ranks have had that too, so only tell the controller."""
+        if number == signal.SIGTERM and self._under_slurm:
             self._supervisor.already_told = True
             self._outbox.send(from_agent.Signalled(number))
         else:
@@ -160,17 +163,17 @@ class Agent:
             )
 
     def _leave(self, reason: str) -> None:
-        """Stop all processes, clean up and finish. A `reason` tells the controller that this was not on its order."""
+        """Stop all processes, clean up and finish. A `reason` tells the controller why, if it did not order this."""
         if self._leaving:
             return
         self._leaving = True
         if reason:
             self._outbox.send(from_agent.Leaving(reason))
         self._outbox.stop_holding_up()
-        is_awaited = bool(reason or (self._survey and self._supervisor.children))
+        must_report_idle = bool(reason or (self._survey and self._supervisor.children))
 
         def finish(idle: from_agent.Idle) -> None:
-            if is_awaited:
+            if must_report_idle:
                 self._answer_the_stop(idle)
             if self._sync:
                 self._sync.close()
@@ -196,11 +199,11 @@ class Agent:
                 self._starter.feed_stdin(body)
         elif not self._spec:
             self._begin(messages.decode(body, Spec))
-        elif kind == frames.PAYLOAD and self._payload_due:
+        elif kind == frames.PAYLOAD and self._payload_bytes_due:
             self._keep_payload(rank, body)
             self._survey_once_payloads_are_in(self._spec)
         elif kind == frames.SYNC and self._spec.sync:
-            if self._sync:  # else it has failed, with more on its way
+            if self._sync:  # otherwise the survey has failed, and the frames still arriving are dropped
                 self._sync.put(body)
         else:
             self._obey(to_agent.decode(body))
@@ -209,7 +212,7 @@ class Agent:
         """Take only the orders that bear on the stop under way. A `Stop` may shorten it."""
         if isinstance(message, to_agent.Stop) and self._supervisor.children:
             self._supervisor.stop(lambda _: None, message.grace)
-        elif isinstance(message, _WHILE_LEAVING):
+        elif isinstance(message, _OBEYED_WHILE_LEAVING):
             self._obey(message)
 
     def _obey(self, message: to_agent.Message) -> None:
@@ -258,7 +261,10 @@ class Agent:
         return self._preparer
 
     def _nonces_for(self, message: to_agent.LeaveNonce | to_agent.FindNonce | to_agent.RemoveNonce) -> Nonces:
-        """Return the folder's nonces: files by which hosts find out whether they share it."""
+        """Return the nonces of the folder that the message is about: the working folder, or the preprocessing's.
+
+        Nonces are files by which hosts find out whether they share a folder.
+        """
         if not (isinstance(message, to_agent.RemoveNonce) or message.in_cwd):
             return self._preparer_for(message).nonces
         if not self._nonces:
@@ -267,7 +273,7 @@ class Agent:
 
     def _begin(self, spec: Spec) -> None:
         """Take the spec. Heartbeats start at once, since a function job's pickled payload may take long to follow."""
-        self._spec, self._payload_due, self._silence_timeout = spec, spec.payload_bytes, spec.node_timeout
+        self._spec, self._payload_bytes_due, self._silence_timeout = spec, spec.payload_bytes, spec.node_timeout
         self._sync, self._may_rejoin = Inbox() if spec.sync else None, spec.detach
         self._outbox.grant(spec.window)
         self._outbox.send(from_agent.Hello(self._id))
@@ -285,12 +291,12 @@ class Agent:
             self._payloads[rank] = memory_file()
         with open(self._payloads[rank], "ab", closefd=False) as file:
             file.write(piece)
-        self._payload_due -= len(piece)
+        self._payload_bytes_due -= len(piece)
 
     def _survey_once_payloads_are_in(self, spec: Spec) -> None:
-        if not self._payload_due:
+        if not self._payload_bytes_due:
             timeout = float("inf") if spec.setup or spec.sync else _SURVEY_TIMEOUT
-            self._loop.background_within(timeout, lambda: self._take_survey(spec), self._surveyed)
+            self._loop.background_within(timeout, lambda: self._take_survey(spec), self._on_survey_done)
 
     def _show_setup(self, text: bytes) -> None:
         """Send the output of `--setup` from the survey's thread, which waits until there is room for it."""
@@ -307,7 +313,7 @@ class Agent:
             if count := strays.sweep_after_the_dead():
                 self._outbox.note(f"ended {count} of an earlier job's processes, which had outlived it", warning=True)
             if self._sync:
-                from ..sync.receiver import Receiver  # only where needed: it loads OpenSSL
+                from ..sync.receiver import Receiver  # imported late, since it loads OpenSSL
 
                 Receiver(self._sync, self._outbox.post).run(spec.cwd, spec.sync_force)
             survey = Survey(spec, self._id, self._show_setup)
@@ -316,7 +322,8 @@ class Agent:
             if spec.grows:
                 self._nonces = Nonces(".")
             if spec.prepare and spec.prepare.words:
-                from ..prepare.preparer import Preparer  # a fifth of the agent, which most jobs do not need
+                # Imported late: it is a fifth of the agent's code, and most jobs do not need it.
+                from ..prepare.preparer import Preparer
 
                 self._preparer = Preparer(self._supervisor, survey, spec.prepare, self._payloads.get(frames.PREPARE))
         except NodeError as error:
@@ -325,8 +332,8 @@ class Agent:
             return NodeError(f"cannot be checked: {error}")
         return survey
 
-    def _surveyed(self, survey: Survey | NodeError | None) -> None:
-        """Answer `Ready`, and make the parts that need the survey. None means that it timed out."""
+    def _on_survey_done(self, survey: Survey | NodeError | None) -> None:
+        """Answer `Ready`, and create the parts that need the survey. `survey` is None if it timed out."""
         fix = "Look for a hung file system or GPU driver on it."
         survey = survey or NodeError(f"its checks did not finish within {_SURVEY_TIMEOUT:.0f} s", fix)
         self._sync = None
@@ -342,13 +349,16 @@ class Agent:
             self._queries.survey, self._queries.starter = survey, self._starter
 
     def _renew_lease(self, until: float) -> None:
-        left = until - time.monotonic()
-        if self._paused:  # this beat may have waited all that time
-            left = max(left, self._silence_timeout)
-        self._lease, self._paused = max(self._lease, self._loop.now + left), False
+        seconds_left = until - time.monotonic()
+        if self._paused:  # this heartbeat may have been delayed for the whole pause, so `until` may be stale
+            seconds_left = max(seconds_left, self._silence_timeout)
+        self._lease_ends_at, self._paused = max(self._lease_ends_at, self._loop.now + seconds_left), False
 
     def _rejoin(self, order: to_agent.Rejoin) -> None:
-        """For `--detach`, exchange the login's link for one to the *lead*, the controller that takes the job over."""
+        """For `--detach`, replace the link through the user's login with one to the *lead*.
+
+        The lead is the controller that takes the job over.
+        """
         warnings: list[str] = []
 
         def dial() -> Connection | str:
@@ -383,22 +393,24 @@ class Agent:
         self._starter.start(message)
 
     def _relay(self, order: to_agent.Signal) -> None:
-        """Pass a signal on to the ranks, unless they have had it already, or it must not kill them and would."""
+        """Pass a signal on to the ranks. Skip those that have had it already, and those that it would wrongly kill."""
         supervisor, number = self._supervisor, order.number
 
         def relay() -> None:
             # `scancel --full` signals every process, so the ranks have had it if this agent has.
-            if self._scheduled and self._loop.now - self._signalled_at.get(number, -9) < 1:
+            if self._under_slurm and self._loop.now - self._signalled_at.get(number, -9) < 1:
                 return
             spared = [] if order.may_kill else supervisor.would_die_of(number)
-            if self._spec and number == self._spec.requeue_signal:  # it must not kill one that is saving already
+            # --requeue's warning must not kill a rank that is already saving or exiting.
+            if self._spec and number == self._spec.requeue_signal:
                 at_risk = supervisor.would_die_of(number)
                 spared += [child for child in at_risk if child.responder.has_said_goodbye or supervisor.already_told]
             supervisor.pass_on(number, order.rank, spared)
 
         if self._starter:
             self._starter.note_signal(number)
-        self._loop.later(0.5 if self._scheduled else 0, relay)
+        # Under Slurm, wait a moment to see whether the agent gets the same signal directly.
+        self._loop.later(0.5 if self._under_slurm else 0, relay)
 
     def _stop(self, message: to_agent.Stop) -> None:
         if self._preparer:
@@ -412,7 +424,7 @@ class Agent:
 
         if not self._survey:
             self._answer_the_stop(from_agent.Idle([]))
-        elif self._scheduled and grace.seconds > 1 and supervisor.running() and not supervisor.already_told:
+        elif self._under_slurm and grace.seconds > 1 and supervisor.running() and not supervisor.already_told:
             # Slurm's own SIGTERM may still be on its way, and a rank must not get two.
             self._loop.later(0.5, lambda: stop(Grace(grace.seconds - 0.5, grace.longest - 0.5)))
         else:

@@ -16,10 +16,9 @@ from ..wire.to_agent import Rejoin
 
 
 def dial_back() -> Connection:
-    """Connect to the launcher that ran srun, or exit. Try the address that srun itself uses, then the
-    launcher's name.
-    """
+    """Connect to the launcher that ran srun, or exit. Try srun's own address first, then the launcher's name."""
     address, problems = loads(Address, os.environ["LAUNCH_DIAL"]), []
+    # `Word` marks a string as safe in a path or a variable.
     introduction = Introduction(Word(os.environ.get("SLURMD_NODENAME", "")))
     for host in filter(None, (os.environ.get("SLURM_LAUNCH_NODE_IPADDR"), address.host)):
         outcome = _dial(host, address.port, address.token, introduction)
@@ -47,8 +46,9 @@ def dial_the_lead(order: Rejoin) -> Connection | str:
 
 
 def _dial(host: str, port: int, token: str, introduction: Introduction, tries: int = 10) -> Connection | str:
-    """Return the connection, or why there is none. A listener that many agents call at once may reset some,
-    so retry.
+    """Return the connection, or why there is none.
+
+    A listener that many agents call at once may reset some connections, so a reset is retried.
     """
     try:
         return dial(host, port, token, introduction)

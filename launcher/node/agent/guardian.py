@@ -3,8 +3,8 @@
 The agent does the node's work. The guardian is there so that even a SIGKILL of the agent leaves no rank behind. If the
 guardian is the one to be killed, the agent gets SIGHUP and cleans up instead.
 
-A variable can give the process a short task in place of a job: to clear up after a lost agent, or an *errand* for a
-command such as `launch logs`.
+An environment variable can give the process a short task in place of a job. One is to clear up after a lost agent. The
+other is an *errand*: answering the requests of a command such as `launch logs`.
 """
 
 from __future__ import annotations
@@ -21,18 +21,18 @@ from ..system.private_dir import NodeError, node_dir
 from ..wire.frames import ERRAND, MARKER
 from .link import SharedLink
 
-_STUCK_AGENT_TIMEOUT = 4.0  # how long an agent that has lost its link may show no life
+_STUCK_AGENT_TIMEOUT = 4.0  # once its link has closed, an agent that is silent for this many seconds is killed
 
 
 def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("launch-agent: this Python is too old")
-    if lost := os.environ.get(strays.SWEEP):
-        if strays.sweep_after(lost):
+    if lost_agent := os.environ.get(strays.SWEEP):
+        if strays.sweep_after(lost_agent):
             os.write(1, MARKER)
         return
     if os.environ.pop(ERRAND, ""):
-        from ..errands import errand  # no job needs it, and the guardian stays in memory for the whole of one
+        from ..errands import errand  # imported late, so that it takes no memory during a job
 
         errand.main()
         return
@@ -51,7 +51,7 @@ def main() -> None:
     try:
         if agent == 0:
             procs.die_with(guardian, signal.SIGHUP)
-            gc.disable()  # importing makes many objects, and no garbage
+            gc.disable()  # importing makes many objects and no garbage, so collecting would waste time
             from .agent import serve  # after the fork, so that the guardian's memory holds none of the agent's code
 
             gc.enable()
@@ -61,7 +61,7 @@ def main() -> None:
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        if agent or os.getppid() != guardian:  # whichever of the two is the last
+        if agent or os.getppid() != guardian:  # the guardian cleans up, or the agent does if the guardian has died
             survivors = procs.kill_all(procs.reap_and_list)
             for pid in survivors:
                 _complain(f"process {pid} cannot be killed")
@@ -78,7 +78,8 @@ def _watch(agent: int, link: SharedLink) -> None:
         link.wait_for_silence(_STUCK_AGENT_TIMEOUT)
         procs.send([agent], signal.SIGKILL)
 
-    if "LAUNCH_DIAL" not in os.environ:  # under srun the link is a socket of the agent's own, and Slurm cleans up
+    # Under srun the agent opens its own socket, which the guardian cannot watch. Slurm ends a stuck agent there.
+    if "LAUNCH_DIAL" not in os.environ:
         threading.Thread(target=end_a_stuck_agent, daemon=True).start()
     for number in procs.STOP_SIGNALS:
         signal.signal(number, lambda received, _: procs.send([agent], received))

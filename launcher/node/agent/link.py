@@ -1,8 +1,8 @@
 """The connection to the controller, as the agent and its parent, the guardian, share it.
 
 It begins as the process's stdin and stdout. In a detached job it is exchanged once, for a socket to the *lead*, the
-controller that takes the job over. A private socket pair lets the agent pass that on, and show the guardian that it
-lives.
+controller that takes the job over. Over a private socket pair, the agent passes the new socket to the guardian, and
+shows that it is still alive.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import select
 import socket
 import struct
 
-_FD = struct.Struct("i")
+_FD = struct.Struct("i")  # a descriptor, as SCM_RIGHTS carries it
 
 
 class SharedLink:
@@ -24,13 +24,13 @@ class SharedLink:
     """
 
     def __init__(self) -> None:
-        self.fds = os.dup(0), os.dup(1)
+        self.fds = os.dup(0), os.dup(1)  # to read from, and to write to
         os.dup2(os.open(os.devnull, os.O_RDWR), 0)
         os.dup2(2, 1)  # a stray print must not reach the protocol
         self._agents_end, self._guardians_end = socket.socketpair()
 
     def replace(self, fd: int) -> None:
-        """In the agent: hand the guardian a new link, and let go of the login."""
+        """In the agent: hand the guardian a new link, and release the standard streams of the SSH login."""
         self._agents_end.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
         leave_the_login()
 
@@ -57,7 +57,7 @@ class SharedLink:
             for _, _, packed in self._guardians_end.recvmsg(1, socket.CMSG_SPACE(_FD.size))[1]:
                 for fd in set(self.fds):
                     os.close(fd)
-                self.fds = _FD.unpack(packed) * 2
+                self.fds = _FD.unpack(packed) * 2  # the one socket serves both directions
                 leave_the_login()
 
 

@@ -26,7 +26,10 @@ _DISK_TIMEOUT = 2.0
 
 
 class Queries:
-    """Answers each query with one message. The agent sets `survey` and `starter` once the node has been checked."""
+    """Answers each query with one message.
+
+    The agent sets `survey`, the result of its check of the node, and `starter` once that check is done.
+    """
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.survey: Survey | None = None
@@ -55,7 +58,7 @@ class Queries:
         )
 
     def _find_saves(self) -> None:
-        """Look for a file that was written since training began. If the disk does not answer, there may be one."""
+        """Look for a file written since training began. If the disk is too slow to tell, report that there is one."""
         since = self.starter.trained_since if self.starter else 0
         self._loop.background_within(
             _DISK_TIMEOUT,

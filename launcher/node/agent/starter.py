@@ -30,29 +30,38 @@ from .cautions import Cautions
 
 
 class Starter:
-    """Starts the ranks, as children of the `Supervisor`, and holds what belongs to the current attempt."""
+    """Starts the ranks, as children of the `Supervisor`, and holds what belongs to the current attempt.
+
+    `survey` is what the agent found when it checked this node, such as its Python and its number of ranks. `payload` is
+    a file with a function job's pickled function.
+    """
 
     def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
         self._supervisor, self._survey, self._payload = supervisor, survey, payload
         self._outbox = supervisor.outbox
-        self._stdin: int | None = None
+        self._debug_stdin: int | None = None  # our end of the stdin of --debug-rank's rank, if that runs here
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
-        self._handlers: HandlerCheck | None = None
+        self._handler_check: HandlerCheck | None = None
         self.cautions = Cautions(self._outbox, survey)
         self._first_rank = 0
-        self.trained_since = 0.0  # what the last attempt wrote before this time was its own set-up
+        # About when the last attempt began to train. A file written before then came from its set-up, so it is not
+        # taken for a checkpoint.
+        self.trained_since = 0.0
         if survey.spec.preload and not survey.trouble:
             self._preloader = Preloader(supervisor, survey.spec, survey.python, rank_command.node_environment(survey))
 
     def start(self, layout: to_agent.Start) -> None:
-        """Begin an attempt. The processes start a moment later, once a thread has done what may block."""
+        """Begin an attempt, with the rank numbers and addresses in `layout`.
+
+        The processes start a moment later, after a thread has done the preparations that may block.
+        """
         forensics.gauges.reset()
         self.trained_since = time.time()
         survey, spec, starts = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, layout.world)
         if spec.requeue_signal:
-            self._handlers = HandlerCheck(self._outbox, spec.requeue_signal, is_python=spec.mode != "program")
+            self._handler_check = HandlerCheck(self._outbox, spec.requeue_signal, is_python=spec.mode != "program")
         self._first_rank = layout.first_rank
         for local in range(survey.ranks):
             rank = layout.first_rank + local
@@ -60,34 +69,40 @@ class Starter:
                 self._outbox, rank, shimmed=spec.mode != "program", payload=self._payload, terminal=spec.terminal
             )
             if rank == spec.debug_rank:
-                self._stdin = child.open_stdin()
+                self._debug_stdin = child.open_stdin()
                 self._outbox.send(from_agent.WantsInput())
+            # `upkeep.scratch` is the agent's own temporary folder.
             child.error_file = os.path.join(survey.upkeep.scratch, f"error-{layout.attempt}-{local}.json")
             child.responder.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             starts.append((child, rank_command.command(survey, layout, local, child.error_file)))
-        self._outbox.loop.background(lambda: self._get_ready(layout), lambda trouble: self._spawn(starts, trouble))
+        self._outbox.loop.background(
+            lambda: self._restore_code_and_warn(layout), lambda trouble: self._spawn(starts, trouble)
+        )
 
     def pulse(self) -> None:
         """With each heartbeat, report the ranks' progress, and check their handlers for `--requeue`'s signal."""
         if self._watch and not self._outbox.is_backed_up:
-            self._watch.pulse(excused=self._outbox.is_starved or not self._supervisor.expects_output())
-        if self._watch and self._handlers:
+            # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
+            self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())
+        if self._watch and self._handler_check:
             training = [each for each in self._supervisor.running() if each.pid and not (each.stopped or each.raised)]
-            self._handlers.look([each.pid for each in training], self._watch.has_stepped)
+            self._handler_check.look([each.pid for each in training], self._watch.has_stepped)
 
     def note_signal(self, number: int) -> None:
-        """Stop checking handlers once `--requeue`'s signal has come: a script may put the old ones back as
-        it leaves.
+        """Stop checking the ranks' handlers once `--requeue`'s signal has come.
+
+        A script may restore its old handlers as it exits, and that must not cause a warning.
         """
         if number == self._survey.spec.requeue_signal:
-            self._handlers = None
+            self._handler_check = None
 
     def end_watch(self) -> None:
+        """Send the attempt's last report of progress, and work out when its training began."""
         if self._watch:
             self._watch.finish()
-            # Its first progress is heard of up to a second late.
+            # The agent hears of the first progress up to a second late, so go back 2 s to be safe.
             self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
         self._watch = None
 
@@ -97,18 +112,19 @@ class Starter:
         def finish(gpus: dict[int, tuple[float, int]] | None) -> None:
             histories = self._watch.histories if self._watch else {}
             ranks = [child for child in self._supervisor.running() if child.pid and child.rank >= 0]
-            used = {self._first_rank + local: use for local, use in (gpus or {}).items()}
-            done([reading(each.rank, each.pid, histories.get(each.rank), used.get(each.rank)) for each in ranks])
+            gpu_by_rank = {self._first_rank + local: use for local, use in (gpus or {}).items()}
+            done([reading(each.rank, each.pid, histories.get(each.rank), gpu_by_rank.get(each.rank)) for each in ranks])
 
+        # If the GPUs cannot be read within 3 s, the rows go without their figures.
         self._outbox.loop.background_within(3, self._survey.gpu_use, finish)
 
     def feed_stdin(self, data: bytes) -> None:
-        """Pass on one piece of the launcher's stdin, and then ask for the next. An empty piece is its end."""
-        fd = self._stdin
+        """Write a piece of the launcher's stdin to the debugged rank, and ask for the next. An empty one ends it."""
+        fd = self._debug_stdin
         if fd is None:
             return
         if not data:
-            self._stdin = None
+            self._debug_stdin = None
             os.close(fd)
             return
 
@@ -117,20 +133,24 @@ class Starter:
                 rest, writable = data, select.poll()
                 writable.register(fd, select.POLLOUT)
                 while rest:
-                    writable.poll()  # a terminal's end does not block
+                    writable.poll()  # if the descriptor is a pseudo-terminal it is non-blocking, so wait for room here
                     with contextlib.suppress(BlockingIOError):
                         rest = rest[os.write(fd, rest) :]
                 return True
             except OSError:
                 return False
 
-        def ask_for_more(taken: bool) -> None:
-            if taken:
+        def ask_for_more(was_written: bool) -> None:
+            if was_written:
                 self._outbox.send(from_agent.WantsInput())
 
         self._outbox.loop.background(write, ask_for_more)
 
-    def _get_ready(self, layout: to_agent.Start) -> from_agent.Trouble | None:
+    def _restore_code_and_warn(self, layout: to_agent.Start) -> from_agent.Trouble | None:
+        """In a thread: put back the agent's files if /tmp was cleaned, and send the warnings of cautions.py.
+
+        Return the problem that keeps the ranks from starting, if there is one.
+        """
         try:
             self._survey.upkeep.restore()
         except OSError as error:
@@ -149,7 +169,7 @@ class Starter:
             for child, command in starts:
                 if self._preloader:
                     self._preloader.start(child, command)
-                elif child.returncode is None:  # else it was stopped meanwhile
+                elif child.returncode is None:  # a stop may have ended the child before it could start
                     child.spawn(command)
         except OSError as error:
             fix = "Check its free memory and the limit on processes (`ulimit -u`), or start fewer ranks."

@@ -24,13 +24,13 @@ _HEALTH_TIMEOUT = 120.0
 
 
 class Tester:
-    """Carries out the `ORDERS`, and answers each with one message."""
+    """Carries out the `ORDERS`, and answers each with one message. `survey` is the agent's check of this node."""
 
     def __init__(self, outbox: Outbox, survey: Survey) -> None:
         self._outbox, self._loop, self._survey = outbox, outbox.loop, survey
         self._port: network.MasterPort | None = None
         self._runner: Runner | None = None
-        self._probe: Probe | ProbeAll | None = None
+        self._latest_probe: Probe | ProbeAll | None = None
 
     def obey(self, order: _Order) -> None:
         loop, send = self._loop, self._outbox.send
@@ -77,11 +77,12 @@ class Tester:
         def work() -> from_agent.Probed | from_agent.ProbedAll:
             if isinstance(order, ProbeAll):
                 return network.probe_all(order.hosts)
+            # Bound the number of connections. A host lists at most 16 addresses of its own.
             return network.probe(order.addresses[:17], order.port, order.nonce)
 
         def answer(found: from_agent.Probed | from_agent.ProbedAll) -> None:
-            if order is self._probe:  # else it would be taken for the answer to a later one
+            if order is self._latest_probe:  # a late answer to an older probe would be taken for the latest one's
                 self._outbox.send(found)
 
-        self._probe = order
+        self._latest_probe = order
         self._loop.background(work, answer)
