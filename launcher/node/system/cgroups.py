@@ -14,6 +14,7 @@ from .procs import read_text
 
 def memory_cgroups() -> list[str]:
     """List this process's memory cgroup, then those above it."""
+    # Each line is ID:CONTROLLERS:PATH. In version 2, the list of controllers is empty.
     groups = dict(line.split(":", 2)[1:] for line in read_text("/proc/self/cgroup").splitlines())
     root = "/sys/fs/cgroup/memory" if "memory" in groups else "/sys/fs/cgroup"
     parts = groups.get("memory", groups.get("", "/")).rstrip("/").split("/")
@@ -24,6 +25,7 @@ def memory_cgroups() -> list[str]:
 def memory_limit(groups: list[str]) -> int:
     """Return the lowest limit of these cgroups in bytes, or 0 if none has one."""
     limits = [read_text(f"{group}/memory.{name}") for group in groups for name in ("max", "limit_in_bytes")]
+    # For "no limit", version 2 writes "max", and version 1 a huge number.
     return min((int(text) for text in limits if text.strip().isdigit() and int(text) < 1 << 60), default=0)
 
 
@@ -33,6 +35,7 @@ class KillGroup:
     def __init__(self) -> None:
         groups = memory_cgroups()
         marked = [index for index, group in enumerate(groups) if read_text(group + "/memory.oom.group").strip() == "1"]
+        # The outermost cgroup that is killed as a whole, and then those above it, whose limits apply too.
         self._groups = groups[marked[-1] :] if marked else []
 
     def reading(self) -> GroupMemory | None:

@@ -10,9 +10,10 @@ import fcntl
 import os
 import struct
 
-# Linux's locks of an open file, which outlast closing the folder elsewhere in the process. Python 3.8 has no names.
+# F_OFD_GETLK and F_OFD_SETLK, which Python 3.8 has no names for. Such a lock belongs to one open file, so it stays when
+# the process closes another descriptor of the same folder.
 _OFD_GETLK, _OFD_SETLK = 36, 37
-_WHOLE_FILE = struct.Struct("hhqqi4x")
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock. A start and a length of 0 mean the whole file
 
 
 def hold(folder: str) -> int:
@@ -37,7 +38,8 @@ def is_held(folder: str) -> bool | None:
 
 
 def _lock(fd: int, command: int, kind: int) -> int | None:
+    """Run a lock command on the whole file, and return the kind of lock in the answer, or None on an error."""
     try:
-        return int(_WHOLE_FILE.unpack(fcntl.fcntl(fd, command, _WHOLE_FILE.pack(kind, 0, 0, 0, 0)))[0])
+        return int(_FLOCK.unpack(fcntl.fcntl(fd, command, _FLOCK.pack(kind, 0, 0, 0, 0)))[0])
     except OSError:
         return None

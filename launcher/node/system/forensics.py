@@ -33,17 +33,18 @@ def shm_space() -> tuple[int, int] | None:
 
 
 def examine(pid: int) -> tuple[ShmReading | None, list[MappedFile]]:
-    """Look at /dev/shm and at the files mapped by a process and its children, while it is held."""
+    """Look at /dev/shm, and at the files mapped by a crashing process and its children, before it is let die."""
     space = shm_space()
     files: dict[str, MappedFile] = {}
-    asked: set[str] = set()
+    revalidated: set[str] = set()
     uses_shm = False
     for each in (pid, *descendants(pid)):
         for line in read_text(f"/proc/{each}/maps").splitlines():
+            # The fields are the addresses, the access (as in "rw-s"), the offset, the device, the inode and the path.
             fields = line.split(None, 5)
             if len(fields) == 6 and fields[5].startswith("/") and not fields[1].startswith("---"):
-                if fields[5] not in asked:
-                    asked.add(fields[5])
+                if fields[5] not in revalidated:
+                    revalidated.add(fields[5])
                     nfs.revalidate(fields[5])
                 uses_shm |= fields[5].startswith("/dev/shm/")
                 if found := _inspect(each, *fields):
@@ -72,16 +73,18 @@ def _inspect(pid: int, span: str, access: str, offset: str, device: str, inode: 
         if not stat.S_ISREG(found.st_mode):
             return None
         changed = found.st_ctime > gauges.began
-        # The loader maps a library past its end on purpose.
+        # The loader maps a library past its end on purpose. So a short file counts only if it has changed since the
+        # stage began, or if the mapping is shared ("s").
         if found.st_size <= mapped - _PAGE and (changed or access[3] == "s"):
             return finding("shrank", found.st_size)
         if deleted:
             return finding("replaced") if os.path.isfile(path) else None
         if path.startswith("/dev/shm/"):
             return None
-        if access[1] + access[3] == "ws":
+        if access[1] + access[3] == "ws":  # writable and shared, so a write to the mapping needs space on the disk
             disk = os.statvfs(path)
             return finding("no-space", found.st_size) if disk.f_bavail * disk.f_frsize < 1 << 20 else None
+        # The file was written within the last two seconds, and is not mapped as code.
         if changed and abs(time.time() - found.st_mtime) < 2 and access[2] != "x":
             return finding("rewritten", found.st_size)
     except OSError as error:
@@ -105,33 +108,32 @@ def _is_gone_from_the_server(path: str, device: str, inode: int) -> bool:
 
 
 class Gauges:
-    """Recent samples of /dev/shm and of the OOM killer's counters, for a process that dies before it can be
-    examined.
-    """
+    """Recent samples of /dev/shm and of the OOM killer's counters, for a process that dies unexamined."""
 
     def __init__(self) -> None:
-        self.began = 0.0
-        self._shm: deque[tuple[int, int]] = deque(maxlen=int(5 / SAMPLE_PERIOD))
-        self._kills: deque[tuple[int | None, int | None]] = deque(maxlen=10)
+        self.began = 0.0  # a second before the current stage of the job began
+        self._shm: deque[tuple[int, int]] = deque(maxlen=int(5 / SAMPLE_PERIOD))  # size and free bytes, for 5 s
+        self._kill_counts: deque[tuple[int | None, int | None]] = deque(maxlen=10)  # one a second
         self._cgroup: list[str] = []
-        self._samples = 0
+        self._sample_count = 0
 
     def reset(self) -> None:
         self.began = time.time() - 1
         self._shm.clear()
-        self._kills.clear()
-        self._samples = 0
+        self._kill_counts.clear()
+        self._sample_count = 0
         self._cgroup = cgroups.memory_cgroups()
         self.sample()
 
     def sample(self) -> None:
         if space := shm_space():
             self._shm.append(space)
-        if self._samples % 4 == 0:
-            self._kills.append(self._count_kills())
-        self._samples += 1
+        if self._sample_count % 4 == 0:
+            self._kill_counts.append(self._count_kills())
+        self._sample_count += 1
 
     def lowest_shm(self) -> ShmReading | None:
+        """Return the state of /dev/shm when it was fullest, now or in the last five seconds."""
         now = shm_space()
         if not now:
             return None
@@ -141,13 +143,14 @@ class Gauges:
     def oom(self) -> OomKills | None:
         """Tell whether the OOM killer has acted in the last ten seconds, if there is a counter."""
         cgroup, kernel = self._count_kills()
-        cgroup_before, kernel_before = self._kills[0] if self._kills else (cgroup, kernel)
+        cgroup_before, kernel_before = self._kill_counts[0] if self._kill_counts else (cgroup, kernel)
         if cgroup is None and kernel is None:
             return None
         limit = cgroups.memory_limit(self._cgroup)
         if cgroup != cgroup_before:
             return OomKills("cgroup", limit)
-        # Only version 2 counts a cgroup's whole subtree, and so can rule a kill out.
+        # A kill that only the kernel has counted may be another job's. A cgroup of version 2 rules out that it was
+        # ours, since it counts kills in its whole subtree. Version 1 does not.
         ruled_out = self._cgroup and os.path.exists(self._cgroup[0] + "/memory.events")
         return OomKills("kernel" if kernel != kernel_before and not ruled_out else "", limit)
 

@@ -23,7 +23,7 @@ from ..wire.to_agent import Probe
 from .procs import libc
 
 PROBE_TIMEOUT = 5.0
-_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")
+_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")  # of containers and virtual machines
 
 
 class _Interface(ctypes.Structure):
@@ -46,6 +46,7 @@ def interfaces() -> dict[str, str]:
         pointer = entry.next
         family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
         if entry.flags & 1 and family in (socket.AF_INET, socket.AF_INET6):  # IFF_UP
+            # Where the address lies in a sockaddr_in or a sockaddr_in6.
             offset, size = (4, 4) if family == socket.AF_INET else (8, 16)
             address = socket.inet_ntop(family, ctypes.string_at(entry.address + offset, size))
             if not is_loopback(address) and not address.startswith("fe80:"):
@@ -66,8 +67,10 @@ def resolve(name: str) -> list[str]:
 
 
 def candidates(named: list[str]) -> list[str]:
-    """List this node's addresses, best first: those that its name resolves to (`named`), then the one ssh
-    came in by.
+    """List at most 16 of this node's addresses, best first.
+
+    Those that its name resolves to (`named`) come first, and then the one by which ssh came in. Otherwise IPv4 comes
+    before IPv6, and the addresses of bridges come last of all.
     """
     own = interfaces()
     preferred = named + os.environ.get("SSH_CONNECTION", "").split()[2:3]
@@ -99,12 +102,12 @@ class MasterPort:
         self._server = bind(port) if port else self._bind_free(avoid)
         self._server.setblocking(False)
         self.port: int = self._server.getsockname()[1]
-        self._callers: dict[socket.socket, None] = {}
+        self._callers: dict[socket.socket, None] = {}  # an ordered set, the oldest first
         loop.watch(self._server.fileno(), self._accept)
 
     @staticmethod
     def _bind_free(avoid: Collection[int]) -> socket.socket:
-        # Below the kernel's own range, where no outgoing connection can take it before rank 0 does.
+        # Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it before rank 0 does.
         for _ in range(100):
             port = 15000 + int.from_bytes(os.urandom(4), "big") % 14000
             if port not in avoid:
@@ -115,12 +118,13 @@ class MasterPort:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             caller = self._server.accept()[0]
-            # A reset leaves no TIME_WAIT to stand in rank 0's way.
+            # Close with a reset, which leaves no TIME_WAIT that could keep rank 0 from binding the port.
             caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._callers[caller] = None
             self._loop.watch(caller.fileno(), lambda: self._hang_up(caller))
             caller.send(self.nonce.encode())
-        if len(self._callers) > os.sysconf("SC_OPEN_MAX") // 4:  # a real probe has long had its answer
+        # Drop the oldest caller before descriptors run out. If it is a real probe, it has long had its answer.
+        if len(self._callers) > os.sysconf("SC_OPEN_MAX") // 4:
             self._hang_up(next(iter(self._callers)))
 
     def _hang_up(self, caller: socket.socket) -> None:
@@ -133,7 +137,7 @@ class MasterPort:
 
 
 def probe(addresses: list[str], port: int, nonce: str) -> Probed:
-    """Try all addresses at once. The nonce exposes one that leads elsewhere, as docker0's does."""
+    """Try all addresses at once. One that leads to another machine, as docker0's does, gives no or a wrong nonce."""
     results: queue.SimpleQueue[ProbedRoute | str] = queue.SimpleQueue()
 
     def attempt(address: str) -> None:
@@ -159,13 +163,14 @@ def probe(addresses: list[str], port: int, nonce: str) -> Probed:
             errors.add(result)
         else:
             reached.append(result)
-            deadline = min(deadline, time.monotonic() + 0.5)  # do not sit out the dead ends
+            deadline = min(deadline, time.monotonic() + 0.5)  # one works, so give the others only a moment
     return Probed(reached, ", ".join(sorted(errors)))
 
 
 def probe_all(hosts: list[Probe]) -> ProbedAll:
     """Probe many hosts at once, and return an error for each, which is "" if it was reached."""
-    # Only the deep check and --grow get here. It loads `logging` too, which would stay in the memory of every agent.
+    # Imported here, since it loads `logging`, which would take memory in every agent. Only the deep check of the
+    # hardware and --grow call this.
     from concurrent.futures import ThreadPoolExecutor
 
     def error_of(host: Probe) -> str:

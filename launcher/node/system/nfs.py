@@ -20,7 +20,7 @@ CAN_REVALIDATE = hasattr(libc, "statx")  # from glibc 2.28 on
 class Mount(Record):
     """What matters about one NFS mount."""
 
-    caches_for: float  # the longest that it trusts what it knows of a file or folder
+    caches_for: float  # the most seconds for which the client trusts what it knows of a file or folder
     is_stateless: bool  # before version 4: a dead client's locks stay, and an open file can be deleted
 
 
@@ -30,6 +30,7 @@ def mount_of(path: str) -> Mount | None:
 
 
 def mount_on(device: int) -> Mount | None:
+    # A line such as "36 25 0:52 / /data rw - nfs4 server:/data rw,vers=4.2". The group is the last list of options.
     pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - nfs4? \S+ (\S+)$"
     if not (found := re.search(pattern, read_text("/proc/self/mountinfo"), re.M)):
         return None
@@ -39,7 +40,7 @@ def mount_on(device: int) -> Mount | None:
 
 
 def revalidate(path: str) -> None:
-    """Ask the server about a path. If a folder has changed, the client forgets which names it lacked."""
+    """Ask the server about a path. If it is a folder that has changed, the client forgets which names were missing."""
     if CAN_REVALIDATE:
         libc.statx(
             _AT_FDCWD, os.fsencode(path), _NO_FOLLOW | _FORCE_SYNC, _BASIC_STATS, ctypes.create_string_buffer(256)
@@ -47,7 +48,7 @@ def revalidate(path: str) -> None:
 
 
 def write_back(folder: str) -> None:
-    """Send the server all that is still unwritten. Closing a file does, but not what went through a mapping."""
+    """Send the server all that is still unwritten. Closing a file does so too, but not for writes to a mapping."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         if libc.syncfs(fd):

@@ -24,7 +24,10 @@ class NodeError(Exception):
 
 
 def node_dir(*parts: str) -> str:
-    """Make and return a node-local folder that only this user can enter. TMPDIR often differs between jobs."""
+    """Make and return a node-local folder that only this user can enter.
+
+    TMPDIR is ignored, since it often differs between jobs.
+    """
     root = os.path.join(os.environ.get("LAUNCH_NODE_DIR") or "/tmp", f"launch-{os.geteuid()}")
     fix = "Remove it, or set LAUNCH_NODE_DIR to another folder on a local disk."
     try:
@@ -108,13 +111,14 @@ def _drop_damaged_bytecode(root: str) -> None:
 
 def boot(digest: str, size: int, settings: dict[str, str]) -> None:
     """Read the agent's code from stdin, cache it under its digest, then run it in this process."""
-    signal.alarm(600)  # the network may go while it is on its way
+    signal.alarm(600)  # do not wait for ever if the network fails while the code is on its way
     files = marshal.loads(sys.stdin.buffer.read(size))
     signal.alarm(0)
     os.environ.update(settings)
     try:
         root = node_dir("code", digest)
-        # systemd-tmpfiles leaves a locked folder alone, and a job can outlast its ten days. See tmpfiles.d(5).
+        # systemd-tmpfiles cleans /tmp after ten days, which a job can outlast, but it leaves a locked folder alone.
+        # See tmpfiles.d(5).
         with contextlib.suppress(OSError):
             fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_SH)
         store(root, files)

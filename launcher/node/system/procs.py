@@ -17,7 +17,7 @@ from .signal_masks import blocks, ignores
 
 libc = ctypes.CDLL(None, use_errno=True)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # those that ask an agent to end
-KILL_TIMEOUT = 10.0  # freeing a large GPU job takes seconds; uninterruptible sleep can take for ever
+KILL_TIMEOUT = 10.0  # freeing a large GPU job takes seconds, and a process in uninterruptible sleep may never die
 SHM_CLEANUP_TIMEOUT = 5.0  # torch_shm_manager waits 2 s for new clients before it cleans up
 
 
@@ -61,7 +61,7 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
 
 
 def allow_tracing_by(agent: int) -> None:
-    """Let the agent's descendants read this process, as py-spy must. Under Yama only an ancestor may otherwise."""
+    """Let the agent's descendants read this process, as py-spy must. By default, Yama lets only ancestors do so."""
     _prctl(0x59616D61, agent)  # PR_SET_PTRACER
 
 
@@ -81,8 +81,9 @@ def wants_a_cpu(pid: int) -> bool:
 def stat_fields(pid: int | str) -> list[str]:
     """Return the fields of /proc/PID/stat from the state onward, or none if the process is gone.
 
-    The name before them may hold anything. By index: 0 is the state, 1 the parent, 2 the process group, 3 the session,
-    11 to 14 CPU times, 19 the start time, and 21 the resident pages.
+    The process's name comes before them and may hold anything, so the split begins after its last ")". By index: 0 is
+    the state, 1 the parent, 2 the process group, 3 the session, 11 to 14 CPU times, 19 the start time, and 21 the
+    resident pages.
     """
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
@@ -100,7 +101,7 @@ def started_at(pid: int) -> float:
 
 
 def descendants(root: int, skip: Collection[int] = ()) -> list[int]:
-    """List all that is below `root`, less the trees of `skip`."""
+    """List the descendants of `root`, without the processes in `skip` and their descendants."""
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and int(name) not in skip and (fields := stat_fields(name)):
@@ -136,14 +137,17 @@ def cleans_up_shm(pid: int) -> bool:
     """Tell whether a process exists to clear /dev/shm once its clients are gone, and then exits by itself."""
     if read_text(f"/proc/{pid}/comm").startswith("torch_shm_manag"):
         return True
-    # multiprocessing and loky have resource trackers, which are deaf to SIGTERM (multiprocessing/resource_tracker.py).
-    # That is tested first, since reading the command line of just any process could block.
-    deaf = blocks(pid, signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # blocked while it starts
+    # multiprocessing and loky have resource trackers, which ignore SIGTERM (multiprocessing/resource_tracker.py). The
+    # signal is tested first, since reading the command line of just any process could block.
+    deaf = blocks(pid, signal.SIGTERM) or ignores(pid, signal.SIGTERM)  # a tracker blocks it while it starts
     return deaf and "resource_tracker import main" in read_text(f"/proc/{pid}/cmdline")
 
 
 def kill_all(find: Callable[[], list[int]]) -> list[int]:
-    """Kill until `find` finds none, and return what outlasted that. Those that clear /dev/shm come last."""
+    """Kill the processes that `find` lists until there are none, and return those that outlast the time-outs.
+
+    Processes that clear /dev/shm are first given time to finish and exit by themselves.
+    """
 
     def kill_for(seconds: float, choose: Callable[[], list[int]], number: int = signal.SIGKILL) -> None:
         deadline = time.monotonic() + seconds
@@ -152,7 +156,7 @@ def kill_all(find: Callable[[], list[int]]) -> list[int]:
             time.sleep(0.005)
 
     kill_for(KILL_TIMEOUT, lambda: [pid for pid in find() if not cleans_up_shm(pid)])
-    kill_for(SHM_CLEANUP_TIMEOUT, lambda: list(filter(cleans_up_shm, find())), 0)  # signal 0 does nothing
+    kill_for(SHM_CLEANUP_TIMEOUT, lambda: list(filter(cleans_up_shm, find())), 0)  # signal 0: this only waits
     kill_for(1, find)
     return find()
 

@@ -11,11 +11,14 @@ from collections import deque
 
 from .writes import is_surely_a_log
 
-_MOST_LOOKED_AT = 5000  # entries, the shallowest first. A deeper checkpoint is noticed by the bytes written
+# Entries are looked at from the top down. A checkpoint that lies deeper is noticed in another way, by the count of
+# bytes written.
+_MOST_LOOKED_AT = 5000
 _SKIPPED_FOLDERS = ("__pycache__", "wandb")
 
 
 def any_written_since(folder: str, moment: float) -> bool:
+    """Tell whether a file below a folder, other than a log or a hidden one, was modified at or after `moment`."""
     waiting, count = deque([folder]), 0
     while waiting:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:

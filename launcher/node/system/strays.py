@@ -1,8 +1,9 @@
 """Finding and killing *strays*: a job's processes that outlived both their node's agent and its parent, the guardian.
 
-The next agent on the machine does that, or a login that the launcher makes for the purpose. All that an agent starts
-carries the agent's id in its environment, and a folder of that name stands until all has ended. The id says which
-process the agent is, so whether it lives can be seen without a lock that /tmp could lose.
+The next agent on the machine does that, or a login that the launcher makes for the purpose. Every process that an
+agent starts has the agent's id in its environment, and a folder named by that id exists until they have all ended. The
+id holds the agent's pid and start time. Whether the agent is alive can thus be seen without a lock file, which a
+cleaning of /tmp could remove.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from . import procs
 from .private_dir import NodeError, node_dir
 
 VARIABLE = "LAUNCH_AGENT_ID"
-SWEEP = "LAUNCH_SWEEP"  # in a guardian's environment: only clear up after that agent
-_SWEEP_TIMEOUT = 3600  # sshd does not notice a caller whose network has gone
+SWEEP = "LAUNCH_SWEEP"  # tells a guardian to start no agent, and only to clear up after the one with this id
+_SWEEP_TIMEOUT = 3600  # seconds. There must be a limit, since sshd does not notice a caller whose network has gone
 
 
 def agent_id(pid: int) -> str:
@@ -31,7 +32,7 @@ def _process_table() -> str:
 
 
 def _is_dead(agent: str) -> bool:
-    """Tell whether an agent is known to be dead. One that cannot be seen from here is not."""
+    """Tell whether an agent is known to be dead. For one of another boot or pid namespace, that is never known."""
     table, pid, started, *_ = (*agent.split("-"), "", "")
     fields = procs.stat_fields(pid)
     return table == _process_table() and (fields[19:20] != [started] or fields[0] == "Z")
@@ -49,7 +50,7 @@ def _find(agent: str) -> list[int]:
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         variables = procs.read_text(f"/proc/{pid}/environ").split("\0")
-        # A job that a rank has submitted inherits its variables, and is none of ours.
+        # A Slurm job that a rank has submitted inherits the agent's id, and must be spared. Its job id differs.
         jobs = {each.partition("=")[2] for each in variables if each.startswith("SLURM_JOB_ID=")}
         if f"{VARIABLE}={agent}" in variables and jobs <= {agent.rpartition("-")[2]}:
             found.append(int(pid))
@@ -66,6 +67,7 @@ def forget(agent: str) -> None:
 
 
 def _sweep(agent: str) -> bool:
+    """Kill the processes that carry an agent's id, and return whether all are gone."""
     if procs.kill_all(lambda: _find(agent)):
         return False
     forget(agent)
@@ -75,11 +77,11 @@ def _sweep(agent: str) -> bool:
 def sweep_after(agent: str) -> bool:
     """Wait for an agent to end, and kill what it leaves. Return whether nothing of it is left.
 
-    Its ranks may be saving, so only the caller, on stdin, limits the wait.
+    The agent's ranks may still be saving, so this waits until the caller closes stdin, or for `_SWEEP_TIMEOUT`.
     """
     caller = select.poll()
     caller.register(0, select.POLLRDHUP)
-    for _ in range(_SWEEP_TIMEOUT * 20):
+    for _ in range(_SWEEP_TIMEOUT * 20):  # each round waits 50 ms
         if _is_dead(agent):
             return _sweep(agent)
         if caller.poll(50):
@@ -91,7 +93,8 @@ def sweep_after_the_dead() -> int:
     """Kill what earlier agents left on this machine, and return how many processes that was."""
     count = 0
     for agent in os.listdir(node_dir("jobs")):
-        if _is_dead(agent) and agent != os.environ.get(VARIABLE):  # we would be one of them
+        # Skip the agent whose id this process carries itself, or it would be among those killed.
+        if _is_dead(agent) and agent != os.environ.get(VARIABLE):
             count += len(_find(agent))
             _sweep(agent)
     return count

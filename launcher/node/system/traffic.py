@@ -12,10 +12,10 @@ import struct
 from typing import Iterator, NamedTuple
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_A_DUMP, _INET_DIAG_INFO = 4, 20, 0x301, 2
-_ESTABLISHED = 1 << 1
+_ESTABLISHED = 1 << 1  # a mask of TCP states, with only TCP_ESTABLISHED in it
 _HEADER = struct.Struct("IHHII")  # nlmsghdr
 _REQUEST = struct.Struct("BBBxI48x")  # inet_diag_req_v2
-_INODE = struct.Struct("68xI")  # inet_diag_msg, which attributes follow
+_INODE = struct.Struct("68xI")  # inet_diag_msg, of which only the last field is read. The attributes follow it
 _ATTRIBUTE = struct.Struct("HH")  # rtattr
 _COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info, since Linux 4.1
 

@@ -1,6 +1,7 @@
 """Putting back what a node's agent keeps under /tmp, which may be cleaned while a job runs.
 
-That is its `scratch` folder, and the cached copy of its own code, from which each rank starts. All of it may block.
+The agent keeps two things there: its `scratch` folder, and the cached copy of its own code, from which each rank
+starts. Every method here may block.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import time
 from ..location import NODE_FOLDER
 from .private_dir import NodeError, node_dir, read_code, store
 
-_PERIOD = 2.0
+_SCRATCH_CHECK_PERIOD = 2.0
 
 
 class TmpKeeper:
@@ -23,8 +24,9 @@ class TmpKeeper:
         self._agent_id = agent_id
         self.scratch = node_dir("jobs", agent_id)
         self._root = os.path.dirname(NODE_FOLDER)
-        cached = os.path.dirname(self._root) == os.path.join(node_dir(), "code")  # else it is the installed package
-        self._code = read_code(self._root) if cached else {}
+        # The code needs keeping only if it runs from the cache in /tmp, and not from the installed package.
+        is_cached = os.path.dirname(self._root) == os.path.join(node_dir(), "code")
+        self._code = read_code(self._root) if is_cached else {}
         threading.Thread(target=self._keep_scratch, daemon=True).start()
 
     def restore(self) -> None:
@@ -35,7 +37,7 @@ class TmpKeeper:
     def _keep_scratch(self) -> None:
         """Remake the folder if it goes. torch's @record writes there, and a later agent finds our processes by it."""
         while True:
-            time.sleep(_PERIOD)
+            time.sleep(_SCRATCH_CHECK_PERIOD)
             if not os.path.isdir(self.scratch):
                 with contextlib.suppress(NodeError):
                     node_dir("jobs", self._agent_id)

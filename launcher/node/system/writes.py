@@ -14,7 +14,7 @@ from .procs import read_link, read_text, stat_fields, threads
 
 _WAITING_FOR_FUSE = "request_wait_answer"  # the kernel function in which a call waits for a FUSE daemon
 _MIN_CHECKPOINT_BYTES = 64 << 10
-_LOG = r"tfevents|\.(log|out|err|wandb)$"
+_LOG = r"tfevents|\.(log|out|err|wandb)$"  # as in train.log, or TensorBoard's events.out.tfevents.123
 _LOG_OR_RESULTS = (".txt", ".csv", ".jsonl")
 
 
@@ -41,8 +41,8 @@ class OpenFile(NamedTuple):
 class Counters(NamedTuple):
     """Bytes since the process began, with those of the children that it has reaped. See proc(5)."""
 
-    to_disks: int  # not to tmpfs, and not to most FUSE mounts
-    in_calls: int  # to any descriptor, so to pipes and sockets too
+    to_disks: int  # sent to storage, which leaves out tmpfs and most FUSE mounts
+    in_calls: int  # passed to write() and the like, on any descriptor, so to pipes and sockets too
 
 
 def counters(pid: int) -> Counters:
