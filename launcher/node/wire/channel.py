@@ -36,7 +36,7 @@ class Channel:
         self.heard = loop.now  # when bytes last arrived
         self.closed = False
         self.tunnel: Tunnel | None = None  # all that is written and read from now on goes through it
-        self.noise = b""  # the end of what came before the marker
+        self.noise = b""  # the last 4 KiB of what came before the marker
         self.awaiting_marker = await_marker
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
         self._unsent: deque[memoryview] = deque()
@@ -108,7 +108,7 @@ class Channel:
             except BlockingIOError:
                 return
             except OSError:
-                self._unsent.clear()  # the read side reports the end, after what is still to be read
+                self._unsent.clear()  # `_read` reports the closing, once it has read all that has arrived
                 return
             while self._unsent and count >= len(self._unsent[0]):
                 count -= len(self._unsent.popleft())
@@ -151,5 +151,5 @@ class Channel:
             except ProtocolError as error:
                 self.close()
                 self.on_close(f"it sent {error}")
-            except Exception as error:  # the frames behind this one may be what stops the job
+            except Exception as error:  # go on reading, since a later frame may be the one that stops the job
                 self._loop.on_error(error)

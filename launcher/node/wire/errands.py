@@ -32,7 +32,7 @@ class Look(Record):
 class Seen(Record):
     alive: bool
     report: Optional[str]
-    has_a_record: bool
+    has_a_record: bool  # the run's record.json exists, so the run is known on that machine
 
 
 class ListLog(Record):
@@ -43,7 +43,7 @@ class ListLog(Record):
 
 class LogFiles(Record):
     sizes: Dict[str, int]  # by name
-    was_pruned: bool
+    was_pruned: bool  # the log was removed to make room
 
 
 class ReadLog(Record):
@@ -65,14 +65,14 @@ class FindWriters(Record):
 
 
 class Writers(Record):
-    files: Dict[str, List[int]]  # the size and time of those below the path that are open for writing
+    files: Dict[str, List[int]]  # the size and time of each file that is open for writing, by its relative path
 
 
 class Pack(Record):
     """Send a file or a folder: an `Entry` for each thing in it, each file's bytes behind that, and then `Packed`."""
 
     path: str
-    have: Dict[str, List[int]]  # the size and time of what need not come again, by its path below `path`
+    have: Dict[str, List[int]]  # the size and time of each file that the caller has already, by its relative path
     written_elsewhere: Dict[str, List[int]]  # what other hosts have said in `Writers`
 
 
@@ -83,14 +83,14 @@ class Entry(Record):
     kind: Literal["file", "folder", "link"]
     mode: int
     modified: int  # in nanoseconds
-    target: str = ""
+    target: str = ""  # of a link
 
 
 class Packed(Record):
     """The end of the answer to `Pack`, with what could not be sent."""
 
     found: bool
-    unchanged: int
+    unchanged: int  # how many files were skipped because the caller has them
     unreadable: List[str]
     unsettled: List[str]  # files that were not sent, since they were being written
     growing: List[str]  # logs that were sent as far as they had got
@@ -100,8 +100,8 @@ class StartLead(Record):
     """Store launch's own code, and become a detached job's lead."""
 
     python: str
-    digest: Word
-    code: Dict[str, str]
+    digest: Word  # of the code. It names the folder in which the code is stored
+    code: Dict[str, str]  # each file's text, by its path
 
 
 class Refusal(Record):

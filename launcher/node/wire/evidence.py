@@ -26,8 +26,8 @@ class MappedFile(Record):
 
     path: str
     state: FileState
-    mapped: int
-    size: int
+    mapped: int  # the offset in the file at which the mapping ends
+    size: int  # the file's size, or 0 where that is not known
 
 
 class OomKills(Record):
@@ -53,12 +53,13 @@ class Thrown(Record):
     name: str  # with its module, unless that is builtins or __main__
     message: str
     frames: str = ""  # as a traceback lists them
-    ancestors: Sequence[str] = ()
+    ancestors: Sequence[str] = ()  # the names of its base classes
     errno: int = 0
     returncode: int = 0  # of the child process that it is about
     by_statement: bool = False  # a `raise` made it, and not native code
-    link: Literal["", "cause", "context", "wraps"] = ""  # what the one before it in the chain is to it
-    clause: Literal["", "finally", "named", "any"] = ""  # for a context: a `finally`, or what the `except` catches
+    link: Literal["", "cause", "context", "wraps"] = ""  # how the previous exception in the chain led to this
+    # For the link "context": whether this was raised in a `finally`, or in an `except` for "named" classes or "any".
+    clause: Literal["", "finally", "named", "any"] = ""
 
 
 class Report(Record):
@@ -82,13 +83,13 @@ class Evidence(Record):
     record: str = ""  # the file of torch's @record
     stderr: str = ""  # the ends of both streams
     stdout: str = ""
-    lines_after: int = 0  # printed on stdout since its last output on stderr
-    stderr_age: float = 0  # seconds from that output to its sys.exit()
+    lines_after: int = 0  # the lines printed on stdout since the process last wrote to stderr
+    stderr_age: float = 0  # seconds from that write to stderr until its sys.exit()
     shimmed: bool = False  # it ran under the shim
     shm: Optional[ShmReading] = None
     files: Sequence[MappedFile] = ()
     oom: Optional[OomKills] = None  # None: the node has no counter
-    peak: int = 0  # bytes of memory
+    peak: int = 0  # its peak memory use, in bytes
     trace: str = ""  # the JSON of its `Trace`
 
 
@@ -99,7 +100,7 @@ class RankStack(Record):
     state: str  # the letter in /proc/PID/stat
     text: str  # as faulthandler writes it
     note: str = ""  # why there is no text
-    trace: str = ""
+    trace: str = ""  # the JSON of its `Trace`
     # Only for a rank that is about to be stopped:
-    handling: Sequence[Thrown] = ()  # the exception that its main thread has in hand
-    output: str = ""  # the end of it
+    handling: Sequence[Thrown] = ()  # the chain of the exception that its main thread is handling
+    output: str = ""  # the end of the rank's output

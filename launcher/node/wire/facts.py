@@ -39,7 +39,7 @@ class Ailment(Record):
 
     cause: str
     fix: str
-    is_sure: bool = True  # else a healthy host may show it too
+    is_sure: bool = True  # False if a healthy host may show the same
     port: str = ""  # the InfiniBand port that it is about
 
 
@@ -57,16 +57,16 @@ class Facts(Record):
     machine: str  # equal for hosts that are one machine
     ranks: int
     gpus: int
-    busy_gpus: List[str]
+    busy_gpus: List[str]  # a description of each process that already uses one of the job's GPUs
     script: str  # a digest of its content
     command: str  # a digest of its arguments
     versions: Versions
     shm: Optional[Shm]
     disk: Optional[Disk]
-    open_files: int
+    open_files: int  # the limit, as in `ulimit -n`
     locked_memory: Optional[int]  # None: no limit
     infiniband: bool
     lead_python: str = ""  # an interpreter that can run a detached job's controller
     gpu_fault: str = ""  # an error of nvidia-smi with which the job may still work
-    gpu_doubt: str = ""  # why it shows no GPU, though it has a driver for them
+    gpu_doubt: str = ""  # why the node shows no GPU, though it has a driver for them
     health: Optional[Health] = None

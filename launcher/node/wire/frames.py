@@ -14,15 +14,15 @@ if TYPE_CHECKING:  # it loads OpenSSL, which would take a fifth of the memory of
 
 VERSION = 6  # of the protocol. Two ends that dial each other must have the same
 MARKER = b"\0launch-agent\0"  # whatever a login script prints comes before this
-NO_SPEC = "launch-agent: the launcher did not answer its login"
+NO_SPEC = "launch-agent: the launcher did not answer its login"  # what an agent prints if it is never told its job
 NO_PYTHON_FIX = "Name one that it has with --python, or have --setup install or activate one."
 ERRAND = "LAUNCH_ERRAND"  # set for a login that starts no agent, and serves `errands.py` instead
 MAX_FRAME = 16 << 20
 # The kinds of frame. VALUE is a function's result, PAYLOAD a pickled function or a fetched file, SYNC the code.
 MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD, SYNC = range(1, 8)
-PREPARE, PRELOAD, SETUP = -1, -2, -3  # stand where a rank would, for a node's other processes
+PREPARE, PRELOAD, SETUP = -1, -2, -3  # in place of a rank's number, for a node's other processes
 
-_HEADER = struct.Struct("!BiI")
+_HEADER = struct.Struct("!BiI")  # kind, rank, length
 
 
 class ProtocolError(Exception):

@@ -40,7 +40,7 @@ class Beat(Record):
 
     clock: float  # the node's monotonic time, from which the controller's own `Beat` counts
     paused: bool
-    quiet: float  # for how long its ranks have printed nothing
+    quiet: float  # seconds for which its ranks have printed nothing
     memory: Optional[GroupMemory] = None
 
 
@@ -50,12 +50,12 @@ class Pulse(Record):
     It comes with each heartbeat, from the ranks' first progress on. Times are in seconds.
     """
 
-    since_first: float
-    idle: float
-    usual_gap: float  # from one progress to the next
+    since_first: float  # since the first progress
+    idle: float  # since the latest progress
+    usual_gap: float  # the median time from one progress to the next
     steps: int = 0  # of the rank that has most
-    stepping: float = 0  # from the first of those to the last
-    # Now and then:
+    stepping: float = 0  # the time from that rank's first step to its latest
+    # Only some pulses have these: the profiles of the median rank, and of the busiest.
     typical: Optional[Profile] = None
     busiest: Optional[Profile] = None
 
@@ -98,7 +98,7 @@ class Ready(Record):
 class Examined(Record):
     """The answer to `Examine`."""
 
-    health: Optional[Health]  # None: the look took too long
+    health: Optional[Health]  # None if the health check took too long
 
 
 class Listening(Record):
@@ -159,7 +159,7 @@ class Prepared(Record):
     """The answer to `Prepare` and `Verify`. The token names the finished preprocessing that this host sees."""
 
     token: str
-    skipped: bool
+    skipped: bool  # this host did not run the command
     trouble: Optional[Trouble] = None
 
 
@@ -181,12 +181,12 @@ class Exited(Record):
 
     rank: int
     returncode: int
-    stopped: bool  # it was signalled before it had failed
-    cut_short: bool  # it was killed when its grace ran out
+    stopped: bool  # the process was told to stop before any failure of its own
+    cut_short: bool  # the process was killed, because its time to exit had run out
     evidence: Optional[Evidence]
-    writing: Sequence[str] = ()  # the files that it had open for writing when it was signalled
+    writing: Sequence[str] = ()  # the files that the process had open for writing when it was signalled
     cut_files: Sequence[str] = ()  # those of them that look like a checkpoint, if it had no chance to finish them
-    may_have_saved: bool = False  # it has written megabytes more than its logs hold
+    may_have_saved: bool = False  # the process has written megabytes more than its logs hold
 
 
 class Stacks(Record):
@@ -197,7 +197,7 @@ class Stacks(Record):
 
 
 class Idle(Record):
-    """The answer to `Stop`: the node's processes have ended, but for the survivors, which SIGKILL did not end."""
+    """The answer to `Stop`: the node's processes have ended, except for `survivors`, which outlived SIGKILL."""
 
     survivors: List[int]
     cut_files: Sequence[str] = ()  # what other processes than ranks were writing when they had to be ended
@@ -206,15 +206,17 @@ class Idle(Record):
 class AtWork(Record):
     """Processes that should exit are being waited for, because they still work. This comes twice a second."""
 
-    waited: float
+    waited: float  # seconds so far
     ranks: List[int]
-    leftovers: str  # the names of what its ranks have left running, once those are gone
-    file: str  # one that grows, where that is known
-    is_saving: bool  # else they only compute
-    is_mid_file: bool  # their signal is held back, since it would kill them
+    leftovers: str  # the names of the processes that the ranks have left running, once the ranks are gone
+    file: str  # a file that they are writing, if one is known
+    is_saving: bool  # False if they only compute
+    is_mid_file: bool  # they are in the middle of a file, so a signal that would kill them is held back
 
 
 class RankHandler(Record):
+    """Whether one rank would survive the signal that `FindHandlers` asks about."""
+
     rank: int
     would_survive: bool
 
@@ -293,7 +295,7 @@ class Rejoined(Record):
     """The answer to `Rejoin`, sent on the old link."""
 
     error: str = ""
-    warnings: Sequence[str] = ()  # those of a start, while the user is still there to see them
+    warnings: Sequence[str] = ()  # those that starting the ranks would give, while the user can still see them
 
 
 AboutCode = Union[Wanted, Received, Synced, CodeListed]

@@ -35,12 +35,13 @@ class Address(Record):
 class Identity(Record):
     """What a node that started itself says of its job. links/identity.py compares two."""
 
-    options: Dict[str, str]
+    options: Dict[str, str]  # those that must be the same on all nodes
     rdzv_id: str
     name: str
     words: List[str]  # the script's name, and its arguments
     settings: Dict[str, str]  # a digest of each settings file that those name
-    own_numbers: List[int]  # of the node, by which those may differ
+    # The node's own numbers and names. The arguments of two nodes may differ where each has one of its own.
+    own_numbers: List[int]
     own_names: List[str]
 
 
@@ -147,7 +148,7 @@ def dial(host: str, port: int, token: str, introduction: Introduction) -> Connec
 def _receive(connection: socket.socket, expected: Type[Reply]) -> Reply:
     decoder = Decoder(LIMIT)
     while not (frame := decoder.next()):
-        byte = connection.recv(1)  # no further: what follows belongs to the channel
+        byte = connection.recv(1)  # byte by byte, since what follows this frame belongs to the channel
         if not byte:
             raise ConnectionResetError("it closed the connection")
         decoder.feed(byte)

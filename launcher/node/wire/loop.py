@@ -43,15 +43,16 @@ class Loop:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self.last_absence = (0.0, 0.0)  # when this process came back from not running, and after how many seconds
+        # An absence is a time in which this process did not run. This is `now` at its end, and its length in seconds.
+        self.last_absence = (0.0, 0.0)
         self.on_error: Callable[[Exception], object] = _reraise  # for what a callback raises
-        self._clock = _clock_with_suspend()
+        self._clock = _clock_with_suspend()  # its reading at the last turn
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, tuple[Callback | None, Callback | None]] = {}
         self._timers: list[tuple[float, int, Callback]] = []
-        self._order = itertools.count()
+        self._order = itertools.count()  # keeps timers with the same time in the order of their making
         self._posted: deque[Callback] = deque()
-        self._closing = threading.RLock()
+        self._close_lock = threading.RLock()  # so that `post` never writes to a closed pipe
         self._closed = self._has_signals = False
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
@@ -83,7 +84,7 @@ class Loop:
 
     def post(self, callback: Callback) -> None:
         """Run a callback on the loop. Safe in other threads and in signal handlers."""
-        with self._closing, contextlib.suppress(BlockingIOError):
+        with self._close_lock, contextlib.suppress(BlockingIOError):
             if not self._closed:
                 self._posted.append(callback)
                 os.write(self._wake_write, b"\0")
@@ -109,7 +110,7 @@ class Loop:
         threading.Thread(target=run, daemon=True).start()
 
     def background_within(self, seconds: float, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
-        """As `background`, but if the work takes longer than that, `done` gets None in its stead."""
+        """As `background`, but if the work takes more than `seconds`, `done` gets None then, and no result later."""
         waiting = [done]
 
         def finish(result: T | None = None) -> None:
@@ -133,7 +134,9 @@ class Loop:
         timeout = 0 if self._posted else min(max(timeout, 0), 1.0)
         ready = self._selector.select(timeout)
         clock = _clock_with_suspend()
+        # A turn that took over a second longer than its time-out was an absence, and the excess does not count.
         self.now += min(clock - self._clock, timeout + 1.0)
+        # A shorter absence does not replace a longer one, until as much time has passed as the longer one lasted.
         back_at, seconds = self.last_absence
         if clock - self._clock > max(timeout + 1.0, seconds if self.now < back_at + seconds else 0):
             self.last_absence = self.now, clock - self._clock
@@ -145,7 +148,8 @@ class Loop:
                     self.call(callback)
         for _ in range(len(self._posted)):
             self.call(self._posted.popleft())
-        # Timers that these set wait for the next turn. One that sets itself again at once would starve all else.
+        # Take the due timers first, so that any timer that they set waits for the next turn. Otherwise one that sets
+        # itself again at once would starve all else.
         due = []
         while self._timers and self._timers[0][0] <= self.now:
             due.append(heapq.heappop(self._timers)[2])
@@ -158,7 +162,7 @@ class Loop:
             self.turn(deadline - self.now)
 
     def close(self) -> None:
-        with self._closing:
+        with self._close_lock:
             self._closed = True
             if self._has_signals:
                 signal.set_wakeup_fd(-1)

@@ -18,14 +18,15 @@ class Sample(Record):
     first_step_at: float
     last_step_at: float
     glances: int
-    busy_at: Dict[str, int]  # by line, the glances that found it at work of its own
-    sees_waiting: bool  # else it counts as busy only where it is surely off the GPU
-    has_peers: bool
-    at: str
+    busy_at: Dict[str, int]  # by line of code, how many glances found the rank working, and not waiting for others
+    # Whether waiting can be told from working. If not, the rank counts as busy only where it is surely off the GPU.
+    sees_waiting: bool
+    has_peers: bool  # the rank is in a process group with others
+    at: str  # the line of code at the latest glance
     is_alone: bool = False  # it trains, and has never made a process group
-    resumed_at: Optional[int] = None  # the steps that its optimizer had behind it at the start, where that tells
-    collectives: int = 0  # counted until it steps
-    is_last: bool = False
+    resumed_at: Optional[int] = None  # the optimizer's step count at the start, if that shows a resumed run
+    collectives: int = 0  # counted only until the first optimizer step
+    is_last: bool = False  # the rank is ending, and sends no further sample
 
 
 class RankProgress(Record):
@@ -34,14 +35,14 @@ class RankProgress(Record):
     rank: int
     count: int
     unit: Literal["step", "collective", "progress line"]
-    doubt: int = 0  # it may have made so many more since its last sample
-    resumed_at: Optional[int] = None
+    doubt: int = 0  # by how much `count` may be too low, since the rank worked on after its last sample
+    resumed_at: Optional[int] = None  # as in `Sample`
 
 
 class Profile(Record):
     """How much of its recent time a rank has spent on work of its own, and not waiting for others."""
 
-    ranks: List[int]  # the first is the one that this is of, and the others are like it
+    ranks: List[int]  # the figures are those of the first rank, and the others are about as busy
     glances: int
     busy: List[float]  # the share of glances that found it busy, in each quarter of that time
     busy_at: Dict[str, float]  # the lines with the largest shares
@@ -53,11 +54,11 @@ class Reading(Record):
     rank: int
     steps: Optional[int]
     steps_per_second: Optional[float]
-    waiting: Optional[float]  # its share of the time
+    waiting: Optional[float]  # the share of its time that the rank waits for others
     memory: Optional[int]  # bytes
-    gpu_use: Optional[float]  # a share, too
+    gpu_use: Optional[float]  # utilization, from 0 to 1
     gpu_memory: Optional[int]
-    at: Optional[str]
+    at: Optional[str]  # the line of code that it is at
 
 
 class Call(Record):
@@ -68,8 +69,8 @@ class Call(Record):
     operation: str
     size: int  # elements
     dtype: str
-    complete: bool  # or it has failed
-    at: str
+    complete: bool  # it has ended, by success or by failure
+    at: str  # the line of code that called it
 
 
 class Group(Record):
@@ -77,7 +78,7 @@ class Group(Record):
 
     name: str  # torch's, then its lowest rank and its backend, with slashes between
     label: str  # what the script called it
-    members: List[int]  # none, where they are not known or very many
+    members: List[int]  # empty if they are not known, or are very many
     reached: int  # the number of this rank's last collective in it
 
 

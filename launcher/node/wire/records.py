@@ -51,7 +51,7 @@ class Record:
         kind: type = type(self)
         fields = _field_names(kind)
         if extra := in_order[len(fields) :]:
-            # By type, since a value may be a secret.
+            # The message names only their types, since a value may be a secret.
             kinds = ", ".join(type(value).__name__ for value in extra)
             raise TypeError(f"{kind.__name__} takes only ({', '.join(fields)}), and got {len(extra)} more: {kinds}")
         given = dict(zip(fields, in_order))
@@ -76,7 +76,7 @@ class Record:
 
 
 def is_word(text: str) -> bool:
-    """Tell whether a text may be a `Word`."""
+    """Tell whether a text may be a `Word`, as "node-1.lab", "fe80::1%eth0" and "" may, and "../x" and "-x" may not."""
     return bool(re.fullmatch(r"([\w:][\w.:%-]{0,254})?", text))
 
 

@@ -59,11 +59,11 @@ class Spec(Record):
     args: List[str]
     secret_words: List[str]  # those of its arguments, and of preprocessing's, that `ps` is not to show
     cwd: str
-    needs_cwd: bool
+    needs_cwd: bool  # if False, a host that lacks `cwd` runs the command in another folder
     sync: bool  # SYNC frames follow
     sync_force: bool
     python: str
-    python_given: bool
+    python_given: bool  # the user named the interpreter, so one that --setup activates does not replace it
     preload: List[str]
     prepare: Optional[PrepareSpec]
     payload_bytes: int  # of pickled functions, in the PAYLOAD frames that follow
@@ -73,28 +73,28 @@ class Spec(Record):
     inherits: bool  # the agent has the launcher's own variables
     forward: Dict[str, str]
     not_forwarded: List[str]  # the names of the launcher's other variables
-    launchers_python: str  # a host that lacks it has an environment of its own
+    launchers_python: str  # the launcher's interpreter. A host that lacks it is taken to be set up differently
     setup: Optional[str]
     env: List[Setting]
 
     # This host's ranks
-    is_listed: bool  # in a hostfile
+    is_listed: bool  # the user listed the hosts, as in a hostfile
     slots: Union[int, str, None]  # the number of ranks, or "gpu", "cpu" or "auto"
     devices: List[int]  # the slots that were chosen by number, if any
     without: List[int]  # the slots that were excluded
     bind: Optional[str]
     bind_cores: List[int]
     debug_rank: Optional[int]
-    local_rank_arg: bool
+    local_rank_arg: bool  # pass --local_rank=N to the script
     terminal: Terminal
 
     # Watching them
-    watch: bool
-    progress: Optional[str]
-    fail_on: Optional[str]
-    requeue_signal: int  # or 0
+    watch: bool  # False with --no-watch
+    progress: Optional[str]  # the pattern of --progress
+    fail_on: Optional[str]  # the pattern of --fail-on
+    requeue_signal: int  # 0 without --requeue
 
-    # The habits of the launcher that is imitated, such as torchrun. The job's `Dialect` describes them
+    # How the job imitates another launcher, such as torchrun. `Dialect` in config/dialect.py explains each field
     rdzv_id: str
     role: str
     limit_threads: bool
@@ -108,11 +108,11 @@ class Spec(Record):
     # The job around it
     each_host: bool  # `launch exec`: its process is no rank
     detach: bool
-    distributed: bool
-    grows: bool
+    distributed: bool  # the job has more than one host
+    grows: bool  # --grow
     scheduled: bool  # Slurm signals every process itself
-    read_versions: bool
+    read_versions: bool  # report the versions of Python, torch and deepspeed
     grace: Grace
     node_timeout: float
-    beat_period: float
+    beat_period: float  # seconds between heartbeats
     window: int  # bytes of output that may be in flight

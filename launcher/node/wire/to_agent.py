@@ -15,7 +15,7 @@ from .trials import AllReducePart
 class Beat(Record):
     """The controller's heartbeat. An agent that gets no more of them ends its processes."""
 
-    until: float  # on the agent's own clock: how long its processes may live
+    until: float  # the time, on the agent's own clock, until which its processes may live
 
 
 class Pause(Record):
@@ -27,7 +27,7 @@ class Bye(Record):
 
 
 class Credit(Record):
-    """That much more output may be sent."""
+    """The agent may send `count` more bytes of its processes' output."""
 
     count: int
 
@@ -58,9 +58,9 @@ class ClosePort(Record):
 
 
 class Try(Record):
-    """Make one of the deep check's trials on each device."""
+    """Run one trial of the deep check, which tests the hardware under load, on each device."""
 
-    meeting: Optional[AllReducePart]  # for an all-reduce. Else matrix products
+    meeting: Optional[AllReducePart]  # this host's part in an all-reduce, or None for matrix products
 
 
 class Examine(Record):
@@ -109,8 +109,8 @@ class Rejoin(Record):
     port: int
     token: str
     certificate: str  # the lead's
-    index: int
-    window: int
+    index: int  # this host's place among the job's hosts
+    window: int  # bytes of output that may be in flight
     run_id: Word
     is_a_spare: bool
 
@@ -141,15 +141,15 @@ class Start(Record):
     master_addr: Word
     master_port: int
     own_addr: Word
-    grace_if_lost: Grace  # what its ranks get if it loses the controller
+    grace_if_lost: Grace  # the time that the ranks get to exit, if the agent loses the controller
 
 
 class Signal(Record):
     """Pass a signal on to the ranks."""
 
     number: int
-    rank: Optional[int] = None  # else all
-    may_kill: bool = True  # else a rank that has no handler for it is spared
+    rank: Optional[int] = None  # None for all ranks
+    may_kill: bool = True  # if False, a rank that has no handler for the signal is spared
 
 
 class FindHandlers(Record):
@@ -162,7 +162,7 @@ class FindHandlers(Record):
 class TakeStacks(Record):
     """Send the Python stack of each rank."""
 
-    number: int  # comes back in the answer. Up to 0, it is the state machine's
+    number: int  # comes back in the answer. The controller's state machine uses 0 and the negative numbers
     ending: bool  # the ranks are about to be stopped
     traces: bool = False  # their latest collectives too, which takes each rank some milliseconds
 
@@ -178,7 +178,7 @@ class Stop(Record):
 
     grace: Grace
     signal: int
-    term_if_handled: bool = False  # a rank with a SIGTERM handler gets that instead
+    term_if_handled: bool = False  # a rank with a SIGTERM handler gets SIGTERM in place of `signal`
 
 
 class SavingElsewhere(Record):

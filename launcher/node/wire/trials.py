@@ -25,14 +25,14 @@ class AllReducePart(Record):
 class Request(Record):
     """The trial that an agent asks its runner process to make."""
 
-    meeting: Optional[AllReducePart]  # else matrix products
-    interface: str = ""  # gloo's
+    meeting: Optional[AllReducePart]  # this host's part in an all-reduce, or None for matrix products
+    interface: str = ""  # the network interface that gloo has to be told to use, if any
 
 
 class Trial(Record):
     """What one process measured on one device."""
 
-    rate: float = 0  # of products, operations a second; of an all-reduce, its bus bandwidth in bytes a second
+    rate: float = 0  # operations a second for matrix products, and bus bandwidth in bytes a second for an all-reduce
     used: str = ""  # the device's model, or NCCL's network
     on_a_gpu: bool = False
     error: str = ""
@@ -43,4 +43,4 @@ class Trials(Record):
     """The results of one trial on one host."""
 
     each: List[Trial]  # by device
-    obstacle: str = ""  # why they could not be made, which says nothing against the hardware
+    obstacle: str = ""  # why the trial could not be run. That is no sign of bad hardware

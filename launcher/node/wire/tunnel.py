@@ -26,7 +26,7 @@ class Tunnel:
     def to_the_holder_of(cls, certificate: str, connection: socket.socket) -> Tunnel:
         """Open a tunnel to the server that has this certificate, on a socket that blocks. Raises OSError."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname = False  # no other certificate is trusted at all
+        context.check_hostname = False  # not needed, since this is the only certificate that is trusted
         context.load_verify_locations(cadata=certificate)
         tunnel = cls(context, is_the_server=False)
         tunnel._shake_hands()
