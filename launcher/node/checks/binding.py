@@ -36,20 +36,23 @@ def plan(mode: str, ranks: int, gpu_nodes: list[int], cores: list[int], allowed:
     listed = {int(path.rpartition("node")[2]): path for path in glob.glob(SYSFS + "/node/node[0-9]*")}
     nodes = {node: allowed.intersection(cpu_list(read_text(path + "/cpulist"))) for node, path in listed.items()}
     nodes = {node: cpus for node, cpus in sorted(nodes.items()) if cpus} or {0: allowed}
+    # The NUMA node of each rank.
     numa_nodes = (
         gpu_nodes[:ranks] if len(gpu_nodes) >= ranks else [[*nodes][r * len(nodes) // ranks] for r in range(ranks)]
     )
     result = []
     for rank, numa_node in enumerate(numa_nodes):
-        cpus, place = nodes.get(numa_node, allowed), numa_nodes[:rank].count(numa_node)
+        cpus, index_on_node = nodes.get(numa_node, allowed), numa_nodes[:rank].count(numa_node)
         if mode == "socket":
             sockets = _groups(allowed, "topology/physical_package_id")
             cpus = {cpu for socket in sockets if cpus.intersection(socket) for cpu in socket}
         elif mode == "exclusive":
-            cpus = set(_share(_groups(cpus, "topology/thread_siblings_list"), place, numa_nodes.count(numa_node)))
+            cpus = set(
+                _share(_groups(cpus, "topology/thread_siblings_list"), index_on_node, numa_nodes.count(numa_node))
+            )
         elif mode == "core-complex":
             caches = _groups(cpus, "cache/index3/shared_cpu_list")
-            cpus = set(caches[place % len(caches)])
+            cpus = set(caches[index_on_node % len(caches)])
         result.append(sorted(cpus))
     return result
 
@@ -58,8 +61,9 @@ def _groups(cpus: set[int], attribute: str) -> list[list[int]]:
     """Group the CPUs that have the same value of a sysfs attribute, such as the threads of one core."""
     groups: dict[str, list[int]] = {}
     for cpu in sorted(cpus):
-        alone = str(cpu) if "siblings" in attribute else ""
-        groups.setdefault(read_text(os.path.join(SYSFS, f"cpu/cpu{cpu}", attribute)) or alone, []).append(cpu)
+        # Where sysfs has no such attribute, each CPU counts as a core of its own, and all share one socket or cache.
+        fallback = str(cpu) if "siblings" in attribute else ""
+        groups.setdefault(read_text(os.path.join(SYSFS, f"cpu/cpu{cpu}", attribute)) or fallback, []).append(cpu)
     return list(groups.values())
 
 

@@ -56,12 +56,13 @@ def kills_at_logout(settings: dict[str, str], user: str) -> bool:
 def _logind_settings() -> dict[str, str]:
     """Return logind's settings.
 
-    logind itself is asked, since its default depends on how it was built. Failing that, its files are read.
+    logind itself is asked, since its defaults depend on how it was built. If it does not answer, its files are read.
     """
     env = dict(os.environ)
     loginctl = programs.which("loginctl", env)
     status, text = programs.capture([loginctl, "show-session"], env, timeout=5) if loginctl else (1, "")
     if status:
+        # Of two drop-in files with one name, the one in the later folder wins.
         drop_ins = {
             os.path.basename(path): path for top in _LOGIND_FOLDERS for path in glob.glob(top + "/logind.conf.d/*.conf")
         }

@@ -19,15 +19,18 @@ from ..system.programs import capture, which
 from ..wire.spec import Setting, Spec
 from .own_variables import is_set_by_launch
 
-# What `_SETUP_SCRIPT` reports, in its order, each with the unit in which bash's ulimit counts.
+# The limits that `_SETUP_SCRIPT` reports, in its order, each with the unit in which bash's ulimit counts.
 _LIMITS = (resource.RLIMIT_NOFILE, 1), (resource.RLIMIT_MEMLOCK, 1024), (resource.RLIMIT_STACK, 1024)
-# A login shell resets PATH, so the forwarded values are put back after its profile. All arrives on stdin, as data.
+# Runs `--setup`. It reads from stdin the command, the working folder and NAME=VALUE pairs, each ended by a NUL, so
+# nothing needs quoting. The pairs put the forwarded values back, since a login shell's profile resets PATH. At the end
+# it writes three limits, the umask and the environment, likewise ended by NULs, to the descriptor whose number is $0.
 _SETUP_SCRIPT = """
 IFS= read -r -d '' _launch_setup; IFS= read -r -d '' _launch_folder
 while IFS= read -r -d '' _launch_pair; do export "$_launch_pair" 2>/dev/null; done
 exec </dev/null; cd "$_launch_folder" && eval "$_launch_setup" || exit
 { printf '%s\\0' "$(ulimit -n)" "$(ulimit -l)" "$(ulimit -s)" "$(umask)"; command -p env -0; } >"/proc/self/fd/$0"
 """
+# Expands $_launch_value as between double quotes, and prints the result between two NULs.
 _EXPAND_SCRIPT = r"""eval "_launch_value=\"$_launch_value\"" && printf '\0%s\0' "$_launch_value" """
 
 
@@ -69,25 +72,25 @@ def _for_another_machine(forward: dict[str, str], own: dict[str, str]) -> dict[s
     """
     fitted = dict(forward)
     if "PATH" in forward and "PATH" in own:
-        had = set(map(os.path.realpath, own["PATH"].split(":")))
-        extra = [folder for folder in forward["PATH"].split(":") if os.path.realpath(folder) not in had]
+        own_folders = set(map(os.path.realpath, own["PATH"].split(":")))
+        extra = [folder for folder in forward["PATH"].split(":") if os.path.realpath(folder) not in own_folders]
         fitted["PATH"] = ":".join([*extra, own["PATH"]])
-    for place, family in (("VIRTUAL_ENV", "VIRTUAL_ENV"), ("CONDA_PREFIX", "CONDA_")):
-        if place in forward and not os.path.isdir(forward[place]):
-            fitted = {name: value for name, value in fitted.items() if not name.startswith(family)}
+    for folder_variable, prefix in (("VIRTUAL_ENV", "VIRTUAL_ENV"), ("CONDA_PREFIX", "CONDA_")):
+        if folder_variable in forward and not os.path.isdir(forward[folder_variable]):
+            fitted = {name: value for name, value in fitted.items() if not name.startswith(prefix)}
     return fitted
 
 
 def _expanded(setting: Setting, env: dict[str, str]) -> str:
     """Fill in a value's variables as a shell would. bash is started only for more than `$NAME` and `${NAME}`."""
-    plain = r"\$(?:(\w+)|\{(\w+)\})"
+    plain = r"\$(?:(\w+)|\{(\w+)\})"  # $NAME or ${NAME}
     if not re.search(r"[$`]", re.sub(plain, "", setting.value)) and "\\$" not in setting.value:
         return re.sub(plain, lambda found: env.get(found[1] or found[2], ""), setting.value)
     argv = [which("bash", env) or "/bin/bash", "--norc", "-c", _EXPAND_SCRIPT]
     status, text = capture(argv, {**env, "_launch_value": setting.value}, timeout=60)
-    said, *values = text.split("\0")
+    messages, *values = text.split("\0")
     if status or len(values) < 2:
-        why = "".join(said.strip().splitlines()[-1:]).rpartition(": ")[2] or "it took too long"
+        why = "".join(messages.strip().splitlines()[-1:]).rpartition(": ")[2] or "it took too long"
         raise NodeError(f"bash cannot fill in the value of {setting.name}: {why}", "Correct it in .deepspeed_env.")
     return values[0]
 
@@ -104,7 +107,7 @@ def _run_showing_output(
         while status is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = process.wait(0.05)
-            size = os.fstat(output.fileno()).st_size  # a daemon may write for ever
+            size = os.fstat(output.fileno()).st_size  # read only this far: a daemon may go on writing for ever
             while shown < size and (data := os.pread(output.fileno(), min(size - shown, 1 << 16), shown)):
                 shown += len(data)
                 show(data)
@@ -128,7 +131,8 @@ def _run_setup(
 
     def pass_on(data: bytes) -> None:
         nonlocal text
-        data = re.sub(rb"(?m)^%d: (eval: )?line \d+: " % result.fileno(), b"", data)  # bash names itself by $0
+        # bash begins its errors with $0, which is the descriptor's number here, as in "7: line 3: ". Cut that off.
+        data = re.sub(rb"(?m)^%d: (eval: )?line \d+: " % result.fileno(), b"", data)
         text = (text + os.fsdecode(data))[-4096:]
         show(data)
 
@@ -138,7 +142,7 @@ def _run_setup(
         fields = result.read().split(b"\0")
     if text and not text.endswith("\n"):
         show(b"\n")
-    if not status and len(fields) < 5:
+    if not status and len(fields) < 5:  # the script reports three limits, the umask, and then the variables
         raise NodeError("--setup ended its shell, so its environment is lost", "Take the exit or exec out of it.")
     if status:
         last = text.strip().splitlines()[-1][:200] if text.strip() else "it printed nothing"

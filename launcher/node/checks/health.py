@@ -1,8 +1,8 @@
 """The health check: what the driver and the kernel already know to be wrong with a node's GPUs and links.
 
 The agent runs it before the job, and again whenever the controller asks. It reads nvidia-smi, the kernel's log and
-sysfs, and puts no load on a GPU. Each finding is an `Ailment`. A question that is not understood or not answered gives
-no finding. docs/reference/hardware.md has the sources.
+sysfs, and puts no load on a GPU. Each finding is an `Ailment`. A query that nvidia-smi does not understand or does not
+answer gives no finding. docs/reference/hardware.md has the sources.
 """
 
 from __future__ import annotations
@@ -28,10 +28,13 @@ _XIDS = {
     74: "NVLink error", 79: "GPU has fallen off the bus", 95: "uncontained memory error", 119: "GSP RPC timeout",
     120: "GSP error", 140: "ECC unrecovered error",
 }  # fmt: skip
+# As in "[ 812.4] NVRM: Xid (PCI:0000:3b:00): 79, ...". The groups are the seconds since boot, the bus and the code.
 _XID = r"(?m)^(?:\[ *([\d.]+)\])?.*NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)(?:\.\d)?\): (\d+),.*"
-_MOST_XID_AGE = 3600.0  # seconds. An older Xid has probably been seen to
+_MOST_XID_AGE = 3600.0  # seconds. An older Xid has probably been dealt with
+# The seconds to wait for dead ranks' GPU memory to be freed, how much more than before the job may then be in use,
+# and how much an idle GPU may always have in use.
 _FREE_MEMORY_TIMEOUT, _LEFTOVER_MIB, _IDLE_MIB = 30.0, 512, 1024
-# A driver refuses a whole query for one field that it lacks, so the newer ones go apart.
+# A driver refuses a whole query if it lacks one field, so the newer fields have queries of their own.
 _QUERIES = (
     "--query-gpu=uuid,pci.bus_id,retired_pages.pending,ecc.errors.uncorrected.volatile.total",
     "--query-gpu=uuid,gpu_recovery_action",
@@ -50,13 +53,14 @@ class HealthCheck:
     def __init__(self, gpus: Gpus, devices: list[str], env: dict[str, str]) -> None:
         self._gpus, self._env = gpus, env
         self._devices = devices if gpus.lists_any else []
-        self._is_first = True
+        self._is_first_look = True
+        # The next four are by device.
         self._buses: dict[str, str] = {}  # remembered, since a GPU that has fallen off its bus cannot be asked
-        self._ecc_errors: dict[str, int] = {}
-        self._idle_memory: dict[str, int] = {}
-        self._nvlinks: dict[str, int] = {}
+        self._ecc_errors: dict[str, int] = {}  # the count at the last look
+        self._idle_memory: dict[str, int] = {}  # MiB in use at the first look
+        self._nvlinks: dict[str, int] = {}  # active links at the first look
         self._ports_seen_up: set[str] = set()
-        self._xids_seen: set[str] = set()
+        self._xids_seen: set[str] = set()  # whole lines of the kernel's log
 
     def look(self) -> Health:
         ports = _infiniband_ports()
@@ -65,7 +69,7 @@ class HealthCheck:
         ailments = [Ailment(f"InfiniBand port {name} has gone down", PORT_FIX, port=name) for name in gone]
         if self._devices:
             ailments += self._gpu_ailments()
-        self._is_first = False
+        self._is_first_look = False
         return Health(ailments, ports)
 
     def _gpu_ailments(self) -> Iterator[Ailment]:
@@ -74,11 +78,12 @@ class HealthCheck:
             log = pool.submit(self._kernel_log)
             states, actions, remaps = pool.map(lambda query: self._gpus.rows(query, self._devices), _QUERIES)
         for device, (bus, retiring, errors) in states.items():
+            # From nvidia-smi's 00000000:3B:00.0 to the 0000:3b:00 of the kernel's log.
             self._buses[device] = bus.lower().partition(".")[0][-10:]
             if retiring in _YES:
                 yield Ailment(f"GPU {device} has memory pages pending retirement", _RESET_FIX)
             if errors.isdigit() and int(errors):
-                is_new = int(errors) > self._ecc_errors.get(device, 0) and not self._is_first
+                is_new = int(errors) > self._ecc_errors.get(device, 0) and not self._is_first_look
                 yield Ailment(f"GPU {device} has had uncorrectable ECC errors ({errors})", _RESET_FIX, is_sure=is_new)
                 self._ecc_errors[device] = int(errors)
         for device, (pending, failure) in remaps.items():
@@ -98,7 +103,7 @@ class HealthCheck:
 
     def _lost(self) -> Iterator[Ailment]:
         """Report a GPU that nvidia-smi has lost since the node was first checked."""
-        if not (self._is_first or self._gpus.has_lost_one) and (now := Gpus(self._env)).has_lost_one:
+        if not (self._is_first_look or self._gpus.has_lost_one) and (now := Gpus(self._env)).has_lost_one:
             yield Ailment(now.fault, GPU_FIX)
 
     def _kernel_log(self) -> str:
@@ -108,13 +113,14 @@ class HealthCheck:
 
     def _xids(self, log: str, needing_no_recovery: set[str]) -> Iterator[Ailment]:
         """Report the serious Xids that the log has for this job's GPUs, and that no earlier look has seen."""
-        oldest = time.monotonic() - _MOST_XID_AGE if self._is_first else 0
+        oldest = time.monotonic() - _MOST_XID_AGE if self._is_first_look else 0
         logged = list(re.finditer(_XID, log))
         fresh = [each for each in logged if each[0] not in self._xids_seen and float(each[1] or "inf") >= oldest]
         self._xids_seen = {each[0] for each in logged}
         for device, bus in self._buses.items():
             for code in sorted(_XIDS.keys() & {int(each[3]) for each in fresh if each[2].lower() == bus}):
-                may_be_cured = self._is_first and device in needing_no_recovery
+                # An Xid from before the job may have been cured, if the driver asks for no recovery action.
+                may_be_cured = self._is_first_look and device in needing_no_recovery
                 cause = f"GPU {device} has logged Xid {code}, {_XIDS[code]}"
                 yield Ailment(cause, f"See dmesg. {_RESET_FIX}", is_sure=not may_be_cured)
 
@@ -125,7 +131,7 @@ class HealthCheck:
         """
         blocks = re.findall(r"\(UUID: ([^)]+)\)(.*?)(?=^GPU \d|\Z)", self._gpus.ask("nvlink", "-s")[1], re.M | re.S)
         active = {uuid: len(re.findall(r"Link \d+: [\d.]+ GB/s", text)) for uuid, text in blocks}
-        usual = sorted(active.values())[len(active) // 2] if active else 0
+        usual = sorted(active.values())[len(active) // 2] if active else 0  # the median
         for device in self._devices:
             for count in (count for uuid, count in active.items() if self._gpus.is_named(device, uuid)):
                 before = self._nvlinks.setdefault(device, count)
@@ -141,7 +147,7 @@ class HealthCheck:
 
         The driver frees a dead rank's memory some time after its exit, so a later look waits for that.
         """
-        if self._is_first:
+        if self._is_first_look:
             for device, (used, total) in self._memory().items():
                 self._idle_memory[device] = used
                 if used > max(_IDLE_MIB, total // 10) and not self._gpus.holders([device]):
@@ -168,4 +174,5 @@ def _infiniband_ports() -> dict[str, bool]:
     """Return whether each InfiniBand port is up, by DEVICE:PORT. In sysfs a state reads as `4: ACTIVE`."""
     paths = glob.glob(_INFINIBAND + "/*/ports/*/state") if os.path.isdir(_INFINIBAND) else []
     states = {path: read_text(path) for path in sorted(paths)}
+    # The slice picks DEVICE and PORT out of /sys/class/infiniband/DEVICE/ports/PORT/state.
     return {":".join(path.split("/")[4:7:2]): "ACTIVE" in state for path, state in states.items() if state}

@@ -6,7 +6,7 @@ The variables that describe a login are listed here too, since they must not be 
 
 import re
 
-_NAMES = (
+_SET_BY_LAUNCH = (
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME"
     r"|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
     r"|OMPI_COMM_WORLD_LOCAL_RANK|LAUNCH_(TOKEN|DIAL|RUN_ID|QUEUED_(RUN|CODE)|PREPARE_DIR|(VALUE|HIDDEN)_\w+)"
@@ -18,9 +18,9 @@ _OF_ONE_LOGIN = (
 
 
 def describes_a_login(name: str) -> bool:
-    """Tell whether sshd, a shell or Slurm sets it on each node, so that one node's value must not go to another."""
+    """Tell whether sshd, a shell or Slurm sets a variable on each node. Its value must not go to another node."""
     return bool(re.fullmatch(_OF_ONE_LOGIN, name))
 
 
 def is_set_by_launch(name: str) -> bool:
-    return bool(re.fullmatch(_NAMES, name))
+    return bool(re.fullmatch(_SET_BY_LAUNCH, name))

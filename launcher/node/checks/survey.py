@@ -42,7 +42,7 @@ class Survey:
 
     def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> None:
         self.spec = spec
-        self.upkeep = TmpKeeper(agent_id)
+        self.upkeep = TmpKeeper(agent_id)  # puts the agent's files back if /tmp is cleaned
         self.trouble: list[NodeError] = []
         self.notes: list[str] = []
         if not spec.needs_cwd and not os.path.isdir(spec.cwd):
@@ -94,7 +94,7 @@ class Survey:
         return env, path
 
     def gpu_use(self) -> dict[int, tuple[float, int]]:
-        """Return each GPU's share of time at work and its bytes in use, by local rank, as far as they are known."""
+        """Return each GPU's utilization, from 0 to 1, and its bytes in use, by local rank, as far as they are known."""
         try:
             return self._gpus.use(self.devices)
         except (OSError, NodeError):
@@ -104,7 +104,7 @@ class Survey:
     def shares(self) -> list[str]:
         """Name the GPUs or slots that the job takes, so that two jobs on this host can notice an overlap.
 
-        Without GPUs, only a hostfile says that the slots are limited.
+        On a host without GPUs, slots count as limited only if the host was listed, as in a hostfile.
         """
         if self._gpus.visible:
             return [f"GPU {device}" for device in self.devices]
@@ -131,11 +131,11 @@ class Survey:
         spec, visible, slots = self.spec, self._gpus.visible, self._slots
         self.devices = visible[: len(slots)]
         # deepspeed reads slot N as GPU N, whatever is visible: see `main` in deepspeed/launcher/launch.py. launch does
-        # so too if those GPUs are all visible. Otherwise it counts within the visible ones, and says that it differs.
-        numbered = list(map(str, slots)) if spec.pin_devices and self._gpus.restricted else []
-        if spec.devices and numbered and set(numbered) <= set(visible):
-            self.devices = numbered
-            self.env.update(self.mask(numbered))
+        # the same if those GPUs are all visible. Otherwise it counts within the visible ones, and tells the user so.
+        deepspeeds_gpus = list(map(str, slots)) if spec.pin_devices and self._gpus.restricted else []
+        if spec.devices and deepspeeds_gpus and set(deepspeeds_gpus) <= set(visible):
+            self.devices = deepspeeds_gpus
+            self.env.update(self.mask(deepspeeds_gpus))
         elif spec.devices or spec.without or spec.pin_devices:
             if visible and max(slots) >= len(visible):
                 cause = f"slot {max(slots)} was asked for, but only {len(visible)} GPUs are visible"
@@ -144,8 +144,8 @@ class Survey:
                 self.devices = [visible[slot] if visible else str(slot) for slot in slots]
                 self.env.update(self.mask(self.devices))
             is_chosen = (spec.devices or spec.without or spec.slots) and not (spec.scheduled and spec.distributed)
-            if visible and is_chosen and numbered and numbered != self.devices:
-                theirs, ours = ",".join(numbered), ",".join(self.devices)
+            if visible and is_chosen and deepspeeds_gpus and deepspeeds_gpus != self.devices:
+                theirs, ours = ",".join(deepspeeds_gpus), ",".join(self.devices)
                 self.notes.append(f"deepspeed would use GPUs {theirs}. launch keeps to {self._gpus.masks[0]}: {ours}")
 
     def mask(self, devices: list[str]) -> dict[str, str]:
@@ -153,7 +153,7 @@ class Survey:
         return dict.fromkeys(self._gpus.masks, ",".join(devices))
 
     def _gpu_fault_matters(self) -> bool:
-        """Tell whether nvidia-smi's error rules out the job: it would use a lost GPU, or quietly train on fewer."""
+        """Tell whether nvidia-smi's error rules out the job, which would use a lost GPU, or quietly get too few."""
         spec, gpus = self.spec, self._gpus
         if not gpus.has_lost_one:
             return spec.slots == "gpu" or (spec.slots in (None, "auto") and not gpus.lacks_a_driver)
@@ -163,6 +163,7 @@ class Survey:
             [slot for slot in range(spec.slots) if slot not in spec.without] if isinstance(spec.slots, int) else []
         )
         slots = spec.devices or counted
+        # The fault is harmless only if the slots are known, and each is still the GPU with its number.
         return not slots or any(gpus.visible[slot : slot + 1] != [str(slot)] for slot in slots)
 
     def _check_open_files(self) -> None:
@@ -184,7 +185,7 @@ class Survey:
         private = os.stat(node_dir())
         return Facts(
             hostname=socket.gethostname(),
-            # Containers share a boot id, and may share a name, but not /tmp as well.
+            # Containers share a boot id, and may share a name, so the identity of the folder in /tmp tells them apart.
             machine=digest(boot_id(), socket.gethostname(), private.st_dev, private.st_ino),
             ranks=self.ranks,
             gpus=len(self._gpus.visible),
@@ -205,7 +206,7 @@ class Survey:
     def _check_script(self) -> str:
         """Return a digest of the script, or "" where there is no file to compare.
 
-        One that is missing goes to `trouble`.
+        A missing script or program is added to `trouble`.
         """
         mode, target = self.spec.mode, self.spec.target
         if mode == "program" and not programs.which(target, self.env):

@@ -1,6 +1,6 @@
 """Finding out which versions of Python, torch and deepspeed the ranks will use on this node.
 
-The agent's survey starts the ranks' interpreter once, in the job's environment, and the controller warns if hosts
+The agent starts the ranks' interpreter once, in the job's environment, and the controller warns if hosts
 differ. A package's version is read from the name of its `.dist-info` folder, since importing torch takes seconds.
 """
 
@@ -23,11 +23,11 @@ for folder in filter(os.path.isdir, reversed(sys.path)):
 
 
 def read_versions(python: str, env: dict[str, str]) -> tuple[Versions, str | None]:
-    """Return the versions that an interpreter reports, and why it is no working Python 3.8+, or None if it is one."""
+    """Return the versions that an interpreter reports, and its defect, which is None for a working Python 3.8+."""
     status, text = programs.capture([python, "-c", _PRINT_VERSIONS], env, timeout=60)
     lines = text.strip().splitlines()
-    said = {row[1]: row[2] for row in map(str.split, lines) if len(row) == 3 and row[0] == "version"}
-    versions = Versions(said.get("python", ""), said.get("torch", ""), said.get("deepspeed", ""))
+    reported = {row[1]: row[2] for row in map(str.split, lines) if len(row) == 3 and row[0] == "version"}
+    versions = Versions(reported.get("python", ""), reported.get("torch", ""), reported.get("deepspeed", ""))
     number = re.match(r"(\d+)\.(\d+)", versions.python)
     if status or not number:
         return versions, lines[-1][:160] if lines else ""
