@@ -22,14 +22,14 @@ from ..wire.records import dumps
 from . import markers
 from .markers import Claim
 
-CLAIM_TIMEOUT = 15.0  # a claim that no lock vouches for is dead after so many seconds untouched
+CLAIM_TIMEOUT = 15.0  # seconds untouched after which a claim is dead, unless its lock shows otherwise
 _LOCKS_FAIL = "file locks do not work in {}, so jobs take turns by files that expire after {:.0f} s"
 
 
 def server_time(folder: str) -> float:
     """Read the file server's clock by making a file.
 
-    That change also makes an NFS client list the folder anew: see "Directory entry caching" in nfs(5).
+    Making the file also has an NFS client list the folder anew: see "Directory entry caching" in nfs(5).
     """
     path = os.path.join(folder, f".launch-{os.urandom(6).hex()}")
     try:
@@ -73,16 +73,18 @@ def locks_outlive_hosts(folder: str) -> bool:
 class Claims:
     """This job's claims in the folder `path`, and its view of other jobs' claims there.
 
-    `patience` is how many seconds ours may go untouched on a live host. `tell` shows the user a line, as a warning or
-    not, and those lines call the folder `shown`.
+    `patience` is for how many seconds our claims may go untouched before other jobs take this host for dead. `tell`
+    shows the user a line, and its second argument says whether that is a warning. `shown` is the folder's name in those
+    lines.
     """
 
     def __init__(self, path: str, shown: str, owner: str, tell: Callable[[str, bool], object], patience: float) -> None:
         self._shown = shown
         self._path, self._owner, self._tell, self._patience = path, owner, tell, patience
-        self._own: dict[str, tuple[str, int]] = {}
-        self._first_seen: dict[str, tuple[float, float]] = {}  # another's time of touching, and when we saw that
-        self._guard = threading.Lock()
+        self._own: dict[str, tuple[str, int]] = {}  # by role: our claim's path, and its locked descriptor
+        # By the path of another job's claim: its modification time, and when we first saw that time.
+        self._first_seen: dict[str, tuple[float, float]] = {}
+        self._own_lock = threading.Lock()  # keeps `withdraw` from closing a claim while its thread touches it
 
     def is_in_place(self, role: str) -> bool:
         """Tell whether our claim's file still exists."""
@@ -93,6 +95,7 @@ class Claims:
         """Show other jobs that this one is at "work" here, or makes "use" of the result."""
         path = os.path.join(self._path, f"{role}-{os.urandom(6).hex()}.claim")
         fd = os.open(path + ".tmp", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        # Locks work here if we get one, and a second one on the same file is then refused.
         with open(path + ".tmp", "r+b") as again:
             locks_work = bool(try_lock(fd, fcntl.LOCK_EX)) and try_lock(again.fileno(), fcntl.LOCK_EX) is False
         if not locks_work:
@@ -105,10 +108,11 @@ class Claims:
         threading.Thread(target=self._keep_fresh, args=(role, path), daemon=True).start()
 
     def withdraw(self, role: str) -> None:
-        with self._guard:
+        with self._own_lock:
             if role in self._own:
                 path, fd = self._own.pop(role)
-                os.close(fd)  # first, or NFS would keep the file under another name: "silly renamed" in unlink(2)
+                # Close before unlinking, or NFS keeps the file under another name: "silly renamed" in unlink(2).
+                os.close(fd)
                 with contextlib.suppress(OSError):
                     os.unlink(path)
 
@@ -139,13 +143,14 @@ class Claims:
         `now` is by the server's clock.
         """
         with open(path, "rb") as file:  # this makes NFS fetch the attributes anew: "close-to-open" in nfs(5)
-            free = try_lock(file.fileno(), fcntl.LOCK_SH)
+            is_unlocked = try_lock(file.fileno(), fcntl.LOCK_SH)
             touched = os.fstat(file.fileno()).st_mtime
-            is_ours_to_judge = claim.locks == _lock_domain(file.fileno())
-        if free is False:
-            return is_ours_to_judge or self._is_alive_behind_its_lock(claim, now - touched)
-        if (free and is_ours_to_judge) or now - touched > CLAIM_TIMEOUT:
+            is_lock_reliable = claim.locks == _lock_domain(file.fileno())
+        if is_unlocked is False:
+            return is_lock_reliable or self._is_remote_holder_alive(claim, now - touched)
+        if (is_unlocked and is_lock_reliable) or now - touched > CLAIM_TIMEOUT:
             return False
+        # The lock tells nothing, so watch whether the owner still touches the file.
         before, since = self._first_seen.setdefault(path, (touched, time.monotonic()))
         if touched != before:
             self._first_seen[path] = touched, time.monotonic()
@@ -155,8 +160,8 @@ class Claims:
             self._tell(f"waiting up to {CLAIM_TIMEOUT:.0f} s to see whether {claim} is still alive", False)
         return False if time.monotonic() > since + CLAIM_TIMEOUT else None
 
-    def _is_alive_behind_its_lock(self, claim: Claim, untouched_for: float) -> bool:
-        """Judge a claim that is locked from another host. The lock may be all that is left of that host."""
+    def _is_remote_holder_alive(self, claim: Claim, untouched_for: float) -> bool:
+        """Judge a claim that is locked from another host. That host may have died and left its lock behind."""
         if untouched_for > claim.patience and locks_outlive_hosts(self._path):
             self._tell(f"{claim} has been silent for over {claim.patience:.0f} s, and counts as dead", True)
             return False
@@ -165,9 +170,10 @@ class Claims:
         return True
 
     def _keep_fresh(self, role: str, path: str) -> None:
+        """Touch one of our claims every second, until it is withdrawn. This runs on a thread of its own."""
         while True:
             time.sleep(1)
-            with self._guard, contextlib.suppress(OSError):
+            with self._own_lock, contextlib.suppress(OSError):
                 current, fd = self._own.get(role, ("", -1))
                 if current != path:
                     return
@@ -175,8 +181,8 @@ class Claims:
 
 
 def _lock_domain(fd: int) -> str:
-    """Name the kernel and the mount of a file.
+    """Name the kernel and the mount through which a file is open.
 
-    Within one such pair, a lock is held for just as long as its holder lives.
+    A lock that was taken in the same domain as ours is reliable: it is held for just as long as its holder lives.
     """
     return f"{boot_id()}:{os.fstat(fd).st_dev}"

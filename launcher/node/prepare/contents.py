@@ -18,11 +18,15 @@ from ..system.paths import is_within
 
 MOST_BYTES_BY_CONTENT = 64 << 20  # a larger file or folder counts by sizes and times: corpora are too big to read
 _MOST_FILES_BY_CONTENT = 2_000
+# Names that do not count: caches, the folders of git and launch, NFS's .nfsXXXX, and editors' .x.swp and x~.
 _NOT_DATA = re.compile(r"__pycache__|\.(git|launch(-.*)?|ipynb_checkpoints|DS_Store|nfs[0-9a-f]{16,}|.*\.sw[n-p])|.*~")
 
 
 def matches(pattern: str, output: str) -> list[str]:
-    """Return the paths that a path or a glob pattern stands for. It reaches into the output only if it begins there."""
+    """Return the paths that a path or a glob pattern stands for.
+
+    A pattern matches paths inside the output only if the pattern itself begins there.
+    """
     if os.path.exists(pattern):
         return [pattern]
     found = sorted(glob.glob(pattern, recursive=True))
@@ -56,6 +60,7 @@ def _size_and_time(path: str) -> tuple[int, int]:
 
 
 def _of_file(path: str, stamp: tuple[int, int], by_content: bool) -> object:
+    """Return what stands for a file in a digest: the digest of its content, or else its size and time."""
     if by_content and stamp[0] <= MOST_BYTES_BY_CONTENT and os.path.isfile(path):
         with contextlib.suppress(OSError):
             return file_digest(path)
@@ -65,7 +70,8 @@ def _of_file(path: str, stamp: tuple[int, int], by_content: bool) -> object:
 def _files(folder: str, output: str, above: tuple[str, ...]) -> Iterator[str]:
     """Yield the files below a folder, in order.
 
-    Links are followed, but not in a circle, nor into the output from outside.
+    `above` has the real paths of the folders that led here. Links are followed, but not in a circle, nor into the
+    output from outside.
     """
     real = os.path.realpath(folder)
     if real in above or (above and is_within(real, output) and not is_within(above[0], output)):

@@ -20,8 +20,11 @@ from ..wire.spec import PrepareSpec
 from . import contents
 from .markers import COMMAND_KEY, VARIABLE_KEY_PREFIX, Marker
 
-_MOST_NAMED_FILES = 50_000  # in a folder that is no --prepare-input. Listing more would hold up every start
+# The most files in a folder that the command names, unless it is a --prepare-input. Listing more would hold up every
+# start.
+_MOST_NAMED_FILES = 50_000
 _NOT_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
+# Variables that are taken to have no effect on the data, so that a change in one gets no warning.
 _NOT_ABOUT_DATA = re.compile(
     r"HOME|USER|(OLD)?PWD|TE?MP(DIR)?|HOSTNAME|(LAUNCH|SLURM|SLURMD|SSH)_.*|.*(PATH|_TOKEN|_KEY|_THREADS|_DEVICES)"
 )
@@ -48,34 +51,37 @@ class Fingerprint:
         self.parts.update({_label(path): contents.of_path(path, output) or "" for path in self.code})
         self._inputs = {_label(pattern): pattern for pattern in task.inputs}
         self.parts.update({label: self._of_input(pattern) for label, pattern in self._inputs.items()})
-        self._named = {_label(path): path for path in self.sources.named if self._may_count(path)}
-        self._named = {label: path for label, path in self._named.items() if label not in self.parts}
+        # The other paths that the command names, and then their digests, both by their key in `parts`.
+        self._named_paths = {_label(path): path for path in self.sources.named if self._may_count(path)}
+        self._named_paths = {label: path for label, path in self._named_paths.items() if label not in self.parts}
         self.named = self._of_named()
         self.parts.update(self.named)
-        texts = [_label(path) for path in (*self.code, *self.named) if path in self.code or training.is_code(path)]
-        if lacking := training.missing_variables_warning(survey.spec.not_forwarded, texts, survey.env):
+        code_files = [_label(path) for path in (*self.code, *self.named) if path in self.code or training.is_code(path)]
+        if lacking := training.missing_variables_warning(survey.spec.not_forwarded, code_files, survey.env):
             warn(lacking)
         others = [name for name in survey.env if name not in self.variables and not _NOT_ABOUT_DATA.fullmatch(name)]
-        # What the code reads of the shell's variables may well differ with every job, so it only gets a warning.
-        self.exported = {name: digest(salt, survey.env[name]) for name in training.readers_of(others, texts)}
+        # These are the shell's variables that the code reads. They may well differ with every job, so they are not
+        # among the `parts`, and a change only gets a warning.
+        self.exported = {name: digest(salt, survey.env[name]) for name in training.readers_of(others, code_files)}
 
     def changes_since(self, marker: Marker) -> list[str]:
-        """Return the keys of the parts that differ from a marker's. Another command makes all else beside the point."""
+        """Return the keys of the parts that differ from a marker's. If the command differs, return only its key."""
         old, new = marker.parts or {}, self.parts
         if old.get(COMMAND_KEY) != new[COMMAND_KEY]:
             return [COMMAND_KEY]
         return [label for label in {**new, **old} if old.get(label) != new.get(label)]
 
     def after_the_work(self, rewritten_before: list[str]) -> tuple[dict[str, str], list[str]]:
-        """Return the parts to store, and which named paths changed while the work ran.
+        """Return the parts to store, and the keys of the named paths that changed while the work ran.
 
-        What the command wrote is stored as it is now, and what it read as it was. A named path is the command's
-        own if it is new, lies in the output, or has changed during two runs in a row: an edit may come at any time.
+        A path that the command wrote is stored as it is now, and one that it read as it was before the work. A changed
+        path counts as written by the command if it is new, lies in the output, or is in `rewritten_before`, which the
+        last run returned. One change alone is not enough, since the user may edit an input at any time.
         """
         parts, now = dict(self.parts), self._of_named()
         rewritten = [label for label in {**now, **self.named} if now.get(label) != self.named.get(label)]
         for label in rewritten:
-            is_inside = is_within(self._named[label], self.output)
+            is_inside = is_within(self._named_paths[label], self.output)
             if is_inside or label not in self.named or label in rewritten_before:
                 parts[label] = now.get(label, "")
         for label, pattern in self._inputs.items():
@@ -92,7 +98,8 @@ class Fingerprint:
     def _may_count(self, path: str) -> bool:
         """Tell whether a path that the command names may be an input.
 
-        A folder that holds the whole project is not: it is named as a place, and changes with every run.
+        A folder that holds the whole project is no input: the command names it only as a location, and its content
+        changes with every run.
         """
         is_output = os.path.realpath(path) == os.path.realpath(self.output)
         return not (is_output or is_within(".", path) or os.path.abspath(path).startswith(_NOT_FILES))
@@ -102,8 +109,9 @@ class Fingerprint:
         return any(contents.begins_within(pattern, path) for pattern in self.task.inputs)
 
     def _of_named(self) -> dict[str, str]:
+        """Return the present digests of the paths that the command names, by key. Missing paths are left out."""
         found = {}
-        for label, path in self._named.items():
+        for label, path in self._named_paths.items():
             if self.sources.named[path] and not self._is_narrowed(path):
                 paths = [each for each in contents.matches(path, self.output) if _holds_data(each)]
             else:

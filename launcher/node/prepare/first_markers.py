@@ -16,24 +16,25 @@ from . import contents
 from .fingerprint import Fingerprint
 
 
-def still_counts(stored: str, written: float, now: Fingerprint) -> bool:
+def still_counts(stored: str, written: float, fingerprint: Fingerprint) -> bool:
     """Tell whether an old marker, with the digest `stored` and the time `written`, is up to date for this job.
 
     It is if the digest matches, and the job depends on nothing that the digest left out.
     """
-    words, inputs = now.task.words, now.task.inputs
+    words, inputs = fingerprint.task.words, fingerprint.task.inputs
     scripts = _scripts(words)
     paths = [path for pattern in inputs for path in _matches(pattern)]
     covered = [*scripts, *paths]
-    others = [path for path in (*now.sources.programs, *now.named) if not _is_among(path, covered)]
-    # The digest covers neither imports nor the names that a pattern found. An edit or a new name sets a file's ctime.
-    unnamed = [path for path in now.sources.imported if not _is_among(path, covered)]
-    unnamed += (path for path in paths if path not in inputs)
-    if now.variables or others or any(os.stat(path).st_ctime > written for path in unnamed):
+    others = [path for path in (*fingerprint.sources.programs, *fingerprint.named) if not _is_among(path, covered)]
+    # The digest covers neither imports nor the names that a pattern found, so those must be older than the marker.
+    # Their ctime shows that, since both an edit and a renaming set it.
+    not_in_digest = [path for path in fingerprint.sources.imported if not _is_among(path, covered)]
+    not_in_digest += (path for path in paths if path not in inputs)
+    if fingerprint.variables or others or any(os.stat(path).st_ctime > written for path in not_in_digest):
         return False
     if any(_has_linked_folder(path) for path in paths if os.path.isdir(path)):
         return False
-    return stored == digest(words, *map(file_digest, scripts), *(_of_input(path, now.output) for path in paths))
+    return stored == digest(words, *map(file_digest, scripts), *(_of_input(path, fingerprint.output) for path in paths))
 
 
 def _is_among(path: str, covered: list[str]) -> bool:

@@ -26,7 +26,8 @@ from .markers import MARKER_VERSION, Claim, Marker
 def back_off(waited: float) -> None:
     """Sleep before the next try, for longer the more seconds have been `waited`.
 
-    Short waits thus end promptly, and long ones ask little of the server. Chance keeps waiters out of step.
+    Short waits thus end promptly, and long ones ask little of the server. Up to a quarter is added at random, so that
+    waiters do not all try at the same moment.
     """
     time.sleep(min(0.05 + waited / 10, 4) * (1 + os.urandom(1)[0] / 1024))
 
@@ -44,16 +45,18 @@ class SharedFolder:
     ) -> None:  # fmt: skip
         self.path, self._output, self._owner, self._say = path, output, owner, say
         self.claims = Claims(path, path, owner, self._tell, patience)
-        # Work may begin by removing its folder, and our claim with it. So a second one lies beside that folder.
+        # The work may begin by removing its output folder, and our claim with it. So a second claim lies beside that
+        # folder, in `_beside`. That is "" if the output is unknown, or is a mount point.
         real = os.path.realpath(output or "/")
         parent, name = ("", "") if os.path.ismount(real) else os.path.split(real)
         self._beside = parent and os.path.join(parent, f".launch-work-{digest(name, os.path.basename(path))}")
         self._claims_beside = Claims(self._beside, path, owner, self._tell, patience)
-        self.on_waiting: Callable[[str], object] = lambda _: None  # told what `lock` waits for, and at last ""
+        # Called with a description of what `lock` waits for, and with "" once the wait is over.
+        self.on_waiting: Callable[[str], object] = lambda _: None
         self.lock_fd = -1
-        self.waited = False
+        self.waited = False  # whether `lock` has had to wait
         self._marker = os.path.join(path, "done.json")
-        self._said: set[str] = set()
+        self._said: set[str] = set()  # each line is shown only once
 
     def marker(self) -> Marker | None:
         """Return the marker of finished work, or None if there is none that this release can read."""
@@ -104,7 +107,7 @@ class SharedFolder:
         visibility.note_as_seen(self._marker, marker.token)
 
     def catch_up(self, token: str) -> None:
-        """Have this machine see all of the work that the marker stands for."""
+        """Wait until NFS's caches on this machine hide none of the work whose marker has this token."""
         if self._output:
             visibility.catch_up(self._output, self._marker, token, self._tell)
 
@@ -120,7 +123,8 @@ class SharedFolder:
             waited = time.monotonic() - began
             if holders:
                 claimed_at = time.monotonic()
-            if waited > (0.3 if holders else 3):  # a job that only reads the marker is not worth a word
+            # A job that holds the lock without a claim may only be reading the marker, so wait longer before saying so.
+            if waited > (0.3 if holders else 3):
                 who = ", ".join(map(str, holders)) or "another process"
                 self.on_waiting(f"the preprocessing of {who}")
                 self._tell(f"waiting for {who}, which is preprocessing in {self.path}")
@@ -130,8 +134,8 @@ class SharedFolder:
     def _holders(self) -> list[Claim]:
         """Return the claims of other jobs that work here.
 
-        Those beside the folder come first: looking inside makes a file, which could fail a worker that removes the
-        folder.
+        The claims beside the output are checked first. Checking inside the output makes a temporary file there, and a
+        worker that is just removing that folder could fail on it.
         """
         if self._beside:
             nfs.revalidate(os.path.dirname(self._beside))
@@ -151,7 +155,8 @@ class SharedFolder:
                 return True
         self.unlock()
         if not is_free and unclaimed_for > CLAIM_TIMEOUT and locks_outlive_hosts(self.path):
-            # The dead host's lock goes with its file. Claims keep apart those who then hold different ones.
+            # A dead host must have left the lock, and removing the file gets rid of it. Two jobs may then lock
+            # different files of this name, but their claims still keep them apart.
             with contextlib.suppress(OSError):
                 os.unlink(path)
         return False

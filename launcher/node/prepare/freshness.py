@@ -61,7 +61,7 @@ class Freshness:
         return ""
 
     def adopt(self) -> None:
-        """Take the marker's work for this job's, and bring an old marker up to the current form.
+        """Accept the finished work for this job, and bring an old marker up to the current form.
 
         This warns if the code reads a variable of the shell that had another value when the work was done.
         """

@@ -1,7 +1,7 @@
 """The formats of the small JSON files that launch keeps in a preprocessing folder, and reading and writing them.
 
-They say that the work is finished, what it has left, and who is at it. Jobs of other releases read the same files, so
-fields may be added, and never changed or removed.
+They say that the work is finished, which files it has left, and who is doing it. Jobs of other releases read the same
+files, so fields may be added, and never changed or removed.
 """
 
 from typing import Dict, List, Optional, Type, TypeVar, Union
@@ -10,8 +10,8 @@ from ..system.private_dir import write_whole
 from ..wire.records import Record, dumps, loads
 
 MARKER_VERSION = 1
-# The keys of `Marker.parts` that are not paths. They are part of the format, and no wording: with another spelling,
-# all finished preprocessing would count as stale.
+# The keys of `Marker.parts` that are not paths. They read like a message, but are part of the format: with another
+# spelling, all finished preprocessing would count as stale.
 COMMAND_KEY = "its command"
 VARIABLE_KEY_PREFIX = "the variable "  # the variable's name follows
 Stored = TypeVar("Stored", bound=Record)
@@ -24,23 +24,23 @@ class Marker(Record):
     token: str  # new each time that the work is done
     fingerprint: str = ""
     owner: str = ""
-    # once_per_machine adds who finished it, and when since that boot.
+    # once_per_machine adds the process that finished the work, its machine's boot id, and the seconds since that boot.
     host: Optional[str] = None
     pid: Optional[int] = None
     boot: Optional[str] = None
     at: Optional[float] = None
     # --prepare adds its `Fingerprint`.
-    parts: Optional[Dict[str, str]] = None
-    salt: Optional[str] = None
-    rewritten: Optional[List[str]] = None
-    exported: Optional[Dict[str, str]] = None
+    parts: Optional[Dict[str, str]] = None  # a digest of each thing that the work depends on
+    salt: Optional[str] = None  # for the digests of variables, which may be secrets
+    rewritten: Optional[List[str]] = None  # the keys of the named paths that changed while the work ran
+    exported: Optional[Dict[str, str]] = None  # digests of the shell's variables that the code reads
 
 
 class Outputs(Record):
     """`outputs.json`: what the work has left, by folder."""
 
     names: Dict[str, List[str]]
-    since: Optional[float] = None  # when work began that has not succeeded yet, by the file server's clock
+    since: Optional[float] = None  # the file server's time at the start of work that has not succeeded yet
     version: int = 1
 
 
@@ -50,8 +50,9 @@ class Claim(Record):
     owner: str
     host: str
     pid: int
-    locks: Union[str, bool]  # within which mount its lock can be seen, or False
-    # How long it may go untouched on a live host. A script's native call can keep its thread from running.
+    locks: Union[str, bool]  # the kernel and mount through which it is locked, or False if locks do not work
+    # Seconds for which the file may go untouched while its host is alive. The default is long, since a script's call of
+    # native code can keep the thread that touches the file from running.
     patience: float = 600
 
     def __str__(self) -> str:
@@ -65,8 +66,8 @@ class OnceCall(Record):
     who: str
     host: str
     pid: int
-    boot: str
-    at: float
+    boot: str  # the machine's boot id
+    at: float  # seconds since that boot, when the call began or failed
     error: Optional[str] = None
 
 

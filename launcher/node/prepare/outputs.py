@@ -14,7 +14,7 @@ from . import markers
 from .claims import server_time
 from .markers import Outputs
 
-_MOST_ENTRIES = 50_000  # of a larger output, those nearest the top are listed
+_MOST_ENTRIES = 50_000  # if the output has more, only those nearest the top are listed
 
 
 class OutputList:
@@ -37,7 +37,8 @@ class OutputList:
     def finish(self) -> None:
         """Write the list.
 
-        It leaves out the user's own files, such as checkpoints that come and go, unless there are no others.
+        It has only the files that the work has made, since others, such as checkpoints, may come and go. If the work
+        seems to have made none, all files are listed.
         """
         known = {folder: set(names) for folder, names in self._before.names.items()}
         everything: dict[str, list[str]] = {}
@@ -53,8 +54,8 @@ class OutputList:
     def vanished(self, finished: float) -> list[str]:
         """Return the listed paths that are gone.
 
-        Work with the oldest form of marker has no list. Then only a folder that was emptied since the time `finished`
-        shows.
+        Work with the oldest form of marker has no list. Then the only loss that can be seen is that the whole folder
+        was emptied after `finished`, the time of the marker.
         """
         if not (listed := markers.read(Outputs, self._path)):
             is_emptied = os.stat(self._output).st_mtime > finished and not _listing(self._output)
@@ -78,7 +79,7 @@ class OutputList:
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
-    """List a folder as the file server has it, without what says nothing about the work.
+    """List a folder as the file server has it, without the entries that are no result of the work.
 
     Locks and byte code come and go, and a link that leads nowhere is as good as gone.
     """

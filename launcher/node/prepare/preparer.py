@@ -46,11 +46,11 @@ class Preparer:
         self._task = task
         own = digest(survey.spec.cwd, self._task.words)
         self.output = os.path.abspath(self._task.folder) if self._task.folder else node_dir("prepare", own)
-        self._state = os.path.join(self.output, ".launch")
+        self._state = os.path.join(self.output, ".launch")  # holds the lock, the claims and the marker
         self.nonces = Nonces(self._state if self._task.folder else ".")
         self._folder: SharedFolder | None = None
         self._freshness: Freshness | None = None
-        self._token = ""
+        self._token = ""  # of the marker that this host last reported to the controller
         self._cancelled = False
         self.command = self._command()
         survey.env["LAUNCH_PREPARE_DIR"] = self.output
@@ -58,7 +58,7 @@ class Preparer:
     def _command(self) -> list[str]:
         """Return the command line.
 
-        Python code runs in the ranks' interpreter, under the shim that reports its exceptions.
+        Python code runs in the ranks' interpreter, under the shim: launch's wrapper, which reports its exceptions.
         """
         python, words = self._survey.python, self._task.words
         if self._payload is not None:
@@ -98,7 +98,8 @@ class Preparer:
     def _step(self, work: Callable[[], str], skipped: bool) -> None:
         """Run a blocking step on a thread, and answer the controller or start the command.
 
-        The step returns the marker's token, or "" if the command has to run.
+        The step returns the marker's token, or "" if the command has to run. `skipped` says that a token would stand
+        for work that this host has not just done itself.
         """
 
         def guarded() -> str | NodeError:
@@ -132,14 +133,16 @@ class Preparer:
 
     def _decide(self, owner: str, accept: list[str]) -> str:
         """Return the token of finished work that this job can use, or "" with the lock held, to do the work."""
+        # This job has been here before, so the same work serves again if it is still there.
         if self._folder and self._freshness and self._token:
             if self._folder.marker() and not self._freshness.what_vanished():
                 return self._token
-            self._folder.release()  # /tmp was cleaned
+            self._folder.release()  # the work is gone, as after a cleaning of /tmp
         task = self._task
         folder = self._folder = self._open_folder(owner)
         folder.on_waiting = lambda what: self._outbox.post(Waiting(what))
         before = folder.marker()
+        # A folder that we may only read cannot be locked, but its finished work can still be used.
         if before and not task.force and not os.access(self._state, os.W_OK):
             if why := self._assess(folder).why_stale():
                 cause = f"the preprocessing in {self.output} has to be redone, since {why}, and you cannot write there"
@@ -153,14 +156,16 @@ class Preparer:
             raise
 
     def _decide_under_lock(self, folder: SharedFolder, owner: str, accept: list[str], before: Marker | None) -> str:
-        """Make that decision once it is this job's turn. `before` is the marker from before it waited for the lock."""
+        """Do the rest of `_decide`, with the lock held. `before` is the marker from before the wait for the lock."""
         task, freshness = self._task, self._assess(folder)
         marker = freshness.marker
         users = [claim for claim in folder.claims.of_others("use") if claim.owner != owner]
         why = freshness.why_stale() if marker and marker.token not in accept else ""
-        # With no folder or input to go by, nothing shows that old work is still there.
-        trusted = (task.folder or task.inputs or users) and not task.force
-        if marker and not why and (marker.token in accept or trusted or marker != before):
+        # Old work is reused only with --prepare-dir, --prepare-input, or another job that uses it. Without those,
+        # nothing shows that its result is still there.
+        may_reuse = (task.folder or task.inputs or users) and not task.force
+        # A marker that differs from `before` is of work that another job finished while this one waited.
+        if marker and not why and (marker.token in accept or may_reuse or marker != before):
             freshness.adopt()
             folder.claims.make("use")
             folder.unlock()
@@ -172,7 +177,7 @@ class Preparer:
             if why and freshness.has_a_variable_changed():
                 fix += " What only training needs can be an argument of the script, in place of --env."
             raise NodeError(cause, fix)
-        if why and trusted:
+        if why and may_reuse:
             self._outbox.note(f"preprocessing is redone{since}", False)
         freshness.begin_work()
         return ""
@@ -183,6 +188,7 @@ class Preparer:
         return self._freshness
 
     def _run(self) -> None:
+        """Start the preprocessing command."""
         assert self._folder
         shimmed = self.command[:4] == python_command(self._survey.python, "shim")
         spec = self._survey.spec

@@ -18,7 +18,8 @@ from ..system.private_dir import NodeError, node_dir, write_whole
 from ..system.procs import boot_id, read_text
 from .claims import server_time
 
-MOST_ENTRIES = 20_000  # each is a request from each host. For more, waiting is gentler
+# Each entry costs the server a request from each host. With more, it is gentler to wait for the caches to expire.
+MOST_ENTRIES = 20_000
 _MOST_CLOCK_SKEW = 3600.0
 
 
@@ -34,11 +35,12 @@ def catch_up(output: str, marker: str, token: str, say: Callable[[str], object])
     if not mount:
         return
     finished = os.stat(marker).st_mtime
+    # There is nothing to do if the work is older than any cache, or if this machine has caught up with it before.
     if time.time() - finished > mount.caches_for + _MOST_CLOCK_SKEW or read_text(_note_for(marker)) == token:
         return
-    over_at = time.monotonic() + min(finished - server_time(os.path.dirname(marker)), 0) + mount.caches_for
-    if time.monotonic() < over_at and not _revalidate_all(os.path.realpath(output)):
-        left = max(over_at - time.monotonic(), 0) + 1
+    caches_expire_at = time.monotonic() + min(finished - server_time(os.path.dirname(marker)), 0) + mount.caches_for
+    if time.monotonic() < caches_expire_at and not _revalidate_all(os.path.realpath(output)):
+        left = max(caches_expire_at - time.monotonic(), 0) + 1
         say(f"waiting up to {mount.caches_for + 1:.0f} s for NFS's caches to expire: {output} is too large to check")
         time.sleep(left)
     note_as_seen(marker, token)
