@@ -18,7 +18,7 @@ _LARGEST_FILE = 512 << 20  # no sync sends more, so a larger file need not be re
 
 
 class Changes:
-    """The plan for one sync: what to write, remove or set aside, and the ledger as it will be `after` that.
+    """The plan for one sync: what to write, remove or set aside.
 
     To set a file aside is to move it into a folder of replaced files. `left_out` are the paths that the project has and
     does not send.
@@ -28,23 +28,24 @@ class Changes:
         self, root: str, items: list[Item], ledger: dict[str, LedgerEntry], left_out: Collection[str] = ()
     ) -> None:
         self._root, self._ledger = root, ledger
-        self._real_folders = {"": True}
+        self._real_folders = {"": True}  # a cache for `_is_real_folder`
         self.write: list[Item] = []
         self.chmod: list[Item] = []
         self.remove: list[str] = []
-        self.replaced: list[str] = []  # those to write that overwrite what an earlier sync left
+        self.replaced: list[str] = []  # the paths in `write` that overwrite what an earlier sync left
         self.older: list[str] = []  # stale code from before the first sync: it is set aside
         self.conflicts: dict[str, str] = {}  # what may be set aside only by force, and why
-        self.after: dict[str, LedgerEntry] = {}
+        self.after: dict[str, LedgerEntry] = {}  # the ledger as it will be after the sync
         kinds = {item.path: item.kind for item in items}
         for path, entry in ledger.items():
+            # A sync wrote this file, and the project has dropped it, or has a folder in its place.
             is_unwanted = entry.ours and kinds.get(path, "folder") == "folder"
             if path not in kinds and any(each in left_out for each in (path, *folders_above(path))):
                 self.after[path] = entry  # the project still has it, but ignores it, as it may do with data
             elif is_unwanted and self._version(path, self._lstat(path)) in entry.versions:
                 self.remove.append(path)
         self._removed = set(self.remove)
-        self._with_content = {os.path.dirname(path) for path in kinds}
+        self._nonempty_folders = {os.path.dirname(path) for path in kinds}
         for item in items:
             if item.kind == "folder":
                 self._consider_folder(item)
@@ -57,12 +58,14 @@ class Changes:
         return [*self.replaced, *self.remove, *self.older, *self.conflicts]
 
     def _is_real_folder(self, path: str) -> bool:
+        """Tell whether a path is a folder that is reached without following any link."""
         if path not in self._real_folders:
             found = self._lstat(path)
             self._real_folders[path] = found is not None and stat.S_ISDIR(found.st_mode)
         return self._real_folders[path]
 
     def _lstat(self, path: str) -> os.stat_result | None:
+        """Return the status of a path, or None if it is missing or lies behind a link."""
         try:
             return os.lstat(os.path.join(self._root, path)) if self._is_real_folder(os.path.dirname(path)) else None
         except FileNotFoundError:
@@ -85,7 +88,8 @@ class Changes:
             return
         found = self._lstat(item.path)
         if found and item.path not in self._removed:
-            if item.path not in self._with_content:  # such as a link to a larger disk, for the outputs
+            # The project's folder is empty, so leave what the host has there, such as a link to a disk for outputs.
+            if item.path not in self._nonempty_folders:
                 return
             self.conflicts[item.path] = "is a link there" if stat.S_ISLNK(found.st_mode) else "is a file there"
         self.write.append(item)

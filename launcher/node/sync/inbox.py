@@ -15,7 +15,7 @@ class Inbox:
     """A queue of frame bodies, with one reader. None in it means that the sync is called off."""
 
     def __init__(self) -> None:
-        self.reading = threading.Lock()  # held until that thread has cleared up
+        self.reading = threading.Lock()  # the reader holds this until it has removed its half-written files
         self._pieces: deque[bytes | None] = deque()
         self._count = threading.Semaphore(0)
 

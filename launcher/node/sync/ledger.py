@@ -21,13 +21,15 @@ _NAME = "ledger.json"
 class LedgerEntry(NamedTuple):
     """What the ledger knows of one path."""
 
-    versions: list[str]  # any other content is somebody's edit. Two, while a sync is replacing one by the other
+    # The contents that a sync expects there, as `Item.version` names them. Any other is somebody's edit. There are two
+    # while a sync is replacing one by the other.
+    versions: list[str]
     ours: bool  # a sync put it there, so a sync may remove it
 
 
 class Ledger(NamedTuple):
     files: dict[str, LedgerEntry]
-    project: str | None  # its folder on the machine that synced it last. An old ledger lacks this
+    project: str | None  # the project's folder on the machine that synced last. An old ledger lacks this
 
 
 def read(root: str) -> Ledger:

@@ -17,16 +17,16 @@ from ..system.paths import stays_inside
 
 MOST_FILES = 3000
 MISSING = -1  # in place of a checksum
-_MOST_ENTRIES = 30_000  # a folder of data must not make this long
+_MOST_ENTRIES = 30_000  # so that a folder of data does not make the listing slow
 _MOST_ENTRIES_PER_FOLDER = 2000
 _MOST_BYTES_READ = 4 << 20
 _NOT_THE_PROJECT = ("__pycache__", "site-packages", "node_modules")
-_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_SIGNS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 def is_an_environment(names: Iterable[str]) -> bool:
     """Tell whether a folder with these names in it is a virtual or conda environment."""
-    return not _ENVIRONMENT.isdisjoint(names)
+    return not _SIGNS_OF_AN_ENVIRONMENT.isdisjoint(names)
 
 
 def python_files(root: str) -> Iterator[str]:
@@ -36,7 +36,7 @@ def python_files(root: str) -> Iterator[str]:
         folder = folders.popleft()
         with contextlib.suppress(OSError), os.scandir(os.path.join(root, folder)) as found:
             entries = {entry.name: entry for entry in islice(found, _MOST_ENTRIES_PER_FOLDER)}
-            budget -= len(entries) + 10
+            budget -= len(entries) + 10  # opening a folder counts as ten entries
             for name, entry in sorted(entries.items()) if not (folder and is_an_environment(entries)) else ():
                 if name.startswith(".") or name in _NOT_THE_PROJECT:
                     continue
@@ -70,7 +70,7 @@ def checksum(path: str) -> int:
 
 
 def checksums(expected: dict[str, str] | None) -> dict[str, int]:
-    """Return checksums of the current folder's files that lack their expected stamp. With None, of all its files."""
+    """Return checksums of the current folder's files whose stamp is not the expected one, or with None, of all."""
     if expected is None:
         return {path: checksum(path) for path in stamps(".")}
     paths = (path for path in expected if path.endswith(".py") and stays_inside(path))

@@ -32,8 +32,9 @@ Fetch = Callable[["list[Item]"], Iterator[bytes]]  # yields those files' content
 class Mirror:
     """One sync of the folder `root`.
 
-    It deletes nothing but an earlier version of one of this project's files. All else is set aside, in a folder
-    `replaced-TIME`. Without `force`, it refuses to touch what may be somebody's edit or output.
+    The only thing that it deletes is an earlier version of one of this project's files. Anything else that is in the
+    way is set aside, in a folder `replaced-TIME`. Without `force`, it refuses to touch what may be somebody's edit or
+    output.
     """
 
     def __init__(self, root: str, project: Project, force: bool) -> None:
@@ -55,11 +56,12 @@ class Mirror:
                 self._check(changes)
             if files:
                 ledger.write(self._root, Ledger(_accepting_both(before, changes.after), last_project))
-            may_be_anothers = changes.replaced if last_project != self._project.folder else []
-            self._apply(changes, [path for path in may_be_anothers if path not in changes.conflicts])
+            # If the last sync came from another folder, the files to replace may be another project's, so keep them.
+            of_another_project = changes.replaced if last_project != self._project.folder else []
+            self._apply(changes, [path for path in of_another_project if path not in changes.conflicts])
             if (after := Ledger(changes.after, self._project.folder)) != (before, last_project) or files:
                 ledger.write(self._root, after)
-        aside = [*changes.older, *changes.conflicts, *(may_be_anothers if last_project else ())]
+        aside = [*changes.older, *changes.conflicts, *(of_another_project if last_project else ())]
         size = sum(item.size for item in files)
         return Synced(len(files), size, len(changes.remove), aside[:3], len(aside), self._aside if aside else "")
 
@@ -83,6 +85,7 @@ class Mirror:
                 raise NodeError(f"{folder} is a link, and --sync stays inside the working folder", "Remove it.")
             os.makedirs(folder, exist_ok=True)
         with open(os.path.join(self._state, "lock"), "ab") as lock:
+            # With the lock held, any other staging folder is the leftover of a sync that was cut short.
             with contextlib.suppress(OSError):  # not every file system has locks
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 for left in glob.glob(glob.escape(self._state) + "/staging-*"):
@@ -153,8 +156,8 @@ class Mirror:
     def _drop_bytecode(self, path: str) -> None:
         """Remove the cached bytecode of a file that is about to change.
 
-        Python would take it for current if the new file has the old one's size and second: see _validate_timestamp_pyc
-        in importlib/_bootstrap_external.py.
+        Python would take it for current if the new file has the old one's size and, to the second, its time: see
+        _validate_timestamp_pyc in importlib/_bootstrap_external.py.
         """
         folder, name = os.path.split(os.path.join(self._root, path))
         cache = os.path.join(folder, "__pycache__")
@@ -171,25 +174,26 @@ class Mirror:
         emptied = {folder for path in paths for folder in folders_above(path)}
         wanted = {item.path for item in self._items if item.kind == "folder"}
         for folder in sorted(emptied - wanted, reverse=True):
-            with contextlib.suppress(OSError):  # it holds outputs
+            with contextlib.suppress(OSError):  # a folder that still holds outputs stays
                 os.rmdir(os.path.join(self._root, folder))
 
 
 def _put_in_place(staged: str, path: str) -> None:
     try:
         os.replace(staged, path)
-    except IsADirectoryError:  # with only empty folders and bytecode in it
+    except IsADirectoryError:  # `Changes` has checked that it holds only empty folders and bytecode
         shutil.rmtree(path)
         os.replace(staged, path)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        draft = os.path.join(os.path.dirname(path), f".launch-{os.urandom(6).hex()}")  # another disk is mounted there
+        # Another disk is mounted there, so copy the file to that disk first, and then rename it.
+        draft = os.path.join(os.path.dirname(path), f".launch-{os.urandom(6).hex()}")
         os.replace(shutil.copy2(staged, draft, follow_symlinks=False), path)
 
 
 def _accepting_both(before: dict[str, LedgerEntry], after: dict[str, LedgerEntry]) -> dict[str, LedgerEntry]:
-    """Return a ledger that accepts each file's old and new version, and so holds wherever the sync is cut short."""
+    """Return a ledger that accepts each file's old and new version, and so stays true if the sync is cut short."""
     both = {**before, **after}
     for path in before.keys() & after.keys():
         both[path] = LedgerEntry(sorted({*before[path].versions, *after[path].versions}), after[path].ours)

@@ -23,7 +23,7 @@ class Receiver:
 
     def __init__(self, inbox: Inbox, send: Callable[[from_agent.Message], object]) -> None:
         self._inbox, self._send = inbox, send
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}  # each path's index in the manifest
 
     def run(self, root: str, force: bool) -> None:
         """Bring the folder `root` up to date, unless it is the very folder that the launcher sends from."""
