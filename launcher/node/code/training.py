@@ -14,14 +14,14 @@ from ..system.digests import file_digest
 from ..system.wording import first_few
 from .sources import Sources
 
-_LARGEST = 1 << 20
+_MOST_FILE_BYTES = 1 << 20
 _MOST_FILES = 400
 
 
 def files_of(mode: str, target: str, args: list[str], python: str, env: dict[str, str]) -> list[str]:
     """List the job's own small files of code and settings.
 
-    Finding a script's imports takes an interpreter's start, so that is done only where it may have some.
+    Listing a script's imports means starting a Python, so that is skipped if it seems to import none of the project.
     """
     named = [word.rpartition("=")[2] for word in args]
     if mode == "script" and not _imports_a_neighbour(target):
@@ -49,7 +49,7 @@ def digests(paths: list[str]) -> dict[str, str]:
 
 
 def edited_since(before: dict[str, str]) -> str:
-    """Name the files that have changed, for a message."""
+    """Name, for a message, the files that have changed since `digests` returned `before`."""
     now = digests(list(before))
     edited = [path for path in before if now.get(path) != before[path]]
     return first_few(edited, 4)
@@ -60,11 +60,12 @@ def readers_of(names: list[str], paths: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for path in paths:
         text = _text(path)
+        # As in $NAME or ${NAME}, and in a settings file ${oc.env:NAME} or ${env:NAME}.
         used = set(re.findall(r"\$\{?(?:(?:oc\.)?env:)?(\w+)", text))
-        used -= set(
-            re.findall(r"(?m)(?:^|;)[ \t]*(?:export )?(\w+)=(?![^\n;]*\$\{?\1\b)", text)
-        )  # it sets those itself
+        # Leave out what the file sets itself, as in NAME=x, unless the old value is used, as in NAME=$NAME:x.
+        used -= set(re.findall(r"(?m)(?:^|;)[ \t]*(?:export )?(\w+)=(?![^\n;]*\$\{?\1\b)", text))
         if re.search(r"environ\b|getenv", text):
+            # In Python, any quoted name counts, unless it is assigned to, as in environ["NAME"] = x.
             used.update(re.findall(r"""["'](\w+)["'](?!\]\s*=[^=])""", text))
         for name in used.intersection(names):
             found.setdefault(name, path)
@@ -86,14 +87,14 @@ def _is_named_as_code(path: str) -> bool:
 
 
 def _is_small(path: str) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) <= _LARGEST
+    return os.path.isfile(path) and os.path.getsize(path) <= _MOST_FILE_BYTES
 
 
 def _text(path: str) -> str:
     """Return a file's text without its comment lines, or "" if it cannot be read."""
     try:
         with open(path, "rb") as file:
-            return re.sub(r"(?m)^[ \t]*#.*", "", os.fsdecode(file.read(_LARGEST)))
+            return re.sub(r"(?m)^[ \t]*#.*", "", os.fsdecode(file.read(_MOST_FILE_BYTES)))
     except OSError:
         return ""
 
