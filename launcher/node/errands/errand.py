@@ -18,13 +18,15 @@ from ..wire.frames import MARKER, Decoder
 from .answers import answer
 from .packing import FileSender, files_being_written
 
-_IDLE_TIMEOUT = 60  # seconds, after which SIGALRM ends this: sshd does not notice a caller whose network has gone
+# After so many idle seconds SIGALRM ends this program, since sshd does not notice a caller whose network has gone.
+_IDLE_TIMEOUT = 60
 _START_LEAD = "import sys; sys.path.insert(0, sys.argv[1]); from launcher.runtime.detach.lead import main; main()"
 
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     decoder = Decoder()
+    # The caller skips whatever a login script has printed before this marker.
     _send(MARKER)
     while data := os.read(0, 1 << 18):
         signal.alarm(_IDLE_TIMEOUT)

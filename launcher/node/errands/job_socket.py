@@ -42,7 +42,7 @@ def ask(question: AskJob) -> JobSaid:
                 return JobSaid(answers.readline().decode(), found=True)
     except (socket.timeout, BlockingIOError):
         return JobSaid("", found=True, timed_out=True)
-    except ConnectionRefusedError:  # its launcher was killed
+    except ConnectionRefusedError:  # nothing listens on the socket, because the job's launcher was killed
         with contextlib.suppress(OSError):
             os.unlink(name, dir_fd=folder)
         return JobSaid("", found=False)

@@ -18,7 +18,7 @@ from ..wire.messages import encode
 
 _PIECE_SIZE = 1 << 18
 _SETTLE_SECONDS, _UNSETTLED_TIMEOUT, _RESCAN_SECONDS = 2.0, 15.0, 0.05
-_MOST_NAMED = 100
+_MOST_NAMED = 100  # files in each list of the summary
 
 
 def stamp_of(found: os.stat_result) -> list[int]:
@@ -48,10 +48,11 @@ class FileSender:
     def __init__(self, request: Pack) -> None:
         self._request, self._top = request, os.path.realpath(request.path)
         self._summary = Packed(os.path.lexists(self._top), unchanged=0, unreadable=[], unsettled=[], growing=[])
-        self._open: set[str] = set()
-        self._looked_at = float("-inf")
-        self._written_here: set[str] = set()  # files whose writer has been seen, so that its end can be
-        self._first_seen: dict[str, tuple[list[int], float]] = {}
+        self._open_for_writing: set[str] = set()  # by the last scan of /proc
+        self._scanned_at = float("-inf")  # when that scan began
+        # Files that any scan has found open. Their writer is on this host, so they are finished once they are closed.
+        self._written_here: set[str] = set()
+        self._first_seen: dict[str, tuple[list[int], float]] = {}  # by path: its stamp, and since when it has had that
 
     def frames(self) -> Iterator[bytes]:
         """Yield all frames, with the summary last. Files that are being written are tried again for a while."""
@@ -67,6 +68,7 @@ class FileSender:
         yield encode(summary)
 
     def _walk(self, waiting: list[str]) -> Iterator[bytes]:
+        """Yield the frames for these paths, which are relative to the top, and for all below them."""
         while waiting:
             name = waiting.pop()
             path = os.path.join(self._top, name) if name else self._top
@@ -89,12 +91,13 @@ class FileSender:
     def _file(self, name: str, path: str) -> Iterator[bytes]:
         """Yield one file's frames, or note it as unsettled.
 
-        An empty frame says that it is complete. A log that still grows is sent as far as it had got.
+        An empty frame at the end says that the file is complete. A log that still grows is sent as far as it had got.
         """
         with open(path, "rb") as file:
             found = os.fstat(file.fileno())
             is_a_log = writes.is_named_as_a_log(path)
             is_open = self._is_open(path, found) or self._request.written_elsewhere.get(name) == stamp_of(found)
+            # An open log is sent anyway. Any other file must be closed, and must have settled.
             if not (is_a_log and is_open) and (is_open or not self._has_settled(path, found, is_a_log)):
                 self._summary.unsettled.append(name)
                 return
@@ -115,17 +118,18 @@ class FileSender:
     def _is_open(self, path: str, found: os.stat_result) -> bool:
         """Tell whether a process here has the file open for writing.
 
-        Looking through /proc takes a while, so an earlier look still holds for a file that has not changed since.
+        Looking through /proc takes a while, so the last scan is reused for a file that has not changed since.
         """
-        if found.st_ctime > self._looked_at - _RESCAN_SECONDS or path in self._open:
-            self._looked_at, self._open = time.time(), _being_written()
-            self._written_here |= self._open
-        return path in self._open
+        if found.st_ctime > self._scanned_at - _RESCAN_SECONDS or path in self._open_for_writing:
+            self._scanned_at, self._open_for_writing = time.time(), _being_written()
+            self._written_here |= self._open_for_writing
+        return path in self._open_for_writing
 
     def _has_settled(self, path: str, found: os.stat_result, is_a_log: bool) -> bool:
         """Tell whether a file that nobody here has open can be taken for finished."""
         if is_a_log or path in self._written_here or time.time() - found.st_mtime > _SETTLE_SECONDS:
             return True
-        if self._first_seen.get(path, ([], 0))[0] != stamp_of(found):  # its time may be another machine's
+        # The file's time may come from another machine's clock, so measure here for how long it stays unchanged.
+        if self._first_seen.get(path, ([], 0))[0] != stamp_of(found):
             self._first_seen[path] = stamp_of(found), time.monotonic()
         return time.monotonic() - self._first_seen[path][1] > _SETTLE_SECONDS

@@ -14,7 +14,8 @@ from ..system.private_dir import node_dir
 
 RECORD, REPORT, LOG = "record.json", "report.json", "output.log.gz"
 PRUNED = "log-pruned"  # an empty file in the place of a log that was removed to make room
-_LOG_FILE = r"output(\.\d+)?\.log\.gz|output\.log(\.1)?"  # the latter are of format 1
+# As in output.log.gz or output.2.log.gz. A log in format 1 has output.log and output.log.1 instead.
+_LOG_FILE = r"output(\.\d+)?\.log\.gz|output\.log(\.1)?"
 PIECE = 1 << 20
 
 
@@ -38,10 +39,9 @@ def log_sizes(run_id: str) -> dict[str, int]:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(run_path(run_id)):
             if re.fullmatch(_LOG_FILE, name):
+                # The file is opened because NFS then refreshes its size: see "close-to-open" in nfs(5).
                 with contextlib.suppress(FileNotFoundError), open(run_path(run_id, name), "rb", 0) as file:
-                    sizes[name] = os.fstat(
-                        file.fileno()
-                    ).st_size  # NFS refreshes a size on open: "close-to-open" in nfs(5)
+                    sizes[name] = os.fstat(file.fileno()).st_size
     return sizes
 
 
