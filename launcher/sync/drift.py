@@ -24,7 +24,7 @@ from ..text.ranges import fold
 from .ignoring import IgnoreRules
 from .keeper import CodeKeeper
 
-MOST_HOSTS = 64  # they may all read from one file server
+MOST_HOSTS = 64  # no more are asked, since they may all read from one file server
 _ANSWER_TIMEOUT, _FINISH_TIMEOUT = 10.0, 2.0
 _MOST_WARNINGS, _MOST_NAMES = 4, 5
 Checksums = dict[str, int]
@@ -34,18 +34,19 @@ class DriftCheck(CodeKeeper):
     """Asks each host about its code once that host has passed its checks, and warns of the differences."""
 
     def __init__(self, job: Job, loop: Loop, hosts: Collection[str], may_sync: bool) -> None:
-        """`hosts` are those that start together."""
+        """`hosts` are those that start together. `may_sync` says that a warning may suggest --sync."""
         super().__init__()
         self._job, self._loop, self._here = job, loop, working_folder()
         self._may_sync = may_sync
-        self._unchecked = len(hosts)
-        self._folder = ""
-        self._ours: dict[str, str] | None = None  # stamps. Empty if the project is only on the hosts
+        self._unchecked_count = len(hosts)  # hosts that have not finished their checks
+        self._folder = ""  # the project's folder on this machine, if it has one
+        # The size and time of each of our files. None until they are listed, and empty if only hosts have the project.
+        self._ours: dict[str, str] | None = None
         self._to_ask: dict[str, Channel] = {}
-        self._asked: set[str] = set()
-        self._theirs: dict[str, Checksums] = {}
-        self._told: set[str] = set()
-        self._judging = 0
+        self._asked: set[str] = set()  # hosts that have not answered yet
+        self._theirs: dict[str, Checksums] = {}  # each host's answer
+        self._compared: set[str] = set()  # hosts that a comparison has covered
+        self._running_comparisons = 0
         loop.background(self._list_ours, self._listed)
 
     def _list_ours(self) -> tuple[str, dict[str, str]]:
@@ -55,10 +56,10 @@ class DriftCheck(CodeKeeper):
         """
         job = self._job
         script = job.title.partition(".")[0] if job.module else job.title
-        has_it = not os.path.isabs(script) and any(
+        has_script = not os.path.isabs(script) and any(
             os.path.exists(os.path.join(self._here, script + end)) for end in ("", ".py")
         )
-        folder = job.cwd if os.path.isdir(job.cwd) and not has_it else self._here if has_it else ""
+        folder = job.cwd if os.path.isdir(job.cwd) and not has_script else self._here if has_script else ""
         return folder, stamps(folder) if folder and not is_home_or_root(folder) else {}
 
     def _listed(self, found: tuple[str, dict[str, str]]) -> None:
@@ -66,7 +67,7 @@ class DriftCheck(CodeKeeper):
         self._ask()
 
     def checked(self, host: str, channel: Channel, healthy: bool) -> None:
-        self._unchecked -= 1
+        self._unchecked_count -= 1
         if healthy and len(self._to_ask) + len(self._asked) + len(self._theirs) < MOST_HOSTS:
             self._to_ask[host] = channel
         self._ask()
@@ -94,31 +95,33 @@ class DriftCheck(CodeKeeper):
         """Wait briefly for late answers, since stale code is a common reason for a job to end at once."""
         self._loop.run_until(lambda: not (self._asked or self._to_ask), _FINISH_TIMEOUT)
         self._judge()
-        self._loop.run_until(lambda: not self._judging, _FINISH_TIMEOUT)
+        self._loop.run_until(lambda: not self._running_comparisons, _FINISH_TIMEOUT)
 
     def _judge_if_complete(self) -> None:
-        if self._unchecked <= 0 and not (self._asked or self._to_ask):
+        if self._unchecked_count <= 0 and not (self._asked or self._to_ask):
             self._judge()
 
     def _judge(self) -> None:
         """Compare the answers so far on a thread, and warn of the hosts that no earlier comparison has covered."""
 
         def tell(warnings: list[str]) -> None:
-            self._judging -= 1
+            self._running_comparisons -= 1
             for text in warnings:
                 self.say(Notice(text, warning=True))
 
-        if new := self._theirs.keys() - self._told:
-            self._told |= new
+        if new := self._theirs.keys() - self._compared:
+            self._compared |= new
             theirs = dict(sorted(self._theirs.items(), key=lambda pair: (len(pair[0]), pair[0])))
             if any(theirs.values()):
-                self._judging += 1
+                self._running_comparisons += 1
                 self._loop.background(lambda: self._warnings(theirs, new), tell)
 
     def _warnings(self, theirs: dict[str, Checksums], new: set[str]) -> list[str]:
+        """Return the warnings about the `new` hosts, with one line for all hosts whose differing files are the same."""
         differing, whose = self._against_ours(theirs) if self._ours else _against_the_majority(theirs)
         script = os.path.normpath(self._job.title)
-        if 2 * sum(script in paths for paths in differing.values()) < len(differing):  # the checks have named those
+        # The checks before the start have already named a minority of hosts with another script, so do not repeat that.
+        if 2 * sum(script in paths for paths in differing.values()) < len(differing):
             differing = {host: paths for host, paths in differing.items() if paths != [script]}
         groups: dict[str, list[str]] = {}
         for host, paths in differing.items():
@@ -131,9 +134,10 @@ class DriftCheck(CodeKeeper):
         return lines
 
     def _against_ours(self, theirs: dict[str, Checksums]) -> tuple[dict[str, list[str]], str]:
-        """Return the files in which each host differs from this machine, and a message's words for the latter."""
+        """Return the files in which each host differs from this machine, and how a warning names this machine."""
         suspects = {path for sums in theirs.values() for path in sums}.intersection(self._ours or ())
         ours = {path: checksum(os.path.join(self._folder, path)) for path in suspects}
+        # The files that differ on at least one host.
         odd = {path for sums in theirs.values() for path in suspects.intersection(sums) if sums[path] != ours[path]}
         odd = self._not_ignored(odd) if odd else odd
         differing = {}
@@ -143,7 +147,7 @@ class DriftCheck(CodeKeeper):
         return differing, "this machine's"
 
     def _not_ignored(self, paths: set[str]) -> set[str]:
-        with contextlib.suppress(Exception):  # no ignore file is a reason to end a job
+        with contextlib.suppress(Exception):  # a broken ignore file must not end the job
             rules = IgnoreRules(self._folder)
             return {path for path in paths if not rules.skips_file(path)}
         return paths

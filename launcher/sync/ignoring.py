@@ -22,14 +22,15 @@ from ..text.files import read_lines
 
 LAUNCHIGNORE = ".launchignore"
 _IGNORED_BY_DEFAULT = ("__pycache__", ".ssh")
-_FETCHED_PREFIX = "fetched-"
+_FETCHED_PREFIX = "fetched-"  # of the folders that `launch fetch` makes
+# Names such as .env, .env.local (but not .env.example), .netrc, .aws, secrets.yaml and hf_token.txt.
 _CREDENTIALS = re.compile(
     r"\.env(rc|\.(?!example$|sample$|template$).+)?|.+\.env|[._]netrc|\.(aws|azure|kube|docker|gnupg|git-credentials)"
     r"|\.(pypirc|npmrc|pgpass|s3cfg|boto|huggingface|kaggle|secrets?)|(kaggle|credentials|secrets)\.(json|ya?ml|toml)"
     r"|\.?(hf|wandb|openai|github|api|access|auth)[_-](api[_-])?(token|key)(\.txt)?"
 )
-_NOT_LITERAL = re.compile(r"\\.|\[.*\]|[*?/!\s]")
-_ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")
+_NOT_LITERAL = re.compile(r"\\.|\[.*\]|[*?/!\s]")  # the parts of a pattern that are not plain text
+_ONLY_FOLDERS = re.compile(r"(?<=[^!])/ *$")  # the final slash of a pattern such as build/
 
 
 class _PatternFile:
@@ -38,6 +39,7 @@ class _PatternFile:
     def __init__(self, folder: str, file: str) -> None:
         self.folder = folder
         self.lines = read_lines(file, "ignore file") if os.path.isfile(file) else []
+        # Each pattern with its longest piece of plain text, which a path must contain for the pattern to be tried.
         # Trying every pattern on every path would take longer than reading the files.
         self._by_literal = [(max(_NOT_LITERAL.split(line), key=len), line) for line in self.lines if line.strip()]
 
@@ -55,8 +57,8 @@ class _PatternFile:
 def _spec_of(lines: tuple[str, ...], for_folders: bool) -> pathspec.GitIgnoreSpec:
     """Compile patterns for asking about either files or folders.
 
-    git judges each step of a path by itself, and pathspec the whole of it. So a folder is asked about as if it were a
-    file.
+    git judges each step of a path by itself, and pathspec the whole path. So a folder is asked about as if it were a
+    file: the patterns for folders lose their final slash, and are left out when asking about files.
     """
     fitting = (_ONLY_FOLDERS.sub("", line) for line in lines if for_folders or not _ONLY_FOLDERS.search(line))
     return pathspec.GitIgnoreSpec.from_lines(filter(_is_a_pattern, fitting))
@@ -73,11 +75,11 @@ class IgnoreRules:
         self.credentials: dict[str, None] = {}  # the paths left out only because they usually hold secrets
         self._env_files = {os.path.relpath(os.path.realpath(path), os.path.realpath(root)) for path in env_files}
         self._root = os.path.realpath(root).rstrip("/") + "/"
-        self._own = _PatternFile(self._root, self._root + LAUNCHIGNORE)
+        self._launchignore = _PatternFile(self._root, self._root + LAUNCHIGNORE)
         self._rules = {"": [_PatternFile(self._root, self._root + ".gitignore"), *self._outer_rules()]}
         listed = git.git(root, "ls-files", "-z", "--cached") if git.top_of(root) else b""
         self._tracked = set(os.fsdecode(listed).split("\0"))
-        asked_for = (line[1:].strip().strip("/") for line in self._own.lines if line.startswith("!"))
+        asked_for = (line[1:].strip().strip("/") for line in self._launchignore.lines if line.startswith("!"))
         # The folders that lead to a tracked file or to a `!` line. They are entered even if they are ignored.
         self._on_the_way = {folder for path in (*self._tracked, *asked_for) for folder in folders_above(path)}
         self._passed_through: set[str] = set()  # ignored folders that hold an exception
@@ -85,7 +87,7 @@ class IgnoreRules:
 
     def is_asked_for(self, path: str) -> bool:
         """Tell whether a `!` line of `.launchignore` names this path."""
-        return self._own.ignore(self._root + path) is False
+        return self._launchignore.ignore(self._root + path) is False
 
     def skips(self, path: str, holds: Collection[str] | None = None) -> bool:
         """Tell whether a path is left out. `holds` are the names in it, if it is a folder."""
@@ -95,10 +97,10 @@ class IgnoreRules:
             return True
         if holds and ".launch" in holds and os.path.isdir(full + STATE):  # the target of another sync
             return True
-        if (own := self._own.ignore(full)) is not None:
-            if not own and (folder in self._passed_through or _ignore(self._rules_in(folder), full)):
+        if (by_launchignore := self._launchignore.ignore(full)) is not None:
+            if not by_launchignore and (folder in self._passed_through or _ignore(self._rules_in(folder), full)):
                 self._taken_back.add(path)
-            return own
+            return by_launchignore
         if name in _IGNORED_BY_DEFAULT or (
             holds is not None and (is_an_environment(holds) or path.startswith(_FETCHED_PREFIX))
         ):
@@ -116,6 +118,7 @@ class IgnoreRules:
             self._taken_back.discard(path)
             if path not in self._on_the_way:
                 self.credentials[path] = None
+        # The path is ignored, or holds credentials. It is still entered if something below it is wanted.
         if path in self._on_the_way:
             self._passed_through.add(path)
         return path not in self._on_the_way
@@ -160,4 +163,5 @@ def _is_a_pattern(line: str) -> bool:
 
 
 def _ignore(rules: Iterable[_PatternFile], path: str) -> bool:
+    """Tell whether a path is ignored, by the first of these files that has a pattern about it."""
     return next((said for each in rules if (said := each.ignore(path)) is not None), False)

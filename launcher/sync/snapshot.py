@@ -25,7 +25,8 @@ from ..text.words import show_size
 from .ignoring import LAUNCHIGNORE, IgnoreRules
 
 MOST_BYTES, MOST_FILES = 512 << 20, 100_000
-_PRIVATE_KEY = re.compile(  # alone in its file, or in that of a cloud's service account
+# The start of a file that is a private key, or that is the JSON of a cloud's service account, with a key in it.
+_PRIVATE_KEY = re.compile(
     rb'\s*(\{[^{}]{0,999}"private_key": *")?(-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----|PuTTY-User-Key-File-)'
 )
 _FIX = f"List data and outputs in {LAUNCHIGNORE} or .gitignore."
@@ -43,9 +44,9 @@ class Snapshot:
             raise LaunchError(f"--sync copies the current folder, and that is all of {root}. Go to the project's.")
         self.items: list[Item] = []
         self.contents: list[bytes] = []
-        self._keys: list[str] = []
+        self._private_keys: list[str] = []
         self._left_out: list[str] = []
-        self._links_out: list[str] = []
+        self._links_out: list[str] = []  # relative links that point outside the project
         try:
             self._ignore_rules = IgnoreRules(root, env_files)
             found = dict(islice(self._walk(), MOST_FILES + 1))
@@ -56,14 +57,14 @@ class Snapshot:
         except OSError as error:
             fix = f"Make it readable, or list it in {LAUNCHIGNORE}."
             raise LaunchError(f"--sync cannot read {error.filename}: {error.strerror}. {fix}") from None
-        self.project = manifest.Project(os.path.realpath(root), self.items, [*self._left_out, *self._keys])
+        self.project = manifest.Project(os.path.realpath(root), self.items, [*self._left_out, *self._private_keys])
         self.packed_project = manifest.pack_project(self.project)
-        if len(self.packed_project) > MAX_FRAME - 100:
+        if len(self.packed_project) > MAX_FRAME - 100:  # the frame also holds a file name: see `manifest.pack`
             raise LaunchError(f"--sync: the names of {len(self.items):,} files are too much to send. {_FIX}")
 
     def warnings(self) -> Iterator[Notice]:
         """Yield a warning for each kind of thing that is left out although the user may expect it."""
-        if keys := ", ".join(self._keys[:5]):
+        if keys := ", ".join(self._private_keys[:5]):
             yield Notice(f"--sync leaves out private keys: {keys}. To send one, put !NAME in {LAUNCHIGNORE}.", True)
         if names := first_few(list(self._ignore_rules.credentials), 5):
             fix = f"Pass variables with --env-file, or put !NAME in {LAUNCHIGNORE} to send one."
@@ -89,7 +90,7 @@ class Snapshot:
                         self._left_out += [path] if len(self._left_out) < MOST_FILES else []
                     else:
                         yield path, status
-                except FileNotFoundError:  # an editor's swap file
+                except FileNotFoundError:  # it has just been removed, as an editor's swap file may be
                     continue
 
     def _read(self, path: str, status: os.stat_result) -> None:
@@ -109,7 +110,7 @@ class Snapshot:
         except FileNotFoundError:
             return
         if _PRIVATE_KEY.match(content) and not self._ignore_rules.is_asked_for(path):
-            self._keys.append(path)
+            self._private_keys.append(path)
             return
         self.items.append(Item(path, kind, digest, status.st_mode & 0o777, len(content), status.st_mtime_ns))
         self.contents.append(content)

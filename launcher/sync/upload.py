@@ -24,7 +24,7 @@ from .keeper import CodeKeeper
 from .snapshot import Snapshot
 
 _PIECE_SIZE = 256 << 10
-_MOST_IN_FLIGHT = 16  # pieces, which bounds an agent's memory, and how long a Ctrl-C waits behind them
+_MOST_IN_FLIGHT = 16  # pieces. This bounds an agent's memory, and how long a Ctrl-C waits behind them
 _NONCE_REMOVAL_TIMEOUT = 2.0
 
 
@@ -63,14 +63,14 @@ class Upload(CodeKeeper):
     def __init__(self, snapshot: Snapshot, loop: Loop, hosts: Iterable[str]) -> None:
         """`hosts` are those that start together. They are reported together, once all are done."""
         super().__init__()
-        self._awaited = set(hosts)
+        self._awaited = set(hosts)  # the hosts that the report still waits for
         self._snapshot, self._loop = snapshot, loop
         self._transfers: dict[str, _Transfer] = {}
-        self._parcels: dict[tuple[int, ...], _Parcel] = {}
+        self._parcels: dict[tuple[int, ...], _Parcel] = {}  # by the files' indexes in the manifest
         self._compressed = functools.lru_cache(256)(_Parcel.compressed)
         self._nonce_files: dict[str, str] = {}  # by host
         self._disk_calls = 0  # threads that are making or removing a nonce file
-        self._done: dict[str, list[str]] = {}  # the hosts, by what there is to say of them
+        self._done: dict[str, list[str]] = {}  # the finished hosts, by the text of their summary
 
     def briefed(self, host: str, channel: Channel) -> None:
         """Leave a nonce file in the project's folder, and then send the host the manifest, with that file's name.
@@ -84,7 +84,7 @@ class Upload(CodeKeeper):
             self._disk_calls -= 1
             self._nonce_files[host] = nonce_file
             channel.send_frame(SYNC, 0, manifest.pack(nonce_file, self._snapshot.packed_project))
-            if host not in self._transfers:
+            if host not in self._transfers:  # the host was forgotten while the file was being made
                 self._remove_nonce_file(host)
 
         self._disk_calls += 1
@@ -128,8 +128,8 @@ class Upload(CodeKeeper):
     def progress(self) -> str:
         transfers = self._transfers.values()
         total = sum(each.parcel.size for each in transfers)
-        there = sum(min(each.received * _PIECE_SIZE, each.parcel.size) for each in transfers)
-        return f"syncing {fold(self._transfers)}" + (f": {show_size(there)} of {show_size(total)}" if total else "")
+        delivered = sum(min(each.received * _PIECE_SIZE, each.parcel.size) for each in transfers)
+        return f"syncing {fold(self._transfers)}" + (f": {show_size(delivered)} of {show_size(total)}" if total else "")
 
     def finish(self) -> None:
         for host in [*self._transfers, *self._awaited]:
