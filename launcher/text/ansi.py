@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import re
 
-_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"  # but tabs and newlines stay
+_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # such as ESC[31m for red, or ESC[2K to erase the line
+# Control characters other than tab and newline, and Unicode's marks that change the direction of text.
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def strip(text: str) -> str:

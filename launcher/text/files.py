@@ -48,6 +48,7 @@ def read_lines(path: str, what: str) -> list[str]:
         if stray := _NOT_TEXT.search(line):
             if not _COMMENT_START.search(line, 0, stray.start()):
                 raise LaunchError(f"the {what} {path} is not UTF-8 text, in line {index + 1}. Save it as UTF-8.")
-            # YAML refuses such bytes even in a comment. If the # was in quotes, the parser misses the closing one.
+            # The bytes are in a comment. Remove it, since YAML refuses such bytes even there. If the # was really
+            # inside quotes, the closing quote goes too, and the parser reports that.
             lines[index] = re.sub(r"(^|\s)#.*", "", line)
     return lines

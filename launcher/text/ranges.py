@@ -23,6 +23,7 @@ def expand(text: str) -> list[str]:
     """Expand a list of names and ranges. Raises ValueError with what was expected."""
     names: list[str] = []
     for item in split(text, r",\s"):
+        # The pieces at odd indexes are what stood in brackets: "n[1-2]x" gives "n", "1-2" and "x".
         pieces = re.split(r"\[([^\[\]]*)\]", item)
         if any("[" in piece or "]" in piece for piece in pieces):
             raise ValueError("brackets in pairs, as in node[1-4]")
@@ -38,6 +39,7 @@ def expand(text: str) -> list[str]:
 
 
 def _span(part: str) -> tuple[range, int]:
+    """Parse `01-03` or `7`, and return the numbers and the width to which they are padded with zeros."""
     match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
     if not match or int(match[1]) > int(match[2] or match[1]):
         raise ValueError("numbers and rising ranges in brackets, as in node[1-4,7]")
@@ -55,6 +57,7 @@ def expand_numbers(written: str) -> frozenset[int]:
 
 
 def _consecutive(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Return the first and the last number of each run of consecutive numbers."""
     runs: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -75,13 +78,15 @@ def fold_numbers(numbers: Iterable[int], width: int = 0, most: int = 12) -> str:
 
 def fold(names: Iterable[str], most: int = 12) -> str:
     """Write names for people to read, as `node[1-31]`, cut short after `most` parts."""
+    # Split each name around its last number: "gpu07.lab" has the head "gpu", the digits "07" and the tail ".lab".
     parsed = [re.fullmatch(r"(.*?)([0-9]{1,18})?(\D*)", name, re.S) for name in dict.fromkeys(names)]
     parts = [(match[1], match[2] or "", match[3]) for match in parsed if match]
     padded = {(head, len(digits), tail) for head, digits, tail in parts if digits.startswith("0") and digits[1:]}
+    # The numbers of the names that fold together, by head, padded width (or 0) and tail.
     families: dict[tuple[str, int, str], list[int]] = {}
     for head, digits, tail in parts:
         key = head, len(digits), tail
-        if not digits or ":" in head:
+        if not digits or ":" in head:  # such a name stays whole, with no numbers and the width -1
             families[head + digits + tail, -1, ""] = []
         else:
             families.setdefault(key if key in padded else (head, 0, tail), []).append(int(digits))

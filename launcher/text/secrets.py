@@ -1,7 +1,8 @@
 """Recognising a job's secrets, and masking them in what launch stores or passes on.
 
 A secret is known by its name, as in `--hub_token X` or `HF_TOKEN=X`, or by a well-known shape. Other values of `--env`
-may be secrets too, so they are masked in verdicts. Not in the log, which would lose its settings and paths.
+may be secrets too, so they are masked in verdicts, the messages that say why a job failed. They are not masked in the
+log, which would lose its settings and paths.
 """
 
 from __future__ import annotations
@@ -11,26 +12,33 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 MASK = "..."
-_NAME = (
+# The end of a name such as --hub_token, DB_PASSWORD or wandb.api_key.
+_SECRET_NAME = (
     r"(?i)(^|[\W_])(token|secrets?|password|passwd|pass|passphrase|credentials?|auth|authorization|webhook(.url)?|dsn"
     r"|(api|access|secret|private|license|auth|account|wandb|hub|hf|openai).?key(.id)?)$"
 )
+# Names such as --eos_token, which only look like those of secrets.
 _OF_A_TOKENIZER = (
     r"(?i)(^|[\W_])(eos|bos|eot|pad|unk|sep|cls|mask|image|special|stop|start|end|new|per|next)[\W_]token$"
 )
+# Keys with a known prefix (hf_..., ghp_...), the addresses of webhooks, the password in ://user:password@host, and the
+# word after "Bearer" or "wandb login".
 _SHAPES = (
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|xox[a-z]-[\w-]{10,}|AKIA[A-Z0-9]{16})"
     r"|https://(?:hooks\.slack\.com|discord\.com/api/webhooks)/[\w/-]+"
     r"|://[^\s/:@]*:(?P<password>[^\s/@]+)@|\b(?:[Bb]earer|wandb login) +(?P<argument>\w[\w.~+/=-]{7,})"
 )
-_SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"  # the verdicts' advice names these
-_NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"
+# Variables such as NCCL_SOCKET_IFNAME. Their values are not masked on suspicion, since a verdict's advice names them.
+_SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"
+_NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"  # common values, and short numbers
+# The least length of any secret, of a value whose name is not that of a secret, and of a value that is unlikely to
+# occur in a text by chance.
 _SHORTEST, _SHORTEST_UNNAMED, _DISTINCTIVE_LENGTH = 4, 6, 8
 
 
 def is_named_as_a_secret(name: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # as in wandbApiKey
-    by_its_end = re.search(_NAME, name) or (name.isupper() and re.search(r"(^|_)KEY$", name))
+    by_its_end = re.search(_SECRET_NAME, name) or (name.isupper() and re.search(r"(^|_)KEY$", name))
     return bool(by_its_end) and not re.search(_OF_A_TOKENIZER, name)
 
 
@@ -55,6 +63,8 @@ def in_words(words: Sequence[str]) -> Iterator[str]:
 def in_text(text: str) -> Iterator[str]:
     """Yield the secrets in a shell's command, or in any other text."""
     value = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&|"',}]+))"""
+    # Matches `--name VALUE`, `name=VALUE` and `"name": VALUE`. Group 1 is the name, and the value is in group 2 or 3 if
+    # it is quoted, or else in group 4. It is a lookahead, so that a value is searched for further pairs.
     for found in re.finditer(rf"""(?<![\w.-])(?=(-[\w.-]{{1,99}} +|[\w.-]{{1,99}}(?:=|["']: *)){value})""", text):
         if is_named_as_a_secret(found[1].rstrip("=:\"' ")) and not (found[4] or "").startswith("--"):
             yield from filter(_could_be_a_secret, [found[2] or found[3] or found[4] or ""])
@@ -71,6 +81,7 @@ class Secrets:
     def __init__(
         self, found: Iterable[str] = (), variables: Iterable[tuple[str, str]] = (), environ: Mapping[str, str] = {}
     ) -> None:
+        # Each maps a value to its mask. `sure` has the secrets, and `doubtful` the user's other values, which may be.
         sure, doubtful = dict.fromkeys(found, MASK), {}
         for name, value in environ.items():
             if len(value) >= _DISTINCTIVE_LENGTH and is_named_as_a_secret(name) and _could_be_a_secret(value):
@@ -95,7 +106,7 @@ class Secrets:
         return text
 
     def mask_lines(self, lines: bytes) -> bytes:
-        """Hide secrets in lines of a log. A short one is left, since there it may well be another word."""
+        """Hide secrets in lines of a log. A short secret is left, since a match in a log may well be chance."""
         for value, mask in self._encoded:
             lines = lines.replace(value, mask)
         return lines
@@ -115,6 +126,7 @@ class Secrets:
 
 
 def _replace_word(text: str, word: str, mask: str) -> str:
+    """Replace a word by its mask, wherever no letter or digit adjoins it."""
     return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", mask, text) if word in text else text
 
 

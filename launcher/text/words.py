@@ -6,7 +6,7 @@ import difflib
 import signal
 from collections.abc import Iterable
 
-_SIGNAL_WORDS = {
+_SIGNAL_WORDS = {  # what a shell prints of a process that a signal has killed
     "hangup": 1, "interrupt": 2, "illegal instruction": 4, "aborted": 6, "bus error": 7, "floating point exception": 8,
     "floating-point exception": 8, "killed": 9, "segmentation fault": 11, "terminated": 15,
 }  # fmt: skip
@@ -44,6 +44,7 @@ def show_flops(operations_per_second: float) -> str:
 
 
 def _in_thousands(count: float, unit: str) -> str:
+    # From 999.5 on, three digits would round to 1000, so the next prefix is taken.
     power = next((power for power in range(5) if count < 999.5 * 1000**power), 5)
     return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
@@ -55,7 +56,7 @@ def signal_name(number: int) -> str:
 def signal_named(word: str) -> int | None:
     """Return the signal that a word stands for: a number, an exit status, a name, or what a shell prints."""
     if word.lstrip("-").isdigit():
-        return abs(int(word)) % 128 or None
+        return abs(int(word)) % 128 or None  # an exit status is 128 plus the signal
     return _SIGNAL_WORDS.get(word.lower()) or getattr(signal.Signals.__members__.get(word.upper()), "value", None)
 
 
