@@ -1,8 +1,8 @@
 """`once_per_machine`: preprocessing inside a script, under any launcher and with no collective to time out.
 
 It runs in the user's own processes, which agree through files alone. A lock lets one of them call the function. A
-marker file then says that it has succeeded, and `try.json` that a call has begun and has not, so that waiters learn of
-a failure. `node/prepare/` has the locks and the formats, which `--prepare` uses too.
+marker file then says that it has succeeded, and `try.json` that a call has begun but not succeeded, so that waiters
+learn of a failure. `node/prepare/` has the locks and the formats, which `--prepare` uses too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from .node.system.private_dir import NodeError, node_dir
 from .node.system.procs import boot_id, since_boot, stat_fields
 
 _called: dict[str, list[Callable[[], object]]] = {}  # the functions that this process has passed, by name
-_reported: set[str] = set()  # ids of failed calls that this process has been told of, and may now repeat
+# The ids of the calls that this process has made itself, or whose failure it has raised. It may repeat those.
+_known_calls: set[str] = set()
 
 
 def once_per_machine(
@@ -46,29 +47,32 @@ def once_per_machine(
             state = os.path.join(output, ".launch") if output else node_dir("once")
             folder = SharedFolder(os.path.join(state, f"once-{identity}"), output, _who(), _say)
             call_file = os.path.join(folder.path, "try.json")
+            # The marker and the record of a call, as they are before waiting for the locks.
             before = folder.marker(), markers.read(OnceCall, call_file)
             if before[0] and (dir or key is not None):
                 folder.catch_up(before[0].token)
                 return
             # One process for each machine goes on to the folder, which may be on a slow or lockless file system.
-            queued = _take_machine_lock(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
+            waited_on_machine = _take_machine_lock(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
             folder.lock()
             held.callback(folder.unlock)
-            marker, last = folder.marker(), markers.read(OnceCall, call_file)
+            marker, last_call = folder.marker(), markers.read(OnceCall, call_file)
+            # Without `dir` or `key`, only a marker of this run counts: one that was written since this process began.
             if marker and (dir or key is not None or marker != before[0] or _is_from_my_lifetime(marker)):
                 folder.unlock()  # other machines can catch up meanwhile
                 folder.catch_up(marker.token)
                 return
-            if last and not marker and last.id not in _reported:
-                # The call failed, or its process died, while this one was waiting for it.
-                witnessed = last != before[1] or ((queued or folder.waited) and not last.error)
-                if witnessed or _is_from_my_lifetime(last):
-                    _reported.add(last.id)
-                    raise LaunchError(_describe_failure(name, last))
+            if last_call and not marker and last_call.id not in _known_calls:
+                # A call has begun and left no marker, so it failed or its process died. That is an error here too if it
+                # happened while this process waited, or was alive. The failure of an earlier run is tried again.
+                witnessed = last_call != before[1] or ((waited_on_machine or folder.waited) and not last_call.error)
+                if witnessed or _is_from_my_lifetime(last_call):
+                    _known_calls.add(last_call.id)
+                    raise LaunchError(_describe_failure(name, last_call))
             folder.begin_work()
-            this = OnceCall(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
-            _reported.add(this.id)
-            markers.write(call_file, this)
+            call = OnceCall(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
+            _known_calls.add(call.id)
+            markers.write(call_file, call)
         except (OSError, NodeError) as error:
             raise LaunchError(
                 f"once_per_machine cannot keep its marker: {error}. Give dir= a writable folder."
@@ -77,8 +81,8 @@ def once_per_machine(
             fn()
         except BaseException as error:
             with contextlib.suppress(OSError):
-                this.at, this.error = since_boot(), f"{type(error).__name__}: {error}"[:500]
-                markers.write(call_file, this)
+                call.at, call.error = since_boot(), f"{type(error).__name__}: {error}"[:500]
+                markers.write(call_file, call)
             raise
         try:
             folder.end_work()
@@ -124,6 +128,7 @@ def _is_from_my_lifetime(record: Marker | OnceCall) -> bool:
 
     A rank that comes late must share its siblings' outcome, while a later run starts afresh.
     """
+    # Field 19 is the process's start, in clock ticks since the boot. One tick is added to round it up.
     started = (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
     return record.boot == boot_id() and (record.at or 0) > started
 
