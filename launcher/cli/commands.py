@@ -43,10 +43,12 @@ def run(words: list[str]) -> int:
         if owner := owner_of(error.word):
             raise LaunchError(f"{error.word} is {owner}'s option. Put launch in front: launch {owner} ...") from None
         raise
-    fit = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
-    choices = MergedOptions(*line.options, fit=fit)
+    # The project's default for --requeue applies only under a batch system that can requeue.
+    applicable = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
+    choices = MergedOptions(*line.options, fit=applicable)
     line = line._replace(options=[choices.options])
     script = script_of(line) or ""
+    # A missing script whose name has no dot may be a command that is misplaced or misspelt.
     if script and wants_a_python_file(line) and not os.path.exists(script) and "." not in script:
         commands = (*JOB_COMMANDS.keys() - {"run"}, *VIEW_COMMANDS)
         if script in commands:
@@ -137,13 +139,14 @@ JOB_COMMANDS = {
 
 
 def _wait_for_the_launcher(pid: int) -> int:
-    """Wait for the copy of launch on this node that starts our rank too, as when mpirun has started one per rank.
+    """Wait until process `pid` has ended. It is another copy of launch on this node, which starts our rank too.
 
-    That copy gets the same signals, and gives mpirun the job's status.
+    This happens when mpirun has started one copy for each rank. The other copy gets the same signals as this one and
+    gives mpirun the job's status, so this one ignores them and returns 0.
     """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    while procs.stat_fields(pid)[:1] not in ([], ["Z"]):
+    while procs.stat_fields(pid)[:1] not in ([], ["Z"]):  # until it is gone, or a zombie
         time.sleep(0.2)
     return 0
 

@@ -1,7 +1,7 @@
 """`launch explain`, which prints the verdict for a run, for a JSON report, or for the saved log of any launcher.
 
 A verdict says who failed first, and why. A report holds one already. For a log, which may be of any size,
-`diagnosis/logs/` works one out. This module decides what the arguments mean, reads it, and prints the answer.
+`diagnosis/logs/` works one out. This module decides what the arguments mean, reads the files, and prints the answer.
 """
 
 from __future__ import annotations
@@ -39,21 +39,21 @@ def explain(paths: list[str], as_json: bool) -> None:
     """Print the verdict for `paths`, which name files or one run. Without any, take the run that ended last."""
     run = _run_meant(paths)
     if run and run.record and run.record.array_id and (array := arrays.meant_by(next(iter(paths), None), run)):
-        run, standing = _task_to_explain(array)
-        print(f"launch: {standing}", file=sys.stderr if run or as_json else sys.stdout)
+        run, array_summary = _task_to_explain(array)
+        print(f"launch: {array_summary}", file=sys.stderr if run or as_json else sys.stdout)
         if not run:
             print("null\n" * as_json, end="")
             return
     if run and run.refresh() in ("succeeded", "failed"):
         paths = [run.report_path]
-        if (following := run.next_run()) and following.state == "unfinished":
-            print(f"launch: {printable(following.why_unfinished())}", file=sys.stderr)
+        if (next_run := run.next_run()) and next_run.state == "unfinished":
+            print(f"launch: {printable(next_run.why_unfinished())}", file=sys.stderr)
     elif run:
         _explain_without_a_report(run, as_json)
         return
     files = [file for path in paths for file in log_files.files_in(path)]
     with _progress_bar(files) as on_read:
-        (verdict, earlier), report = _judge(files, on_read)
+        (verdict, earlier), report = _judge(files, on_read)  # `earlier` tells of earlier failed runs in a log
     if as_json:
         print(json.dumps(verdict and dataclasses.asdict(verdict), indent=1))
         if earlier and not verdict:
@@ -80,14 +80,14 @@ def _run_meant(paths: list[str]) -> Run | None:
         return None
     runs, is_shared = catalogue.named(paths[0])
     if is_shared and runs[0].record and runs[0].record.array_id and paths[0] != runs[0].record.task_id:
-        return runs[0]  # any task stands for its array
+        return runs[0]  # the word names a whole array, which explain() finds from any one of its tasks
     return catalogue.to_look_at(paths[0]) if runs else None
 
 
 def _task_to_explain(array: Array) -> tuple[Run | None, str]:
-    """Return the first task that failed or was killed, if any was, and a line on how all of them stand."""
+    """Return the first task that failed or was killed, if any was, and a line that sums up the array's tasks."""
     tasks = array.tasks()
-    catalogue.going_on(tasks)
+    catalogue.going_on(tasks)  # called only to find out the tasks' states, in parallel
     groups = {
         "failed": [run for run in tasks if run.state == "failed" and not run.was_requeued],
         "ended without a verdict": [run for run in tasks if run.state == "unfinished"],
@@ -100,11 +100,11 @@ def _task_to_explain(array: Array) -> tuple[Run | None, str]:
         parts += [f"{plural(len(runs), 'task') if what == 'succeeded' else first_few(names, 8)} {what}"] if runs else []
     if missing := array.count_missing(tasks):
         parts.append(f"of {plural(missing, 'task')} there is no record here, since they have not run or failed at once")
-    standing = f"of array {array.array_id}, {'; '.join(parts)}"
+    summary = f"of array {array.array_id}, {'; '.join(parts)}"
     if bad := groups["failed"] or groups["ended without a verdict"]:
         first = min(bad, key=arrays.ended_at)
-        return first, f"{standing}. This is run {first.title}"
-    return None, standing if missing or groups["did not end yet"] else f"no failure found: {standing}"
+        return first, f"{summary}. This is run {first.title}"
+    return None, summary if missing or groups["did not end yet"] else f"no failure found: {summary}"
 
 
 def _explain_without_a_report(run: Run, as_json: bool) -> None:
@@ -151,13 +151,20 @@ def _progress_bar(files: list[str]) -> Iterator[Callable[[int], object]]:
 def _judge(paths: list[str], on_read: Callable[[int], object]) -> tuple[logs.Explanation, str | None]:
     """Find the verdict in logs, or in a single JSON report. Return it, and the report's path if it was a report."""
     blocks = log_files.blocks_of(paths[0], on_read)
-    held = list(itertools.islice(blocks, 1))
-    if len(paths) == 1 and re.match(r'\s*\{\s*"', "".join(held)) and '"run_id"' in held[0] and '"attempts"' in held[0]:
-        held += itertools.islice(blocks, 4 * _MAX_REPORT_BYTES // log_files.BLOCK)
+    first_blocks = list(itertools.islice(blocks, 1))
+    # A report begins as a JSON object does, and has these two keys in its first block.
+    if (
+        len(paths) == 1
+        and re.match(r'\s*\{\s*"', "".join(first_blocks))
+        and '"run_id"' in first_blocks[0]
+        and '"attempts"' in first_blocks[0]
+    ):
+        # A block may be as small as about a quarter of BLOCK, hence the 4.
+        first_blocks += itertools.islice(blocks, 4 * _MAX_REPORT_BYTES // log_files.BLOCK)
         try:
-            return logs.Explanation(from_report(json.loads("".join(held))).verdict, ""), paths[0]
+            return logs.Explanation(from_report(json.loads("".join(first_blocks))).verdict, ""), paths[0]
         except (ValueError, RecursionError) as error:
-            if "Extra data" not in str(error):  # that would be a log of JSON lines
+            if "Extra data" not in str(error):  # "Extra data" means a log of JSON lines, which is read below
                 raise LaunchError(f"the report {paths[0]} is damaged ({error}). Use the job's log.") from None
-    texts = [itertools.chain(held, blocks), *(log_files.blocks_of(path, on_read) for path in paths[1:])]
+    texts = [itertools.chain(first_blocks, blocks), *(log_files.blocks_of(path, on_read) for path in paths[1:])]
     return logs.explain(map(logs.Log, texts, map(log_files.source_of, paths))), None

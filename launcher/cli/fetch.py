@@ -41,24 +41,25 @@ def fetch(words: list[str], target: str | None) -> int:
         why = "has not started" if record else "was started by a release that did not record its hosts"
         raise LaunchError(f"run {run.title} {why}, so there is nothing to fetch from.")
     target = parse_option("to", parsers.path, target or f"fetched-{run.run_id}")
-    brought = fetched.read(run.run_id)
-    fetches = [Fetch(record, host, path, target, brought) for host in record.hosts]
+    fetched_before = fetched.read(run.run_id)
+    fetches = [Fetch(record, host, path, target, fetched_before) for host in record.hosts]
     try:
         outcomes = _fetch_from_all(fetches)
     finally:
         for each in fetches:
             each.close()
         if any(each.files for each in fetches):
-            fetched.write(run.run_id, brought)
-    lacking, failed = [], False
+            fetched.write(run.run_id, fetched_before)
+    hosts_without_it, failed = [], False
     for place, (each, outcome) in enumerate(zip(fetches, outcomes, strict=True)):
         if each.set_aside:
             say(f"what was in the way is kept as {first_few(each.set_aside, 3)}")
         if isinstance(outcome, LaunchError):
             say(str(outcome))
-            failed = failed or place < record.size  # a spare that is gone may never have run
+            # Hosts from `record.size` on are spares. A spare may never have run, so its error is no failure.
+            failed = failed or place < record.size
         elif not outcome.found:
-            lacking.append(each.host.label)
+            hosts_without_it.append(each.host.label)
         else:
             unchanged = f", and {outcome.unchanged} already here" if outcome.unchanged else ""
             say(f"{each.host.label}: {plural(each.files, 'file')}, {show_size(each.bytes)}{unchanged}")
@@ -71,12 +72,12 @@ def fetch(words: list[str], target: str | None) -> int:
                 say(f"{each.host.label}: not fetched, since the job was still writing: {names}. Try again after that.")
                 failed = True
     if not any(isinstance(outcome, Packed) and outcome.found for outcome in outcomes):
-        if lacking:
+        if hosts_without_it:
             fix = "Name a file or a folder: this takes no patterns." if "*" in path else "Check the path."
-            say(f"there is no {os.path.join(record.cwd, path)} on {fold(lacking)}. {fix}")
+            say(f"there is no {os.path.join(record.cwd, path)} on {fold(hosts_without_it)}. {fix}")
         return 1
-    if lacking:
-        say(f"{fold(lacking)}: no {path} there")
+    if hosts_without_it:
+        say(f"{fold(hosts_without_it)}: no {path} there")
     for remark in _cut_file_warnings(run, os.path.normpath(os.path.join(record.cwd, path))):
         say(f"warning: {remark}")
     print(target)
@@ -87,9 +88,9 @@ def fetch(words: list[str], target: str | None) -> int:
 
 
 def _cut_file_warnings(run: Run, path: str) -> list[str]:
-    """Return a warning if the job had to end while it was writing files at or below that path.
+    """Return a warning if the job had to end while it was writing files at or below `path`.
 
-    Nobody writes them any more, so they look whole.
+    Nobody writes those files any more, so without a warning they would pass for complete.
     """
     with contextlib.suppress(LaunchError):  # the report is damaged
         cut = run.result.cut_files if run.has_report else []
@@ -101,20 +102,21 @@ def _cut_file_warnings(run: Run, path: str) -> list[str]:
 def _fetch_from_all(fetches: list[Fetch]) -> list[Packed | LaunchError]:
     """Copy from every host, and return each one's summary or error.
 
-    All hosts are first asked which files they are writing, since a host that shares their disk cannot see that.
+    First, all hosts are asked which files they are writing. A host cannot see that another one is writing a file on a
+    shared disk, so each is given the answers of all.
     """
-    written: Stamps = {}
+    being_written: Stamps = {}
     errors: dict[Fetch, LaunchError] = {}
     for each, found in zip(fetches, _in_parallel(fetches, Fetch.find_writers), strict=True):
         if isinstance(found, LaunchError):
             errors[each] = found
         else:
-            written |= found
+            being_written |= found
 
     def bring(each: Fetch) -> Packed:
         if each in errors:
             raise errors[each]
-        return each.run(written)
+        return each.run(being_written)
 
     return _in_parallel(fetches, bring)
 
@@ -128,12 +130,12 @@ def _in_parallel(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | L
         except LaunchError as error:
             return error
 
-    live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    shows_progress = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     pool = futures.ThreadPoolExecutor(16)
     try:
         running = [pool.submit(attempt, each) for each in fetches]
         while futures.wait(running, 0.5).not_done:
-            if live:
+            if shows_progress:
                 print(f"\rfetching: {show_size(sum(each.bytes for each in fetches))}\x1b[K", end="", file=sys.stderr)
         return [each.result() for each in running]
     except BaseException:
@@ -142,5 +144,5 @@ def _in_parallel(fetches: list[Fetch], work: Callable[[Fetch], T]) -> list[T | L
         raise
     finally:
         pool.shutdown(cancel_futures=True)
-        if live:
+        if shows_progress:
             print("\r\x1b[K", end="", file=sys.stderr)

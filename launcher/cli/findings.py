@@ -35,12 +35,12 @@ def collect(nodes: Sequence[Node], min_shm: int | None, measured: Measurements |
             for host in pair:
                 findings[host].append(problem)
     for node in nodes:
-        for each in node.ailments:
+        for each in node.ailments:  # what the host's health check found
             failure = Problem(kinds.CHECK_FAILED, each.cause, each.fix)
             findings[node.label].append(failure if each.is_sure else HostWarning(each.cause, each.fix))
         if node.problem:
-            others = [each for each in findings[node.label] if each.cause != node.problem.cause]
-            findings[node.label] = [*others, node.problem]
+            other_findings = [each for each in findings[node.label] if each.cause != node.problem.cause]
+            findings[node.label] = [*other_findings, node.problem]
     return findings
 
 

@@ -33,6 +33,7 @@ class UnknownFlag(LaunchError):
         spelling = word.replace("_", "-")
         longer = [each for each in known if each.startswith(spelling + "-")]
         self.suggestion = f" Did you mean {longer[0]}?" if len(longer) == 1 else suggest(spelling, known)
+        # Also look for flags that end in the word. For a guess such as --timeout or --walltime, list all time-outs.
         ending = "-timeout" if re.fullmatch(r"--(max-|wall)?time(-?out|-limit)?", spelling) else spelling[1:]
         if len(alike := [each for each in known if each.endswith(ending)]) > 1:
             self.suggestion = f" Did you mean {', '.join(alike[:-1])} or {alike[-1]}?"
@@ -55,7 +56,7 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
     Of two tables with the same flag, the earlier one wins. With `abbreviate`, the first table's flags may be cut short,
     as in argparse.
     """
-    known: dict[str, tuple[int, str, Option]] = {}
+    known: dict[str, tuple[int, str, Option]] = {}  # by spelling: the table's number, the name, the option
     for number, table in enumerate(tables):
         for name, option in table.items():
             for spelling in (flag(name), *option.aliases):
@@ -69,6 +70,7 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
         if word in ("--help", "-h"):
             raise HelpWanted
         written, equals, value = word.partition("=")
+        # A short flag with its value, as in -t3.
         if not word.startswith("--") and len(written) > 2 and word[:2] in known:
             written, equals, value = word[:2], "=", word[2:]
         spelling = written.replace("_", "-")
@@ -81,7 +83,7 @@ def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool =
         if not option.metavar:
             if equals:
                 raise LaunchError(f"{written} is a switch, and takes no value.")
-            found[number][name] = spelling != f"--no-{name}"
+            found[number][name] = spelling != f"--no-{name}"  # --no-NAME turns the switch NAME off
             continue
         if not equals:
             if not rest or (rest[0].replace("_", "-") in known and not option.takes_flags):

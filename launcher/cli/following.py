@@ -25,7 +25,7 @@ from ..views.run import Run
 from ..views.run_state import MAY_GO_ON
 from .jobs import say
 
-_FIRST_LINE_TIMEOUT = 60.0
+_FIRST_LINE_TIMEOUT = 60.0  # seconds after a run's start in which it is normal to have no log yet
 
 
 def logs(wanted: str | None, follow: bool, rank: int | None, tail: int | None, with_times: bool) -> int:
@@ -92,7 +92,7 @@ def _attach_to(run: Run) -> int:
     """Follow one run to its end, and return its exit status."""
     with run.contact:
         keep_a_copy(run)
-        with contextlib.suppress(Unreachable):  # its report may be here
+        with contextlib.suppress(Unreachable):  # its report may be on this machine even so
             _introduce_log(run)
         _show(Log(run).follow(say), own_words_apart=True)
         keep_a_copy(run)
@@ -119,7 +119,10 @@ def _attach_to_all(array: Array) -> int:
 
 
 def _introduce_log(run: Run, with_times: bool = False) -> bool:
-    """Say what the user should know before a run's log is shown. Return False if it should have one, and has none."""
+    """Say what the user should know before a run's log is shown. Return False if the log is missing.
+
+    It does not count as missing while the run is queued or has only just started.
+    """
     if run.state == "unreachable" and not run.contact.has_the_log:
         catalogue.check_that_it_answers(run)
     if run.state == "queued":
@@ -149,6 +152,7 @@ def _show(pieces: Iterable[bytes], own_words_apart: bool = False) -> None:
     A rank's line starts with its prefix in brackets, and any other is launch's own.
     """
     for lines in pieces:
+        # The pattern captures runs of lines that do not start with "[", so those are the parts at odd places.
         parts = re.split(rb"(?m)^((?:(?:[^[\n].*)?\n)+)", lines) if own_words_apart else [lines]
         for place, part in enumerate(parts):
             stream = sys.stderr if place % 2 else sys.stdout

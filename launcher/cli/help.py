@@ -19,7 +19,7 @@ from .each_host import EXEC_OPTIONS
 from .project import CONFIG_OPTIONS
 
 Table = Mapping[str, Option]
-_COLUMN, _WIDEST = 24, 100
+_HELP_COLUMN, _MAX_PAGE_WIDTH = 24, 100  # the column at which an option's help starts, and the greatest width of a page
 
 _FIRST_PAGE = """\
 Usage: launch [OPTIONS] SCRIPT [ARGS...]
@@ -110,11 +110,11 @@ def grouped(tables: Iterable[Table]) -> dict[str, dict[str, str]]:
 
 def _section(title: str, rows: Mapping[str, str]) -> str:
     """Format names and their help in two columns. A name that is too long for its column gets a line of its own."""
-    width, margin = min(max(shutil.get_terminal_size().columns, 2 * _COLUMN), _WIDEST), " " * _COLUMN
+    width, margin = min(max(shutil.get_terminal_size().columns, 2 * _HELP_COLUMN), _MAX_PAGE_WIDTH), " " * _HELP_COLUMN
     lines = [f"{title}:"]
     for name, text in rows.items():
-        lead = f"  {name.strip()}  ".ljust(_COLUMN)
-        if len(lead) > _COLUMN:
+        lead = f"  {name.strip()}  ".ljust(_HELP_COLUMN)
+        if len(lead) > _HELP_COLUMN:
             lines += textwrap.wrap(name, width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
             lead = margin
         lines += textwrap.wrap(text, width, initial_indent=lead, subsequent_indent=margin, break_on_hyphens=False)

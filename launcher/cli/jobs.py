@@ -151,7 +151,10 @@ def stacks(wanted: str | None) -> None:
 
 
 def signal(words: list[str]) -> None:
-    """Send a signal to the ranks. One without a handler is spared, unless the signal is meant to end a process."""
+    """Send a signal to the ranks.
+
+    A rank that has no handler for it does not get it, unless the signal is one that is meant to end a process.
+    """
     if len(words) > 2:
         raise LaunchError("expected one run and one signal, as in: launch signal [RUN] USR1")
     try:
@@ -210,7 +213,10 @@ def stop(wanted: str | None, everything: bool, forget: bool) -> None:
 
 
 def _array_in(wanted: str) -> Array | None:
-    """Return the array that a word names, by its id or its --name, or of which it names a task, as 1234_7 does."""
+    """Return the array of batch jobs that a word names, by its id or its --name, or by a task such as 1234_7.
+
+    Return None if there is no such array, or if the word also names a running job that is no part of it.
+    """
     word = task[1] if (task := re.fullmatch(r"(\d+)_\d+", wanted)) else wanted
     runs, is_shared = catalogue.named(word)
     array = arrays.meant_by(word, runs[0]) if is_shared else None
@@ -227,6 +233,8 @@ def _cancel_tasks(array: Array, wanted: str) -> list[Run]:
         running = stopping.cancel_waiting_tasks(array)
         say(f"no task of job {array.array_id} waits in {queue} any more")
     elif not (running := catalogue.going_on(catalogue.named(wanted)[0])):
-        array.scheduler.cancel(wanted)  # asked to cancel it only if it waits, Slurm 22.05 would cancel its siblings too
+        # The cancellation is not limited to a task that waits: given that limit, Slurm 22.05 would cancel the array's
+        # other tasks too.
+        array.scheduler.cancel(wanted)
         say(f"job {wanted} is no longer in {queue}")
     return running

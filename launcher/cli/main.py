@@ -20,11 +20,15 @@ _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
 
 
 def main() -> None:
-    """Run the command and exit. Python's garbage collector and its own shutdown would add a quarter to a short job."""
+    """Run the command and exit.
+
+    Python's garbage collector and its own shutdown would add a quarter to the time of a short job. So the collector
+    runs seldom, and the shutdown is skipped.
+    """
     gc.set_threshold(100_000)  # importing makes many objects, and no garbage
     status = _run()
     with contextlib.suppress(OSError):
-        sys.stdout.flush()  # what came before an error
+        sys.stdout.flush()  # output that was printed before an error is still in the buffer
     os._exit(status)
 
 
@@ -38,16 +42,16 @@ def _run() -> int:
         _complain(f"launch: {error}\n")
         status = 2
     except KeyboardInterrupt:
-        status = 130
+        status = 130  # 128 + SIGINT, as a shell reports it
     except BrokenPipeError:
         _silence(1)
-        status = 141
+        status = 141  # 128 + SIGPIPE
     except OSError as error:
         what = f"use {error.filename}" if error.filename else "write its output"
         _complain(f"launch: cannot {what}: {error.strerror}.\n")
         _silence(1)
         status = 1
-    _complain("")
+    _complain("")  # flushes stderr
     return status
 
 
@@ -104,6 +108,7 @@ def _dispatch(words: list[str]) -> int:
         except HelpWanted:
             from .help import first_page, page
 
+            # `rest` is `words` itself if no command was named.
             print(page(name) if rest is not words else first_page(), end="")
             return 0
     from .app import invoke

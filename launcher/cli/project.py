@@ -31,34 +31,35 @@ _SEPARATORS = {"nnodes": ":", "hosts": ",", "show_ranks": ",", "include": "@", "
 class MergedOptions:
     """The options of one command: those that were `typed`, over the project's defaults.
 
-    Only the defaults that are `fit` for this command count, and none if `switches` has --no-config. The values of an
-    option that may be repeated add up.
+    `fit` names the options whose defaults apply to this command. No default applies if `switches` has --no-config. The
+    values of an option that may be repeated add up.
 
-    As a context manager, it adds to a `LaunchError` which of the options that the error is about came from the project.
-    If the error does not know its options, all of the project's are listed.
+    As a context manager, it extends the message of a `LaunchError`: if the error is about options that pyproject.toml
+    gave, the message says so. If the error does not name its options, all that the file gave are listed.
     """
 
     def __init__(self, typed: FlagValues, switches: FlagValues, *, fit: Collection[str] = OPTIONS) -> None:
         in_file = {} if switches.get("no_config") else _read_defaults()
         defaults = {name: value for name, value in in_file.items() if name in fit}
-        self._dialect = self._rank_env_below_env_files(defaults, _as_list(typed.get("env_file", [])))
+        self._dialect = self._let_env_files_win(defaults, _as_list(typed.get("env_file", [])))
         self.options = {**defaults, **typed}
         self._from_file = [name for name in defaults if name not in typed]
         self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, COMMAND_LINE)}
         for name in defaults.keys() & typed.keys():
-            if isinstance(ours := defaults[name], list):
-                theirs = _as_list(typed[name])
+            if isinstance(file_values := defaults[name], list):
+                typed_values = _as_list(typed[name])
                 # The command line comes last, to win. But ssh takes the first value that it gets (ssh_config(5)).
-                self.options[name] = theirs + ours if name == "ssh_option" else ours + theirs
+                self.options[name] = typed_values + file_values if name == "ssh_option" else file_values + typed_values
                 self._origins[name] = f"{FILE} and {COMMAND_LINE}"
                 self._from_file.append(name)
 
     @staticmethod
-    def _rank_env_below_env_files(defaults: FlagValues, files: list[str]) -> Dialect:
+    def _let_env_files_win(defaults: FlagValues, files: list[str]) -> Dialect:
         """Keep the project's `env` from winning over the command line's --env-file, as --env otherwise would.
 
-        The variables that those files set are dropped from `defaults`. If a file is a pipe, and cannot be read for
-        that, the project's variables move to the returned dialect instead, whose settings rank below both options.
+        The variables that those files set are dropped from `defaults`. A pipe cannot be read ahead to find them. In
+        that case the project's variables move to the `settings` of the returned `Dialect`, over which both --env and
+        --env-file win.
         """
         if "env" in defaults and not all(map(os.path.isfile, files)):  # a pipe can be read only once
             return Dialect(settings=tuple(variables.from_options(tuple(_as_list(defaults.pop("env"))), os.environ)))
@@ -68,7 +69,8 @@ class MergedOptions:
         return Dialect()
 
     def __enter__(self) -> MergedOptions:
-        # The file's values were checked as it was read, so a bad value is a typed one, and must not get the hint.
+        # The file's values were checked as it was read, so a bad value here was typed. Raising its error now, before
+        # the block is entered, keeps __exit__ from blaming the file for it.
         for name, value in self.options.items():
             if name in OPTIONS:
                 parse_option(name, OPTIONS[name].parse, value, OPTIONS[name].secret)
@@ -113,6 +115,7 @@ def _read_defaults() -> FlagValues:
             raise LaunchError(f"{FILE}: in [tool.launch], {str(error).removeprefix('--')}") from None
         if spelling == f"no-{name}":
             found[name] = not value
+    # A switch that is false counts as not given. Only for tty does false differ from the default.
     return {name: value for name, value in found.items() if value is not False or name == "tty"}
 
 
@@ -120,7 +123,8 @@ def _read_table() -> dict[str, Any]:
     """Return `[tool.launch]` as TOML gives it. It is empty if the file or the table is missing."""
     if not os.path.isfile(FILE):
         return {}
-    with open(FILE, "rb") as file:  # most have no such table, and their jobs should not wait for a parser
+    # Most projects have no such table. Look for the word first, so that their jobs need not load a parser.
+    with open(FILE, "rb") as file:
         if b"launch" not in file.read(1 << 24).replace(b"\0", b""):
             return {}
     if sys.version_info >= (3, 11):
@@ -156,6 +160,7 @@ def _as_typed(name: str, option: Option, value: object) -> str | bool | list[str
         return words if option.repeats else shlex.join(words)
     if name not in _SEPARATORS:
         raise LaunchError(f"{flag(name)}: expected one value, not a list.")
+    # A single host gets a comma after it, so that it is read as a list and not as a hostfile's name.
     return _SEPARATORS[name].join(words) + ("," if name == "hosts" and len(words) == 1 else "")
 
 

@@ -47,10 +47,11 @@ def _read(words: list[str]) -> tuple[Job, batch.Batch, FlagValues]:
         advice = request.advice_for(error.word, error.suggestion)
         raise LaunchError(f"there is no option {error.word}. {advice}") from None
     typed, for_slurm, switches = line.options
-    unfit = {"detach", "grow", "debug_rank"}
-    unfit |= {ours for theirs, ours in _SAME_MEANING.items() if theirs in for_slurm}
-    unfit |= {theirs for theirs, ours in _SAME_MEANING.items() if ours in typed}
-    with MergedOptions(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - unfit) as choices:
+    # The project's defaults for these do not apply, nor a default whose counterpart in the other set was typed.
+    no_default_for = {"detach", "grow", "debug_rank"}
+    no_default_for |= {ours for theirs, ours in _SAME_MEANING.items() if theirs in for_slurm}
+    no_default_for |= {theirs for theirs, ours in _SAME_MEANING.items() if ours in typed}
+    with MergedOptions(typed | for_slurm, switches, fit={*OPTIONS, *request.BATCH_OPTIONS} - no_default_for) as choices:
         own, for_slurm = (
             {name: value for name, value in choices.options.items() if name in table}
             for table in (OPTIONS, request.BATCH_OPTIONS)

@@ -72,13 +72,14 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         with Live(console=console, auto_refresh=False) as live:
             while snapshot:
-                live.update(_picture(run.run_id, snapshot, room=max(console.height - 5, 1)), refresh=True)
+                # Five of the terminal's rows are kept for the lines around the ranks.
+                live.update(_render(run.run_id, snapshot, room=max(console.height - 5, 1)), refresh=True)
                 time.sleep(_REDRAW_SECONDS)
                 snapshot = _take_snapshot(run)
         print(f"launch: job {run.title} has ended", file=sys.stderr)
 
 
-def _picture(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
+def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     """Draw the headline and at most `room` ranks. If not all of them fit, the slow ones come first."""
     headline = Text(_headline(run_id, snapshot), "bold", no_wrap=True)
     if not (ranks := snapshot.ranks):

@@ -76,15 +76,16 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     level = parse_option(
         "log_level", v.choice("debug", "info", "warning", "error", "critical"), given.get("log_level", "info")
     )
-    allocated = backend == schedulers.batch_system(environ).name.lower()
+    uses_allocation = backend == schedulers.batch_system(environ).name.lower()  # --launcher names the batch system
     hosts = given.get("hostfile", DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else None)
     if hosts == os.devnull or typed.get("hostfile") in _UNSET:
         hosts = None
-    is_spread = (allocated and not hosts) or _is_spread(hosts, given)
+    is_spread = (uses_allocation and not hosts) or _is_spread(hosts, given)
     by_pdsh = is_spread and backend == "pdsh"
-    idle = {
+    # For each flag, the reason why it has no effect. An empty reason means that it has one here.
+    why_no_effect = {
         "no_ssh_check": "connecting is the check",
-        "launcher": "" if allocated else "launch reaches the hosts itself, and ranks get RANK and LOCAL_RANK",
+        "launcher": "" if uses_allocation else "launch reaches the hosts itself, and ranks get RANK and LOCAL_RANK",
         "node_rank": "" if given.get("no_ssh") else "it needs --no_ssh",
         "bind_core_list": "" if given.get("bind_cores_to_rank") else "it needs --bind_cores_to_rank",
         "log_level": "launch has no more to say" if level == "debug" else "",
@@ -95,7 +96,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     if "setup" in own:
         setup.append(str(own["setup"]))
     own_ssh_options = listed if isinstance(listed := own.get("ssh_option"), list) else []
-    notes = [f"--{name} has no effect: {why}" for name, why in idle.items() if why and name in given]
+    notes = [f"--{name} has no effect: {why}" for name, why in why_no_effect.items() if why and name in given]
     if environ.get("DS_ACCELERATOR", "cuda") != "cuda" and not (hosts or "num_gpus" in given or "include" in given):
         notes.append("DS_ACCELERATOR does not set the number of ranks: launch counts only GPUs. Give --num_gpus")
     if by_pdsh and environ.get("DSHPATH"):
@@ -119,17 +120,17 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     cores = given.get("bind_core_list")
     dialect = Dialect(
         spares=False,
-        allocation=allocated,
+        allocation=uses_allocation,
         hostfile_in_allocation=True,
         frees_port=True,
         by_pdsh=by_pdsh,
         not_forwarded=("NCCL_IB_HCA", "UCX_NET_DEVICES") if "AISC_JOB_NAME" in environ else (),
-        limit_threads=False,  # its CPU optimizer wants every core
+        limit_threads=False,  # DeepSpeed's CPU optimizer wants every core
         pin_devices=True,
         cwd_on_path=options["hosts"] is not None and not given.get("no_ssh"),
         bind_cores=tuple(sorted(parse_option("bind_core_list", v.numbers, cores))) if cores else (),
         settings=settings,
-        hidden={None: 3} if "enable_each_rank_log" in given else {},
+        hidden={None: 3} if "enable_each_rank_log" in given else {},  # both streams of all ranks go to the files only
         ssh_port=parse_option("ssh_port", v.integer(1, 65535), given["ssh_port"]) if "ssh_port" in given else None,
         notes=tuple(notes),
     )
@@ -149,7 +150,8 @@ def _is_spread(hosts: str | None, given: Mapping[str, str]) -> bool:
 def _pdsh_options(environ: Mapping[str, str]) -> Iterator[str]:
     """Yield the ssh flags that the user has set for pdsh in its environment variables."""
     for name in ("PDSH_SSH_ARGS_APPEND", "PDSH_SSH_ARGS"):
-        # launch names the host and its user itself. ssh has long ignored -2, and fabric does not know it.
+        # Drop pdsh's placeholders (-l %u, %u@%h, %h), since launch names the host and its user itself. Drop -2 too: ssh
+        # has long ignored it, and fabric does not know it.
         if words := re.sub(r"(?<!\S)((-l\s*)?%u|(%u@)?%h|-2)(?!\S)", "", environ.get(name, "")).strip():
             if not words.startswith("-"):
                 raise LaunchError(f"{name}: expected ssh's own flags, as in '-p 2222'.")

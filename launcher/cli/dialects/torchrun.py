@@ -129,13 +129,14 @@ def _from_variables(environ: Mapping[str, str]) -> FlagValues:
 def _translate_rendezvous(
     given: dict[str, str], options: dict[str, object], dialect: Dialect, notes: list[str], by_ssh: bool
 ) -> Dialect:
-    """Work out where the nodes meet and which of them this is. Add to `options` and `notes`, and return the new
-    dialect.
+    """Work out where the nodes meet and which of them this is, and return the updated dialect.
 
-    With `by_ssh`, the user gave launch's --hosts, so this command starts all nodes and is not one of several copies.
+    It also adds to `options` and `notes`. With `by_ssh`, the user gave launch's --hosts, so this command starts all
+    nodes and is not one of several copies.
     """
 
     def unused(why: str, *names: str) -> None:
+        """Remove these flags from `given`, and note of each that was there that it has no effect."""
         notes.extend(f"{flag(name)} has no effect {why}" for name in names if given.pop(name, None) is not None)
 
     if given.get("standalone"):
@@ -147,7 +148,7 @@ def _translate_rendezvous(
         raise LaunchError(
             f"--rdzv-backend {backend} is not supported. Use c10d, with the first node as --rdzv-endpoint."
         )
-    nodes = parse_option("nnodes", v.node_range, given.get("nnodes", 1))
+    nodes = parse_option("nnodes", v.node_range, given.get("nnodes", 1))  # the least and the most
     if given.get("standalone") and nodes[0] > 1:
         raise LaunchError("--standalone is for one node. Drop it, or --nnodes.")
     address, port = given.get("master_addr"), given.get("master_port")
@@ -155,8 +156,8 @@ def _translate_rendezvous(
         unused("with --rdzv-endpoint", "master_addr", "master_port")
         address, port = parse_option("rdzv_endpoint", v.endpoint, given["rdzv_endpoint"])
         port = port or (v.C10D_PORT if backend == "c10d" else None)
-    named = given.get("rdzv_id", "none" if address or port or nodes[1] > 1 or backend == "c10d" else "")
-    dialect = dialect._replace(rdzv_id=named)
+    rdzv_id = given.get("rdzv_id", "none" if address or port or nodes[1] > 1 or backend == "c10d" else "")
+    dialect = dialect._replace(rdzv_id=rdzv_id)
     if backend == "c10d":
         unused("with c10d, where the first node is the endpoint and the rest go by name", "node_rank")
     if by_ssh or nodes[1] == 1 or given.get("standalone"):
@@ -191,8 +192,9 @@ def _translate_rendezvous(
 
 
 def _stream_masks(name: str, text: str) -> dict[int | None, int]:
-    """Parse --redirects or --tee into a mask by local rank, where None stands for all. 1 is stdout, 2 stderr, 3
-    both.
+    """Parse --redirects or --tee into a mask for each local rank: 1 is stdout, 2 stderr and 3 both.
+
+    The key None stands for all ranks.
     """
     if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text):
         raise LaunchError(f"{flag(name)} {text!r}: expected 0 to 3, or one for each local rank, as in 0:1,1:2.")
@@ -203,8 +205,9 @@ def _stream_masks(name: str, text: str) -> dict[int | None, int]:
 def _translate_logs(
     given: dict[str, str], own: FlagValues, options: dict[str, object], dialect: Dialect, notes: list[str]
 ) -> Dialect:
-    """Work out the log folder, and which streams stay off the terminal. Add to `options` and `notes`, and return the
-    new dialect.
+    """Work out the log folder and which streams stay off the terminal, and return the updated dialect.
+
+    It also adds to `options` and `notes`.
     """
     redirects, tee = (_stream_masks(name, given.get(name, "0")) for name in ("redirects", "tee"))
     folder = given.get("log_dir")
@@ -212,6 +215,7 @@ def _translate_logs(
         folder = "a new temporary folder" if "dry_run" in own else tempfile.mkdtemp(prefix="launch_logs_")
         notes.append(f"the ranks' log files are in {folder}")
     options["log_dir"] = None if folder == os.devnull else folder
+    # A stream stays off the terminal if --redirects names it and --tee does not.
     hidden = {
         rank: redirects.get(rank, redirects.get(None, 0)) & ~tee.get(rank, tee.get(None, 0))
         for rank in (None, *redirects, *tee)

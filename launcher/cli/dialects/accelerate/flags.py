@@ -52,6 +52,7 @@ def _three_bits(text: str) -> tuple[int, ...]:
     return tuple(map(_bit, text.split(",")))
 
 
+# The parser for each kind of value. The empty kind is a switch.
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "": bool, "TEXT": str, "N": v.integer(0), "NUMBER": _float, "BOOL": _bit, "BOOLS": _three_bits,
     "ANY": bool,  # as under accelerate, even "false" is true

@@ -1,4 +1,4 @@
-"""Merges the flags of `launch accelerate` with accelerate's config file and its defaults, in that order of rank.
+"""Merges the flags of `launch accelerate` with accelerate's config file and its defaults. The earlier ones win.
 
 The result is one flat dictionary, from which translation.py and variables.py work. The rules follow
 `_validate_launch_command` in accelerate/commands/launch.py.
@@ -116,6 +116,7 @@ def _merge_config(config: Settings, settings: Settings, given: Settings, notes: 
             notes.append(f"{name} in the config file has no effect, as under accelerate.{suggest(name, FLAGS)}")
     settings.update({name: value for name, value in found.items() if name not in given})
     from_the_file = ["mixed_precision"] if "mixed_precision" in found.keys() - given.keys() else []
+    # The names of the DeepSpeed settings that the file gave. They become ACCELERATE_CONFIG_DS_FIELDS.
     settings["deepspeed_fields"] = [*(config.get("deepspeed_config") or {}), *from_the_file]
     if settings["num_processes"] is None:
         raise LaunchError("it has no num_processes. Give --num_processes.")

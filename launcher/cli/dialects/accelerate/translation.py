@@ -174,7 +174,8 @@ def _as_plain_processes(
     if own.keys() & {"hosts", "nproc_per_node"}:
         nodes = settings["num_machines"] if settings["per_machine"] and "hosts" in own else None
         return {**options, "nproc_per_node": settings["per_machine"], "nnodes": nodes, **own}, dialect
-    # A scheduler may have started this process as one rank of its own job, and accelerate passes that on.
+    # A scheduler may have started this process as one rank of its own job. accelerate leaves such a rank's variables in
+    # place, so they are passed on here too.
     env.update({name: environ[name] for name in _RANK_VARIABLES if name in environ})
     if (settings["num_processes"] or 1) > 1:
         notes.append("as under accelerate, one process runs: more need --multi_gpu, or launch's own --nproc-per-node")

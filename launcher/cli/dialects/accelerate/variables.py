@@ -89,6 +89,7 @@ def _compiler_and_threads(settings: Settings, environ: Mapping[str, str]) -> Var
     found["ACCELERATE_DYNAMO_BACKEND"] = str(settings["dynamo_backend"] or "no").upper()
     threads = settings["num_cpu_threads_per_process"] or environ.get("OMP_NUM_THREADS")
     if not threads and settings["use_cpu"]:
+        # The hardware threads of one core share a list, so this counts physical cores.
         cores = set(map(read_text, glob.glob("/sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")))
         threads = len(cores) // max((settings["num_processes"] or 1) // settings["num_machines"], 1)
     return {**found, "OMP_NUM_THREADS": threads or 1}
@@ -131,7 +132,7 @@ def _rtx_40_workaround(environ: Mapping[str, str]) -> Variables:
     if not (tool := which("nvidia-smi", dict(environ))):
         return {}
     text = capture([tool, "--query-gpu=name,driver_version", "--format=csv,noheader"], dict(environ), timeout=30)[1]
-    old = re.search(r"RTX 40.*, (\d+(?:\.\d+)*)$", text, re.M)
-    if not old or len(text.splitlines()) < 2 or tuple(map(int, old[1].split("."))) >= (550, 40, 7):
+    driver = re.search(r"RTX 40.*, (\d+(?:\.\d+)*)$", text, re.M)  # as in "NVIDIA GeForce RTX 4090, 535.104.05"
+    if not driver or len(text.splitlines()) < 2 or tuple(map(int, driver[1].split("."))) >= (550, 40, 7):
         return {}
     return {name: 1 for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in environ}
