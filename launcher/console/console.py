@@ -30,10 +30,13 @@ from .screen import Screen
 from .sink import HIGH_WATER, Stream, Worker
 from .terminals import Keyboard, for_ranks
 
-BAR_PERIOD = 10.0  # where a bar cannot be redrawn, it becomes a line this often
+BAR_PERIOD = 10.0  # seconds. Where a bar cannot be redrawn, it is printed as a line this often
 _MOST_UNFINISHED_BYTES = 128 << 20  # bytes in lines that have no end yet, over all ranks
+# A debugger's or Python's prompt at the end of the output, such as "(Pdb) ", with any escape sequences after it.
 _PROMPT = rb"(\(+Pdb\+*\)+|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z"
-_OFF_THE_LINE = rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])"  # these would reach other ranks' lines
+# Escape sequences that move the cursor off its line, erase the screen, hide the cursor or switch screens. They are
+# removed, since they would reach other ranks' lines.
+_OFF_THE_LINE = rb"\x1b\[([0-9;]*[ABEFHJf]|\?(25|47|1049)[lh])"
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 
 
@@ -46,12 +49,13 @@ def _as_a_line(notice: Notice, coloured: bool) -> str:
 class _ProcessStream(LineAssembler):
     """The stdout or stderr of one process, with its prefix. `kind` says which of the two it is."""
 
-    __slots__ = ("bar_due", "heard", "host", "kind", "prefix", "rank", "shown")
+    __slots__ = ("bar_due", "heard_at", "host", "kind", "prefix", "rank", "shown")
 
     def __init__(self, host: str, rank: int, kind: int, prefix: bytes, shown: bool, is_a_terminal: bool) -> None:
         super().__init__(is_a_terminal)
         self.host, self.rank, self.kind, self.prefix, self.shown = host, rank, kind, prefix, shown
-        self.bar_due = self.heard = -math.inf
+        # The loop's time at which its bars are next printed as lines, and that at which it last printed anything.
+        self.bar_due = self.heard_at = -math.inf
 
 
 class Console:
@@ -65,7 +69,8 @@ class Console:
         self, job: Job, run_id: str, loop: Loop, on_event: Callable[[Event], object] | None, logs: bool = True
     ) -> None:
         self._job, self._loop = job, loop
-        self.on_closed_output: Callable[[], object] = lambda: None
+        self.on_closed_output: Callable[[], object] = lambda: None  # called when a reader has closed our pipe
+        # Called with a prefix and lines, to store them in the log that is kept with the run's record.
         self.to_the_record: Callable[[bytes, bytes], object] = lambda _prefix, _lines: None
         self._workers: list[Worker] = []
         out, err = Stream(sys.stdout, not job.has_a_false_terminal), Stream(sys.stderr)
@@ -74,7 +79,8 @@ class Console:
         out.worker = err.worker if out.same_as(err) else self._new_worker()
         out.on_closed = err.on_closed = lambda: self.on_closed_output()
         out.on_first_gap, err.on_first_gap = (functools.partial(self._warn_of_gaps, to) for to in ("stdout", "stderr"))
-        # What a pipe's reader prints, as tee does, would land in the middle of the redrawn rows.
+        # If stdout is a pipe, its reader may print to the terminal, as tee does. That would land in the middle of the
+        # redrawn rows, so nothing is redrawn then.
         piped = out.fd >= 0 and stat.S_ISFIFO(os.fstat(out.fd).st_mode)
         self.live = err.coloured and not piped and job.debug_rank is None
         self._screen = Screen(err)
@@ -88,16 +94,19 @@ class Console:
         )
         self._dedups = {kind: Dedup() for kind in self._streams} if job.dedup else {}
         self._collapser = ErrorCollapser(self._say_collapsed)
-        self._sources: dict[tuple[str, int, int], _ProcessStream] = {}
-        self._with_bars: dict[_ProcessStream, None] = {}
-        self._progress: Callable[[], str] | None = None
-        self._unfinished = 0
-        self._ticking = self._mid_line = False
-        self.ranks_see, self.keyboard = for_ranks(job), Keyboard()
+        self._sources: dict[tuple[str, int, int], _ProcessStream] = {}  # by host, rank and STDOUT or STDERR
+        self._with_bars: dict[_ProcessStream, None] = {}  # the sources that show a bar, as an ordered set
+        self._progress: Callable[[], str] | None = None  # gives the spinner's text
+        self._unfinished_bytes = 0  # in all sources' lines that have no end yet
+        # `_is_in_debugger_line`: the debugged rank's last output, such as a prompt, had no newline at its end.
+        self._is_tick_scheduled = self._is_in_debugger_line = False
+        self.ranks_see, self.keyboard = for_ranks(job), Keyboard()  # `ranks_see` describes the ranks' terminal
         self.has_prompted = False  # the debugged rank has shown a prompt since the last Ctrl-C
-        self._open_lines: dict[Worker, _ProcessStream] = {}  # for each destination, whose line lacks its newline
+        # For each destination, the process whose last line there still lacks its newline.
+        self._open_lines: dict[Worker, _ProcessStream] = {}
 
     def _new_worker(self) -> Worker:
+        # Posting an empty callback wakes the event loop, so that it sees that the backlog has shrunk.
         self._workers.append(Worker(lambda: self._loop.post(lambda: None), self._fail_from_thread))
         return self._workers[-1]
 
@@ -128,27 +137,28 @@ class Console:
         if rank == self._job.debug_rank:
             self._show_at_once(source, data)
         before = len(source.partial)
-        self._put(source, source.feed(data))
-        source.heard = self._loop.now
-        self._unfinished += len(source.partial) - before
+        self._route(source, source.feed(data))
+        source.heard_at = self._loop.now
+        self._unfinished_bytes += len(source.partial) - before
         if source.bars or source.overwrites:
             if source.overwrites and source not in self._with_bars:
-                source.bar_due = self._loop.now + BAR_PERIOD  # its newline may be on the way
+                source.bar_due = self._loop.now + BAR_PERIOD  # not at once, since the line's newline may be on the way
             self._with_bars[source] = None
             self._tick_soon()
-        if self._unfinished > _MOST_UNFINISHED_BYTES:
-            self._end(max(self._sources.values(), key=lambda each: len(each.partial)))
+        if self._unfinished_bytes > _MOST_UNFINISHED_BYTES:
+            self._flush_source(max(self._sources.values(), key=lambda each: len(each.partial)))
 
     def end_of(self, host: str, rank: int) -> None:
         """Print what is left of a process's unfinished lines, now that it has ended."""
         for kind in self._streams:
             if source := self._sources.get((host, rank, kind)):
-                self._end(source)
+                self._flush_source(source)
 
     def emit(self, event: Event, is_shown_elsewhere: bool = False) -> None:
         """Show an event, if it is one that the user sees, and pass it on to `on_event`.
 
-        One that another launcher prints to the same place only goes to the copies.
+        With `is_shown_elsewhere`, another launcher prints the event to the same place, so here it only goes to the
+        copies.
         """
         coloured, say = self._streams[STDERR].coloured, self.say if not is_shown_elsewhere else lambda _: None
         if isinstance(event, Notice):
@@ -187,7 +197,7 @@ class Console:
     def flush(self) -> None:
         """Print all that is unfinished or held back, and clear the bars."""
         for source in self._sources.values():
-            self._end(source)
+            self._flush_source(source)
         self._sources.clear()
         self._progress = None
         self._collapser.release(math.inf)
@@ -235,9 +245,9 @@ class Console:
         self._sources[host, rank, kind] = source
         return source
 
-    def _end(self, source: _ProcessStream) -> None:
-        self._unfinished -= len(source.partial)
-        self._put(source, source.flush())
+    def _flush_source(self, source: _ProcessStream) -> None:
+        self._unfinished_bytes -= len(source.partial)
+        self._route(source, source.flush())
 
     def _prefix(self, source: _ProcessStream) -> bytes:
         if not self._job.timestamps:
@@ -245,7 +255,7 @@ class Console:
         now = time.time()
         return b"%s.%03d %s" % (time.strftime("%H:%M:%S", time.localtime(now)).encode(), now % 1 * 1000, source.prefix)
 
-    def _put(self, source: _ProcessStream, block: bytes, on_screen: bool = True) -> None:
+    def _route(self, source: _ProcessStream, block: bytes, on_screen: bool = True) -> None:
         """Send finished lines to the copies and, unless they are hidden, towards the screen."""
         if not block:
             return
@@ -287,29 +297,35 @@ class Console:
     def _show_at_once(self, source: _ProcessStream, data: bytes) -> None:
         """Print the debugged rank's output as it comes, since a prompt has no newline to wait for."""
         prefix = self._prefix(source)
-        text = (b"" if self._mid_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+        text = (b"" if self._is_in_debugger_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
         if self._streams[source.kind].terminal:
             text = re.sub(rb"\r(?!\n)", lambda _: b"\r" + prefix, text)
         self._streams[source.kind].write(text)
         self.has_prompted |= bool(re.search(_PROMPT, data[-64:]))
-        self._mid_line = not data.endswith(b"\n")
+        self._is_in_debugger_line = not data.endswith(b"\n")
 
     def typed(self) -> None:
-        """Note that the user has sent the debugger a line. The terminal has echoed the Enter, which ends the prompt's
-        line.
+        """Note that the user has sent the debugger a line.
+
+        The terminal has echoed the Enter, and so has ended the line that the prompt was on.
         """
         if not self.keyboard.is_taken:
-            self._mid_line = self._mid_line and not (os.isatty(0) and self._streams[STDOUT].terminal)
+            self._is_in_debugger_line = self._is_in_debugger_line and not (
+                os.isatty(0) and self._streams[STDOUT].terminal
+            )
 
     def _write(self, kind: int, lines: bytes, source: _ProcessStream | None = None) -> None:
-        """Write to stdout or stderr. An unfinished line gets a newline only if another process's would join it."""
+        """Write to stdout or stderr.
+
+        An unfinished line gets a newline only when other output would otherwise continue it.
+        """
         stream = self._streams[kind]
         if lines and self._open_lines.pop(stream.worker, source) is not source:
             stream.write(b"\n")
         if source and not lines.endswith(b"\n"):
             self._open_lines[stream.worker] = source
-        if self._mid_line and lines:
-            self._mid_line = False
+        if self._is_in_debugger_line and lines:
+            self._is_in_debugger_line = False
             self._streams[STDOUT].write(b"\n")
         stream.write(self._screen.around(lines) if self.live and stream.terminal and lines else lines)
 
@@ -318,28 +334,29 @@ class Console:
             self._write(kind, b"".join(dedup.release(now)))
 
     def _tick_soon(self) -> None:
-        if not self._ticking:
-            self._ticking = True
+        if not self._is_tick_scheduled:
+            self._is_tick_scheduled = True
             self._loop.later(0.1, self._tick)
 
     def _tick(self) -> None:
         """Release held lines and redraw the bars. It runs ten times a second while there are any."""
-        self._ticking = False
+        self._is_tick_scheduled = False
         now = self._loop.now
         self._collapser.release(now)
         self._release_deduplicated(now)
-        for source in [each for each in self._with_bars if now > each.heard + 0.2]:
+        # A source that has been quiet for a moment will not erase its last rows any more, so they can be printed.
+        for source in [each for each in self._with_bars if now > each.heard_at + 0.2]:
             before = len(source.partial)
-            self._put(source, source.settle())
-            self._unfinished += len(source.partial) - before
+            self._route(source, source.settle())
+            self._unfinished_bytes += len(source.partial) - before
         self._with_bars = {source: None for source in self._with_bars if source.bars or source.overwrites}
         for source in list(self._with_bars):
             if now >= source.bar_due and not self.is_behind():
                 source.bar_due = now + BAR_PERIOD
                 if source.bars:
-                    self._put(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
+                    self._route(source, b"".join(bar + b"\n" for bar in source.bars.values()), on_screen=not self.live)
                 elif not (self.live and self._streams[source.kind].terminal):
-                    self._end(source)
+                    self._flush_source(source)
         if self.live and not self.is_behind():
             self._redraw()
         holding = self._collapser.holding or any(dedup.holding for dedup in self._dedups.values())

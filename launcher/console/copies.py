@@ -15,7 +15,8 @@ from ..node.wire.frames import PRELOAD, PREPARE, SETUP, STDOUT
 from .logfiles import LogFiles
 from .sink import Worker
 
-_HELPERS = {PREPARE: "prepare", PRELOAD: "preload", SETUP: "setup"}  # processes that are no ranks have numbers below 0
+# Processes that are no ranks have a number below 0 in place of a rank. These are their names.
+_HELPERS = {PREPARE: "prepare", PRELOAD: "preload", SETUP: "setup"}
 
 
 def prefix_for(host: str, rank: int) -> str:
@@ -26,7 +27,7 @@ def prefix_for(host: str, rank: int) -> str:
 class OutputCopies:
     """Passes lines and events on to the record, the log files and `on_event`.
 
-    The files and the callback each get a thread from `new_worker`, since they may be slow. `warn` is called there.
+    The files and the callback each get a thread from `new_worker`, since they may be slow. `warn` is called on those.
     """
 
     def __init__(

@@ -9,13 +9,19 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+# A line waits until no rank has repeated it for _QUIET_SECONDS, and at most _LONGEST_WAIT_SECONDS. Lines go early
+# while they take more than _MOST_BYTES. Each counts as its length plus 400 bytes of overhead.
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS, _MOST_BYTES = 2.0, 10.0, 8 << 20
-# What torch puts in front of the same message on each rank: its rank, the time and its pid.
+# What torch puts in front of the same message on each rank: its rank, the time and its pid, as in "[rank3]:W0102
+# 12:34:56.789 4242 ". Lines are compared without it.
 _PER_RANK_LEAD = rb"(\[rank\d+\]: ?)?(\[?[IWEV]\d{3,4} [\d:.]+ (\d+ )?|\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]? )?"
 
 
 class _Held:
-    """A line that waits to be shown, with the number of ranks that have printed it so far."""
+    """A line that waits to be shown, with the number of ranks that have printed it so far.
+
+    `key` is the text by which it is compared. `first` and `last` are the times at which it first and last came.
+    """
 
     __slots__ = ("first", "key", "last", "line", "prefix", "ranks")
 
@@ -32,11 +38,12 @@ class Dedup:
 
     def __init__(self) -> None:
         self.everyone = 1
-        self._own = re.compile(_PER_RANK_LEAD)
+        self._lead = re.compile(_PER_RANK_LEAD)
         self._order: deque[_Held] = deque()
-        # For each text: its held copies, how many have left, and how many each rank has printed.
-        self._open: dict[bytes, tuple[deque[_Held], list[int], dict[int, int]]] = {}
-        self._size = 0
+        # For each key: its held copies, how many copies were released, and how many each rank has printed. The second
+        # is a list of one number, so that it can be changed in place.
+        self._by_key: dict[bytes, tuple[deque[_Held], list[int], dict[int, int]]] = {}
+        self._held_bytes = 0
 
     @property
     def holding(self) -> bool:
@@ -44,15 +51,15 @@ class Dedup:
 
     def add(self, rank: int, prefix: bytes, block: bytes, now: float) -> None:
         for line in block[:-1].split(b"\n"):
-            key = self._own.sub(b"", line, 1)
-            copies, gone, printed = self._open.setdefault(key, (deque(), [0], {}))
-            turn = max(printed.get(rank, 0), gone[0])
+            key = self._lead.sub(b"", line, 1)
+            copies, released, printed = self._by_key.setdefault(key, (deque(), [0], {}))
+            turn = max(printed.get(rank, 0), released[0])  # which copy of the line this is, from 0
             printed[rank] = turn + 1
-            if turn - gone[0] == len(copies):
+            if turn - released[0] == len(copies):
                 copies.append(_Held(key, prefix, line, now))
                 self._order.append(copies[-1])
-                self._size += len(line) + 400
-            held = copies[turn - gone[0]]
+                self._held_bytes += len(line) + 400
+            held = copies[turn - released[0]]
             held.ranks += 1
             held.last = now
 
@@ -63,14 +70,14 @@ class Dedup:
             due = held.ranks >= self.everyone or now >= min(
                 held.last + _QUIET_SECONDS, held.first + _LONGEST_WAIT_SECONDS
             )
-            if not due and self._size < _MOST_BYTES:
+            if not due and self._held_bytes < _MOST_BYTES:
                 return
             self._order.popleft()
-            self._size -= len(held.line) + 400
-            copies, gone, _ = self._open[held.key]
+            self._held_bytes -= len(held.line) + 400
+            copies, released, _ = self._by_key[held.key]
             copies.popleft()
-            gone[0] += 1
+            released[0] += 1
             if not copies:
-                del self._open[held.key]
+                del self._by_key[held.key]
             count = b"  [x%d ranks]" % held.ranks if held.ranks > 1 and held.line.strip() else b""
             yield held.prefix + held.line + count + b"\n"

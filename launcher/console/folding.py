@@ -14,9 +14,11 @@ from collections.abc import Callable
 from ..diagnosis.gist import Gist, gist_of
 from ..text.ranges import fold_numbers
 
-_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.15, 2.0  # a traceback comes in one burst
+# A traceback comes in one burst. It counts as complete after this much quiet, or at the latest after this wait.
+_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.15, 2.0
 _GATHER_SECONDS = 1.0  # how long a note waits for further ranks that it can stand for
-_MOST_BYTES, _MOST_REMEMBERED = 256 << 10, 64
+_MOST_BYTES, _MOST_REMEMBERED = 256 << 10, 64  # the size of one burst, and the number of different errors
+# _START finds where an error begins. It is only tried on output that has one of these words, which is faster.
 _SIGNS = (b"Traceback (most", b"Fatal Python error", b"terminate called", b"ProcessGroupNCCL.cpp")
 _START = rb"Traceback \(most recent|Fatal Python error|terminate called|\[[EF][\d :.]*ProcessGroupNCCL\.cpp"
 
@@ -38,12 +40,12 @@ class ErrorCollapser:
 
     def __init__(self, note: Callable[[str], object]) -> None:
         self._note = note
-        self._bursts: dict[int, _Burst] = {}
-        self._shown_by: dict[str, int] = {}
-        self._victims: dict[int, str] = {}
+        self._bursts: dict[int, _Burst] = {}  # by rank
+        self._shown_by: dict[str, int] = {}  # for each error's text, the first rank that printed it
+        self._victims: dict[int, str] = {}  # ranks that failed only because another did, each with the note's words
         self._folded: dict[str, set[int]] = {}  # ranks, by the note that is due for them
         self._note_due = math.inf
-        self._has_said_how = False
+        self._has_given_hint = False  # a note has already said how to see the full output
 
     @property
     def holding(self) -> bool:
@@ -74,8 +76,8 @@ class ErrorCollapser:
         if self._folded and now >= self._note_due:
             folded, self._folded, self._note_due = self._folded, {}, math.inf
             for what, ranks in folded.items():
-                how = "" if self._has_said_how else " (folded here; a pipe or --log-dir keeps all)"
-                self._has_said_how = True
+                how = "" if self._has_given_hint else " (folded here; a pipe or --log-dir keeps all)"
+                self._has_given_hint = True
                 self._note(f"rank{'s' if len(ranks) > 1 else ''} {fold_numbers(ranks)} {what}{how}")
 
     def forget(self) -> None:
@@ -88,6 +90,7 @@ class ErrorCollapser:
         text = bytes(burst.text)
         gist = gist_of(text.decode(errors="replace")) if len(text) <= _MOST_BYTES else None
         if gist and (what := self._note_in_place_of(rank, gist)):
+            # A victim that goes on to abort has had its note already.
             if not gist.only_aborts or rank not in self._victims:
                 self._folded.setdefault(what, set()).add(rank)
                 self._note_due = min(self._note_due, now + _GATHER_SECONDS)

@@ -16,11 +16,11 @@ from ..results import Verdict
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 
-_FRAMES_ABOVE, _ROWS = 3, 6
+_FRAMES_ABOVE, _ROWS = 3, 6  # the frames shown above the verdict's place, and the most rows under one label
 
 
 def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = False, lead: str = "") -> str:
-    """Fit a verdict on one screen. The report has the rest."""
+    """Format a verdict so that it fits on one screen. What is left out is in the report, whose path is `report`."""
 
     def paint(code: str, text: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if coloured else text
@@ -32,10 +32,10 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
         return [f"  {margin} {printable(line)}" for margin, line in zip(margins, lines, strict=True)]
 
     head = paint("1;31", f"launch: {lead}{printable(verdict.summary)}")
-    many = 14 if kinds.named(verdict.kind).is_about_hosts and not verdict.traceback else _ROWS
-    above, below = _around(verdict)
+    most_rows = 14 if kinds.named(verdict.kind).is_about_hosts and not verdict.traceback else _ROWS
+    above, below = _frames_around(verdict)
     body = rows("traceback", above) + rows("at", [verdict.at, *below] if verdict.at else [])
-    body += rows("evidence", verdict.evidence, many) + rows("fix", verdict.advice, many)
+    body += rows("evidence", verdict.evidence, most_rows) + rows("fix", verdict.advice, most_rows)
     foot = ["  " + printable(verdict.aftermath)] if verdict.aftermath else []
     home = os.path.expanduser("~") + "/"
     short = "~/" + report[len(home) :] if report and report.startswith(home) else report
@@ -56,8 +56,11 @@ def _facts(verdict: Verdict) -> str:
     return " ".join(f"{name}={value}" for name, value in facts.items() if value not in (None, ""))
 
 
-def _around(verdict: Verdict) -> tuple[list[str], list[str]]:
-    """Return the frames that lead to the verdict's place, and the deepest below it. None comes twice."""
+def _frames_around(verdict: Verdict) -> tuple[list[str], list[str]]:
+    """Return the frames that lead to the verdict's place, and those below it. No frame comes twice.
+
+    Of three or more below, only the deepest is shown.
+    """
     blocks = (block.splitlines() for block in (verdict.traceback or "").split("Traceback (most"))
     chain = [[str(frame) for line in lines if (frame := frame_of(clean(line)[0]))] for lines in blocks]
     frames = next((each for each in chain if verdict.at in each), [])

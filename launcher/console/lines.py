@@ -12,9 +12,10 @@ from .canvas import HIDE, Canvas
 
 LONGEST_LINE = 16 << 20
 _UP = b"\x1b[A"
+# What splits the output: a line's end, a carriage return that is not the last byte, and a move up by one row.
 _PIECES = rb"(\r?\n|\r(?!\Z)|\x1b\[A)"
-_TQDM = rb"\[\d+:\d\d[:<,][^\0-\x1a]*\] *\Z"  # the times and the rate that end its bar
-_HALF_A_SEQUENCE = rb"\x1b(\[[0-9?]{0,4})?\Z"
+_TQDM = rb"\[\d+:\d\d[:<,][^\0-\x1a]*\] *\Z"  # the end of a tqdm bar, as in "[00:05<00:10, 9.80it/s]"
+_HALF_A_SEQUENCE = rb"\x1b(\[[0-9?]{0,4})?\Z"  # an escape sequence that the end of the data has cut short
 
 
 def _is_bar(frame: bytes | bytearray) -> bool:
@@ -29,17 +30,26 @@ class LineAssembler:
     A frame is what stands between two carriage returns. `bars` has the latest, for each row of nested bars.
     """
 
-    __slots__ = ("_above", "_canvas", "_frame_start", "_held", "_redrawn", "bars", "is_a_terminal", "partial")
+    __slots__ = (
+        "_canvas",
+        "_follows_a_bar",
+        "_frame_start",
+        "_half_sequence",
+        "_rows_moved_up",
+        "bars",
+        "is_a_terminal",
+        "partial",
+    )
 
     def __init__(self, is_a_terminal: bool = False) -> None:
         self.is_a_terminal = is_a_terminal
         self._canvas: Canvas | None = None
-        self._held = b""
+        self._half_sequence = b""  # the start of an escape sequence, kept until the rest of it comes
         self.partial = bytearray()
-        self.bars: dict[int, bytes] = {}
-        self._frame_start = 0  # in `partial`, after its last carriage return
-        self._redrawn = False  # the current frame follows a bar's
-        self._above = 0  # rows that tqdm has moved up, and will come down again by newlines
+        self.bars: dict[int, bytes] = {}  # by row: 0 is the top one, and -1 the one below it
+        self._frame_start = 0  # where the current frame starts in `partial`: after the last carriage return
+        self._follows_a_bar = False  # the frame before the current one was a bar's
+        self._rows_moved_up = 0  # rows that tqdm has moved up, and will come down again by newlines
 
     @property
     def overwrites(self) -> bool:
@@ -53,12 +63,15 @@ class LineAssembler:
         return [self.bars[row] for row in sorted(self.bars, reverse=True)]
 
     def feed(self, data: bytes) -> bytes:
-        """Return the lines that are now complete. Only the part of an overlong one lacks its newline."""
-        if not (self._canvas or self._held or (self.is_a_terminal and b"\x1b" in data)):
+        """Take a piece of output, and return the lines that are now complete.
+
+        Each ends in a newline, except for a part of a line that has grown beyond LONGEST_LINE.
+        """
+        if not (self._canvas or self._half_sequence or (self.is_a_terminal and b"\x1b" in data)):
             return self._feed_lines(data)
-        data, self._held = self._held + data, b""
+        data, self._half_sequence = self._half_sequence + data, b""
         if half := re.search(_HALF_A_SEQUENCE, data[-6:]):
-            data, self._held = data[: -len(half[0])], half[0]
+            data, self._half_sequence = data[: -len(half[0])], half[0]
         done = []
         while data:
             if self._canvas:
@@ -77,7 +90,10 @@ class LineAssembler:
         return b"".join(done)
 
     def settle(self) -> bytes:
-        """Return the rows of a canvas that is over. Call it a moment after the last data."""
+        """Return the rows of a canvas that is over.
+
+        Call it a moment after the last data, since a program may still erase its rows after showing the cursor.
+        """
         return self._feed_lines(self._leave_canvas()) if self._canvas and self._canvas.is_over else b""
 
     def _leave_canvas(self) -> bytes:
@@ -85,8 +101,8 @@ class LineAssembler:
         return canvas.close() if canvas else b""
 
     def _feed_lines(self, data: bytes) -> bytes:
-        if self.bars or self._redrawn or self._above or self.overwrites or b"\r" in data:
-            done = self._feed_slowly(data)
+        if self.bars or self._follows_a_bar or self._rows_moved_up or self.overwrites or b"\r" in data:
+            done = self._feed_with_redraws(data)
         else:
             cut = data.rfind(b"\n") + 1
             if cut == len(data) and not self.partial:
@@ -99,7 +115,7 @@ class LineAssembler:
 
     def flush(self) -> bytes:
         """Return the bars as lines, then what has no newline yet."""
-        held, self._held = self._held, b""
+        held, self._half_sequence = self._half_sequence, b""
         return (self._leave_canvas() if self._canvas else self._flush_lines()) + held
 
     def _flush_lines(self) -> bytes:
@@ -107,12 +123,13 @@ class LineAssembler:
             self._draw(0)
         rest = b"".join(bar + b"\n" for bar in self.bars.values()) + self.partial
         self._begin_line()
-        self._above = 0
+        self._rows_moved_up = 0
         return rest
 
-    def _feed_slowly(self, data: bytes) -> bytes:
+    def _feed_with_redraws(self, data: bytes) -> bytes:
         done = []
-        if self.partial.endswith(b"\r", self._frame_start):  # only the next byte tells a redraw from half of CRLF
+        # A carriage return at the end was left undecided, since only the next byte tells a redraw from half of CRLF.
+        if self.partial.endswith(b"\r", self._frame_start):
             del self.partial[-1:]
             data = b"\r" + data
         for place, piece in enumerate(re.split(_PIECES, data)):
@@ -122,30 +139,35 @@ class LineAssembler:
                 self._carriage_return()
             elif piece == _UP:
                 self._move_up()
-            elif self._above and self._frame_is_tqdms():
+            elif self._rows_moved_up and self._frame_is_tqdms():
                 self._draw(0)
-                self._above -= 1
-                self._redrawn = False
+                self._rows_moved_up -= 1
+                self._follows_a_bar = False
             else:
                 done.append(self._end_line(piece))
-        if _is_bar(self._frame()) and (self._frame_start or self._redrawn or self.partial.endswith(b"\r")):
+        if _is_bar(self._frame()) and (self._frame_start or self._follows_a_bar or self.partial.endswith(b"\r")):
             self.bars[0] = self._frame()
         return b"".join(done)
 
     def _frame(self) -> bytes:
+        """Return the current frame. Only its first 4096 bytes are taken, since a longer one is no bar."""
         return bytes(self.partial[self._frame_start : self._frame_start + 4096].rstrip(b"\r"))
 
     def _frame_is_tqdms(self) -> bool:
-        """It draws a bar, or wipes one with spaces, or moves between rows."""
+        """Tell whether the current frame is tqdm's: it draws a bar, wipes one with spaces, or moves between rows."""
         frame = self._frame()
         if _is_bar(frame):
-            return bool(self._frame_start or self._redrawn or self.bars)
-        return bool(self._redrawn or self._above or self.bars) and len(frame) < 4096 and not frame.strip(b" ")
+            return bool(self._frame_start or self._follows_a_bar or self.bars)
+        return (
+            bool(self._follows_a_bar or self._rows_moved_up or self.bars)
+            and len(frame) < 4096
+            and not frame.strip(b" ")
+        )
 
     def _carriage_return(self) -> None:
         if self._frame_is_tqdms() or _is_bar(self._frame()):
             self._draw(0)
-            self._redrawn = True
+            self._follows_a_bar = True
         else:
             self.partial += b"\r"
             self._frame_start = len(self.partial)
@@ -153,8 +175,8 @@ class LineAssembler:
     def _move_up(self) -> None:
         if self._frame_is_tqdms():
             self._draw(-1)
-            self._above += 1
-            self._redrawn = True
+            self._rows_moved_up += 1
+            self._follows_a_bar = True
         else:
             self.partial += _UP
 
@@ -175,10 +197,11 @@ class LineAssembler:
             self._draw(0)
             line = self.partial + self.bars.get(0, b"") + b"\n"
         else:
-            # The newline that closed this bar may have been taken for a move down.
+            # The newline that closed a bar may have been taken for a move down. So a bar that is still there is printed
+            # as a line before this one.
             bar = self.bars.get(0, b"")
             line = self.partial + ending
-            if bar and not self._redrawn and bar not in line:
+            if bar and not self._follows_a_bar and bar not in line:
                 line[:0] = bar + b"\n"
         self._begin_line()
         return bytes(line)
@@ -186,4 +209,4 @@ class LineAssembler:
     def _begin_line(self) -> None:
         self.partial.clear()
         self.bars.clear()
-        self._frame_start, self._redrawn = 0, False
+        self._frame_start, self._follows_a_bar = 0, False

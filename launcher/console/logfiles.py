@@ -15,7 +15,7 @@ from .sink import Worker
 class LogFiles:
     def __init__(self, folder: str, worker: Worker, warn: Callable[[str], object]) -> None:
         self._folder, self.worker, self._warn = os.path.abspath(folder), worker, warn
-        self._failed = False
+        self._has_warned = False
 
     def write(self, name: str, data: bytes) -> None:
         self.worker.put(functools.partial(self._append, os.path.join(self._folder, name), data), len(data))
@@ -27,6 +27,6 @@ class LogFiles:
             with open(path, "ab") as file:  # not kept open: a job may have more ranks than we may have files
                 file.write(data)
         except OSError as error:
-            if not self._failed:
-                self._failed = True
+            if not self._has_warned:
+                self._has_warned = True
                 self._warn(f"cannot write {path}: {error.strerror}. The job goes on, and its logs will have gaps.")

@@ -18,13 +18,14 @@ class Screen:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._rows: list[bytes] = []
-        self._drawing = b""
+        self._drawing = b""  # the bytes that draw the current rows
 
     def around(self, lines: bytes) -> bytes:
         """Return what scrolls `lines` in above the rows."""
         return self._erasing() + lines + self._drawing
 
     def show(self, rows: list[bytes]) -> None:
+        """Replace the drawn rows by these. They take at most half of the terminal's height."""
         most = 12
         with contextlib.suppress(OSError):
             most = max((os.get_terminal_size(self._stream.fd).lines or 24) // 2, 2)
@@ -38,6 +39,7 @@ class Screen:
             self._stream.write(erasing + self._drawing)
 
     def _erasing(self) -> bytes:
+        """Return the bytes that move the cursor to the first drawn row, and erase from there down."""
         if not self._rows:
             return b""
         return b"\r" + (b"\x1b[%dA" % (len(self._rows) - 1) if self._rows[1:] else b"") + b"\x1b[J"

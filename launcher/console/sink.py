@@ -38,9 +38,10 @@ class Worker:
     def __init__(self, on_relief: Callable[[], object], on_error: Callable[[Exception], object]) -> None:
         self._on_relief, self._on_error = on_relief, on_error
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._added = self._finished = 0  # each has one writer, so they need no lock
-        self._open: tuple[_Task, Writer, list[bytes]] | None = None  # the last task, while it can still grow
-        self._growing = threading.Lock()
+        self._added = self._finished = 0  # totals of bytes. Only one thread writes each, so they need no lock
+        # The last task, with its writer and its pieces, for as long as more bytes can be added to it.
+        self._batch: tuple[_Task, Writer, list[bytes]] | None = None
+        self._batch_lock = threading.Lock()
         self._thread = threading.Thread(target=self._work, daemon=True, name="launch-output")
         self._thread.start()
 
@@ -49,23 +50,23 @@ class Worker:
         return self._added - self._finished
 
     def put(self, run: Callable[[], object], size: int = 0) -> None:
-        with self._growing:
-            self._open = None
+        with self._batch_lock:
+            self._batch = None
         self._added += size + _OVERHEAD_BYTES
         self._tasks.put(_Task(run, size + _OVERHEAD_BYTES))
 
     def write(self, writer: Writer, data: bytes) -> None:
         """Queue bytes for `writer`, joined to those that already wait for it.
 
-        With a call for each line, this thread would fall far behind the loop.
+        With one call of `writer` for each line, the worker's thread would fall far behind the event loop.
         """
-        with self._growing:
-            if not (self._open and self._open[1] == writer and self._open[0].size + len(data) < _BATCH_BYTES):
+        with self._batch_lock:
+            if not (self._batch and self._batch[1] == writer and self._batch[0].size + len(data) < _BATCH_BYTES):
                 pieces: list[bytes] = []
-                self._open = _Task(lambda: writer(b"".join(pieces)), 0), writer, pieces
-                self._tasks.put(self._open[0])
-            self._open[2].append(data)
-            self._open[0].size += len(data) + _OVERHEAD_BYTES
+                self._batch = _Task(lambda: writer(b"".join(pieces)), 0), writer, pieces
+                self._tasks.put(self._batch[0])
+            self._batch[2].append(data)
+            self._batch[0].size += len(data) + _OVERHEAD_BYTES
             self._added += len(data) + _OVERHEAD_BYTES
 
     def close(self) -> None:
@@ -76,9 +77,9 @@ class Worker:
 
     def _work(self) -> None:
         while task := self._tasks.get():
-            with self._growing:
-                if self._open and self._open[0] is task:
-                    self._open = None
+            with self._batch_lock:
+                if self._batch and self._batch[0] is task:
+                    self._batch = None
             try:
                 task.run()
             except Exception as error:
@@ -94,11 +95,11 @@ class Stream:
 
     def __init__(self, target: Any, may_be_a_terminal: bool = True) -> None:
         self._target = target
-        self.fd = -1
-        self.on_closed: Callable[[], object] = lambda: None
-        self.on_first_gap: Callable[[str], object] = lambda _: None
+        self.fd = -1  # stays -1 if the target is not the process's real stdout or stderr
+        self.on_closed: Callable[[], object] = lambda: None  # called when the reader has closed the pipe
+        self.on_first_gap: Callable[[str], object] = lambda _: None  # called with why a write first failed
         self._has_gaps = False
-        self.worker: Worker
+        self.worker: Worker  # the console sets it
         with contextlib.suppress(OSError, ValueError, AttributeError):
             if target is sys.__stdout__ or target is sys.__stderr__:
                 self._target.flush()

@@ -1,6 +1,6 @@
 """Tables for the commands that list things, such as `launch ps`, `check` and `top`. rich lays them out.
 
-Starting a job does not need this module, and the lead of a detached job, which has no rich, must not import it.
+Starting a job does not need this module, and the launcher that leads a detached job must not import it: it has no rich.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def grid(rows: Sequence[Sequence[object]], styles: Sequence[str] = ()) -> Table:
     made = Table.grid(padding=(0, 2))
     for _ in rows[0][1:]:
         made.add_column(no_wrap=True)
-    made.add_column()  # where the terminal is narrow, the last one gives way
+    made.add_column()  # where the terminal is narrow, the last column is the one that shrinks
     for number, row in enumerate(rows):
         cells = (Text(printable(str(cell)), no_wrap=True, overflow="ellipsis") for cell in row)
         made.add_row(*cells, style=styles[number] if styles else None)

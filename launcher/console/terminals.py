@@ -31,14 +31,15 @@ def for_ranks(job: Job) -> Terminal:
             terminal.columns, terminal.rows = columns or terminal.columns, rows or terminal.rows
     if job.debug_rank is not None and terminal.stdout and streams[0].terminal:
         with contextlib.suppress(OSError):
-            terminal.stdin = os.tcgetpgrp(0) == os.getpgrp()  # in the background, changing it would stop us
+            # Only in the foreground: a process in the background that changes the terminal's settings is stopped.
+            terminal.stdin = os.tcgetpgrp(0) == os.getpgrp()
     return terminal
 
 
 def narrowed(terminal: Terminal, job: Job, host: str) -> Terminal:
     """Return the terminal for one host's ranks, narrower by the prefix that their lines will get."""
-    taken = (0 if job.no_prefix else len(f"[{host}:prepare] ")) + (_TIME_STAMP_WIDTH if job.timestamps else 0)
-    return Terminal(**{**vars(terminal), "columns": max(terminal.columns - taken, 20)})
+    prefix_width = (0 if job.no_prefix else len(f"[{host}:prepare] ")) + (_TIME_STAMP_WIDTH if job.timestamps else 0)
+    return Terminal(**{**vars(terminal), "columns": max(terminal.columns - prefix_width, 20)})
 
 
 class Keyboard:
@@ -48,22 +49,22 @@ class Keyboard:
     """
 
     def __init__(self) -> None:
-        self._before: list[Any] | None = None
+        self._saved_settings: list[Any] | None = None  # the terminal's own settings, while the keyboard is taken
 
     @property
     def is_taken(self) -> bool:
-        return self._before is not None
+        return self._saved_settings is not None
 
     def take(self) -> None:
         with contextlib.suppress(OSError, termios.error):
-            if not self._before and os.tcgetpgrp(0) == os.getpgrp():
-                self._before, settings = termios.tcgetattr(0), termios.tcgetattr(0)
-                settings[3] &= ~(termios.ICANON | termios.ECHO)
-                settings[6][termios.VMIN], settings[6][termios.VTIME] = 1, 0
+            if not self._saved_settings and os.tcgetpgrp(0) == os.getpgrp():
+                self._saved_settings, settings = termios.tcgetattr(0), termios.tcgetattr(0)
+                settings[3] &= ~(termios.ICANON | termios.ECHO)  # the local modes
+                settings[6][termios.VMIN], settings[6][termios.VTIME] = 1, 0  # a read returns after one key
                 termios.tcsetattr(0, termios.TCSANOW, settings)
 
     def give_back(self) -> None:
-        before, self._before = self._before, None
+        before, self._saved_settings = self._saved_settings, None
         with contextlib.suppress(termios.error):
             if before:
                 termios.tcsetattr(0, termios.TCSANOW, before)
