@@ -33,21 +33,27 @@ def after_a_timeout(run: RunEvidence) -> Absent:
         return Absent([known.get(rank) or Outcome(rank, "") for rank in sorted(named)], True)
     if behind := _by_traces(run.outcomes) or _by_counters(run):
         return behind
-    places = {each.cause.frames[-2:] for each in timed_out if each.cause and each.cause.frames}
+    # A suspect is a rank that shows no sign of having finished or waited, and is not where the others timed out.
+    waiting_places = {each.cause.frames[-2:] for each in timed_out if each.cause and each.cause.frames}
     suspects = [
         each
         for each in run.outcomes
         if not (each.finished or _timed_out(each) or each.rank == NO_RANK or (each.position and each.position.waits))
         and not (each.cause and each.cause.blame == rules.PEER_GONE)
-        and not (each.stack and each.stack.frames[-2:] in places)
+        and not (each.stack and each.stack.frames[-2:] in waiting_places)
     ]
     if not run.is_live:
-        few = 0 < len(suspects) < max(len({each.rank for each in timed_out} - {NO_RANK}), 1) + (len(run.outcomes) == 2)
+        # In a log, silence counts only if fewer ranks were silent than timed out, or if it is one rank of two.
+        are_few = (
+            0 < len(suspects) < max(len({each.rank for each in timed_out} - {NO_RANK}), 1) + (len(run.outcomes) == 2)
+        )
         names = stacks.name_ranks(each.rank for each in suspects)
-        return Absent(suspects if few else (), False, [f"{names} did not time out"] if suspects else ())
+        return Absent(suspects if are_few else (), False, [f"{names} did not time out"] if suspects else ())
     suspects = [each for each in suspects if each.stack]
     outside = odd_ones(suspects, waiting=len(run.outcomes) - len(suspects))
-    # A rank inside torch.distributed may be deadlocked there, and its own watchdog would have spoken by now.
+    # If no stack stands out and every rank either timed out or is a suspect, all suspects are named, without certainty.
+    # One inside torch.distributed may be deadlocked there: had it only been waiting, its own watchdog would have
+    # reported a time-out by now.
     return outside if outside.outcomes or len(timed_out) + len(suspects) < len(run.outcomes) else Absent(suspects)
 
 
@@ -61,9 +67,10 @@ def _by_traces(outcomes: Sequence[Outcome]) -> Absent | None:
     behind, line = collectives.behind(outcomes)
     if not behind or any(each.cause for each in behind):
         return None
-    # With NCCL a rank may be behind in its calls only because it waits for its GPU, and that for a peer.
-    plainly = len(behind) <= len(outcomes) / 2 or all(each.stack and each.stack.is_off_the_gpu for each in behind)
-    return Absent(behind, plainly, [line])
+    # With NCCL a rank may be behind in its calls only because it waits for its GPU, which in turn waits for a peer. So
+    # the answer is sure only if at most half of the ranks are behind, or none of those waits for its GPU.
+    sure = len(behind) <= len(outcomes) / 2 or all(each.stack and each.stack.is_off_the_gpu for each in behind)
+    return Absent(behind, sure, [line])
 
 
 def _timed_out(outcome: Outcome) -> bool:
@@ -79,7 +86,7 @@ def _by_counters(run: RunEvidence) -> Absent | None:
     if not behind:
         return None
     names, reached = stacks.name_ranks(each.rank for each in behind), counted[behind[0]].enqueued
-    # If most are behind, it may be the few that made a call too many.
+    # If most ranks are behind, the few others may have made a call too many, so the answer is not sure.
     sure = len(behind) <= len(run.outcomes) / 2
     return Absent(behind, sure, [f"{names} had come to collective {reached}, and the others to {furthest}"])
 
@@ -95,17 +102,18 @@ def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Absent:
     def these(ranks: Sequence[int], sure: bool) -> Absent:
         return Absent([by_rank[rank] for rank in sorted(ranks)], sure)
 
-    frozen = [rank for rank, stack in seen.items() if stack.state in ("T", "t")]
+    frozen = [rank for rank, stack in seen.items() if stack.state in ("T", "t")]  # by a signal or a debugger
     outside = {rank: stack for rank, stack in seen.items() if not stack.waits_in}
     if frozen and (waiting or len(frozen) < len(seen)):
         return these(frozen, True)
     if outside and (waiting or len(outside) < len(seen)):
         groups = stacks.group(outside)
-        if len(groups) > 1 and len(groups[0][0]) > len(outside) / 2:  # the many may wait for the GPU there
+        # If most of those are in one place, they may be waiting for the GPU there, so only the rest are named.
+        if len(groups) > 1 and len(groups[0][0]) > len(outside) / 2:
             return these([rank for ranks, _ in groups[1:] for rank in ranks], False)
         visible = all(stack.frames or stack.stuck for stack in outside.values())
-        plainly = len(outside) == 1 or all(stack.is_off_the_gpu for stack in outside.values())
-        return these(list(outside), visible and plainly and len(groups) == 1)
+        cannot_be_waiting = len(outside) == 1 or all(stack.is_off_the_gpu for stack in outside.values())
+        return these(list(outside), visible and cannot_be_waiting and len(groups) == 1)
     groups = stacks.group(seen)
     if len(groups) > 1 and len(groups[0][0]) > len(groups[1][0]):
         return these([rank for ranks, _ in groups[1:] for rank in ranks], False)

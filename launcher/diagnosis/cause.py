@@ -16,13 +16,13 @@ from .kinds import Kind
 class Grade(enum.IntEnum):
     """How well a cause is known. Evidence of a lower grade may explain that of a higher one, and never overrules it."""
 
-    GUESSED = enum.auto()  # the likeliest
+    GUESSED = enum.auto()  # the likeliest of several possible causes
     READ = enum.auto()  # from text
     OBSERVED = enum.auto()  # an exception object, a wait status, a kernel's counter, a rank's stack
 
 
 class Cause(NamedTuple):
-    """Why one process failed. `what` happened to it and `why` are the two halves of the verdict's sentence.
+    """Why one process failed. `what` and `why` are the two halves of the verdict's sentence.
 
     `blame`, one of `rules.BLAMES`, says whether the failure is its own or only follows from another rank's.
     """
@@ -36,7 +36,7 @@ class Cause(NamedTuple):
     evidence: tuple[str, ...] = ()
     traceback: str | None = None
     signal: int | None = None
-    paths: tuple[str, ...] = ()  # what it was reading
+    paths: tuple[str, ...] = ()  # the files that the process was reading
     absent: tuple[int, ...] = ()  # the ranks that its message says never arrived
     plural_what: str = ""  # `what` for several ranks, where that differs
     exception: str = ""  # the name of the exception, if that is what ended it

@@ -14,15 +14,16 @@ from .errors import Raised
 from .signals import signal_of
 
 _LOOK_UPS = ("KeyError", "IndexError", "AttributeError", "StopIteration", "Empty")
-# Code catches these to try something else.
+# Code commonly catches these exceptions in order to try something else.
 _ROUTINE = (*_LOOK_UPS, "ImportError", "FileNotFoundError", "PackageNotFoundError", "RecursionError")
+# Parts of the names of functions that run as a program ends, such as destroy_process_group.
 _CLEAN_UP = re.compile(r"destroy|__exit__|close|clean_?up|teardown|shutdown|finali[sz]e|finish|barrier")
 
 
 def root_of(chain: Sequence[Raised]) -> int:
     """Return the index of the root cause in a chain whose innermost exception comes first.
 
-    Go inward from the exception that ended the process, as far as each is to blame for the next.
+    Start at the exception that ended the process, and step inward for as long as the inner one caused the outer.
     """
     index = len(chain) - 1
     while index and _caused(chain[index - 1], chain[index]):
@@ -43,14 +44,18 @@ def _caused(inner: Raised, outer: Raised) -> bool:
     """Tell whether `inner` is to blame for `outer`, which was raised while `inner` was being handled."""
     if outer.link == "wraps":
         return True
-    if inner.is_a("Empty", "ArgumentError", "SystemExit"):  # how a DataLoader and argparse notice trouble
+    # A DataLoader and argparse only notice trouble through these, so they are not its cause.
+    if inner.is_a("Empty", "ArgumentError", "SystemExit"):
         return False
     if inner.is_a("CalledProcessError") and not signal_of(inner.returncode) and "died with" not in inner.message:
-        return outer.is_a("SystemExit")  # any other says what the command was for
+        # Any other outer exception says what the failed command was for, and so is the better one to report.
+        return outer.is_a("SystemExit")
+    # `raise ... from inner`. A failed look-up is the cause only if the outer exception's type says nothing.
     if outer.link == "cause":
         return not inner.is_a(*_LOOK_UPS) or outer.name in ("RuntimeError", "Exception")
     if outer.clause == "finally" or any(is_clean_up(frame.function) for frame in outer.frames[-8:]):
         return True
+    # The outer message quotes the inner one, which is long enough for that not to be chance.
     if len(inner.message) > 12 and inner.message in "\n".join(outer.lines):
         return True
     in_the_handler = _same_function(inner, outer)
@@ -63,7 +68,7 @@ def _caused(inner: Raised, outer: Raised) -> bool:
         return True
     if inner_match and inner_match.rule.kind.often_retried:
         return "memory" in outer.message
-    if outer.clause == "named":
+    if outer.clause == "named":  # the `except` named the types that it catches
         return in_the_handler and outer.by_statement and not outer_match
     return bool(inner_match) or not outer_match
 

@@ -21,7 +21,7 @@ _ONLY_ON_SOME = kinds.MISSING_FILE.variant(
 
 def explain(cause: Cause, run: RunEvidence) -> Cause:
     """Return the cause with that explanation added, or unchanged if there is none."""
-    damaged = cause.kind is rules.DAMAGED_FILE  # == would hold for every variant of its kind
+    is_known_as_damaged = cause.kind is rules.DAMAGED_FILE  # == would hold for every variant of its kind
     have, lack = ([host for host, has in run.has_the_file.items() if has == wanted] for wanted in (True, False))
     if cause.kind == kinds.MISSING_FILE and cause.paths and have and lack:
         return cause.explained(
@@ -37,10 +37,14 @@ def explain(cause: Cause, run: RunEvidence) -> Cause:
                 who = f"rank {writer.rank} on {writer.host}"
                 torn = f"in an earlier attempt, {who} was stopped while it had {path} open for writing"
                 said = [] if cause.why == cause.kind.wording else [f"{cause.exception}: {cause.why}"]
-                return cause.explained(kind, cause.grade if damaged else Grade.GUESSED, *said, torn)
+                return cause.explained(kind, cause.grade if is_known_as_damaged else Grade.GUESSED, *said, torn)
     return cause
 
 
 def _in_a_checkpoint(cause: Cause) -> bool:
-    """Tell whether it failed in checkpoint code. An unfinished checkpoint that is a folder lacks its last files."""
+    """Tell whether the process failed in checkpoint code.
+
+    A checkpoint may be a folder. If it is unfinished, the error is about a file that it lacks, and not about the one
+    that was being written.
+    """
     return any("checkpoint" in frame.file + frame.function for frame in cause.frames[-6:])

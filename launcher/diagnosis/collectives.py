@@ -23,13 +23,14 @@ from .stacks import name_ranks
 _SAME_SIZE = (
     "all_reduce", "broadcast", "reduce", "all_gather", "_all_gather_base", "reduce_scatter", "_reduce_scatter_base",
 )  # fmt: skip
+# These only copy bytes, so the ranks need to agree on the number of bytes and not on the type.
 _ONLY_COPY = ("broadcast", "all_gather", "_all_gather_base")
 _WIDTHS = {  # bytes for each element
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
-_FRESH_FOR_CALLS = 2  # a rank that has made more calls since was not held up by that one
+_FRESH_FOR_CALLS = 2  # a rank that has made this many further calls was not held up by a mismatch
 
-Shape = tuple[str, int, str]
+Shape = tuple[str, int, str]  # operation, size and dtype
 
 
 class Mismatch(NamedTuple):
@@ -105,10 +106,10 @@ def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
     for outcome, call in calls.items():
         sides.setdefault(_shape(call), []).append(outcome)
     largest, *others = sorted(sides.values(), key=lambda side: -len(side))
-    keeping = [side for side in sides.values() if any(_keeps_its_pattern(each, calls[each]) for each in side)]
-    outvoted = len(largest) > len(others[0])
-    # The majority is right, unless it alone has broken its own pattern.
-    right = keeping[0] if len(keeping) == 1 else largest
+    sides_in_pattern = [side for side in sides.values() if any(_keeps_its_pattern(each, calls[each]) for each in side)]
+    has_a_majority = len(largest) > len(others[0])
+    # If exactly one side has kept to its earlier pattern of calls, that side is right. Otherwise the largest is.
+    right = sides_in_pattern[0] if len(sides_in_pattern) == 1 else largest
     culprits = sorted((each for each in calls if each not in right), key=lambda each: each.rank)
     odd, usual = calls[culprits[0]], calls[right[0]]
     which = f"collective {odd.number} of {_name(odd.group, culprits[0])}"
@@ -117,13 +118,13 @@ def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
         f"{name_ranks(each.rank for each in side)} called {_describe_with_place(side[0], calls[side[0]], in_types)}"
         for side in sides.values()
     ]
-    if not outvoted and len(keeping) != 1:
+    if not has_a_majority and len(sides_in_pattern) != 1:
         return Mismatch([], False, f"the ranks disagree on {which}", None, evidence[:4])
     others_did = f"{name_ranks(each.rank for each in right)} called {_describe(usual, in_types)}"
     what = f"called {_describe(odd, in_types)} where {others_did}, in {which}"
     if _comes_later(culprits[0], odd, usual):
         evidence.append(f"so it likely skipped the {_operation(usual)}")
-    return Mismatch(culprits, outvoted and right is largest, what, _place(culprits[0], odd), evidence[:5])
+    return Mismatch(culprits, has_a_majority and right is largest, what, _place(culprits[0], odd), evidence[:5])
 
 
 def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
@@ -134,7 +135,9 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
     if not (awaited and blocked and waiting >= set(awaited) and len(last) == len(awaited)):
         return None
     straying = [each for each in awaited if not _keeps_its_pattern(each, last[each])]
-    if not straying or len(straying) == len(awaited):  # then the many are likelier to be in the right place
+    # The patterns do not single out any ranks. Blame the awaited ranks whose last call is in the group where most ranks
+    # wait.
+    if not straying or len(straying) == len(awaited):
         crowds = Counter(each.trace.calls[-1].group for each in outcomes if each.trace and each.trace.calls)
         most = max((last[each].group for each in awaited), key=crowds.__getitem__)
         straying = [each for each in awaited if last[each].group == most]
@@ -150,7 +153,7 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
 
 def _shape(call: Call) -> Shape:
     """Return what must be equal on all ranks for this call."""
-    if call.operation in _ONLY_COPY and (width := _WIDTHS.get(call.dtype)):  # a rank may view the bytes as it likes
+    if call.operation in _ONLY_COPY and (width := _WIDTHS.get(call.dtype)):  # each rank may use its own dtype
         return call.operation, call.size * width, ""
     return (call.operation, call.size, call.dtype) if call.operation in _SAME_SIZE else (call.operation, 0, "")
 
@@ -163,7 +166,10 @@ def _history(outcome: Outcome, call: Call) -> list[tuple[str, Shape]]:
 
 
 def _keeps_its_pattern(outcome: Outcome, call: Call) -> bool:
-    """Tell whether the rank has made this call before, after the same previous call. Training repeats itself."""
+    """Tell whether the rank has made this call before, after the same previous call.
+
+    Training repeats itself, so a call that breaks the pattern is likely the wrong one.
+    """
     shapes = _history(outcome, call)
     return any(shapes[index : index + 2] == shapes[-2:] for index in range(len(shapes) - 2))
 
@@ -180,6 +186,7 @@ def _reached(outcome: Outcome, name: str) -> int:
 
 
 def _name(name: str, outcome: Outcome) -> str:
+    """Describe a process group for the user, as "the default group" or "group tp (ranks 0-3)"."""
     group = next((each for each in (outcome.trace.groups if outcome.trace else ()) if each.name == name), None)
     name = name.partition("/")[0]
     if name == "0":

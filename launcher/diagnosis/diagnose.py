@@ -18,12 +18,15 @@ from .errors import Error, Gravity, Raised
 from .frames import as_traceback
 from .rules import Match
 
+# A message that a child process crashed. The groups hold the signal as a status ("worker exited with code -11"), as a
+# name ("terminated with signal SIGSEGV") or in words ("is killed by signal: Bus error").
 _CHILD_DIED = re.compile(
     r"(?i)(?:process|child|worker|command)\b.{0,2000}(?:exited with (?:exit )?|exit |return )(?:status|code)[ :=]{1,3}"
     r"(-(?:4|6|7|8|9|11)|13[24-79])\b"
     r"|(?:terminated with signal |died with <Signals\.|exit codes of the workers are \{)(SIG[A-Z]{3,4})\b"
     r"|is killed by signal: ([a-z -]{5,30})"
 )
+# Frames of a native stack trace that say nothing of the crash: those of logging, of Python and of the abort itself.
 _LOGGING_FRAME = re.compile(
     r"google::|absl::|c10::(Error|detail)|\b_?Py|__libc|_start\b|\(unknown\)|<unknown|abort|raise"
 )
@@ -44,14 +47,17 @@ def diagnose(returncode: int | None, error: Error | None, hints: Sequence[str], 
 
 
 def last_words(errors: Sequence[Error]) -> Error | None:
-    """Pick the error that ended one process, from those that it did not get past."""
+    """Pick the error that ended one process, from the errors that it may not have survived.
+
+    The best plain line of error and the best exception are chosen first, and then one of those two.
+    """
     fatal = [error for error in errors if error.gravity == Gravity.FATAL]
     blames = {error: blame_of(error) for error in fatal}
     lines = [error for error in fatal if not error.is_exception and not error.is_bare_abort]
-    # What follows a time-out is its aftermath. Otherwise the last word decides, and not an older one.
+    # The first time-out wins, since later lines only follow from it. Without one, the latest line wins.
     timeouts = [error for error in lines if blames[error] == rules.TIMED_OUT]
-    telling = [error for error in lines if blames[error] != rules.ALERTED]
-    line = next(iter(timeouts or telling[-1:] or lines), None)
+    more_than_alerts = [error for error in lines if blames[error] != rules.ALERTED]
+    line = next(iter(timeouts or more_than_alerts[-1:] or lines), None)
     exceptions = [error for error in fatal if error.is_exception]
     own = [error for error in exceptions if error.was_uncaught and blames[error] == rules.OWN]
     exception = next(iter(own[-1:] or exceptions), None)
@@ -70,7 +76,8 @@ def blame_of(error: Error) -> str:
 def _recognise(outward: Sequence[Raised]) -> tuple[Match, Raised] | None:
     """Find the first exception that a rule knows, from the root cause outward.
 
-    A wrapper's type may say more than the exception inside it, but a wrapper never makes the blame doubtful.
+    The type of an outer exception may say more than the root cause does. But an outer one is skipped if its rule would
+    make the blame doubtful.
     """
     for raised in outward:
         match = rules.match(raised)
@@ -97,6 +104,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
         return _unrecognised(cause._replace(evidence=(*_more_lines(root), *surfaced)), root, evidence)
     if match.rule.kind == kinds.PYTHON_EXCEPTION and match.rule.blame == rules.DOUBTFUL:
         return cause._replace(blame=rules.DOUBTFUL, evidence=(*_more_lines(root), *surfaced))
+    # The rule fits only the script's own words, or a line outside the exception. So the cause counts as read from text.
     if match.line and (matched.is_the_scripts_own or match.line not in "\n".join(matched.lines)):
         grade = Grade.READ
     cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root)
@@ -129,7 +137,10 @@ def _signal_of_a_vanished_worker(raised: Raised, hints: Sequence[str], evidence:
 
 
 def _blame_for_a_child(raised: Raised) -> str:
-    """Return the blame for a child's crash. In a log, the child's own error may stand above, and say more."""
+    """Return the blame for a child's crash.
+
+    In a log it is doubtful, so that the child's own error wins if the log has it, since that says more.
+    """
     return rules.DOUBTFUL if raised.is_a("CalledProcessError") and not raised.observed else rules.OWN
 
 
@@ -142,6 +153,7 @@ def _surfaced_as(outward: Sequence[Raised]) -> list[str]:
 
 
 def _more_lines(raised: Raised) -> list[str]:
+    """Return up to three further lines of an exception's message, after its first."""
     lines = [line.strip() for line in raised.lines if line.strip()]
     return [shorten(line) for line in lines[1:4]] if lines and len(lines[0]) < 5000 else []
 
@@ -168,7 +180,7 @@ def _refined_by_hints(match: Match | None, root: Raised, hints: Sequence[str]) -
     if not hints or not (vague or kind == kinds.NCCL_ERROR):
         return match
     hinted = rules.match(Raised("", "\n".join(hints[-8:])))
-    # After a failed assertion, cuBLAS reports any error at all.
+    # After a failed assertion in a kernel, cuBLAS may report any error at all, so the assertion wins.
     if hinted and (hinted.rule.kind == kinds.DEVICE_SIDE_ASSERT or kind == kinds.NCCL_ERROR):
         return hinted
     unexplained = kind in (None, kinds.PYTHON_EXCEPTION)
@@ -190,7 +202,7 @@ def _from_signal(
 ) -> Cause:
     killed = f"killed by {signal_name(number)} (exit status {returncode or -number})"
     cause = Cause(kinds.KILLED, f"was {killed}", grade=Grade.OBSERVED, signal=number, plural_what=f"were {killed}")
-    # With any other signal, a dump is that of a child that crashed earlier.
+    # Only these signals make faulthandler dump a stack. With any other, a dump is that of a child that crashed earlier.
     if number in signals.CRASHES and number != signal.SIGKILL:
         stack = stacks.parse(evidence.crash or "\n".join(error.dump if error else ()), thread="Current thread")
         frames = tuple(frame for frame in stack.frames if not frame.is_shims)
@@ -207,6 +219,7 @@ def _from_line(cause: Cause, error: Error, hints: Sequence[str]) -> Cause:
         return _explained_by_rule(
             cause._replace(grade=Grade.READ if is_fatal else Grade.GUESSED, evidence=(line,)), match, said
         )
+    # A fatal line means a crash in native code, unless it reads like an error of usage or of starting a program.
     if is_fatal and not re.search(r"(?i): error|^error|^cannot run|parsing error", said.message) and not cause.signal:
         cause = cause.explained(kinds.NATIVE_CRASH, Grade.READ)
     if cause.kind == kinds.NATIVE_CRASH:

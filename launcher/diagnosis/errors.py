@@ -13,6 +13,7 @@ import re
 from ..node.wire.evidence import Thrown
 from .frames import Frame, as_traceback, frames_in
 
+# The built-in classes by which rules.py limits where a pattern counts. See `Raised.family`.
 _FAMILIES = ("OSError", "ImportError", "ValueError", "AssertionError", "LookupError", "TypeError", "AttributeError")
 _NETWORK_LIBRARIES = re.compile(r"(requests|urllib3?|http|httpx|httpcore|aiohttp|botocore|redis|socket|ssl)\.")
 _ERRNO = re.compile(r"\[Errno (\d{1,3})\]")
@@ -59,11 +60,15 @@ class Raised:
 
     @property
     def origin(self) -> str:
+        """Return the file in which the exception was raised."""
         return self.frames[-1].file if self.frames else ""
 
     @property
     def family(self) -> str:
-        """Name the built-in class that says what its message can be about. Native code's is RuntimeError."""
+        """Name the built-in class that the exception counts as, which tells what its message can be about.
+
+        Errors from native code, and all that fit no other family, count as RuntimeError.
+        """
         if self.errno or _NETWORK_LIBRARIES.match(self.name):
             return "OSError"
         if self.short_name.endswith("DecodeError"):
@@ -88,11 +93,11 @@ class Raised:
 class Gravity(enum.IntEnum):
     """What the way in which an error was printed says about its process."""
 
-    IGNORED = enum.auto()  # Python, or a warning, says that it went on
-    EXCUSED = enum.auto()  # the line before it is a warning, which may be about it
+    IGNORED = enum.auto()  # Python, or a warning on the same line, says that the process went on
+    EXCUSED = enum.auto()  # the line before the error is a warning, which may mean that the error was handled
     HINT = enum.auto()  # a library's note, which may explain a later error
     IN_A_THREAD = enum.auto()
-    LOGGED = enum.auto()  # it may have gone on
+    LOGGED = enum.auto()  # the process may have gone on
     FATAL = enum.auto()
 
 
@@ -107,7 +112,7 @@ class Error:
 
     def __init__(self, chain: list[Raised], mark: Gravity = Gravity.LOGGED, text: str = "") -> None:
         self.chain, self.mark, self.text = chain, mark, text
-        self.hooked = False  # torch's excepthook printed it, so that its rank has surely failed
+        self.hooked = False  # torch's excepthook printed the error, so its rank has surely failed
         self.mixed = False  # its lines were mixed with the traceback of another process
         self.signal = 0
         self.dump: list[str] = []

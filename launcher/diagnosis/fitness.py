@@ -18,7 +18,9 @@ from . import kinds
 from .hosts import HostWarning, Problem
 
 Pair = tuple[str, str]  # a host with itself stands for the links between its GPUs
-_SLOW_GPU_SHARE, _SLOW_SHARE = 0.75, 0.5  # of the usual rate. CPUs and networks are shared, and vary more
+# A GPU is slow below the first share of the usual rate. CPUs and networks are shared and vary more, so they are slow
+# only below the second.
+_SLOW_GPU_SHARE, _SLOW_SHARE = 0.75, 0.5
 _DEVICE_FIX = "Leave the host out with --exclude, and have it checked."
 _LINK_FIX = "Check the routes, firewalls and cables between them, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
 _SLOW_DEVICE_FIX = "Every step waits for it. Look for heat, a power limit or another job there."
@@ -55,7 +57,7 @@ def broken_hosts(measured: Measurements) -> dict[str, Problem]:
     found = {}
     for host, links in measured.between_hosts().items():
         errors = [trial.error for trial in links.values() if trial.error]
-        # Where no all-reduce ran, only the connections that failed are on record.
+        # Where no all-reduce ran, only the failed connections are on record, so every other host counts as tried.
         tried = len(links) if host in measured.reduced else len(measured.hosts) - 1
         if len(errors) == tried > 1:
             found[host] = Problem(kinds.CHECK_FAILED, f"its links to {fold(links)} are broken: {errors[0]}", _LINK_FIX)
@@ -92,10 +94,11 @@ def slow_devices(measured: Measurements) -> Iterator[tuple[str, HostWarning]]:
 def slow_links(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
     """Find the slow links, each with the host to name for it. A host whose best link is slow is named once.
 
-    What is usual goes by each host's best link, since one slow host of four already slows half of all links.
+    The usual speed is the median of the hosts' best links. That of all links would not do, since one slow host of four
+    already slows half of them.
     """
     working = {pair: trial.rate for pair, trial in measured.links.items() if trial.rate and pair[0] != pair[1]}
-    best = {host: pair for pair in sorted(working, key=working.__getitem__) for host in pair}
+    best = {host: pair for pair in sorted(working, key=working.__getitem__) for host in pair}  # the fastest is kept
     usual = median_high([working[pair] for pair in best.values()] or [0])
     slow_hosts = {host for host, pair in best.items() if working[pair] < _SLOW_SHARE * usual}
     tested = Counter(host for pair in working for host in pair)

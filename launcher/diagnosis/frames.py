@@ -12,13 +12,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# A frame as Python, faulthandler, loguru and rich print it.
+# A frame as Python, faulthandler and loguru print it (File "a.py", line 3, in f), or as rich does (│ a.py:3 in f).
 _FRAME = re.compile(
     r'[\s>]*File "([^"]{1,500})", line (\d{1,9}|\?+),?(?: in (<[\w ]{1,60}>|[\w.]{1,200}))?'
     r"|│ (\S{1,500}):(\d{1,9}) in (\S+)"
 )
 _LIBRARY = re.compile(r"-packages/|/lib(64)?/python\d|^<frozen|/torch/(distributed|nn|utils|cuda|autograd|_\w+)/")
-_SHIM = re.compile(r"/node/(rank/\w+|entry|shim|call|zygote)\.py$")  # the last three are the first release's
+# The shim's files. Those of the first release, such as node/shim.py, are listed too for the sake of old logs.
+_SHIM = re.compile(r"/node/(rank/\w+|entry|shim|call|zygote)\.py$")
 _TOOLS = re.compile(r"/bin/(wandb|pip[\d.]*|conda|mamba|huggingface-cli|hf|tensorboard|nvitop|gpustat|ds_report)$")
 
 
@@ -41,9 +42,9 @@ class Frame(NamedTuple):
 
     @property
     def starts_a_program(self) -> bool:
-        """Tell whether a traceback that begins here was uncaught, and is the job's.
+        """Tell whether a traceback that begins at this frame was uncaught, and belongs to the job.
 
-        That of a tool which a batch script calls, such as pip, is not the job's.
+        The traceback of a tool that a batch script calls, such as pip, does not belong to the job.
         """
         if self.function in ("<module>", ""):
             return self.is_users and not _TOOLS.search(self.file)

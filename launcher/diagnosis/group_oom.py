@@ -15,7 +15,10 @@ _NEARLY_FULL_SHARE = 0.9
 
 
 def warning(memory: GroupMemory) -> str:
-    """Return a warning if memory is nearly used up. If launch itself is in that cgroup, it can say nothing later."""
+    """Return a warning if memory is nearly used up.
+
+    It has to come beforehand: if the launcher is in that cgroup too, it is killed before it can give a verdict.
+    """
     if not memory.limit or memory.used < _NEARLY_FULL_SHARE * memory.limit:
         return ""
     return (

@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
     kind: Kind
     cause: str
-    own_fix: str = ""
+    own_fix: str = ""  # advice in place of the kind's
     sudden: bool = False  # its link closed, and nothing said why
 
     @property
@@ -65,15 +65,18 @@ def check(facts: Mapping[str, Facts], min_shm: int | None, script: str = "") -> 
     for trait, by_host in traits.items():
         counts = Counter(filter(None, by_host.values()))
         usual = counts.most_common(1)[0][0] if counts else ""
-        rest = fold(host for host, value in by_host.items() if value == usual) if len(counts) > 1 else ""
+        usual_hosts = fold(host for host, value in by_host.items() if value == usual) if len(counts) > 1 else ""
         for host, value in by_host.items():
             if value and value != usual:
+                # The traits with a space in their name are about the script, and their values are not shown.
                 odd = f"{trait} differs from" if " " in trait else f"{trait} is {value}, against {usual} on"
                 which = f" ({script})" if script and trait == _SCRIPT else ""
-                found.append((host, HostWarning(f"{odd} {rest}{which}", "Make the hosts alike, unless that is meant.")))
-    if equipped := fold(host for host, each in facts.items() if each.gpus):
-        bare = (host for host, each in facts.items() if not (each.gpus or each.gpu_fault or each.gpu_doubt))
-        found += ((host, HostWarning(f"it shows no GPU, unlike {equipped}", GPU_FIX)) for host in bare)
+                found.append(
+                    (host, HostWarning(f"{odd} {usual_hosts}{which}", "Make the hosts alike, unless that is meant."))
+                )
+    if with_gpus := fold(host for host, each in facts.items() if each.gpus):
+        without_gpus = (host for host, each in facts.items() if not (each.gpus or each.gpu_fault or each.gpu_doubt))
+        found += ((host, HostWarning(f"it shows no GPU, unlike {with_gpus}", GPU_FIX)) for host in without_gpus)
     machines: dict[str, str] = {}
     for host, each in facts.items():
         if (twin := machines.setdefault(each.machine, host)) != host and each.gpus:
@@ -90,7 +93,7 @@ def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem | HostWarn
         need = (
             f"less than --min-shm {show_size(min_shm)}" if min_shm else "so DataLoader workers or NCCL may get SIGBUS"
         )
-        free = show_size(shm.free >> 20 << 20)  # rounded, so that like hosts fold into one line
+        free = show_size(shm.free >> 20 << 20)  # rounded down to MiB, so that similar hosts share one line
         yield shm_finding(f"/dev/shm has {free} of {show_size(shm.size)} free, {need}", _SHM_FIX)
     if facts.gpu_fault:
         yield HostWarning(facts.gpu_fault, GPU_FIX)

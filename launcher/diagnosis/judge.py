@@ -19,7 +19,7 @@ from .frames import as_traceback
 from .kinds import Kind
 from .outcome import EndNotice, Outcome, RunEvidence
 
-Failed = list[tuple[Outcome, Cause]]
+Failed = list[tuple[Outcome, Cause]]  # processes that failed, each with its cause
 
 
 def judge(run: RunEvidence) -> Verdict | None:
@@ -29,6 +29,7 @@ def judge(run: RunEvidence) -> Verdict | None:
     collective, a rank's own error, what the victims were waiting for, and a hang.
     """
     failed = [(each, each.cause) for each in run.outcomes if each.cause]
+    # The likeliest culprit comes first: by blame, then known before presumed, then the earliest.
     failed.sort(key=lambda pair: (rules.BLAMES.index(pair[1].blame), pair[0].presumed, pair[0].order))
     own = [pair for pair in failed if not pair[1].is_victim]
     if run.ending and (not failed or _explains(run.ending, own)):
@@ -52,7 +53,8 @@ def _mismatch(run: RunEvidence, own: Failed) -> Verdict | None:
         return None
     found = collectives.find_mismatch(run.outcomes)
     aborted = [(each, cause) for each, cause in own if cause.kind == kinds.COLLECTIVE_MISMATCH and cause.signal]
-    if not found and aborted:  # gloo aborts the rank that receives too much, which may be in the right
+    # gloo aborts the rank that receives too much. That rank may have made the right call, so nobody is blamed.
+    if not found and aborted:
         noticed = f"rank {aborted[0][0].rank} noticed it" + (f" at {aborted[0][1].at}" if aborted[0][1].at else "")
         found = collectives.Mismatch([], False, kinds.COLLECTIVE_MISMATCH.wording, None, [noticed])
     if not found:
@@ -98,8 +100,8 @@ def _own_failure(run: RunEvidence, own: Failed) -> Verdict:
     cause = checkpoints.explain(culprits[0].cause or cause, run)
     others = [(who, each) for who, each in others if each.blame == rules.OWN and each.grade != Grade.GUESSED]
     also = [f"also, {wording.sentence(who, each, run)}" for who, each in others[:2] if not who[0].presumed]
-    alone = len(culprits) == len(run.outcomes) and run.is_live
-    sure = not all(each.presumed for each in culprits) and (cause.blame == rules.OWN or alone)
+    all_failed_alike = len(culprits) == len(run.outcomes) and run.is_live
+    sure = not all(each.presumed for each in culprits) and (cause.blame == rules.OWN or all_failed_alike)
     evidence = (*cause.evidence, *_spread_over_hosts(culprits, run, cause), *also)
     return wording.verdict(cause._replace(evidence=evidence), culprits, run, sure)
 
@@ -125,20 +127,20 @@ def _only_victims(run: RunEvidence, failed: Failed) -> Verdict:
     timed_out = complaint.blame != rules.PEER_GONE
     where = f" at {complaint.at}" if complaint.at else ""
     who = f"rank {first.rank}" if first.rank >= 0 else "a rank"
-    heard = [f"{who} {'timed out' if timed_out else 'lost a peer'}{where}", *complaint.evidence[:1]]
+    complaint_lines = [f"{who} {'timed out' if timed_out else 'lost a peer'}{where}", *complaint.evidence[:1]]
     alive = [each for each in run.outcomes if each.stack]
     places = _places(alive)
     absent = absence.after_a_timeout(run) if timed_out else absence.odd_ones(alive, waiting=len(failed))
     if dying := _dying(alive, absent):
-        return _of_a_pending_error(run, dying, [*_places(dying), *heard[:1]])
+        return _of_a_pending_error(run, dying, [*_places(dying), *complaint_lines[:1]])
     # A straggler that wakes up and leaves after the time-out did not cause it by leaving.
     early = [
         each for each in run.outcomes if each.finished and not (timed_out and each.order > first.order and each.stack)
     ]
     if early and not (timed_out and absent.sure):
-        cause = _of_kind(kinds.RANK_EXITED_EARLY, "exited with status 0", heard)
+        cause = _of_kind(kinds.RANK_EXITED_EARLY, "exited with status 0", complaint_lines)
         return wording.verdict(cause, early, run, sure=run.is_live and not (timed_out and absent.outcomes))
-    evidence = [*absent.evidence, *places, *_pending_errors(absent.outcomes), *heard]
+    evidence = [*absent.evidence, *places, *_pending_errors(absent.outcomes), *complaint_lines]
     if absent.outcomes and timed_out:
         cause = _located(_of_kind(kinds.COLLECTIVE_TIMEOUT, "never arrived", evidence), absent.outcomes[0])
         return wording.verdict(cause, absent.outcomes, run, sure=absent.sure and not early)
@@ -150,6 +152,7 @@ def _only_victims(run: RunEvidence, failed: Failed) -> Verdict:
 
 
 def _no_culprit(run: RunEvidence, alike: Failed, evidence: list[str]) -> Verdict:
+    """Return a verdict that blames nobody. `alike` has the victims that failed in the same way."""
     complaint = alike[0][1]
     who = wording.name(sorted((each for each, _ in alike), key=lambda each: (each.rank < 0, each.rank)), run)
     if complaint.blame == rules.PEER_GONE:
@@ -165,7 +168,7 @@ def _no_culprit(run: RunEvidence, alike: Failed, evidence: list[str]) -> Verdict
 
 
 def _dying(alive: Sequence[Outcome], absent: absence.Absent) -> list[Outcome]:
-    """Find the ranks that have failed, and are held up on their way out."""
+    """Find the ranks that have raised an error of their own, but are held up before they can exit."""
     return [
         each
         for each in alive
@@ -190,7 +193,7 @@ def _pending_errors(outcomes: Sequence[Outcome]) -> list[str]:
 def _hang(run: RunEvidence, silence: float) -> Verdict:
     """Return the verdict for a job in which no rank failed, and none printed or progressed for `silence` seconds."""
     alive, early = [each for each in run.outcomes if each.stack], [each for each in run.outcomes if each.finished]
-    culprits, sure, counted = absence.among(alive)
+    culprits, sure, count_evidence = absence.among(alive)
     lines = _places(alive)
     if early:
         lines.append(f"{stacks.name_ranks(each.rank for each in early)} had exited with status 0")
@@ -203,7 +206,7 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
     elif not culprits and len(troubled := [each for each in alive if each.pending_error]) < len(alive):
         culprits, sure = troubled, False
     summary = f"no rank {'made progress' if run.stalled else 'printed anything'} for {show_duration(silence)}"
-    evidence = [*_pending_errors(culprits or alive), *counted]
+    evidence = [*_pending_errors(culprits or alive), *count_evidence]
     held_up = f"{wording.name(culprits, run)} {'' if sure else 'likely '}held up the others" if culprits else ""
     if len(lines) <= 2:
         summary += f": {'; '.join(lines)}" + (f". So {held_up}" if held_up and not sure else "")
@@ -218,6 +221,7 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
 
 
 def _places(outcomes: Iterable[Outcome]) -> list[str]:
+    """Return lines that say where these ranks' stacks are."""
     return stacks.summarise({each.rank: each.stack for each in outcomes if each.stack})
 
 

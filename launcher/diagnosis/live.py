@@ -19,7 +19,7 @@ from .errors import Error, Gravity, Raised
 from .outcome import Outcome
 from .signals import signal_of
 
-_RECENT_SECONDS = 2.0  # seconds. An error that was printed longer before a sys.exit() is not its reason
+_RECENT_SECONDS = 2.0  # an error that was printed longer than this before a sys.exit() is not its reason
 
 
 def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
@@ -30,6 +30,7 @@ def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
     report, number = evidence.report, signal_of(returncode)
     raised = _observed(report.chain, report.traceback) if report and report.chain else None
     hints = _hints(evidence)
+    # An exception decides, unless it is a sys.exit() that no other exception caused.
     if report and raised and not (report.exiting and chains.root_of(raised.chain) == len(raised.chain) - 1):
         return diagnose(returncode, raised, hints, evidence, host)._replace(paths=tuple(report.paths))
     if number:
@@ -37,6 +38,7 @@ def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         printed = [error for error, _ in _printed(evidence) if not (evidence.shimmed and error.is_exception)]
         return diagnose(returncode, last_words(printed), hints, evidence, host)
     reason = raised.chain[-1].message if raised else ""
+    # sys.exit("text") says why, and sys.exit(3) does not.
     said_why = reason and not reason.lstrip("-").isdigit()
     error = None if said_why else _recorded(evidence.record) or _reason_for_leaving(evidence, deliberate=bool(raised))
     cause = diagnose(returncode, error, hints, evidence, host)
@@ -48,7 +50,7 @@ def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
         return cause.explained(kinds.BREAKPOINT, Grade.OBSERVED)  # from Python 3.14 on, pdb exits and does not raise
     if said_why:
         return cause._replace(why=shorten(reason, 300))
-    stream = evidence.stdout if evidence.lines_after else evidence.stderr
+    stream = evidence.stdout if evidence.lines_after else evidence.stderr  # whichever it printed to last
     last = [text for line in stream.split("\n")[-20:] if (text := output.clean(line)[0].strip())][-1:]
     return cause if error else cause._replace(evidence=tuple(f"it last printed: {shorten(line)}" for line in last))
 
@@ -59,7 +61,7 @@ def cause_of_a_match(line: str) -> Cause:
 
 
 def note_survivor(outcome: Outcome, dump: RankStack) -> None:
-    """Record where a rank is that has not failed, as far as its agent knows."""
+    """Record the stack and any pending error of a rank that, as far as its agent knows, has not failed."""
     outcome.stack = stack = stacks.from_dump(dump)
     outcome.trace = collectives.parse(dump.trace)
     printed = [error for error, work in output.errors_in(dump.output) if work.steps < output.STEPS_TO_SURVIVE]
@@ -96,7 +98,10 @@ def _hints(evidence: Evidence) -> list[str]:
 
 
 def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
-    """Return the errors that the process did not get past. A wrapper script may have sent stderr to stdout."""
+    """Return the printed errors that too few steps followed to show recovery, if one of them is fatal.
+
+    stdout is searched after stderr, since a wrapper script may have sent stderr there.
+    """
     for text in (evidence.stderr, evidence.stdout):
         errors = [(error, work) for error, work in output.errors_in(text) if work.steps < output.STEPS_TO_SURVIVE]
         if any(error.gravity == Gravity.FATAL for error, _ in errors):

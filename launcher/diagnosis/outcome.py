@@ -80,8 +80,8 @@ class Outcome:
     @property
     def own_status(self) -> int | None:
         """Return its exit status, or None if launch's own signals caused that status."""
-        cut_short = self.raised and self.returncode in (-signal.SIGTERM, -signal.SIGKILL)
-        return None if self.stopped or cut_short else self.returncode
+        killed_after_raising = self.raised and self.returncode in (-signal.SIGTERM, -signal.SIGKILL)
+        return None if self.stopped or killed_after_raising else self.returncode
 
 
 class EndNotice(NamedTuple):

@@ -19,9 +19,10 @@ from .errors import Error, Gravity, Raised
 from .logs.scheduler_prefixes import SCHEDULER_PREFIX
 from .tracebacks import HARMLESS, TracebackReader
 
-# So many steps after an error show that the job got past it. Other ranks may print fewer before they notice it.
+# This many steps after an error show that the job got past it. Fewer do not, since other ranks may print a step or two
+# before they notice the failure.
 STEPS_TO_SURVIVE = 3
-_LINES_TO_WIND_UP = 100
+_LINES_TO_WIND_UP = 100  # a job that prints this many lines after saying that it is done is not done
 # A line without one of these words starts no error.
 SIGNS = (
     "traceback (", "error", "exception", "fail", "fatal", "fault", "terminat", "watchdog", "nccl warn", "assertion",
@@ -29,7 +30,9 @@ SIGNS = (
     "smashing", "no such file", "denied", "cannot run", "interrupt", "can't open",
 )  # fmt: skip
 _SIGN = re.compile("|".join(map(re.escape, SIGNS)))
-_MARGIN = re.compile(r"(\[rank\d{1,7}\]:(?P<hooked> |$)?)?(?: {2,12}[|+] )?")  # torch's, and an exception group's
+# What stands before a line's text: torch's "[rank3]: ", and the "  | " of an exception group's traceback.
+_MARGIN = re.compile(r"(\[rank\d{1,7}\]:(?P<hooked> |$)?)?(?: {2,12}[|+] )?")
+# Lines that a process prints as it dies: from C++, glog, torch's watchdog, malloc, the loader and argument parsers.
 _FATAL = re.compile(
     r"terminate called|what\(\): |(^|[:\[ ])F ?\d{3,8} \d\d:\d\d|^\[F |\] Check failed: |LLVM ERROR"
     r"|Watchdog caught collective|watchdog (thread terminated|got stuck)|Heartbeat monitor timed out"
@@ -41,26 +44,33 @@ _FATAL = re.compile(
     r"|^\S{1,200}( \w{1,30})?: error: (argument|the following arguments|unrecognized arg|ambiguous option|one of the)"
     r"|^Error: (No such (option|command)|Invalid value|Missing (option|argument))|^FATAL Flags parsing error"
 )
+# Notes of NCCL, of GPU kernels and the driver, and of DataLoader workers, which may explain a later error.
 _HINT = re.compile(r"NCCL WARN (?!Failed to open libib)|\] Assertion|NVRM: Xid|Unexpected bus error")
+# Any other line that tells of an error. Metrics such as "error rate" and "error: 0.3" are left out.
 _LOGGED = re.compile(
     r"(?i:\b(error|fatal|critical)\b(?! (rate|=)))(?![:=]? ?[-\d.]+\b)"
     r"|(^|:)\[?E ?\d{3,8} \d\d:|^\[E |\b[Ff]ailed\b(?!:? ?\d)"
     r"|\w(Error|Exception): |: line \d{1,6}: .{0,300}(not found|No such file|Permission denied)|out of memory|No space"
 )
+# The first line of faulthandler's dump, as in "Fatal Python error: Segmentation fault", and the lines that follow it.
 _DUMP = re.compile(r"Fatal Python error: (?P<signal>[A-Za-z -]{5,30})")
 _IN_A_DUMP = re.compile(r'\s*(File "|Binary file|<no Python|Garbage-c|\.\.\.|$)|Thread 0x|Current thread|Stack \(')
-# What launchers, loggers and NCCL print as a job goes down says nothing of work.
+# What launchers, loggers and NCCL print as a job goes down. These lines do not show that the job still works.
 _NO_WORK = re.compile(
     r"wandb:|NCCL INFO|^[\W_]*$|^\[?[WEF] ?\d{3,8} \d\d:|^\[[WEF] |^Exception raised from|frame #\d|^Extension modules"
     rf"|{SCHEDULER_PREFIX}|Killing subprocess|closing signal|CUDA kernel errors|For debugging|Compile with|\*\*\*"
     r"|^\s*(time|host|rank|exitcode|error_file|traceback) +:|FAILED$|Failures:|NO_OTHER_FAILURES|^\[\d+\]:$|Root Cause"
     r"|HYDRA_FULL_ERROR|warnings\.warn|Warning: "
 )
-_WARNING = re.compile(r"\bWARN(ING)?\b|: W \S{1,200}:\d{1,6}\]")  # no work either, unless it tells of a step
+# A warning does not count as a line of work either, though a step that it mentions is counted.
+_WARNING = re.compile(r"\bWARN(ING)?\b|: W \S{1,200}:\d{1,6}\]")
+# A step shows as a number ("step 120", "global_step=120"), a loss ("loss: 2.31") or a bar ("12/500 [00:07").
 _STEP = re.compile(r"(?i)(?:\b|global.)(?:step|epoch|iter|iteration|batch|update)\b['\"]?[ :=#\[(]{0,12}(\d{1,12})")
 _LOSS = re.compile(r"(?i)loss\b['\"]?[ :=']{1,4}(\d[\d.]{0,12})")
 _BAR = re.compile(r"(\d{1,12})(?:/\d{1,12} |it )\[\d\d:\d\d")
+# A bar with one of these words in its title shows loading or preprocessing, and no training.
 _SETTING_UP = re.compile(r"(?i)load|fetch|\bmap\b|tokeniz|generating|resolv|filter|process|captur|convert|pars")
+# What training libraries print at the end. _SAYS_DONE has the words that any script may print, true or not.
 _FINISHED = re.compile(r"'train_runtime'|`Trainer\.fit` stopped|\[after training is done\]")
 _SAYS_DONE = re.compile(r"(?i)(training|run|job) (is |has )?(complete|finished|done)|^(done|finished)\W*$")
 
@@ -86,8 +96,9 @@ class WorkCounter:
     def __init__(self) -> None:
         self.steps = self.lines = self.rewinds = 0
         self.last_line = ""
-        self._done, self._done_at, self._last_step = 0, (-1, 0), -1
-        self._recent: deque[tuple[str, ...]] = deque(maxlen=16)
+        # How often the job said that it was done, the steps and lines when it last did, and the last step's number.
+        self._done_count, self._done_at, self._last_step = 0, (-1, 0), -1
+        self._recent_steps: deque[tuple[str, ...]] = deque(maxlen=16)  # the latest steps, so that each counts once
 
     @property
     def is_done(self) -> bool:
@@ -96,7 +107,7 @@ class WorkCounter:
 
     @property
     def now(self) -> WorkDone:
-        return WorkDone(self.steps, self.lines, self._done, self.is_done)
+        return WorkDone(self.steps, self.lines, self._done_count, self.is_done)
 
     def since(self, then: WorkDone) -> WorkDone:
         return self.now.since(then)
@@ -122,14 +133,14 @@ class WorkCounter:
         self._note_done()
 
     def _note_done(self) -> None:
-        self._done, self._done_at = self._done + 1, (self.steps, self.lines)
+        self._done_count, self._done_at = self._done_count + 1, (self.steps, self.lines)
 
     def _note_step(self, line: str) -> bool:
         numbers = _STEP.findall(line)
         bar = [] if _SETTING_UP.search(line.partition("%")[0]) else _BAR.findall(line)
         step = tuple(numbers + bar or _LOSS.findall(line)[:1])
-        if step and step not in self._recent:
-            self._recent.append(step)
+        if step and step not in self._recent_steps:
+            self._recent_steps.append(step)
             self.steps += 1
         if numbers:
             self.rewinds += int(numbers[0]) < self._last_step
@@ -138,7 +149,7 @@ class WorkCounter:
 
     def forget_steps(self) -> None:
         """Forget which steps were seen, since a new run may print the same ones."""
-        self._recent.clear()
+        self._recent_steps.clear()
 
 
 class ErrorReader:
@@ -149,13 +160,13 @@ class ErrorReader:
 
     def __init__(self, found: Callable[[Error], object]) -> None:
         self._tracebacks = TracebackReader(found)
-        self._last_words: Error | None = None  # the fatal line just read
-        self._dumping: Error | None = None
+        self._last_fatal: Error | None = None  # the fatal line just read
+        self._dumping: Error | None = None  # the error whose faulthandler dump is being read
 
     def feed(self, line: str, hooked: bool = False) -> bool:
         """Read a line as `clean` returns it. Return whether it belongs to an error that may have ended the process."""
         if self._dumping and _IN_A_DUMP.match(line):
-            del self._dumping.dump[1000:-1000]
+            del self._dumping.dump[1000:-1000]  # of a huge dump, only the start and the end are kept
             self._dumping.dump.append(line)
             return True
         self._dumping = None
@@ -165,21 +176,25 @@ class ErrorReader:
         if self._tracebacks.feed(line, hooked):
             return True
         if suspect and is_hint(line):
-            self._say(line, Gravity.HINT)
+            self._report_line(line, Gravity.HINT)
             return True
         if suspect and _LOGGED.search(line[:400]) and not _is_harmless(line):
-            self._say(line, Gravity.LOGGED)
+            self._report_line(line, Gravity.LOGGED)
         return False
 
     def close(self) -> None:
         self._tracebacks.close()
 
     def _take_fatal(self, text: str) -> bool:
-        last = self._last_words
+        """Take a line that a process prints as it dies, and return whether it was one.
+
+        An abort's dump and the "what():" after "terminate called" add to the fatal line before them.
+        """
+        last = self._last_fatal
         if (dump := _DUMP.search(text)) and (number := signal_named(dump["signal"].strip())):
             if not last or number != signal.SIGABRT:
-                last = self._say(dump[0], Gravity.FATAL)
-            last.signal, self._dumping, self._last_words = number, last, None
+                last = self._report_line(dump[0], Gravity.FATAL)
+            last.signal, self._dumping, self._last_fatal = number, last, None
             return True
         found = _FATAL.search(text[:2000])
         if not found or self._tracebacks.names_an_exception(text) or _is_harmless(text[: found.start()]):
@@ -187,10 +202,10 @@ class ErrorReader:
         if last and last.is_bare_abort and "what():" in text:
             last.chain[-1].lines[:] = [text]
         else:
-            self._last_words = self._say(text, Gravity.FATAL)
+            self._last_fatal = self._report_line(text, Gravity.FATAL)
         return True
 
-    def _say(self, line: str, mark: Gravity) -> Error:
+    def _report_line(self, line: str, mark: Gravity) -> Error:
         error = Error([Raised("", line.strip())], mark)
         self._tracebacks.emit(error)
         return error
@@ -201,7 +216,10 @@ def is_hint(line: str) -> bool:
 
 
 def _is_harmless(line: str) -> bool:
-    """Tell whether a line is a warning, a shell's trace, a variable or a sample. Those may quote any error."""
+    """Tell whether a line is a warning, a shell's trace, a variable or a sample of data.
+
+    Such a line may quote any error without one having happened.
+    """
     return bool(HARMLESS.search(line[:200]) or re.match(r"\++ |(declare -x |export )?\w+=|\s{4}|\s*[\"'{]", line))
 
 

@@ -39,6 +39,7 @@ _STUCK = kinds.COLLECTIVE_TIMEOUT.variant(
     "Look at where it was, and at its GPU and its storage. If that work is only slow, raise\n"
     "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.",
 )
+# Families of exceptions (see `Raised.family`), for the rules' `carriers`.
 _OS, _IMPORT, _VALUE, _ASSERTION = "OSError", "ImportError", "ValueError", "AssertionError"
 
 
@@ -222,7 +223,9 @@ RULES = (
 )
 # fmt: on
 
+# A quotation mark, but not an apostrophe inside a word.
 _QUOTE = re.compile(r"(?<!\w)['\"`]|['\"`](?!\w)")
+# How the messages of torch and the GPU libraries begin, in lower case.
 _LIBRARY_MESSAGE_START = re.compile(r"\[|cuda|hip |nccl|gloo|cu(blas|dnn)|dataloader|ddp|torch|pytorch|unable to")
 
 
@@ -245,9 +248,10 @@ def match(raised: Raised) -> Match | None:
 
 
 def _is_only_quoted(raised: Raised, message: str, start: int) -> bool:
-    """Tell whether the match at `start` is only a mention of a known error.
+    """Tell whether the match at `start` is only a mention of a known error, as one in quotes usually is.
 
-    A message that the script wrote itself counts only where it begins as a library's does.
+    In a message that the script wrote itself, a match counts only if the message begins as a library's does, or if the
+    match is near its start.
     """
     before = message[:start]
     in_quotes = len(_QUOTE.findall(before.rpartition("\n")[2])) % 2 == 1 and "cuda failure" not in before

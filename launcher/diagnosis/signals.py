@@ -18,6 +18,7 @@ from .kinds import Kind
 
 _FULL_BELOW_BYTES = 1 << 20  # free bytes below which a file system counts as full
 _AMPLE_FREE_BYTES = 4 << 30  # more than workers could fill between two samples
+# The signals that mean a crash, each with the kind of verdict that it usually stands for.
 CRASHES: dict[int, Kind] = {
     signal.SIGBUS: kinds.SIGBUS,
     signal.SIGKILL: kinds.HOST_OOM,
@@ -67,9 +68,11 @@ def _explain_sigbus(cause: Cause, hints: Sequence[str], evidence: Evidence, host
         return cause.explained(changed, Grade.GUESSED, f"{found.path} was {found.state} while {host} had it mapped")
     # torch blames shared memory for every bus error in a worker (handler_SIGBUS in torch/csrc/DataLoader.cpp), so a
     # measurement from the moment of death outranks that.
-    guessed = "DataLoader" in "".join(cause.evidence) or any("insufficient shared memory" in line for line in hints)
+    torch_blames_shm = "DataLoader" in "".join(cause.evidence) or any(
+        "insufficient shared memory" in line for line in hints
+    )
     had_room = shm and (shm.when in ("crash", "unmapped") or shm.free > _AMPLE_FREE_BYTES)
-    kind = kinds.SHM_FULL if guessed and not had_room else kinds.SIGBUS
+    kind = kinds.SHM_FULL if torch_blames_shm and not had_room else kinds.SIGBUS
     return with_figures(cause.explained(kind, Grade.GUESSED), evidence, host)
 
 

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from ..node.wire.progress import Profile
 
-_LEAST_EXCESS = 0.09  # as a share of the time. A rank that is 25% slower has 0.2
+# How much more of its time a slow rank is busy than the usual one: over the whole period, and in each quarter of it. A
+# rank that is 25% slower has an excess of 0.2.
+_LEAST_EXCESS = 0.09
 _LEAST_IN_EACH_QUARTER = 0.04
 _FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy job, however large and long
 
@@ -21,7 +23,7 @@ _FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy
 class Slow(NamedTuple):
     ranks: list[int]
     at: str | None
-    excess: float  # the share of its time for which it works and the others do not
+    excess: float  # the share of their time for which these ranks work and the others do not
 
 
 def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: float) -> list[Slow]:
@@ -33,6 +35,7 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
     if not typical:
         return []
     usual = sorted(typical, key=_busy)[(len(typical) - 1) // 2]
+    # The standard deviations that chance is unlikely to exceed in so many looks, by the Gaussian tail bound.
     sigmas = math.sqrt(2 * math.log(max(chances, 1) / _FALSE_ALARMS))
     return [
         Slow(sorted(each.ranks), _where_its_time_goes(each, usual), _busy(each) - _busy(usual))

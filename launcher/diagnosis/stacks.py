@@ -17,8 +17,10 @@ from .frames import Frame, frames_in, place
 
 _COLLECTIVE = re.compile(r"(torch/distributed(?!/checkpoint)|torch/nn/parallel|deepspeed/comm)/")
 _MAY_WAIT = ("_engine_run_backward", "backward", "synchronize")  # DDP reduces gradients inside these
-_NATIVE_WAITS = ("wait", "item", "cpu", "tolist")  # for a handle, or for the GPU and so for NCCL
-_NATIVE_CHORES = ("sleep", "read", "write", "recv", "acquire", "select", "poll", "stat", "fsync")
+# These native methods wait for a collective's handle, or for the GPU and so for NCCL.
+_NATIVE_WAITS = ("wait", "item", "cpu", "tolist")
+# A rank in one of these is surely not waiting for its GPU.
+_NATIVE_OFF_THE_GPU = ("sleep", "read", "write", "recv", "acquire", "select", "poll", "stat", "fsync")
 _STATES = {"T": "stopped by a signal", "t": "held by a debugger", "D": "in uninterruptible sleep"}
 
 
@@ -32,6 +34,7 @@ class Stack(NamedTuple):
 
     @property
     def stuck(self) -> str:
+        """Say how the kernel holds the process, or return "" if it does not."""
         return _STATES.get(self.state, "")
 
     @property
@@ -56,10 +59,10 @@ class Stack(NamedTuple):
 
         With NCCL, a rank waits for its peers in whatever line next needs the GPU.
         """
-        in_python_itself = bool(self.frames) and bool(
+        in_the_standard_library = bool(self.frames) and bool(
             re.search(r"/lib/python[\d.]+/(?!\w+-pack)", self.frames[-1].file)
         )
-        return bool(self.stuck) or self.calling in _NATIVE_CHORES or in_python_itself
+        return bool(self.stuck) or self.calling in _NATIVE_OFF_THE_GPU or in_the_standard_library
 
     def describe(self, many: bool) -> str:
         own = place(self.frames)
@@ -69,7 +72,8 @@ class Stack(NamedTuple):
         parts = [self.stuck] if self.stuck else []
         if own:
             parts.append(f"in {own.function}{where}")
-        if own and self.frames[-1] != own:  # under a Trainer, all ranks share their one line of the user's
+        # Under a Trainer all ranks are at the same line of the user's code, so the innermost frame is named too.
+        if own and self.frames[-1] != own:
             parts.append(f"down in {self.frames[-1]._replace(function='')}")
         silent = f"not showing a Python stack ({self.note})" if self.note else "running, with no Python stack"
         return f"{'are' if many else 'is'} " + (", ".join(parts) or silent)

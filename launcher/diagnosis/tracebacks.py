@@ -18,22 +18,30 @@ from .frames import Frame, frame_of
 
 HEADING = "Traceback (most recent call last)"
 CUT_OFF = "an exception"  # stands for the name of an exception whose traceback ends too early
+# Signs that a line is only a warning or a note, or says that the program carries on, as "retrying" does.
 HARMLESS = re.compile(
     r"(?i)(^|:)\[?[WIV] ?\d{3,8} |^\[W |^warn|\bwarning\b|\w+warning:|\binfo\b|\bdebug\b|retry|recover|skipping"
     r"|fall(ing|s)? back|\bcaught\b(?! (collective|signal))|ignor(ed|ing)(?! input)|reducing|continuing|\binstead\b"
 )
+# A line that may announce a traceback.
 _TROUBLE = re.compile(r"(?i)error|fail|exception|retry|unable|could not|cannot|:$")
+# The parts of the line that names an exception, as in "torch.distributed.DistBackendError: text": its module, a name
+# that is obviously an exception's, and what comes after the name.
 _MODULE = r"(?:[A-Za-z_<][\w>]{0,80}\.{1,4}){0,12}"
 _ENDINGS = "Error|Exception|Exit|Interrupt|Failed|Quit|Unsupported|Timeout|Iteration|Group"
-_OBVIOUS = rf"(?!Error\b|nccl|cuda[A-Z])\w{{0,80}}(?:{_ENDINGS})"
-_AFTER = r"(?:\([\w.()]{1,80}\))?(?::(?: |$)|$)"  # Ray puts the inner class in brackets
-_NAMED = re.compile(rf"({_MODULE}{_OBVIOUS}){_AFTER}")
+_OBVIOUS_NAME = rf"(?!Error\b|nccl|cuda[A-Z])\w{{0,80}}(?:{_ENDINGS})"
+_AFTER_THE_NAME = r"(?:\([\w.()]{1,80}\))?(?::(?: |$)|$)"  # Ray puts the inner class in brackets
+_NAMED = re.compile(rf"({_MODULE}{_OBVIOUS_NAME}){_AFTER_THE_NAME}")
+# A name that is an exception's only if it ends a traceback, such as "socket.timeout" or "MyProblem".
 _PLAUSIBLE = re.compile(
     r"((?:\w{1,80}\.){1,12}(?:_?[A-Z]\w{0,80}|[a-z]{0,9}error|timeout)|(?!\w*Warning)_?[A-Z]+[a-z]+[A-Z]\w{1,80})"
-    + _AFTER
+    + _AFTER_THE_NAME
 )
-_TORN_OFF = re.compile(rf"(?<=[)\]^~]) {{0,16}}({_MODULE}(?=[A-Z]){_OBVIOUS}){_AFTER}")
-_STUTTER = re.compile(r"^(\w{1,60}?(?:Error|Exception))\1+$")  # Python writes module, name and message one by one
+# An exception's name that another process wrote onto the end of a line of source, as in "step()ValueError: text".
+_TORN_OFF = re.compile(rf"(?<=[)\]^~]) {{0,16}}({_MODULE}(?=[A-Z]){_OBVIOUS_NAME}){_AFTER_THE_NAME}")
+# Python writes the module, the name and the message separately, so ranks that fail at once give "KeyErrorKeyError".
+_REPEATED_NAME = re.compile(r"^(\w{1,60}?(?:Error|Exception))\1+$")
+# Lines that come before a traceback, by the gravity that they give it.
 _ANNOUNCEMENTS = {
     Gravity.IGNORED: r"Exception ignored|Error in (atexit|sys\.excepthook)|--- Logging error|Error processing line",
     Gravity.IN_A_THREAD: r"Exception in thread",
@@ -45,6 +53,7 @@ _WRAPPER = re.compile(
     r"raised:\s*$|sub-exceptions?\)|terminated with the following error|^Caught \w+ in |\bray::|failed to import on"
     r"|^CheckpointException ranks|^\"\"\"$|^in user code:$"
 )
+# A frame of a C++ stack trace, as glog ("@ 0x7f12 name") and torch ("frame #3: name") print it.
 _NATIVE_FRAME = re.compile(r"\s*(?:@\s+0x\w+|frame #\d+:)\s+(.+)")
 _MESSAGE_LINES, _MOST_FRAMES, _MOST_FOREIGN_LINES = 14, 300, 60
 
@@ -53,8 +62,8 @@ class _Heading(NamedTuple):
     """What is known of a traceback before its exception's name."""
 
     mark: Gravity = Gravity.LOGGED
-    follows: Error | None = None
-    link: str = ""
+    follows: Error | None = None  # the earlier error to whose chain this traceback belongs
+    link: str = ""  # how it belongs there: "context", "cause" or "wraps"
     implied: bool = False  # a frame came without the line that heads a traceback
 
 
@@ -69,7 +78,7 @@ def wraps(raised: Raised) -> bool:
 
 @functools.lru_cache(256)
 def _lead_pattern(shape: str) -> re.Pattern[str]:
-    """Match a logger's prefix with any numbers in it. `shape` has a 0 for each."""
+    """Return a pattern for a logger's prefix with any numbers in it. `shape` has a 0 in place of each number."""
     return re.compile(re.escape(shape).replace("0", r"\d+") + " ?")
 
 
@@ -81,15 +90,18 @@ class TracebackReader:
 
     def __init__(self, found: Callable[[Error], object]) -> None:
         self._found = found
-        self._announced: deque[_Heading] = deque(maxlen=64)
-        self._open: deque[_Heading] = deque(maxlen=64)  # several, where ranks print at once
-        self._frames: dict[Frame, None] = {}
+        self._announced: deque[_Heading] = deque(maxlen=64)  # tracebacks that a line has announced, not yet begun
+        self._open: deque[_Heading] = deque(maxlen=64)  # begun and not ended: several if ranks print at once
+        self._frames: dict[Frame, None] = {}  # those of the open tracebacks, as an ordered set
         self._source_line = ""
-        self._mixed = self._named_one = self._hooked = self._boxed = False
-        self._excuse: Gravity | None = None  # set by a warning on the heading's line or the one before
-        self._foreign = 0  # lines that belong to no traceback, since the last that did
+        # Whether the open tracebacks overlap, whether one of them has got its exception's name, whether torch's
+        # excepthook printed the latest, and whether rich drew a box around it.
+        self._mixed = self._has_a_name = self._hooked = self._boxed = False
+        # The lower gravity that a traceback gets if a warning stands on its first line or on the line before.
+        self._lowered_gravity: Gravity | None = None
+        self._foreign_lines = 0  # lines that belong to no traceback, since the last that did
         self._lead: re.Pattern[str] | None = None  # what a logger puts before each line
-        self._recent: deque[Error] = deque(maxlen=8)
+        self._recent: deque[Error] = deque(maxlen=8)  # the latest errors, which a chained traceback may follow
         self._latest: tuple[Error, Raised] | None = None  # the exception whose message may go on in the next line
 
     def feed(self, line: str, hooked: bool = False) -> bool:
@@ -112,7 +124,7 @@ class TracebackReader:
         ):
             self._pass_over(text)
             return False
-        self._foreign = 0
+        self._foreign_lines = 0
         return True
 
     def names_an_exception(self, text: str) -> bool:
@@ -126,7 +138,7 @@ class TracebackReader:
 
     def close(self) -> None:
         """Report a traceback that is still open as cut off: the process or the file ended in the middle of it."""
-        if self._open and self._frames and not (self._named_one or self._open[0].implied):
+        if self._open and self._frames and not (self._has_a_name or self._open[0].implied):
             self._finish(CUT_OFF, "")
         self._open.clear()
 
@@ -135,14 +147,17 @@ class TracebackReader:
         self._boxed = "╭" in lead
         if lead.strip() and len(lead) < 200 and not self._boxed:
             self._lead = _lead_pattern(re.sub(r"\d+", "0", lead))
-        if self._foreign > 2:
+        if self._foreign_lines > 2:
             self.close()
         for _ in range(min(line.count(HEADING), 64)):
             heading = self._inside_a_wrapper() or (self._announced.popleft() if self._announced else _Heading())
             self._push(heading._replace(mark=Gravity.FATAL) if self._boxed else heading, hooked)
-        self._excuse = Gravity.IGNORED if HARMLESS.search(lead) else self._excuse if self._foreign else None
+        self._lowered_gravity = (
+            Gravity.IGNORED if HARMLESS.search(lead) else self._lowered_gravity if self._foreign_lines else None
+        )
 
     def _inside_a_wrapper(self) -> _Heading | None:
+        """Return the heading for a traceback that the latest exception quotes in its message, if it quotes one."""
         if self._latest and self._latest[0].is_exception and wraps(self._latest[1]):
             return _Heading(follows=self._latest[0], link="wraps")
         return None
@@ -152,7 +167,7 @@ class TracebackReader:
             self._open.clear()
         self._mixed = bool(self._open)
         if not self._open:
-            self._frames, self._named_one, self._source_line = {}, False, ""
+            self._frames, self._has_a_name, self._source_line = {}, False, ""
         self._open.append(heading)
         self._hooked, self._latest = hooked, None
 
@@ -167,7 +182,7 @@ class TracebackReader:
         if not self._open:
             heading = self._inside_a_wrapper() or (self._announced.popleft() if self._announced else _Heading())
             self._push(heading._replace(implied=True), hooked)
-            self._excuse = None
+            self._lowered_gravity = None
         if len(self._frames) >= _MOST_FRAMES:
             del self._frames[list(self._frames)[_MOST_FRAMES // 2]]
         self._frames[frame], self._source_line = None, ""
@@ -177,13 +192,14 @@ class TracebackReader:
         named = _NAMED.match(text)
         if not self._open:
             inner = self._latest and "raised:" in self._latest[1].lines[-1] and self._inside_a_wrapper()
-            if not named or line[:1].isspace() or (text[named.end() :].strip() or "0").isdigit():  # that is a count
+            # Outside a traceback, a name with only a number after it, as in "ValueError: 3", is a count and no error.
+            if not named or line[:1].isspace() or (text[named.end() :].strip() or "0").isdigit():
                 return False
             self._push(inner or _Heading(), hooked=False)
-            self._excuse = None
+            self._lowered_gravity = None
         elif not named and not line[:1].isspace() and not self._open[0].implied and self._frames:
             raised = re.search(r"raise (\w{1,80})", self._source_line)
-            named = _PLAUSIBLE.match(text) or (raised and re.match(rf"({raised[1]}){_AFTER}", text))
+            named = _PLAUSIBLE.match(text) or (raised and re.match(rf"({raised[1]}){_AFTER_THE_NAME}", text))
         named = named or (_TORN_OFF.search(text) if self._mixed else None)
         if named:
             self._finish(named[1], text[named.end() :].lstrip(": "))
@@ -193,28 +209,28 @@ class TracebackReader:
         """Complete the oldest open traceback: as a new error, or as a link in an earlier one's chain."""
         heading = self._open.popleft()
         module, _, short = name.rpartition(".")
-        if stutter := _STUTTER.match(short):
+        if repeated := _REPEATED_NAME.match(short):
             message = re.sub(r"^(.{4,300}?)\1+$", r"\1", message)
         if module.endswith(".") or not module:
-            name = stutter[1] if stutter else short
+            name = repeated[1] if repeated else short
         raised = Raised(name, message, list(self._frames), heading.link)
         raised.by_statement = self._source_line.startswith("raise ") and not self._mixed
-        self._named_one, error = True, heading.follows
+        self._has_a_name, error = True, heading.follows
         if error is None:
             error = Error([raised], heading.mark)
             error.hooked, error.mixed = self._hooked, self._mixed
-            if self._excuse and error.mark == Gravity.LOGGED and not error.was_uncaught:
-                error.mark = self._excuse
+            if self._lowered_gravity and error.mark == Gravity.LOGGED and not error.was_uncaught:
+                error.mark = self._lowered_gravity
             self.emit(error)
             return
         if heading.link == "wraps":
             raised.link, error.chain[-1].link = "", "wraps"
             error.chain[:-1] = [raised]
-        elif error.chain[-1].link == "wraps":  # the inner one has a chain of its own
+        elif error.chain[-1].link == "wraps":  # the quoted exception has a chain of its own
             error.chain.insert(-1, raised)
         else:
             error.chain = [*error.chain[-11:], raised]
-            if error.was_uncaught and error.mark in (Gravity.EXCUSED, self._excuse):
+            if error.was_uncaught and error.mark in (Gravity.EXCUSED, self._lowered_gravity):
                 error.mark = Gravity.LOGGED
         self._latest = error, raised
 
@@ -230,14 +246,14 @@ class TracebackReader:
         if not text or len(raised.lines) >= _MESSAGE_LINES or (self._open and line[:1].isspace()):
             return not text
         if self._boxed and len(last) > 50 and not last.endswith(".") and len(raised.lines) == 1 and len(last) < 600:
-            raised.lines[0] += " " + text  # rich wraps it
+            raised.lines[0] += " " + text  # rich has wrapped a long message
             return True
-        torn = not last and (text.startswith(":") or (self._mixed and not HARMLESS.search(text[:200])))
+        was_torn_off = not last and (text.startswith(":") or (self._mixed and not HARMLESS.search(text[:200])))
         about_nccl = "NCCL error" in raised.message and not HARMLESS.search(text) and not last.startswith("Exception")
         introduced = last.endswith(":") and not HARMLESS.search(text[:200])
         opens = text.startswith(("-- Process", '"""', "The actor is dead"))
-        if torn or opens or about_nccl or (hooked and error.hooked) or introduced or line[:1].isspace():
-            raised.lines.append(text.lstrip(": ") if torn else line)
+        if was_torn_off or opens or about_nccl or (hooked and error.hooked) or introduced or line[:1].isspace():
+            raised.lines.append(text.lstrip(": ") if was_torn_off else line)
             return True
         return False
 
@@ -250,13 +266,15 @@ class TracebackReader:
 
     def _pass_over(self, text: str) -> None:
         """Note a line that belongs to no traceback. Enough of those end whatever was open."""
-        self._foreign += 1
+        self._foreign_lines += 1
         if not self._open:
-            self._excuse = Gravity.EXCUSED if HARMLESS.search(text[:200]) and _TROUBLE.search(text[:400]) else None
-        if self._foreign > (8 if self._latest and wraps(self._latest[1]) else 3):
+            self._lowered_gravity = (
+                Gravity.EXCUSED if HARMLESS.search(text[:200]) and _TROUBLE.search(text[:400]) else None
+            )
+        if self._foreign_lines > (8 if self._latest and wraps(self._latest[1]) else 3):
             self._latest = None
         stray_frames = self._open and self._open[0].implied and not self._open[0].follows
-        if self._foreign > (1 if stray_frames else _MOST_FOREIGN_LINES):
+        if self._foreign_lines > (1 if stray_frames else _MOST_FOREIGN_LINES):
             self.close()
-        if self._foreign > 8:
+        if self._foreign_lines > 8:
             self._announced.clear()

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from .errors import Error
 
 _COUNTS = re.compile(r"(?i)last enqueued (?:NCCL )?work: (-?\d{1,12}), last completed (?:NCCL )?work: (-?\d{1,12})\b")
-# Each group numbers its own collectives. The notice of another rank's time-out is always about the default one.
+# Each group numbers its own collectives, so only the default group's counts are compared. The notice of another rank's
+# time-out ("Received a dump signal") is always about that group.
 _DEFAULT_GROUP = re.compile(r"\[PG (ID )?0 |default_pg|Received a dump signal")
 _NAMED_ABSENT = re.compile(
     r"Ranks? (\d[\d, ]{0,999}) failed to pass monitoredBarrier|\[(\d[\d, ]{0,999})\] finished collective #\d+, but didn"

@@ -37,7 +37,10 @@ def name(culprits: Sequence[Outcome], run: RunEvidence) -> str:
 
 
 def sentence(culprits: Sequence[Outcome], cause: Cause, run: RunEvidence, sure: bool = True) -> str:
-    """Say who failed and why. `sure` is about who failed first, and the cause's grade about why."""
+    """Say who failed and why, with "likely" where either is a guess.
+
+    `sure` says whether these ranks are known to have failed first. The cause's grade says whether the reason is known.
+    """
     many = len(_ranks(culprits)) > 1
     what = cause.plural_what if many and cause.plural_what else cause.what
     hedged = cause.why == cause.kind.wording and cause.kind.admits_doubt
@@ -88,7 +91,10 @@ def _ranks(outcomes: Sequence[Outcome]) -> list[int]:
 
 
 def _exit_code(culprits: Sequence[Outcome], run: RunEvidence) -> int:
-    """Return the job's exit status: the culprit's own or, if that only waited or was stopped, the first victim's."""
+    """Return the job's exit status.
+
+    That is the culprit's own. If the culprit has none, because it only waited or was stopped, it is the first victim's.
+    """
     named = set(culprits)
     victims = sorted((each for each in run.outcomes if each.cause and each not in named), key=lambda each: each.order)
     failed_itself = culprits and culprits[0].cause and not culprits[0].cause.is_victim

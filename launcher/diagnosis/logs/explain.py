@@ -21,12 +21,12 @@ from .selection import select
 
 class Log(NamedTuple):
     blocks: Iterable[str]  # each ends at a line's end
-    source: Source = Source()  # what its name says
+    source: Source = Source()  # the rank that the file's name gives, if any
 
 
 class Explanation(NamedTuple):
     verdict: Verdict | None
-    earlier: str  # what is to be said of earlier runs
+    earlier: str  # a clause such as "an earlier run in the log failed", or empty
 
 
 def explain(logs: Iterable[Log]) -> Explanation:

@@ -14,14 +14,20 @@ from typing import NamedTuple
 from ...text import ansi
 from ..output import clean
 
+# A time stamp, as in "[2024-01-02 12:34:56,789] ", "Jan  2 12:34:56 " or "2024-01-02T12:34:56Z stdout F ".
 _STAMP = (
     r"(?:\[?(?:\d{4}[-/]\d\d[-/]\d\d[T _]|[A-Z][a-z]{2} [ \d]\d )?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
     r"(?:Z|[+-][\d:]{4,5})?\]?(?: std(?:out|err) F)?[ \t])"
 )
+# Words before a colon that could pass for a host's name, as in "My2Error:", "WARN2:" or "train2.py:".
 _NOT_A_HOST = (
     r"(?!\w{0,60}(?:Error|Exception|Warning|Exit|Interrupt|Failed)\b|(?:\w+\.){1,9}[A-Z_]|[A-Z]+\d? ?:|python|pt_"
     r"|\S{1,80}\.(?:py|sh):|slurmstepd)"
 )
+# One prefix, which is a time stamp or one of these:
+# - launch's "[node1:3] ", Open MPI's "[1,3]<stdout>:", srun's "3: " and Hydra's "[3] ";
+# - torchrun's "[default3]:" and Ray's "(Worker pid=42) ";
+# - a pod's "[worker-0] ", a container's "worker1 | " and pdsh's "node1: ".
 _PREFIX = re.compile(
     rf"{_STAMP}"
     r"|\[(?!rank\d)(?P<own_host>[\w.:@%-]{1,253}):(?:(?P<own_rank>\d{1,7})|prepare|setup|preload)\](?: |$)"
@@ -34,12 +40,14 @@ _PREFIX = re.compile(
     r"(?P<pdsh_host>(?=[\w.-]{0,80}[\d-])[A-Za-z\d][\w.-]{0,80}|master|worker|localhost|head):(?: |$)"
 )
 _RANK = re.compile(r"\[rank(\d{1,7})\]:")
+# A word that must be a host, by what stands around it: "pdsh@head: alpha: " or "alpha: Traceback".
 _BARE_HOST = re.compile(r"(?:^|\s)(?:pdsh@\S{1,80} (\w{1,63}): |([a-z]{1,63}): (?:\[rank\d|\[\d{4}-|Traceback))")
 _NEVER_HOSTS = {"srun", "wandb", "error", "warning", "stderr", "message", "launch", "reason"}
+# What Ray adds to a line that many workers printed.
 _REPEATED = re.compile(r" \[repeated \d{1,9}x across cluster\].*")
 # Where a line must have begun, in text whose line breaks were lost. Prefixes stay with what follows them.
 _LEAD = r"(?:\[[\w.:-]{1,60}\]:? {0,5}|[a-z][\w.-]{0,60}\d: {1,5}){0,3}"
-_STARTS = re.compile(
+_LINE_STARTS = re.compile(
     rf"(?<!\S){_LEAD}(?:(?:Original )?Traceback \(most|File \"|During handling of|The above exception was"
     r"|(?:\w{1,40}\.){0,6}(?:[A-Z]\w{0,60})?(?:Error|Exception|Failed)(?<! Error): |torch(?:\.\w{1,40}){1,6}: "
     r"|\[rank\d{1,7}\]:|\S{1,99}\.cu:\d{1,6}: |usage: |\S{0,99}python[\d.]{0,4}: |(?:free|malloc)\(\): "
@@ -48,12 +56,13 @@ _STARTS = re.compile(
     r"|Process name: |Exit code: |mpirun |launch: |Fatal Python|terminate called"
     r"|\w{1,40}:\d{1,8}:\d{1,8} \[|\S{1,80}: error: |WARNING|ERROR:)|(?<= )[a-z][\w.-]{0,60}\d: (?=raise |\w{1,60}\()"
 )
+# Signs that one line is several which lost their breaks, such as text after "(most recent call last):".
 _JOINED = re.compile(
     r'last\): +(?!Traceback)\S|", line \d.{0,400}(File "|Error: )|exitcode +: .{0,200}error_file'
     r"|\] .{20,400}\] \[ERROR|\S Process name: "
     r"|\] .{20,999} (\[[EF] ?[\w .:]{9,60}\.cpp:|[EF]\d{3,8} \d\d:|mpirun noticed|srun: error)"
 )
-# Another process began to write before the line had its newline, as after a progress bar.
+# The places where another process began to write before the line had its newline, as after a progress bar.
 _TORN = re.compile(
     r'(?<=[^\s"\'])(?=\[rank\d{1,7}\]:| {2,4}File "[^"]{1,500}", line \d)|(?<=s\])(?=[A-Za-z\[])|(?<=it\])(?=\w)'
 )
@@ -86,7 +95,9 @@ class LineSplitter:
     def __init__(self, source: Source) -> None:
         self._source = source  # what the file's name says
         self._hosts: set[str] = set()
-        self.is_ours = False  # Open MPI's [host:pid] looks like launch's prefix
+        # Set once the log is known to be launch's own. Until then a long number in "[host:12345]" is not taken for a
+        # rank, since Open MPI prints a pid in that form.
+        self.is_ours = False
 
     def learn_hosts(self, text: str) -> None:
         """Find host names that only their use as a prefix gives away, such as those with no digit."""
@@ -103,7 +114,7 @@ class LineSplitter:
                 pieces[0] = frame[: len(frame) - sum(map(len, pieces[1:]))]
                 yield from (self._line(piece, source) for piece in pieces)
                 continue
-            for piece in _STARTS.sub(lambda start: "\n" + start[0], frame.replace("\\n", "\n")).split("\n"):
+            for piece in _LINE_STARTS.sub(lambda start: "\n" + start[0], frame.replace("\\n", "\n")).split("\n"):
                 own, text = self._unprefixed(piece, self._source)
                 yield self._line(text, own)
 
@@ -114,17 +125,18 @@ class LineSplitter:
         return LogLine(source, _REPEATED.sub("", text) if source.process else text, hooked)
 
     def _unprefixed(self, text: str, source: Source) -> tuple[Source, str]:
+        """Strip up to six prefixes from a line. Return `source` with what they say added, and the rest of the line."""
         for _ in range(6):
             name, colon, _ = text[:80].partition(":")
             if colon and name in self._hosts:
                 source, text = source._replace(host=name), text[len(name) + 1 :].removeprefix(" ")
             elif prefix := _PREFIX.match(text):
-                source, text = self._with(source, prefix), text[prefix.end() :]
+                source, text = self._with_prefix(source, prefix), text[prefix.end() :]
             else:
                 break
         return source, text
 
-    def _with(self, source: Source, prefix: re.Match[str]) -> Source:
+    def _with_prefix(self, source: Source, prefix: re.Match[str]) -> Source:
         if host := prefix["own_host"] or prefix["pdsh_host"] or prefix["pod"] or prefix["container"]:
             source = source._replace(host=source.host or host)
         if (rank := prefix["own_rank"]) and (self.is_ours or len(rank) < 5):

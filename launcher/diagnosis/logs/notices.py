@@ -26,6 +26,7 @@ SIGNS = (
     "worker group", "nohup: ", "omp_num_threads", "world", "member: ", "nranks", "cmd = ", "start time", "launch",
     "ray instance", "bus error", "terminat", "fault", "fail", "out of memory", "exception", "interrupt", "crashed",
 )  # fmt: skip
+# What launchers and batch scripts print first, as a run begins.
 STARTS = re.compile(
     r"^nohup: (ignoring input|appending)|Setting OMP_NUM_THREADS environment variable|\[runner\.py:\d+:main\] cmd = "
     r"|The following values were not passed to `accelerate launch`|Started a local Ray instance|^START TIME"
@@ -33,9 +34,13 @@ STARTS = re.compile(
 )
 RESTARTS = re.compile(r"will restart worker group")
 SUCCEEDED = re.compile(r"worker group successfully finished")
+# Signs that torchrun or deepspeed started the ranks.
 HAS_OWN_LAUNCHER = re.compile(r"Setting OMP_NUM_THREADS env|torch[./]distributed[./](elastic|run)|\[launch\.py:\d")
+# Signs that a launcher has begun to kill the remaining ranks.
 TEARS_DOWN = re.compile(r"srun: Terminating|DUE TO TASK FAILURE|Forcefully terminating all|closing signal|Killing subp")
+# The number of ranks, as in "world_size=8", "MEMBER: 1/8" or " nranks 8".
 WORLD = re.compile(r"(?i)(?:world[_ ]size['\"]?[ =:.]{1,50}|MEMBER: \d{1,7}/| nranks )(\d{1,6})\b")
+# This group is left open, so that each pattern can add names of its own before it closes the bracket.
 _SIGNAL = r"(?P<signal>Bus error|Killed|Segmentation fault|Illegal instruction|Aborted|Floating point exception"
 _CODE = r"(?P<code>-?\d{1,3})\b"
 
@@ -44,8 +49,9 @@ class Reporter(NamedTuple):
     """A program that reports the exits of processes, and how its reports are to be read."""
 
     name: str
-    starts_ranks: bool = False  # so that an srun or mpirun task around it is no rank
-    waits: bool = False  # it speaks once its processes are gone, so that a later error is another host's or run's
+    starts_ranks: bool = False  # it starts ranks itself, so an srun or mpirun task around it is no rank
+    # It reports only once its processes are gone, so a later error is from another host or another run.
+    waits: bool = False
     first_only: bool = False  # it names only the process that failed first
 
 
@@ -59,6 +65,8 @@ MPI = Reporter("mpirun", False, True, True)
 OTHER = Reporter("")
 
 # fmt: off
+# The reports of an exit. The named groups give the process (host, rank, local, task, pid) and how it ended (code,
+# signal, status). `early` marks an exit without an error.
 _EXITS = tuple((reporter, re.compile(pattern)) for reporter, pattern in (
     (TORCHRUN, rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,4}})(?: \(pid: (?P<pid>\d{{1,9}}))?"),
     (TABLE, rf"^\s*exitcode\s*: {_CODE}(?: \(pid: (?P<pid>\d{{1,9}}))?"),
@@ -108,7 +116,7 @@ class ExitNotice(NamedTuple):
     by: Reporter
     pid: str = ""
     first: bool = False  # its launcher says that it failed first
-    order: int = 0
+    order: int = 0  # its place among the log's lines
     said_last: str = ""  # the job's last line before it
 
 
@@ -119,8 +127,10 @@ class NoticeReader:
     """Finds reports of exits. It keeps state, since torchrun and mpirun spread one report over several lines."""
 
     def __init__(self) -> None:
-        self._about: dict[tuple[Source, str], Source] = {}  # by where the table is written, and by whom
-        self._in_root_cause: set[Source] = set()
+        # A table is a report of several lines. This has the process that each open one is about, by the source that
+        # prints the table and the reporter's name.
+        self._about: dict[tuple[Source, str], Source] = {}
+        self._in_root_cause: set[Source] = set()  # the sources that are in the "Root Cause" part of torchrun's table
 
     def subject(self, source: Source, by: Reporter = TABLE) -> Source:
         """Return the process that a table's entry is about."""
@@ -133,7 +143,7 @@ class NoticeReader:
             self._in_root_cause.add(source)
         elif about := _ABOUT.search(text):
             by = TABLE if about["host"] or about["rank"] else MPI
-            # torchrun speaks of its own host, which the prefix may name by an alias.
+            # torchrun's table is about its own host. The line's prefix may name that by an alias, which is kept.
             fields = {**about.groupdict(), "host": source.host or about["host"]} if by == TABLE else about.groupdict()
             self._about[source, by.name] = _refined(self.subject(source, by), fields)
         found = next(((by, match) for by, pattern in _EXITS if (match := pattern.search(text))), None)
@@ -161,12 +171,14 @@ def _refined(source: Source, fields: dict[str, str | None]) -> Source:
 
 
 def _tasks(written: str | None) -> list[str | None]:
+    """Expand srun's list of tasks, such as "0-2,5". Return [None] if there is no valid list."""
     with contextlib.suppress(ValueError):
         return [str(task) for task in sorted(expand_numbers(written or ""))]
     return [None]
 
 
 def _status(fields: dict[str, str | None]) -> int:
+    """Return the exit status that a pattern has captured. A signal gives a negative one."""
     if name := fields.get("signal"):
         return -(signal_named(name) or signal.SIGUSR1)
     if status := fields.get("status"):  # MPICH gives a signal's bare number too
@@ -200,7 +212,7 @@ def stopped_by(number: int, line: str) -> EndNotice:
 
 
 def is_a_launchers(error: Error) -> bool:
-    """Tell whether an exception only repeats what a notice says."""
+    """Tell whether an exception is a launcher's own, and so only repeats what a notice says."""
     outer = error.chain[-1]
     return outer.is_a("ChildFailedError", "SignalException", "ProcessExitedException") or bool(exit_in(error))
 

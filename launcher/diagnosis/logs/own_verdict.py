@@ -16,6 +16,7 @@ from ..signals import signal_of
 from .lines import Source
 from .sections import SectionFinder
 
+# A labelled row of a printed verdict, as in "  kind      cuda-oom".
 _ROW = re.compile(r"\s{0,2}(at|evidence|fix|traceback|facts|kind|report) +(.*)")
 _MOST_VERDICT_LINES = 60
 
@@ -25,8 +26,8 @@ class OwnVerdictReader:
 
     def __init__(self, finder: SectionFinder) -> None:
         self._finder = finder
-        self._lines: list[str] = []
-        self._writer = Source()
+        self._lines: list[str] = []  # launch's latest message, which may turn out to be a verdict
+        self._writer = Source()  # who printed that message
 
     def feed(self, source: Source, text: str) -> bool:
         """Return whether the line is launch's own."""
@@ -83,6 +84,8 @@ def _facts_from_summary(summary: str, kind: kinds.Kind) -> dict[str, str]:
     """
     stages = {kinds.HOST_UNREACHABLE: "connect", kinds.CHECK_FAILED: "check"}
     facts = {"stage": "prepare" if summary.startswith("preprocessing") else stages.get(kind, "train")}
+    # As in "ranks 0-3 on node1", "all 8 ranks" or "node1 was lost". The groups are the ranks, their count and the
+    # hosts.
     lead = r"(?:the likely cause is that )?(?:ranks? ([\d,-]+?),? on |all (\d{1,6}) ranks|preprocessing on )?(\S+)"
     if who := re.match(lead, summary):
         if who[1] or who[2]:

@@ -58,6 +58,7 @@ class _RankResolver:
         self._hosts: dict[int | None, str] = {
             each.task: each.host for each in sources if each.task is not None and each.host
         }
+        # The global rank for each pair of a task and a local rank, where some line has given all of them.
         self._ranks = {(each.task, each.local): each.rank for each in sources if None not in (each.local, each.rank)}
         self._is_one_host = len({each.host for each in sources} - {""}) < 2 and not any(each.task for each in sources)
         self.ranks = {rank for each in sources if (rank := self.of(each).rank) is not None}
@@ -74,7 +75,7 @@ class _RankResolver:
     def of_error(self, printed: PrintedError) -> Source:
         local = _spawned_as(printed)
         source = self.of(printed.source if local is None else printed.source._replace(local=local))
-        # This is its rank in some group, so a prefix is better.
+        # A message's "Rank 3]" is the rank within some process group, so it is used only if no prefix gives a rank.
         said = re.search(r"Rank (\d{1,7})\]", printed.error.chain[-1].message)
         if said and source.rank is None and not (self._has_ranks or printed.error.is_exception):
             return source._replace(rank=int(said[1]))
@@ -91,6 +92,7 @@ def _each_once(exits: list[ExitNotice]) -> list[ExitNotice]:
     """Keep one notice for each exit. Launchers report it several times, and those around them report it again."""
     in_tables = {each.pid for each in exits if each.by == notices.TABLE}
     exits = [each for each in exits if not (each.by == notices.TORCHRUN and (each.pid in in_tables or "" in in_tables))]
+    # Prefer the reporters nearest to the ranks. Another's report is kept only if it names a signal that they do not.
     for closest in (
         [each for each in exits if each.by.starts_ranks],
         [each for each in exits if each.by != notices.WRAPPER],
@@ -115,10 +117,10 @@ class _ExitMatcher:
             of_rank.setdefault(each.source.rank, []).append(each)
         nameless = _without_torn_copies(of_rank.pop(None, []))
         self.outcomes = [self._of_a_rank(rank, own) for rank, own in of_rank.items() if rank is not None]
-        free = [each for each in exits if each.returncode and each.source.rank not in (None, *of_rank)]
-        self.outcomes += self._of_the_nameless(nameless, free)
+        unclaimed = [each for each in exits if each.returncode and each.source.rank not in (None, *of_rank)]
+        self.outcomes += self._of_the_nameless(nameless, unclaimed)
         self._drop_the_aftermath()
-        self._add_unexplained([*free, *self._unranked], errors)
+        self._add_unexplained([*unclaimed, *self._unranked], errors)
         self._add_early([each for each in exits if not each.returncode])
 
     def _outcome(self, printed: PrintedError, record: ExitNotice | None) -> Outcome:
@@ -149,8 +151,8 @@ class _ExitMatcher:
         outcome.position = watchdog.position_in(each.error for each in own)
         return outcome
 
-    def _of_the_nameless(self, nameless: list[PrintedError], free: list[ExitNotice]) -> Iterator[Outcome]:
-        """Give errors that name no rank to the ranks whose exits nothing else explains, taking those from `free`."""
+    def _of_the_nameless(self, nameless: list[PrintedError], unclaimed: list[ExitNotice]) -> Iterator[Outcome]:
+        """Give errors that name no rank to the exits that nothing else explains, and remove those from `unclaimed`."""
         alike: dict[tuple[object, ...], list[tuple[PrintedError, Cause]]] = {}
         for printed in nameless:
             cause = self._outcome(printed, None).cause
@@ -159,7 +161,7 @@ class _ExitMatcher:
         groups = sorted(alike.values(), key=lambda group: rules.BLAMES.index(group[0][1].blame))
         for group in groups:
             printed, cause = group[0]
-            fitting = [each for each in free if _on_one_host(each.source, printed.source) and _fits(printed, each)]
+            fitting = [each for each in unclaimed if _on_one_host(each.source, printed.source) and _fits(printed, each)]
             rivals = [
                 other[0][1]
                 for other in groups
@@ -170,7 +172,7 @@ class _ExitMatcher:
             if cause.is_victim and cause.blame != rules.PEER_GONE:
                 taken = []
             for record in taken:
-                free.remove(record)
+                unclaimed.remove(record)
                 outcome = self._outcome(printed._replace(source=record.source), record)
                 outcome.presumed |= contested or not (record.first or len(taken) == len(fitting))
                 yield outcome
@@ -178,12 +180,14 @@ class _ExitMatcher:
                 yield self._outcome(printed, self._shared_exit(printed))
 
     def _first(self, blame: str) -> int | None:
+        """Return the place in the log of the first failure with this blame, if there is one."""
         return min((each.order for each in self.outcomes if each.cause and each.cause.blame == blame), default=None)
 
     def _drop_the_aftermath(self) -> None:
         """Discount errors that a time-out may have caused.
 
-        After a time-out, NCCL hands ranks garbage. Without a prefix, a later error may be any of theirs.
+        After a time-out, NCCL hands the ranks garbage, which can cause nearly any error. A later error without a rank's
+        prefix may come from a rank that timed out, so it is dropped or marked as presumed.
         """
         timed_out = [each for each in self.outcomes if each.cause and each.cause.blame == rules.TIMED_OUT]
         first = min((each.order for each in timed_out), default=None)
@@ -193,12 +197,13 @@ class _ExitMatcher:
             cause = each.cause
             if first is None or not cause or cause.is_victim or each.order < first:
                 continue
-            may_be_theirs = each.presumed or (nameless and (not each.host or bool(hosts & {"", each.host})))
+            may_be_a_victims = each.presumed or (nameless and (not each.host or bool(hosts & {"", each.host})))
             if cause.blame == rules.DOUBTFUL:
                 each.cause = cause if cause.kind == kinds.INFINIBAND and each.returncode else None
-            elif may_be_theirs and _may_come_of_garbage(cause):
+            elif may_be_a_victims and _may_come_of_garbage(cause):
                 each.cause = None
-            elif may_be_theirs:  # a rank that deadlocks on its way out prints its error only now
+            # It may still be the cause: a rank that deadlocks on its way out prints its error only now.
+            elif may_be_a_victims:
                 each.presumed = True
 
     def _add_unexplained(self, exits: list[ExitNotice], errors: list[PrintedError]) -> None:
@@ -217,7 +222,7 @@ class _ExitMatcher:
             said = [f"the last line before that: {shorten(record.said_last)}"] if record.said_last else []
             if cause.kind == kinds.EXIT_CODE:
                 cause = _unexplained(cause._replace(evidence=tuple(said)))
-            elif cause.signal == signal.SIGABRT and errors:  # which is also how a victim ends
+            elif cause.signal == signal.SIGABRT and errors:  # victims abort too, so this is no proof
                 cause = cause._replace(blame=rules.DOUBTFUL)
             outcome.cause = cause._replace(evidence=(record.line, *cause.evidence))
             self.outcomes.append(outcome)
@@ -248,13 +253,17 @@ def _without_torn_copies(nameless: list[PrintedError]) -> list[PrintedError]:
 
 
 def _on_one_host(one: Source, other: Source) -> bool:
+    """Tell whether two sources may be on the same host. An unknown host fits any."""
     if None not in (one.task, other.task):
         return one.task == other.task
     return not (one.host and other.host) or one.host.partition(".")[0] == other.host.partition(".")[0]
 
 
 def _fits(printed: PrintedError, record: ExitNotice) -> bool:
-    """Tell whether a process that printed this may have ended so. A wrapper turns any end into a plain status."""
+    """Tell whether a process that printed this error may have ended with this exit.
+
+    A plain status fits any error, since a wrapper turns any end into one.
+    """
     number = signal_of(record.returncode)
     if printed.error.signal:
         return number in (None, printed.error.signal)
@@ -264,12 +273,14 @@ def _fits(printed: PrintedError, record: ExitNotice) -> bool:
 def _silent_ranks(sections: Sequence[LogSection], outcomes: list[Outcome], named: set[int]) -> list[int]:
     """Infer the ranks that printed no error, which may be those that the others waited for.
 
-    A log may be that of one host, so it holds only the ranks around those that it mentions.
+    A log may cover only one host, so only ranks near those that it mentions are assumed to be in it.
     """
     known = {each.rank for each in outcomes} - {NO_RANK}
     seen = known.union(named, *(section.ranks for section in sections))
     world = max(section.world for section in sections)
-    if len(known) < (1 if world else 2):  # one rank's word says nothing of how many there were
+    if len(known) < (1 if world else 2):  # a single rank does not show how many there were
         return []
+    # Assume the whole job if at least half of it is known. Otherwise take the range that was seen, from a multiple of
+    # 4. If even that is mostly unseen, keep to the ranks that were seen.
     everyone = range(world) if max(seen) < world <= 2 * len(known) else range(min(seen) // 4 * 4, max(seen) + 1)
     return sorted((seen if len(everyone) > 4 * len(seen) else set(everyone)) - known)

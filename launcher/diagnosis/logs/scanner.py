@@ -21,11 +21,12 @@ from .sections import MOST_RANKS, FoundError, LogSection, SectionFinder
 from .sieve import Sieve, without_chatter
 
 _NOTICE = re.compile("|".join(map(re.escape, notices.SIGNS)))
+# Open MPI's report of an exit, which it wraps over several lines. `feed` joins them.
 _WRAPPED_BY_OPEN_MPI = re.compile(r"process rank \d[^.]{0,300}?(signal \d|improperly)")
 _CHUNK_SIZE = 32 << 10
 # In lines: how far to read back from a sign, on after one, and on after an error that may have been the end.
 _LINES_BEFORE, _LINES_AFTER, _LINES_AFTER_TROUBLE = 20, 100, 200_000
-_OPENING_LINES = 12
+_OPENING_LINES = 12  # how many of the log's first lines are remembered, to notice the start of another run
 
 
 class Scanner:
@@ -37,13 +38,15 @@ class Scanner:
         self._splitter = LineSplitter(source)
         self._sieve = Sieve()
         self._notices = notices.NoticeReader()
-        self._own = OwnVerdictReader(self.finder)
+        self._own_verdicts = OwnVerdictReader(self.finder)
         self._readers: OrderedDict[Source, ErrorReader] = OrderedDict()
-        self._recorded: dict[Source, Source] = {}  # whose traceback each torchrun is quoting in its table
-        self._opening: set[str] = set()
-        self._passed: deque[str] = deque(maxlen=_LINES_BEFORE)
-        self._number = self._order = self._worst_at = 0
-        self._watch_until = _LINES_AFTER
+        self._quoted_ranks: dict[Source, Source] = {}  # for each torchrun, the rank whose traceback it is quoting
+        self._opening_shapes: set[str] = set()  # the log's first lines, with every number made 0
+        self._skipped: deque[str] = deque(maxlen=_LINES_BEFORE)  # the latest lines that were not read
+        # The current line's number; a count that gives lines, errors and notices their order; and the line of the last
+        # trouble.
+        self._line_number = self._order = self._last_trouble_line = 0
+        self._watch_until = _LINES_AFTER  # every line up to this one is read
 
     def feed(self, block: str) -> None:
         """Read a block of text, which ends at a line's end."""
@@ -72,52 +75,55 @@ class Scanner:
 
     def _pass_over(self, count: int, last_lines: list[str]) -> None:
         """Count lines without reading them, and keep the last few in case a sign follows."""
-        self._number += count
+        self._line_number += count
         self._work.lines += count - last_lines.count("")
-        self._passed.extend(filter(None, last_lines))
+        self._skipped.extend(filter(None, last_lines))
 
     def finish(self) -> LogSection:
-        self._read_passed()
+        self._read_skipped()
         for reader in self._readers.values():
             reader.close()
         return self.finder.last()
 
     def _is_watching(self) -> bool:
         """Tell whether every line is to be read, as after a sign, or while the run may have ended."""
-        if self._number < self._watch_until:
+        if self._line_number < self._watch_until:
             return True
         section = self.finder.current
         in_doubt = section.last_fatal and self._work.since(section.last_fatal).steps < STEPS_TO_SURVIVE
-        return bool(in_doubt or section.has_ended) and self._number < self._worst_at + _LINES_AFTER_TROUBLE
+        return (
+            bool(in_doubt or section.has_ended) and self._line_number < self._last_trouble_line + _LINES_AFTER_TROUBLE
+        )
 
     def _read_suspect(self, raw: str) -> None:
         """Read a line that has a sign.
 
         If it is only a step with a word such as error_rate in it, lines of its shape are skipped from then on.
         """
-        self._read_passed()
+        self._read_skipped()
         order, steps = self._order, self._work.steps
+        # The three counts are equal if each line of output in it was a step, and none an error or a notice.
         if self._read_raw(raw) == self._order - order == self._work.steps - steps and not self._is_watching():
             self._sieve.let_through(raw)
 
     def _read_raw(self, raw: str) -> int:
         """Read one line of the file, and return how many lines of output it held."""
-        self._number += 1
-        self._read_passed()
+        self._line_number += 1
+        self._read_skipped()
         lines = list(self._splitter.split(raw))
         for line in lines:
             self._read(line)
         return len(lines)
 
-    def _read_passed(self) -> None:
-        while self._passed:
-            for line in self._splitter.split(without_chatter(self._passed.popleft())):
+    def _read_skipped(self) -> None:
+        while self._skipped:
+            for line in self._splitter.split(without_chatter(self._skipped.popleft())):
                 self._read(line)
 
     def _read(self, line: LogLine) -> None:
         source, text, hooked = line
         self._order += 1
-        if self._own.feed(source, text):
+        if self._own_verdicts.feed(source, text):
             self._splitter.is_ours = True
             self._note_trouble(is_a_failure=self.finder.current.verdict is not None)
             return
@@ -127,7 +133,7 @@ class Scanner:
         source, text, hooked = self._unquote_table(line)
         order = self._order
         if self._reader(source).feed(text, hooked):
-            self._watch_until = self._number + _LINES_AFTER
+            self._watch_until = self._line_number + _LINES_AFTER
         elif not is_notice and order == self._order:
             self._take_work(text)
 
@@ -143,17 +149,17 @@ class Scanner:
 
         With @record, torchrun's table holds each rank's traceback, indented.
         """
-        if re.match(r"\s*traceback : Traceback", line.text) and len(self._recorded) < MOST_RANKS:
-            self._recorded[line.source] = self._notices.subject(line.source)._replace(process="table")
-            return LogLine(self._recorded[line.source], line.text.partition(": ")[2], True)
-        if line.source in self._recorded and line.text[:2] in ("  ", ""):
-            return LogLine(self._recorded[line.source], line.text[2:], True)
-        self._recorded.pop(line.source, None)
+        if re.match(r"\s*traceback : Traceback", line.text) and len(self._quoted_ranks) < MOST_RANKS:
+            self._quoted_ranks[line.source] = self._notices.subject(line.source)._replace(process="table")
+            return LogLine(self._quoted_ranks[line.source], line.text.partition(": ")[2], True)
+        if line.source in self._quoted_ranks and line.text[:2] in ("  ", ""):
+            return LogLine(self._quoted_ranks[line.source], line.text[2:], True)
+        self._quoted_ranks.pop(line.source, None)
         return line
 
     def _found(self, source: Source, error: Error) -> None:
         self._order += 1
-        self._watch_until = self._number + _LINES_AFTER
+        self._watch_until = self._line_number + _LINES_AFTER
         found = FoundError(error, source, self._order, self._work.now)
         if source.process == "table":
             self.finder.current.add(found)
@@ -165,7 +171,7 @@ class Scanner:
             self._note_trouble()
 
     def _take_notices(self, text: str, source: Source) -> bool:
-        """Return whether the line was about an ending."""
+        """Record the notices in a line. Return whether it reported an exit or the end of the job."""
         finder, order = self.finder, self._order
         if notices.RESTARTS.search(text):
             finder.current.is_over = True
@@ -191,15 +197,16 @@ class Scanner:
 
     def _add_exit(self, record: notices.ExitNotice) -> None:
         self._order += 1
-        if not (record.by == notices.WRAPPER and record.returncode == -9 and self._work.is_done):  # that is a helper
+        # A process that a shell reports as killed after the job is done is a helper, and no rank.
+        if not (record.by == notices.WRAPPER and record.returncode == -9 and self._work.is_done):
             self.finder.add_exit(record._replace(order=self._order, said_last=self._work.last_line))
         if record.returncode:
             self._note_trouble()
 
     def _note_trouble(self, is_a_failure: bool = True) -> None:
-        self._worst_at, self._watch_until = self._number, self._number + _LINES_AFTER
+        self._last_trouble_line, self._watch_until = self._line_number, self._line_number + _LINES_AFTER
         if is_a_failure:
-            self.finder.current.trouble_line = self.finder.current.trouble_line or self._number
+            self.finder.current.trouble_line = self.finder.current.trouble_line or self._line_number
 
     def _take_work(self, text: str) -> None:
         """Count an ordinary line. One of the log's first lines that comes again after a failure suggests a new run."""
@@ -209,9 +216,9 @@ class Scanner:
         elif len(text) > 12 and text[0] != " ":
             shape, section = re.sub(r"\d+", "0", text[:200]), self.finder.current
             if not (section.last_fatal or section.has_ended):
-                if len(self._opening) < _OPENING_LINES and self._number < _LINES_AFTER:
-                    self._opening.add(shape)
-            elif shape in self._opening:
+                if len(self._opening_shapes) < _OPENING_LINES and self._line_number < _LINES_AFTER:
+                    self._opening_shapes.add(shape)
+            elif shape in self._opening_shapes:
                 self.finder.note_opening_line(self._order)
 
 

@@ -19,8 +19,9 @@ from .notices import ExitNotice
 
 _KEPT_OF_ONE, _KEPT_OF_MANY = 16, 2000  # how many errors: of one rank, and of a stream that ranks share
 MOST_RANKS = 1 << 14  # of further ranks, only errors and exits of a new shape are kept
-_MOST_SHAPES = 2000
-_NEXT_TO_NOTHING, _A_FEW_LINES, _MANY_STEPS = 4, 40, 500
+_MOST_SHAPES = 2000  # a shape is what errors or exits that differ only in their numbers have in common
+# How much output may follow the end of a run and still belong to it: two limits in lines, and one in steps.
+_HARDLY_ANY_LINES, _A_FEW_LINES, _MANY_STEPS = 4, 40, 500
 
 
 class FoundError(NamedTuple):
@@ -36,18 +37,18 @@ class LogSection:
     """What a log shows of one run: its errors, its exits, and the notices that ended it. Its size is bounded."""
 
     def __init__(self, began: WorkDone, announced: bool = False) -> None:
-        self.began = self.ended = self.last_notice = began
+        self.began = self.ended = self.last_notice = began  # the work done by each of those points
         self.announced = announced  # it began with a launcher's first words
         self.reopened_at = 0  # where the log's first lines came again
         self.errors: dict[Source, list[FoundError]] = {}
         self.exits: list[ExitNotice] = []
-        self.endings: list[tuple[int, EndNotice, WorkDone]] = []
-        self.last_fatal: WorkDone | None = None
-        self.torn_down_at = 0  # from where a launcher was killing the rest
-        self.trouble_line = 0
-        self.has_own_launcher = False
+        self.endings: list[tuple[int, EndNotice, WorkDone]] = []  # each with its order, and the work done by then
+        self.last_fatal: WorkDone | None = None  # the work done by the last fatal error
+        self.torn_down_at = 0  # the order of the line from which a launcher was killing the other ranks
+        self.trouble_line = 0  # the number of the first line that showed a failure
+        self.has_own_launcher = False  # torchrun or deepspeed started the ranks
         self.ranks: set[int] = set()
-        self.world = 0
+        self.world = 0  # the number of ranks, if the log gives it
         self.verdict: Verdict | None = None  # launch's own
         self.succeeded = False
         self.is_over = False  # a launcher has reported a failure after its processes were gone
@@ -74,7 +75,8 @@ class LogSection:
         kept.append(found)
         most = _KEPT_OF_MANY if found.source.rank is None else _KEPT_OF_ONE
         if len(kept) > 2 * most:
-            # The first that it did not get past may be the cause, and the last that it did may be all there is.
+            # Keep the newest errors, since the last one may be all there is. Of the older ones, keep the gravest that
+            # the job has not got past, since the first of those may be the cause.
             recent = (each for each in kept[: -most // 2] if found.moment.steps - each.moment.steps < STEPS_TO_SURVIVE)
             gravest = sorted(recent, key=lambda each: -each.error.gravity)[: most // 2]
             kept[: -most // 2] = sorted(gravest, key=lambda each: each.order)
@@ -115,7 +117,7 @@ class SectionFinder:
         self._work = work
         self.current = LogSection(work.now)
         self._previous: LogSection | None = None
-        self._rewinds = 0
+        self._rewinds_at_notice = 0  # how often the step number had fallen by the last notice
         self.earlier_failures, self.earlier_failure_line = 0, 0
 
     def begin(self, announced: bool = False, since: WorkDone | None = None) -> None:
@@ -134,7 +136,7 @@ class SectionFinder:
             self.begin(announced=True)
             self._work.forget_steps()
         elif self.current.ended.steps == self.current.began.steps and not self.current.last_fatal:
-            self.current.announced = True  # its batch script had spoken first
+            self.current.announced = True  # only the batch script's own lines came before
 
     def note_opening_line(self, order: int) -> None:
         """Note that one of the log's first lines has come again."""
@@ -146,12 +148,13 @@ class SectionFinder:
     def note_work(self) -> None:
         """Note a training step, which may show that a new run has begun.
 
-        After a scheduler's notice, ranks may also go on for a moment, or flush what they had printed before.
+        Steps after a scheduler's notice are not enough for that: ranks may go on for a moment, or flush what they had
+        printed before.
         """
         section = self.current
         steps = self._work.since(section.last_notice).steps
         if steps >= STEPS_TO_SURVIVE and section.has_ended:
-            anew = self._work.rewinds > self._rewinds or section.last_notice.steps == section.began.steps
+            anew = self._work.rewinds > self._rewinds_at_notice or section.last_notice.steps == section.began.steps
             if section.is_over or anew or steps >= _MANY_STEPS:
                 self.begin(since=section.last_notice)
 
@@ -175,7 +178,7 @@ class SectionFinder:
         self._note_notice()
 
     def _note_notice(self) -> None:
-        self.current.last_notice, self._rewinds = self._work.now, self._work.rewinds
+        self.current.last_notice, self._rewinds_at_notice = self._work.now, self._work.rewinds
         self._work.forget_steps()
 
     def last(self) -> LogSection:
@@ -192,6 +195,7 @@ class SectionFinder:
             self._previous = self.current
 
     def _retire(self) -> None:
+        """Forget the previous section, and count it if it failed."""
         if self._previous and self._previous.has_failed:
             self.earlier_failures += 1
             self.earlier_failure_line = self._previous.trouble_line
@@ -203,43 +207,56 @@ def _is_one_run(first: LogSection, second: LogSection) -> bool:
 
     Each host has a launcher that reports by itself, so one run may end many times.
     """
+    # torchrun reports a failed process twice, in a line and then in its table. Both reports belong to one run.
     reported = {each.pid for each in first.exits if each.by == notices.TORCHRUN}
     reported -= {each.pid for each in first.exits if each.by == notices.TABLE}
     if any(each.by == notices.TABLE and each.pid in reported for each in second.exits):
         return True
     if first.verdict or second.succeeded:
         return False
-    before, after = first.ended.since(first.began), second.ended.since(second.began)
-    if not first.has_ended:  # its torchrun would have said so, so this is that of a slower host
-        return first.has_own_launcher and not before.steps and any(each.by == notices.TORCHRUN for each in second.exits)
-    # An old launcher's first words stay in its buffer until it exits.
+    first_work, second_work = first.ended.since(first.began), second.ended.since(second.began)
+    # The first's torchrun would have reported its end. So torchrun's report in the second is from a slower host.
+    if not first.has_ended:
+        return (
+            first.has_own_launcher
+            and not first_work.steps
+            and any(each.by == notices.TORCHRUN for each in second.exits)
+        )
+    # An old launcher's first words stay in its buffer until it exits, so they can open a section at the end of a run. A
+    # section with nothing but the effects of the stop, or with hardly any output, is therefore no new run.
     raised = [each.error for kept in second.errors.values() for each in kept if each.error.is_exception]
-    if first.endings and raised and all(map(notices.is_an_echo_of_a_stop, raised)) and not after.steps:
+    if first.endings and raised and all(map(notices.is_an_echo_of_a_stop, raised)) and not second_work.steps:
         return True
     failed_anew = second.last_fatal or (second.announced and (raised or second.exits))
-    here, there = _places(first), _places(second)
-    most_lines = _A_FEW_LINES if here and there - here and not second.announced else _NEXT_TO_NOTHING
-    if after.lines < most_lines and not (after.steps or failed_anew):
+    first_places, second_places = _places(first), _places(second)
+    most_lines = (
+        _A_FEW_LINES if first_places and second_places - first_places and not second.announced else _HARDLY_ANY_LINES
+    )
+    if second_work.lines < most_lines and not (second_work.steps or failed_anew):
         return True
-    if second.announced and before.steps >= STEPS_TO_SURVIVE:  # so every host had started
+    # Every host had started in the first, so a launcher's first words in the second mean a new run.
+    if second.announced and first_work.steps >= STEPS_TO_SURVIVE:
         return False
-    if not _ended(first).isdisjoint(_ended(second, True)):
+    if not _endings_of(first).isdisjoint(_endings_of(second, True)):
         return False
     in_other_tasks = all(any(each.by == notices.SRUN for each in section.exits) for section in (first, second))
-    if after.steps >= STEPS_TO_SURVIVE:
+    if second_work.steps >= STEPS_TO_SURVIVE:
         return in_other_tasks and not (second.announced or second.reopened_at)
-    if in_other_tasks or (here and there and not there <= here):
+    if in_other_tasks or (first_places and second_places and not second_places <= first_places):
         return True
     if second.announced:
         return False
     if not (second.last_fatal or second.exits):
-        return after.lines < _A_FEW_LINES
+        return second_work.lines < _A_FEW_LINES
     under_srun = any(each.by == notices.SRUN for each in second.exits)
-    return under_srun or not (second.reopened_at or (first.is_over and not here & there))
+    return under_srun or not (second.reopened_at or (first.is_over and not first_places & second_places))
 
 
-def _ended(section: LogSection, or_failed: bool = False) -> set[tuple[object, ...]]:
-    """Name what cannot end twice in one run."""
+def _endings_of(section: LogSection, or_failed: bool = False) -> set[tuple[object, ...]]:
+    """Return keys for the ranks, tasks and launchers that ended in a section. None can end twice in one run.
+
+    With `or_failed`, ranks that printed an error count too.
+    """
     names: set[tuple[object, ...]] = set()
     for each in section.exits:
         source = each.source

@@ -22,13 +22,17 @@ from .lines import Source
 from .notices import ExitNotice
 from .sections import LogSection
 
+# The statuses of a process that was told to stop. The last three are a shell's, for SIGTERM, SIGINT and SIGHUP.
 _STOP_STATUSES = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1, 143, 130, 129)
 # How many other lines after an error show that the job went on: after a line, a traceback, and an uncaught one.
 _AFTER_A_LINE, _AFTER_A_TRACEBACK, _AFTER_A_FATAL_ONE = 10, 40, 400
 
 
 class PrintedError(NamedTuple):
-    """An error in a log, with what the job did after it. `presumed` says that it only may have been the end."""
+    """An error in a log, with what the job did after it.
+
+    `presumed` says that it is only a guess that this error ended its process.
+    """
 
     error: Error
     source: Source
@@ -39,6 +43,7 @@ class PrintedError(NamedTuple):
 
     @property
     def was_got_past(self) -> bool:
+        """Tell whether enough work followed the error to show that the job survived it."""
         if self.after.steps >= STEPS_TO_SURVIVE:
             return True
         if self.error.gravity == Gravity.FATAL:
@@ -68,6 +73,7 @@ def select(sections: Sequence[LogSection]) -> Selection:
         own_printed, own_exits, own_endings = _until_the_stop(section)
         rerun_at = _rerun_at(own_printed, section)
         earlier_runs += bool(rerun_at)
+        # The file's index goes into the high bits of `order`, so that each file sorts after the one before.
         printed += [each._replace(order=each.order + (index << 40)) for each in own_printed if each.order >= rerun_at]
         exits += [each._replace(order=each.order + (index << 40)) for each in own_exits]
         endings += own_endings
@@ -89,7 +95,7 @@ def _until_the_stop(section: LogSection) -> tuple[list[PrintedError], list[ExitN
         for each in kept
         if each.error.mark != Gravity.IGNORED and not notices.is_a_launchers(each.error)
     ]
-    # A batch script that ends takes its helpers' steps with it.
+    # A batch script that ends cancels its helpers' steps. So such a notice is no stop if the job was done by then.
     stops = [
         (order, ending)
         for order, ending, when in section.endings
@@ -113,12 +119,15 @@ def _is_a_fresh_failure(error: Error) -> bool:
 
 
 def _without_the_killed(section: LogSection) -> list[ExitNotice]:
-    """Leave out the ranks that their launcher killed. It ends the others with TERM and then KILL once one fails."""
+    """Leave out the ranks that their launcher killed.
+
+    Once one rank fails, a launcher ends the others with SIGTERM and then SIGKILL.
+    """
     crashed = any(signal_of(each.returncode) in (signal.SIGSEGV, signal.SIGBUS) for each in section.exits)
 
     def was_killed(record: ExitNotice) -> bool:
-        after_the_word = 0 < section.torn_down_at < record.order
-        return signal_of(record.returncode) == signal.SIGKILL and not record.first and (after_the_word or crashed)
+        during_teardown = 0 < section.torn_down_at < record.order
+        return signal_of(record.returncode) == signal.SIGKILL and not record.first and (during_teardown or crashed)
 
     return [each for each in section.exits if not was_killed(each)]
 
@@ -126,15 +135,15 @@ def _without_the_killed(section: LogSection) -> list[ExitNotice]:
 def _rerun_at(printed: list[PrintedError], section: LogSection) -> int:
     """Return the place where the job was started again although no launcher says so, or 0.
 
-    A process dies once, so a second uncaught error from it shows that.
+    A process dies only once, so a second uncaught error from the same source shows a new run.
     """
     deaths = [each for each in printed if each.error.gravity == Gravity.FATAL and not each.was_got_past]
     deaths = [each for each in deaths if each.error.was_uncaught or ": error: " in each.error.chain[0].message]
     deaths = [each for each in deaths if blame_of(each.error) == rules.OWN]
-    alone = not (
+    is_one_process = not (
         section.has_own_launcher or section.world > 1 or any(each.by != notices.WRAPPER for each in section.exits)
     )
-    since = deaths[-1].order if deaths and alone and not deaths[-1].error.mixed else section.reopened_at
+    since = deaths[-1].order if deaths and is_one_process and not deaths[-1].error.mixed else section.reopened_at
     before, after = ([each for each in deaths if (each.order >= since) == later] for later in (False, True))
     if before and after and before[-1].source == after[0].source and before[-1].error.frames != after[0].error.frames:
         return before[-1].order + 1
@@ -158,12 +167,13 @@ def _errors_that_count(
     printed: list[PrintedError], failures: list[ExitNotice], ending: EndNotice | None, finished: bool
 ) -> list[PrintedError]:
     """Pick the errors that may have ended the run: the fatal ones, and lesser ones where those explain nothing."""
-    standing = [each for each in printed if not each.was_got_past]
+    not_survived = [each for each in printed if not each.was_got_past]
     if not failures:
-        standing = [each for each in standing if each.error.was_uncaught or not each.was_done]
-    fatal = [each for each in standing if each.error.gravity == Gravity.FATAL]
+        not_survived = [each for each in not_survived if each.error.was_uncaught or not each.was_done]
+    fatal = [each for each in not_survived if each.error.gravity == Gravity.FATAL]
     if ending and not failures:
-        # The job hung after it, or went on without a word: only a rank's own prefix tells which.
+        # After an exception the job may have hung, or gone on without a word. Only the prefix of torch's excepthook
+        # proves that a rank failed, so an exception without it is at most presumed to be the cause.
         doubts = [each for each in fatal if each.error.is_exception and not each.error.hooked]
         fatal = [each for each in fatal if each not in doubts or each.after.lines <= _AFTER_A_TRACEBACK]
         fatal = [each._replace(presumed=each in doubts) for each in fatal]
@@ -172,11 +182,11 @@ def _errors_that_count(
     if rules.OWN in blames or crashed or (ending and not (fatal or failures)):
         return fatal
     if fatal or failures:
-        return sorted([*fatal, *_lesser_causes(standing, printed, fatal, failures)], key=lambda each: each.order)
-    # The log just stops.
-    standing = [each for each in standing if not (each.after.done or finished)]
-    last = [each for each in standing if each.error.gravity == Gravity.LOGGED]
-    excused = [each for each in standing if each.error.gravity == Gravity.EXCUSED and _is_at_the_end(each)]
+        return sorted([*fatal, *_lesser_causes(not_survived, printed, fatal, failures)], key=lambda each: each.order)
+    # The log just stops, with no fatal error, failed exit or notice. An error near its end may be the reason.
+    not_survived = [each for each in not_survived if not (each.after.done or finished)]
+    last = [each for each in not_survived if each.error.gravity == Gravity.LOGGED]
+    excused = [each for each in not_survived if each.error.gravity == Gravity.EXCUSED and _is_at_the_end(each)]
     exceptions = [each for each in last if each.error.is_exception and each.after.lines <= _AFTER_A_LINE]
     from_a_shell = [each for each in last if ": line " in each.error.chain[0].message and not each.after.lines]
     chosen = _last_and_its_copies(exceptions) or from_a_shell[-1:] or excused[-1:]
@@ -189,22 +199,23 @@ def _is_at_the_end(printed: PrintedError) -> bool:
 
 
 def _lesser_causes(
-    standing: list[PrintedError], printed: list[PrintedError], fatal: list[PrintedError], failures: list[ExitNotice]
+    not_survived: list[PrintedError], printed: list[PrintedError], fatal: list[PrintedError], failures: list[ExitNotice]
 ) -> list[PrintedError]:
-    """Find a cause among the lesser errors, where the fatal ones only point elsewhere."""
+    """Find a cause among the errors that are not fatal, where no fatal one is a rank's own fault."""
     blames = {each: blame_of(each.error) for each in fatal}
     victims = [each.order for each in fatal if blames[each] in rules.VICTIMS]
+    # A cause must come before the first victim's error, and before a launcher's report that its ranks are gone.
     deadline = min([*victims, *(each.order for each in failures if each.by.waits)], default=1 << 62)
-    lesser = [each for each in standing if each.error.gravity < Gravity.FATAL and each.order < deadline]
+    lesser = [each for each in not_survived if each.error.gravity < Gravity.FATAL and each.order < deadline]
     logged = [each for each in lesser if each.error.is_exception and each.error.gravity == Gravity.LOGGED]
     own = [each for each in logged if blame_of(each.error) == rules.OWN]
     if own:
         sure = not victims and len({each.error.chain[0].short_name for each in own}) == 1 and own[-1].after.lines < 10
         return [each._replace(presumed=not sure) for each in _last_and_its_copies(own)]
     failed_ranks = {each.source.rank for each in failures if each.returncode > 0} - {None}
-    outrun = [each for each in printed if each.was_got_past and each.error.was_uncaught]
+    uncaught_yet_survived = [each for each in printed if each.was_got_past and each.error.was_uncaught]
     if by_its_rank := [
-        each for each in outrun if each.source.rank in failed_ranks - {one.source.rank for one in fatal}
+        each for each in uncaught_yet_survived if each.source.rank in failed_ranks - {one.source.rank for one in fatal}
     ]:
         return by_its_rank[-1:]
     hinted = [each for each in lesser if each.error.mark == Gravity.HINT and _says_why(each.error)]
@@ -212,9 +223,17 @@ def _lesser_causes(
     guesses = hinted[:1] if victims else []
     if not fatal:
         lines = [each for each in lesser if not each.error.is_exception and each.error.gravity == Gravity.LOGGED]
-        told = [each for each in lines if _says_why(each.error)]
+        lines_with_a_reason = [each for each in lines if _says_why(each.error)]
         excused = [each for each in lesser if each.error.gravity == Gravity.EXCUSED]
-        guesses = logged or hinted[:1] or in_threads[:1] or told[-1:] or outrun[-1:] or excused[-1:] or lines[-1:]
+        guesses = (
+            logged
+            or hinted[:1]
+            or in_threads[:1]
+            or lines_with_a_reason[-1:]
+            or uncaught_yet_survived[-1:]
+            or excused[-1:]
+            or lines[-1:]
+        )
     return [each._replace(presumed=True) for each in guesses]
 
 

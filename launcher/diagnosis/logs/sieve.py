@@ -12,8 +12,10 @@ from .. import output
 from . import notices
 
 _SIGNS = tuple(dict.fromkeys((*output.SIGNS, *notices.SIGNS)))
+# The longest word of each sign, for a quick first test.
 _LONGEST_WORDS = [max(sign.split(), key=len) for sign in _SIGNS]
-# torch logs whole tracebacks as warnings, for graph breaks. A long line may be many that lost their breaks.
+# A line of torch.compile's log, as in "W0102 12:34:56.789 42 torch/_dynamo/utils.py:9] ...". It logs whole tracebacks
+# as warnings, for graph breaks. A very long line does not match, since it may be many that lost their breaks.
 _CHATTER = re.compile(
     r"\n(?:[^\s]{1,80} {0,2}){0,2}?\[?[WIV]\d{3,4} \d\d:[^\n]{0,60} \S{0,200}torch/_(?:dynamo|inductor|functorch)/"
     r"[^\n]{0,1000}(?=\n)"
@@ -35,8 +37,8 @@ class Sieve:
     """Searches text for the words of errors and notices, and remembers the shapes of lines that have none."""
 
     def __init__(self) -> None:
-        self._plain: set[bytes] = set()
-        self._size = 0
+        self._plain: set[bytes] = set()  # the shapes of lines that have no sign
+        self._size = 0  # their bytes, with 64 of overhead for each
 
     def signs_in(self, text: str) -> list[str]:
         """Return the words in it that an error or a notice may have."""
