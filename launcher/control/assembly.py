@@ -41,9 +41,9 @@ class Assembly:
         self.changes: list[HostChange] = []
         self.measured: Measurements | None = None  # by the latest deep check
         self._stopping, self._run_id = stopping, run_id
-        self._attempt = 0
+        self._attempt = 0  # the number of the attempt that is being assembled
         self._ports: list[int] = []  # the master ports of earlier attempts, which are avoided
-        self._warned: set[tuple[str, HostWarning]] = set()
+        self._warned: set[tuple[str, HostWarning]] = set()  # the health warnings given so far, each with its host
 
     def run(self) -> Resumable[tuple[str, int]]:
         """Connect, check and prepare until all active hosts are ready, and return the master's address and port.
@@ -58,8 +58,8 @@ class Assembly:
             yield from health.examine(exchange, roster.active)
             if self._set_aside_the_ailing():
                 continue
-            is_due = job.deep_check and any(Checkup.DEEP_CHECK in node.due for node in roster.active)
-            if is_due and (job.only_checks or not roster.troubled()):
+            needs_a_deep_check = job.deep_check and any(Checkup.DEEP_CHECK in node.due for node in roster.active)
+            if needs_a_deep_check and (job.only_checks or not roster.troubled()):
                 yield from self.check_deeply()
             if self._plan.grows and not roster.troubled():
                 yield from self._check_the_folder_is_shared()
@@ -102,7 +102,7 @@ class Assembly:
         return deep_check.conclude(self._exchange, self._job, nodes, check.measured)
 
     def _connect(self) -> Resumable[None]:
-        """Connect to the hosts that have not been called yet. Nodes that came without a rank are sorted by name."""
+        """Connect to the hosts that have not been called yet. At a rendezvous without node ranks, sort them by name."""
         roster, rendezvous = self._roster, self._plan.rendezvous
         if fresh := [node for node in roster.active if not node.was_called]:
             self._enter("connect", fresh)
@@ -121,17 +121,18 @@ class Assembly:
         try:
             check_ranks(self._job, self._roster.assign_ranks())
         except LaunchError as error:
+            # Only the first attempt is refused for this. A later one may have fewer ranks because hosts were lost.
             if not self._attempt:
                 raise Failed(kinds.BAD_OPTION.verdict(str(error), "check")) from None
         port = 0 if self._plan.rendezvous else self._job.master_port or 0
         return (yield from checking.find_master(self._exchange, self._job, self._plan, port, self._ports))
 
     def _set_aside_the_ailing(self) -> bool:
-        """Swap each host that the health check has faulted for a healthy spare, or else warn of it.
+        """Swap each host that the health check has faulted for a healthy spare, or else warn of that host.
 
-        Return whether any was swapped. Those become spares themselves, since their replacements may turn out worse.
+        Return whether any was swapped. A swapped host becomes a spare, since its replacement may turn out worse.
         """
-        roster, warnings, changes = self._roster, [], len(self.changes)
+        roster, warnings, changes_before = self._roster, [], len(self.changes)
         for node in [node for node in roster.active if node.ailments and not node.problem]:
             if self._job.only_checks and health.problem(node):
                 node.problem = health.problem(node)
@@ -142,7 +143,7 @@ class Assembly:
                 warnings += [(node.label, HostWarning(each.cause, each.fix)) for each in node.ailments]
         checking.warn(self._exchange, [each for each in warnings if each not in self._warned])
         self._warned.update(warnings)
-        return len(self.changes) > changes
+        return len(self.changes) > changes_before
 
     def _replace(self, nodes: list[Node]) -> None:
         for node in nodes:

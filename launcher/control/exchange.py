@@ -41,13 +41,13 @@ class Send(Record):
 
 
 class Dismiss(Record):
-    """Close the link to a host that the job has done with."""
+    """Close the link to a host that the job no longer uses."""
 
     node: int
 
 
 class Sweep(Record):
-    """Go back to a lost host, to see that nothing is left there."""
+    """Log in to a lost host again, to make sure that no process of the job is left there."""
 
     node: int
 
@@ -69,7 +69,7 @@ class Linked:
     """The answer to `Connect`."""
 
 
-Questions = Mapping[Node, to_agent.Order | None]  # None: the answer comes unasked
+Questions = Mapping[Node, to_agent.Order | None]  # None: send nothing, and wait for a message that comes by itself
 Reply = TypeVar("Reply", bound=from_agent.Answer | Linked)
 
 
@@ -85,6 +85,7 @@ class StopRequest(NamedTuple):
     @property
     def weight(self) -> int:
         """How definite the request is. It replaces an earlier one of less weight."""
+        # From the least definite: undecided, a warning of the time limit, one of pre-emption, and a plain stop.
         return 0 if self.undecided else 3 if not self.warning else 2 if self.pre_empted else 1
 
     def verdict(self, stage: str) -> Verdict:
@@ -120,12 +121,12 @@ class Exchange:
         self.wake = math.inf  # when to resume the waiting stage, if no news comes
         self.actions: list[Action] = []
         self.stop: StopRequest | None = None
-        self.pending: dict[Node, None] = {}  # whose answer is awaited
+        self.pending: dict[Node, None] = {}  # the hosts whose answer is awaited
         self.losses = 0  # how many times a host was lost
         self.heard_of_work_at = -math.inf  # when a host last said that processes which should exit are at work
-        self._expected: type = Linked
+        self._expected: type = Linked  # the class of the awaited answers
         self._replies: dict[Node, Any] = {}
-        self._sides: list[Exchange] = []
+        self._sides: list[Exchange] = []  # the exchanges that `beside` has made
 
     def beside(self, roster: Roster) -> Exchange:
         """Return a side exchange, for questions that are open at the same time as this one's.
@@ -196,7 +197,7 @@ class Exchange:
     def expect(self, questions: Questions, reply: type[Reply]) -> dict[Node, Reply]:
         """Send questions without waiting, and return the dict into which the answers will go.
 
-        It fills as `pending` empties. A host that is lost never answers.
+        Each answer moves its host from `pending` to that dict. A host that is lost never answers.
         """
         self._expected, self._replies = reply, {}
         self.pending = {node: None for node in questions if node.linked}
@@ -206,7 +207,10 @@ class Exchange:
         return self._replies
 
     def answer_deadline(self, began: float, timeout: float) -> float:
-        """Return when to give up on those that have not answered. Time on a busy link does not count."""
+        """Return when to give up on the hosts that have not answered.
+
+        An answer may be queued behind output, so the time-out starts anew when such a host's link has carried some.
+        """
         if self.now < began + timeout:
             return began + timeout
         return max(began, *(node.busy_at for node in self.pending)) + timeout

@@ -26,7 +26,7 @@ from .stages.preparing import Preparation
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0  # seconds between two calls to an absent host
 _MOST_DEPARTURES, _A_DAY = 3, 86400.0  # a host that has left this often within a day stays out
-_OTHER_HOSTS_TIMEOUT = 30.0  # for other hosts that are on their way, so that the ranks stop once for all
+_OTHER_HOSTS_TIMEOUT = 30.0  # how long a ready host waits for others, so that the ranks stop once for all of them
 
 
 class Growth:
@@ -36,16 +36,17 @@ class Growth:
         self._exchange, self._roster, self._job, self._plan = exchange, exchange.roster, job, plan
         self._assembly = assembly
         self.joining: list[Node] = []  # the hosts that are ready to join, and for which the ranks should stop
-        self.preparations: dict[Node, Preparation] = {}
-        self._invited: list[Node] = []  # those for which the last attempt was stopped
+        self.preparations: dict[Node, Preparation] = {}  # the --prepare that is running on each returning host
+        self._invited: list[Node] = []  # the hosts for which the last attempt was stopped
         self._attempt: Attempt | None = None
-        self._tasks: dict[Node | None, tuple[Exchange, Resumable[None]]] = {}  # under None is `_choose_who_joins`
+        # Each absent host's task and its exchange. The key None has `_choose_who_joins`.
+        self._tasks: dict[Node | None, tuple[Exchange, Resumable[None]]] = {}
         self._on_their_way: set[Node] = set()  # those that are being connected, checked or prepared
-        self._to_call: set[Node] = set()  # those to call again without further pause
-        self._left_at: dict[str, list[float]] = defaultdict(list)
-        self._changes_seen = 0
-        self._unfit: dict[str, Problem] = {}  # by machine, which a reboot makes a new one
-        self._told: set[tuple[str, str]] = set()
+        self._to_call: set[Node] = set()  # the hosts to call again at once, without the usual pause
+        self._left_at: dict[str, list[float]] = defaultdict(list)  # the times at which each host has left the job
+        self._changes_seen = 0  # how many of the assembly's `changes` are counted in `_left_at`
+        self._unfit: dict[str, Problem] = {}  # the faulty hosts, by a machine id that changes with a reboot
+        self._told: set[tuple[str, str]] = set()  # the warnings given so far, each with its host
 
     def begin(self, attempt: Attempt) -> None:
         """Give each host that this attempt lacks a task, and start the task that lets them join."""
@@ -54,7 +55,8 @@ class Growth:
         self._attempt, exchange, roster = attempt, self._exchange, self._roster
         changes = self._assembly.changes[self._changes_seen :]
         left = {change.host for change in changes if change.change == "left" and change.attempt}
-        for label in left | {node.label for node in self._invited if node.problem}:  # the ranks stopped in vain
+        # A host that failed after the ranks were stopped for it counts as having left, too.
+        for label in left | {node.label for node in self._invited if node.problem}:
             self._left_at[label].append(exchange.now)
         self._changes_seen = len(self._assembly.changes)
         absent = [node for node in roster.nodes if node.was_called and node not in attempt.nodes]
@@ -70,7 +72,7 @@ class Growth:
         self.step()
 
     def end(self) -> None:
-        """Note that the attempt is over. Hosts on their way go on, and no further one is called until the next."""
+        """Note that the attempt is over. Hosts that are on their way go on, but no other is called until `begin`."""
         self._attempt, self._invited, self.joining = None, self.joining, []
         if chooser := self._tasks.pop(None, None):
             self._exchange.close(chooser[0])
@@ -112,20 +114,20 @@ class Growth:
         return bool(node.problem and attempt and node not in attempt.nodes and self._roster.has_room)
 
     def _bring_back(self, side: Exchange, node: Node) -> Resumable[None]:
-        """Be one host's task: whenever it is wanted, call it at growing intervals until it is a ready spare.
+        """Run one host's task: whenever the job wants the host, call it at growing intervals until it is a ready spare.
 
-        A node that starts itself is only waited for, and it may be another one than the one that left.
+        A node that dials in at a rendezvous is only waited for. The node that comes may not be the one that left.
         """
-        dials, pause = self._plan.rendezvous is not None, _FIRST_PAUSE
+        node_dials_in, pause = self._plan.rendezvous is not None, _FIRST_PAUSE
         while True:
             yield from side.until(lambda: self._is_wanted(node))
-            yield from side.until(lambda: node in self._to_call, _FIRST_PAUSE if dials else pause)
+            yield from side.until(lambda: node in self._to_call, _FIRST_PAUSE if node_dials_in else pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self._to_call.discard(node)
-            if not self._is_wanted(node) or (not dials and self._leaves_too_often(node.label)):
+            if not self._is_wanted(node) or (not node_dials_in and self._leaves_too_often(node.label)):
                 continue
             self._roster.call_again(node)
-            if not dials:
+            if not node_dials_in:
                 self._on_their_way.add(node)
             yield from checking.connect(side, [node])
             self._on_their_way.add(node)
@@ -169,14 +171,16 @@ class Growth:
             yield from side.until(roster.spares)
             yield from self._await_the_others(side)
             ready = roster.spares()
-            agents = {node: node.facts for node in ready}  # one may be lost, and be back, before the answers are in
+            # A host may be lost and come back before the answers are in. Its facts are then new, and it does not join
+            # yet.
+            facts_before = {node: node.facts for node in ready}
             wanted = dict.fromkeys(roster.active, ready)
             wanted |= {node: [each for each in (*roster.active, *ready) if each is not node] for node in ready}
             for gap in (yield from reaching.find_gaps(side, wanted)):
                 if not (gap.caller.problem or gap.called.problem):
-                    late = gap.caller if gap.caller in ready else gap.called
-                    self._turn_away(late, Problem(kinds.CHECK_FAILED, str(gap), "Check the routes and firewalls."))
-            self.joining = [node for node in ready if node.facts is agents[node] and not node.problem]
+                    newcomer = gap.caller if gap.caller in ready else gap.called
+                    self._turn_away(newcomer, Problem(kinds.CHECK_FAILED, str(gap), "Check the routes and firewalls."))
+            self.joining = [node for node in ready if node.facts is facts_before[node] and not node.problem]
 
     def _await_the_others(self, side: Exchange) -> Resumable[None]:
         """Once one host is ready, wait a while for more.
@@ -185,13 +189,13 @@ class Growth:
         """
         roster = self._roster
         if self._plan.rendezvous:
-            yield from side.until(lambda: not roster.has_room, 2 * _FIRST_PAUSE)  # they dial that often
+            yield from side.until(lambda: not roster.has_room, 2 * _FIRST_PAUSE)  # time for waiting nodes to dial again
         else:
             away = (node for node in self._tasks if node and (node.problem or not node.is_checked))
             self._to_call = {
                 node for node in away if node not in roster.active and not self._leaves_too_often(node.label)
             }
-            yield from side.pause(side.now)  # so that their tasks notice
+            yield from side.pause(side.now)  # yield once, so that those hosts' tasks see `_to_call`
         yield from side.until(
             lambda: not ((self._to_call or self._on_their_way) and roster.has_room), _OTHER_HOSTS_TIMEOUT
         )

@@ -17,9 +17,9 @@ import enum
 
 class HostState(enum.Enum):
     IDLE = enum.auto()  # no link has been asked for, as with a spare that was never needed
-    HANDED_OVER = enum.auto()  # the same, for a detached job's lead: the launching machine has checked it
+    HANDED_OVER = enum.auto()  # no link yet either, but the machine that launched a detached job has checked it
     CALLED = enum.auto()  # it is being connected to, or its agent's facts have not been judged yet
-    CHECKED = enum.auto()  # they have been
+    CHECKED = enum.auto()  # its agent's facts have been judged
     PREPARED = enum.auto()  # it has seen the preprocessing finished
     LEAVING = enum.auto()  # it is ending its ranks by itself, and can still be heard
     GONE = enum.auto()  # its link is closed
@@ -29,7 +29,7 @@ class HostEvent(enum.Enum):
     CALL = enum.auto()
     FINISH_CHECKS = enum.auto()
     FINISH_PREPARING = enum.auto()
-    NEED_PREPARING = enum.auto()  # again, before another attempt
+    NEED_PREPARING = enum.auto()  # it has to be prepared again, before another attempt
     START_LEAVING = enum.auto()
     DISMISS = enum.auto()
 

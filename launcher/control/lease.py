@@ -18,8 +18,8 @@ class Lease:
 
     def __init__(self) -> None:
         self._ahead = -math.inf  # the agent's clock is at least this far ahead of ours
-        self._updated = 0.0
-        self._unanswered_pauses = 0
+        self._updated = 0.0  # when `_ahead` was last worked out, on our clock
+        self._unanswered_pauses = 0  # requests to pause that the agent has not confirmed yet
         self._paused = False
 
     @property

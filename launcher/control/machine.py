@@ -69,14 +69,14 @@ class Machine:
         self.stopping = Stopping(self.exchange, job)
         self.assembly = Assembly(self.exchange, job, plan, run_id, self.stopping, self.enter)
         self.growth = Growth(self.exchange, job, plan, self.assembly)
-        self.attempt: Attempt | None = None  # the latest
+        self.attempt: Attempt | None = None  # the latest attempt
         self.attempt_number = 0
-        self.history: list[Verdict] = []  # of the earlier attempts
+        self.history: list[Verdict] = []  # the verdicts of the earlier attempts
         self.time_accounts = TimeAccounts()
         self._preparation = self.assembly.preparation
         self._saving = SaveReports(self.exchange, self.stopping)
-        self._own_error: Verdict | None = None
-        self._notes: set[str] = set()
+        self._own_error: Verdict | None = None  # the verdict for an exception in launch's own code, once there is one
+        self._notes: set[str] = set()  # the texts that `_say_once` has shown
         self.life = life(self)
         self._steps = self.life.live()
 
@@ -149,9 +149,9 @@ class Machine:
                 elif attempt:
                     attempt.receive(node, message)
             case from_agent.Stacks():
-                if not message.number:
+                if not message.number:  # request number 0 is that of an attempt which is ending
                     exchange.answer(node, message)
-                elif attempt:  # it may also be a late answer to `launch stacks`
+                elif attempt:  # a stall is being inspected, or this is a late answer to `launch stacks`
                     attempt.warnings.receive(node, message)
             case from_agent.Readings() | from_agent.Handlers():
                 pass  # a late answer to `launch top` or `launch signal`
@@ -177,7 +177,7 @@ class Machine:
             case from_agent.Hello() | from_agent.Paused() | from_agent.WantsInput() | from_agent.Rejoined():
                 pass  # these concern the link alone
             case from_agent.Wanted() | from_agent.Received() | from_agent.Synced() | from_agent.CodeListed():
-                pass  # `sync/` has these
+                pass  # the controller hands these to `sync/`
             case from_agent.Signalled() | from_agent.Leaving():
                 pass  # the controller turns these into `request_stop` and `hear_that_it_leaves`
             case _:
@@ -200,9 +200,14 @@ class Machine:
             self._say_once(node, warning, warning=True)
 
     def lose(self, index: int, problem: Problem, now: float, heard: float | None = None) -> None:
-        """Give up on a host. `heard` is the latest time at which its own time-out began, or infinite if it has none."""
+        """Give up on a host.
+
+        `heard` is the latest time at which the host's own --node-timeout can have begun, after which it ends its ranks.
+        It is infinite if Ctrl-Z may have suspended that time-out.
+        """
         node, heard = self.roster.nodes[index], now if heard is None else heard
-        if node.linked and node.facts and now - heard < self.job.node_timeout:  # else it is out of reach
+        # A host that was silent for the whole time-out is out of reach, so there is no point in logging in again.
+        if node.linked and node.facts and now - heard < self.job.node_timeout:
             self.exchange.actions.append(Sweep(index))
         if node.linked and (attempt := self._attempt_on(node)):
             node.empty_at = heard + self.stopping.time_to_empty(node)
@@ -210,13 +215,13 @@ class Machine:
         self.exchange.lose(node, self._as_this_job_sees(group_oom.explained(problem, node.memory)))
 
     def _as_this_job_sees(self, problem: Problem) -> Problem:
-        """A job that is set up to outlive a host needs no advice on how to do that."""
+        """If the job is set up to outlive a lost host, drop the problem's advice on how to set that up."""
         can_outlive_one = self.job.max_restarts and self.plan.minimum < len(self.plan.hosts)
-        is_plain = problem.kind is kinds.HOST_LOST
-        return problem._replace(kind=kinds.HOST_LOST_DESPITE_SPARES) if can_outlive_one and is_plain else problem
+        is_a_lost_host = problem.kind is kinds.HOST_LOST
+        return problem._replace(kind=kinds.HOST_LOST_DESPITE_SPARES) if can_outlive_one and is_a_lost_host else problem
 
     def hear_that_it_leaves(self, index: int, problem: Problem, now: float, heard: float) -> None:
-        """The host is lost to the job. Its link is kept while it ends its ranks, which may be saving."""
+        """Count a host as lost to the job, but keep its link while it ends its ranks, which may be saving."""
         node = self.roster.nodes[index]
         if node.linked and (attempt := self._attempt_on(node)):
             node.advance(HostEvent.START_LEAVING)
@@ -266,7 +271,7 @@ class Machine:
         return self.conclude(verdict)
 
     def relay(self, number: int, may_kill: bool) -> None:
-        """Send a signal to every rank, or unless it `may_kill`, to those that would survive it."""
+        """Send a signal to every rank. Without `may_kill`, it goes only to the ranks that would survive it."""
         self.exchange.send_to_all(to_agent.Signal(number, may_kill=may_kill))
 
     def enter(self, stage: str, nodes: list[Node]) -> None:
@@ -308,7 +313,7 @@ class Machine:
             line = interpreter.advice(self.job.interpreter, active)
             advice = [line[0].upper() + line[1:]]
         elif verdict.kind == kinds.BREAKPOINT.name and verdict.rank == self.job.debug_rank:
-            advice = []  # it had a terminal
+            advice = []  # that rank had a terminal already, so advice to give it one would not help
         return dataclasses.replace(verdict, evidence=[*verdict.evidence, *remarks], advice=advice)
 
     def interrupted(self) -> Verdict:

@@ -44,8 +44,8 @@ class Outcomes:
         self.finishing: dict[Outcome, float] = {}  # those that have raised, and not yet exited
         self._matched: set[Outcome] = set()  # those that printed a line which --fail-on matches
         self._has_explained_wait = False
-        self._order = 0
-        self._tracebacks: dict[str, str] = {}
+        self._order = 0  # the last number that `_assign_order` has given out
+        self._tracebacks: dict[str, str] = {}  # each distinct traceback, mapped to itself
 
     def record(self, outcome: Outcome, message: Raised | Exited, now: float) -> None:
         """File an agent's news that a process has raised or exited."""
@@ -119,9 +119,7 @@ class Outcomes:
         return name([outcome for outcome in self.each if outcome.returncode is None and outcome.host in hosts])
 
     def name_cut_short(self) -> str:
-        """Name the processes that were killed when their grace ran out, except those whose unfinished files are
-        known.
-        """
+        """Name the processes that were killed when their grace ran out, and have no known unfinished files."""
         return name([outcome for outcome in self.each if outcome.cut_short and not outcome.cut_files])
 
     def name_stopped(self) -> str:

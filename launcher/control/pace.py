@@ -27,12 +27,13 @@ class Pace:
     def __init__(self, job: Job, world: int) -> None:
         self._job, self._world = job, world
         self.first_at: float | None = None  # the time of the first progress
-        self.moved_at = -math.inf  # and of the latest
+        self.moved_at = -math.inf  # the time of the latest progress
         self.steps, self.stepping = 0, 0.0  # the most steps of any rank, and the seconds from its first to its last
         self.stalled_for = 0.0  # the seconds of all stalls that are over
         self.is_stalled = False  # the user was warned of a stall, which still lasts
-        self.slow: list[SlowRank] = []  # those that are slow at present
+        self.slow: list[SlowRank] = []  # the ranks that are slow at present
         self.ever_slow: dict[int, SlowRank] = {}
+        # The usual seconds between two steps, the seconds of the longest stall, and when `slow` was last set.
         self._usual_gap = self._longest_stall = self._slow_at = 0.0
         self._heard: dict[Node, float] = {}  # the time of each host's latest pulse, oldest first
         self._last_moves: dict[Node, float] = {}  # each host's latest progress, in seconds after its first
@@ -90,13 +91,13 @@ class Pace:
         return min(max(_LOOK_AFTER, _GAPS_IN_A_STALL * self._usual_gap), self.warn_after)
 
     def find_slow_ranks(self, now: float) -> list[tuple[Node, Slow]]:
-        """Update `slow` from the hosts' recent profiles, and return the ranks that are found slow for the first
-        time.
-        """
+        """Update `slow` from the hosts' recent profiles, and return the ranks that are newly found slow."""
         fresh = {node: each for node, each in self._profiles.items() if now < each[2] + _PROFILE_SECONDS / 4}
+        # Ranks are compared only if most hosts have sent a profile lately.
         if self.first_at is None or len(fresh) <= len(self._heard) / 2:
             found = []
         else:
+            # The more ranks and periods have been looked at, the likelier it is that one seems slow by chance.
             chances = self._world * (now - self.first_at) / _PROFILE_SECONDS
             found = slow_ranks([each[0] for each in fresh.values()], [each[1] for each in fresh.values()], chances)
         hosts = {rank: node for node, each in fresh.items() for rank in each[1].ranks if rank in node.ranks}

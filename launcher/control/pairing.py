@@ -24,7 +24,8 @@ def rounds(hosts: Sequence[T]) -> list[list[tuple[T, T]]]:
     for mask in masks:
         pairs = [(place, place ^ mask) for place in range(len(hosts)) if place < place ^ mask < len(hosts)]
         found.append([(hosts[one], hosts[other]) for one, other in pairs])
-    if len(hosts) > FULL_MESH:  # neighbours too, as in a ring. It also gives the last host a second partner
+    # One more round pairs the remaining neighbours, as in a ring. It also gives the last host a second partner.
+    if len(hosts) > FULL_MESH:
         found.append([(hosts[place], hosts[place + 1]) for place in range(1, len(hosts) - 1, 2)])
     return [each for each in found if each]
 

@@ -26,15 +26,15 @@ class Failure(NamedTuple):
     """How an attempt failed, and how far it had got."""
 
     signature: tuple[object, ...]  # equal for attempts that failed in the same way
-    reach: RankProgress | None  # of the rank that got furthest, if any showed progress
-    seconds: float  # that the attempt lasted
+    reach: RankProgress | None  # the progress of the rank that got furthest, if any showed progress
+    seconds: float  # how long the attempt lasted
     may_have_saved: bool
 
     def repeats(self, first: Failure) -> bool:
         """Tell whether this attempt failed in the same way as `first`, and surely got no further.
 
-        Unless the optimizer tells at which step each began, the same number of steps or fewer may have led further,
-        from a checkpoint.
+        An attempt may have resumed from a checkpoint, and so have got further in no more steps. If one may have been
+        saved, the attempts are therefore compared only where the optimizer tells at which step this one began.
         """
         if self.signature != first.signature:
             return False
@@ -45,6 +45,7 @@ class Failure(NamedTuple):
             return bool(first.reach) or self.seconds <= first.seconds * (1 + _SLACK_SHARE) + _SLACK_SECONDS
         before = first.reach or RankProgress(self.reach.rank, 0, self.reach.unit)
         later_start = (self.reach.resumed_at or 0) - (before.resumed_at or 0)
+        # `gain` is how much further this attempt got. Progress is sampled, so a count may be short by `doubt`.
         gain, doubt = later_start + self.reach.count - before.count, max(self.reach.doubt, before.doubt)
         if 0 < later_start <= doubt:  # too close to tell
             return False
@@ -81,7 +82,7 @@ class Restarts:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._times: list[float] = []  # of the restarts that count against --max-restarts
+        self._times: list[float] = []  # the times of the restarts that count against --max-restarts
         self._alike: list[Failure] = []  # the latest failures, of which each repeats the first
         self._has_hinted = False
 
@@ -99,7 +100,7 @@ class Restarts:
 
     @property
     def reasons_to_stop(self) -> list[str]:
-        """Lines for the verdict on why there is no restart. There is none if plain --max-restarts has run out."""
+        """Lines for the verdict on why there is no restart. It is empty if --max-restarts alone has run out."""
         job = self._job
         if len(self._times) < job.max_restarts:
             return (
@@ -125,5 +126,5 @@ class Restarts:
     def _window(self) -> str:
         return f" within {show_duration(self._job.restart_window)}" if self._job.restart_window else ""
 
-    def _repetition(self, got: str) -> str:
-        return f"{len(self._alike)} attempts in a row failed alike and {got} no further, {self._alike[-1].how_far}"
+    def _repetition(self, verb: str) -> str:
+        return f"{len(self._alike)} attempts in a row failed alike and {verb} no further, {self._alike[-1].how_far}"

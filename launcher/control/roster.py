@@ -22,22 +22,22 @@ class Node:
     def __init__(self, index: int, label: str) -> None:
         self.index, self.label = index, label
         self.busy_at = 0.0  # when its link last carried output, behind which an answer has to wait
-        self.empty_at = 0.0  # once it is lost: by when it has surely ended its ranks
-        self.grace_if_lost = Grace(0, 0)  # what it then gives them
+        self.empty_at = 0.0  # for a lost host, the time by which it has surely ended its ranks
+        self.grace_if_lost = Grace(0, 0)  # the grace that it gives its ranks if it loses touch with the controller
         self.start_over()
 
     def start_over(self) -> None:
         """Forget all that was learnt from its agent, since it is going to get a new one."""
         self._state = HostState.IDLE
-        self.due = set(Checkup)
+        self.due = set(Checkup)  # the tests that it has yet to get
         self.facts: Facts | None = None
         self.health = Health([], {})
         self.ailments: list[Ailment] = []  # what the health check has found
-        self.waits_for = ""  # another job's preprocessing
+        self.waits_for = ""  # describes another job's preprocessing, while the host waits for that
         self.problem: Problem | None = None  # why the job cannot use it
         self.ranks = range(0)
-        self.own_addr = ""
-        self.memory: GroupMemory | None = None  # as last heard
+        self.own_addr = ""  # its own address on the route between the hosts, if that is known
+        self.memory: GroupMemory | None = None  # the latest reading of its memory
 
     def take_over(self, facts: Facts) -> None:
         """Start from what the launching machine of a detached job has found out about it."""
@@ -73,10 +73,10 @@ class Roster:
         self.active = self.nodes[: plan.size]
         self._spares = self.nodes[plan.size :]
         self._size, self._minimum = plan.size, plan.minimum
-        self._pinned = self.nodes[0] if plan.pinned else None
+        self._pinned = self.nodes[0] if plan.pinned else None  # a host that the job cannot do without
 
     def of_only(self, node: Node) -> Roster:
-        """Return a roster by which the stages take that node through on its own."""
+        """Return a roster with this node alone, so that the stages can check and prepare it apart from the others."""
         alone = copy.copy(self)
         alone.active, alone._spares, alone._minimum = [node], [], 1
         return alone
@@ -87,7 +87,7 @@ class Roster:
 
     @property
     def has_room(self) -> bool:
-        """Tell whether it would be short even with its spares."""
+        """Tell whether the job would be short of hosts even if all its spares joined."""
         return self.is_short and len(self.active) + len(self.spares()) < self._size
 
     def troubled(self) -> list[Node]:
@@ -97,21 +97,21 @@ class Roster:
         return [(node.label, node.problem) for node in self.active if node.problem]
 
     def spares(self) -> list[Node]:
-        """List those that could be used, the healthy ones first."""
+        """List the spares that could be used, the healthy ones first."""
         return sorted((node for node in self._spares if not node.problem), key=lambda node: bool(node.ailments))
 
     def can_do_without(self, nodes: list[Node]) -> bool:
         return self._pinned not in nodes and len(self.active) - len(nodes) + len(self.spares()) >= self._minimum
 
     def can_go_on(self, also_without: Iterable[Node] = ()) -> bool:
-        """Tell whether it can do without the troubled hosts."""
+        """Tell whether the job can do without the hosts that have a problem."""
         return self.can_do_without(list({*self.troubled(), *also_without}))
 
     def may_leave(self, node: Node) -> bool:
         return node is not self._pinned
 
     def has_a_spare_for(self, node: Node) -> bool:
-        """Tell whether one is left that is not known to ail."""
+        """Tell whether the node may leave, and a healthy spare is left after the troubled hosts have got theirs."""
         return self.may_leave(node) and sum(not spare.ailments for spare in self.spares()) > len(self.troubled())
 
     def replace(self, node: Node) -> Node | None:

@@ -53,6 +53,7 @@ class SaveReports:
         savers = {node: work for node, work in self._recent().items() if work.is_saving and not work.leftovers}
         mid_file = {node for node, work in savers.items() if work.is_mid_file}
         for node in self._exchange.roster.active:
+            # The comparisons ask whether any host other than `node` is in the set.
             if len(savers) > (node in savers):
                 self._exchange.send(node, to_agent.SavingElsewhere(len(mid_file) > (node in mid_file)))
 
@@ -62,8 +63,10 @@ class SaveReports:
         doing = f"write {work.file}" if work.file else "save" if work.is_saving else "finish"
         if work.leftovers:
             return f"waiting up to {limit} for what was left running on {node.label} to {doing}: {work.leftovers}"
-        alike = {each: theirs for each, theirs in self._recent().items() if not theirs.leftovers}
-        ranks = sorted(rank for theirs in alike.values() for rank in theirs.ranks if rank >= 0)
+        with_ranks_at_work = {each: theirs for each, theirs in self._recent().items() if not theirs.leftovers}
+        ranks = sorted(rank for theirs in with_ranks_at_work.values() for rank in theirs.ranks if rank >= 0)
         who = f"rank{'s' if ranks[1:] else ''} {fold_numbers(ranks)}" if ranks else "a process"
         others = " and other files" if work.file and ranks[1:] else ""
-        return f"waiting up to {limit} for {who} on {fold(each.label for each in alike)} to {doing}{others}"
+        return (
+            f"waiting up to {limit} for {who} on {fold(each.label for each in with_ranks_at_work)} to {doing}{others}"
+        )

@@ -29,9 +29,10 @@ class TimeAccounts:
         self._seconds = dict.fromkeys(_LABELS, 0.0)
         self._booked_until = 0.0
         self._overhead_account = "startup"  # for the time before an attempt trains
+        # The rate of steps is `_intervals`, the gaps between two steps, over `_stepping`, the seconds that those took.
         self._steps = self._intervals = 0
         self._stepping = 0.0
-        self._slow: dict[int, SlowRank] | None = None
+        self._slow: dict[int, SlowRank] | None = None  # by rank. It is None until an attempt has shown progress
 
     def book_stage(self, stage: str, until: float) -> None:
         self._book("prepare" if stage == "prepare" else self._overhead_account, until)

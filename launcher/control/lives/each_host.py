@@ -56,4 +56,5 @@ class EachHost(Life):
 
 
 def _status(returncode: int | None) -> int:
+    """Turn a return code into a shell's exit status. It is 125 if the command's end was never heard of."""
     return 125 if returncode is None else returncode if returncode >= 0 else 128 - returncode

@@ -47,7 +47,7 @@ class TrainingLife(Life):
             if machine.stage == "prepare":
                 yield from self._stopping.end_all(preparation.outcomes)
                 if preparation.outcomes.failures:
-                    verdict = preparation.outcomes.verdict("prepare")  # now with its exit status
+                    verdict = preparation.outcomes.verdict("prepare")  # judged again, since the exit status is in
         except Stopped:
             if machine.stage == "prepare":
                 yield from self._stopping.end_all(preparation.outcomes, as_asked=True)
@@ -127,9 +127,9 @@ class TrainingLife(Life):
         machine, roster = self.machine, self._roster
         if self._exchange.stop:
             raise Stopped
-        if not roster.can_go_on():  # lost while the ranks made way
+        if not roster.can_go_on():  # hosts were lost while the ranks were being stopped for --grow
             raise Failed(hosts.verdict(roster.problems(), "train"))
-        if not self._job.prepare_dir:  # then its output is in /tmp, which may have been cleaned
+        if not self._job.prepare_dir:  # without it, the output of --prepare is in /tmp, which may have been cleaned
             for node in roster.active:
                 node.advance(HostEvent.NEED_PREPARING)
         machine.attempt_number += 1

@@ -28,7 +28,7 @@ from .warning import Warnings
 
 _SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
 _GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
-_MOST_WRITERS = 20000
+_MOST_WRITERS = 20000  # how many entries `writers` keeps
 _STILL_MOVING = "collectives went on meanwhile. --stall-timeout counts those as progress, and --hang-timeout does not"
 
 
@@ -40,7 +40,7 @@ class Attempt:
 
     def __init__(self, exchange: Exchange, job: Job, before: Attempt | None) -> None:
         self._exchange, self._job = exchange, job
-        self._writers: list[Outcome] = before.writers() if before else []
+        self._writers: list[Outcome] = before.writers() if before else []  # see `writers`
         self.nodes = dict.fromkeys(exchange.roster.active)
         self.outcomes = Outcomes([Outcome(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.pace = Pace(job, len(self.outcomes.each))
@@ -52,9 +52,10 @@ class Attempt:
         self.makes_way = False  # it is being stopped so that more hosts can join, and has not failed
         self._began_at = exchange.now
         self._quiet: set[Node] = set()  # the hosts that report no output for as long as --hang-timeout
-        self._has_the_file: dict[str, bool] = {}
+        self._has_the_file: dict[str, bool] = {}  # by host, whether it has the file that a rank has missed
+        # `_was_moving` says that progress went on while the ranks printed nothing for --hang-timeout.
         self._hung = self._was_moving = False
-        self._stalled_for: float | None = None
+        self._stalled_for: float | None = None  # the value of --stall-timeout, once that has run out
 
     def receive(self, node: Node, message: from_agent.Raised | from_agent.Exited) -> None:
         """Record that a rank has raised an exception or has exited."""
@@ -76,7 +77,8 @@ class Attempt:
 
         Agents time that themselves, since output that is still on its way to the launcher is not silence.
         """
-        quiet = min(quiet, self._exchange.now - self._began_at)  # the rest was preprocessing's, or the last attempt's
+        # Silence from before this attempt began does not count.
+        quiet = min(quiet, self._exchange.now - self._began_at)
         if self._job.debug_rank is None and quiet >= (self._job.hang_timeout or math.inf):
             self._quiet.add(node)
         else:
@@ -96,7 +98,8 @@ class Attempt:
         """Wait until the attempt has succeeded, has failed and the evidence is in, or is to make way for hosts."""
         exchange, outcomes = self._exchange, self.outcomes
         while not (outcomes.failures or self.lost or outcomes.exited == len(outcomes.each)):
-            if is_to_grow() and outcomes.silent == len(outcomes.each):  # else it is about to end
+            # If a rank has raised or exited, the attempt is about to end anyway.
+            if is_to_grow() and outcomes.silent == len(outcomes.each):
                 self.makes_way = True
                 return
             wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.warnings.review())
@@ -112,6 +115,7 @@ class Attempt:
                     self._hung, self._stalled_for, self.pace.is_stalled = False, None, False
                 return
             yield from exchange.pause(wake)
+        # After the first failure, wait a moment for the ranks that have neither raised nor exited.
         while outcomes.silent and not self.lost and exchange.now < (deadline := self._settle_deadline()):
             yield from exchange.pause(deadline)
         mismatch = kinds.COLLECTIVE_MISMATCH  # the rank that notices one need not be at fault
@@ -122,7 +126,8 @@ class Attempt:
     def _settle_deadline(self) -> float:
         """Return until when to wait for further failures, after the first."""
         outcomes = self.outcomes
-        # Nobody has just died when a collective times out: it took minutes. The stacks tell more.
+        # A collective takes minutes to time out, so no culprit is about to show itself, and the stacks will tell more.
+        # The wait is therefore as short as after a rank's own error.
         sooner = next(reversed(outcomes.own_errors.values()), next(iter(outcomes.timeouts.values()), math.inf))
         return min(next(iter(outcomes.errors.values())) + _SETTLE_SECONDS, sooner + _GATHER_SECONDS)
 
@@ -148,7 +153,7 @@ class Attempt:
     def look_for_saves(self) -> Resumable[None]:
         """Ask each host whether its ranks may have saved a checkpoint.
 
-        One that is too small to stand out from the ranks' logs may still be found by its time.
+        A checkpoint that is too small to stand out from the ranks' logs may still be found by its file's time.
         """
         questions, timeout = dict.fromkeys(self.nodes, to_agent.FindSaves()), self._job.node_timeout + _SETTLE_SECONDS
         replies = yield from self._exchange.ask(questions, from_agent.SavesFound, timeout, stoppable=False)
@@ -161,7 +166,7 @@ class Attempt:
     def await_checkpoints(self, seconds: float, at_the_latest: Callable[[], float]) -> Resumable[None]:
         """After a scheduler's warning, wait for the ranks to save and exit.
 
-        The first to exit makes the others fail, which means nothing here.
+        The first rank to exit makes the others fail, so a failure does not end this wait.
         """
         exchange, outcomes = self._exchange, self.outcomes
         stop, end = exchange.stop, exchange.now + seconds
@@ -189,15 +194,15 @@ class Attempt:
         if not self.failed:
             return None
         gone = {rank for node in self.lost for rank in node.ranks}
-        # A machine that goes down signals its ranks first, and that is no cause of its own.
-        real = (
+        # A machine that goes down signals its ranks first, so a rank that was killed on a lost host is not to blame.
+        own_failures = (
             outcome
             for outcome in everyone
             if outcome.cause
             and outcome.cause.blame == rules.OWN
             and not (outcome.rank in gone and outcome.cause.kind == kinds.KILLED)
         )
-        if self.lost and not any(real) and not (self._hung and all(everyone[rank].stack for rank in gone)):
+        if self.lost and not any(own_failures) and not (self._hung and all(everyone[rank].stack for rank in gone)):
             found = [(node.label, node.problem) for node in self.lost if node.problem]
             return dataclasses.replace(hosts.verdict(found, "train", gone), aftermath="All other ranks were stopped.")
         silence = self._job.hang_timeout if self._hung else None
@@ -216,10 +221,13 @@ class Attempt:
 
     def told_from_outside(self, verdict: Verdict) -> bool:
         """Tell whether the ranks died of a signal that was meant for the whole job."""
-        told = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -self._job.requeue_signal)
+        returncodes = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -self._job.requeue_signal)
+        # Without a return code, "out of memory" is only a guess at why a host was lost.
         is_a_guess_at_a_loss = verdict.kind == kinds.HOST_OOM.name and verdict.returncode is None
         return (
-            verdict.returncode in told or is_a_guess_at_a_loss or kinds.named(verdict.kind).may_follow_a_signal_to_all
+            verdict.returncode in returncodes
+            or is_a_guess_at_a_loss
+            or kinds.named(verdict.kind).may_follow_a_signal_to_all
         )
 
     def results(self, verdict: Verdict | None) -> list[RankResult]:

@@ -66,7 +66,7 @@ def check(exchange: Exchange, job: Job, plan: Plan, peers: Sequence[Node] = ()) 
     by_label = {node.label: node for node in fresh}
     found += _against_the_allocation(active, job, plan)
     for node in fresh:
-        # The job may not need nvidia-smi, so it goes on unless there is a better host.
+        # The job may not need nvidia-smi. So a GPU fault rules a host out only in a check, or if there is a spare.
         if gpu_problem(node) and not node.problem and (job.only_checks or exchange.roster.has_a_spare_for(node)):
             node.problem = gpu_problem(node)
     warnings = []
@@ -93,7 +93,7 @@ def warn(exchange: Exchange, warnings: list[tuple[str, HostWarning]]) -> None:
 
 
 def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator[tuple[str, HostWarning | Problem]]:
-    """Say where the job has another size than its batch system gave it, unless the user has chosen its size."""
+    """Yield each host whose GPUs differ from what the batch system gave the job, unless the user chose the size."""
     if job.nproc_per_node or job.each_host or not plan.grant:
         return
     for node in nodes:
@@ -122,7 +122,7 @@ def find_master(
     `port` is 0 for any free one that is not among those `used`. If there is no such address, return None, and the hosts
     at fault have a `problem`.
     """
-    (master, *others), given = exchange.roster.active, plan.master_addr
+    (master, *others), given_address = exchange.roster.active, plan.master_addr
     offers = yield from exchange.ask({master: to_agent.Listen(port, avoid=used)}, from_agent.Listening, ANSWER_TIMEOUT)
     if not (offer := offers.get(master)):
         return None
@@ -137,10 +137,12 @@ def find_master(
         return None
     master.own_addr = ""
     if not others:
-        return given or "127.0.0.1", port
-    apart = len({node.facts.machine for node in (master, *others) if node.facts}) > 1
-    addresses = [given] if given else offer.addresses if apart else ["127.0.0.1"]
-    if plan.rendezvous and not given:  # behind a Kubernetes service, only the rendezvous's own port may answer there
+        return given_address or "127.0.0.1", port
+    on_several_machines = len({node.facts.machine for node in (master, *others) if node.facts}) > 1
+    addresses = [given_address] if given_address else offer.addresses if on_several_machines else ["127.0.0.1"]
+    if (
+        plan.rendezvous and not given_address
+    ):  # behind a Kubernetes service, only the rendezvous's own port may answer there
         addresses = [plan.rendezvous.address, *addresses]
     question = to_agent.Probe(addresses, port, Word(offer.nonce))
     replies = yield from exchange.ask(dict.fromkeys(others, question), from_agent.Probed, ANSWER_TIMEOUT)
@@ -150,7 +152,7 @@ def find_master(
     best = max(addresses, key=lambda address: sum(address in routes for routes in reached.values()), default="")
     cut_off = [node for node in others if best not in reached[node]]
     fix = "Open that port between the hosts, or choose others with --master-addr and --master-port."
-    if given in ("localhost", "::1") or (given or "").startswith("127."):
+    if given_address in ("localhost", "::1") or (given_address or "").startswith("127."):
         fix = "On each host that address is the host itself. Leave out --master-addr."
     tried = f"{master.label} on port {port} at {', '.join(addresses[:4]) or 'any address'}"
     if len(cut_off) == len(others) > 1:
@@ -164,7 +166,7 @@ def find_master(
     if cut_off:
         return None
     for node in others:
-        node.own_addr = reached[node][best].own if apart else ""
-        if apart and not reached[node][best].remote.startswith("127."):
+        node.own_addr = reached[node][best].own if on_several_machines else ""
+        if on_several_machines and not reached[node][best].remote.startswith("127."):
             master.own_addr = reached[node][best].remote
     return best, port

@@ -32,8 +32,8 @@ from . import reaching
 from .checking import ANSWER_TIMEOUT, warn
 
 _TRIES_IF_SLOW, _TRIES_IF_BROKEN = 3, 2
-_RETRY_ROUNDS = 6  # of all-reduces. A host takes part in only one in each round
-_MOST_CONNECTIONS = 512  # that one host tries, to the hosts that follow it in the list
+_RETRY_ROUNDS = 6  # rounds in which bad links are tried again. A host is in at most one pair in a round
+_MOST_CONNECTIONS = 512  # each host connects to at most this many of the hosts that follow it in the list
 
 
 class DeepCheck:
@@ -46,7 +46,7 @@ class DeepCheck:
         self._exchange, self._nodes = exchange, {node.label: node for node in nodes}
         with_infiniband = {node.label for node in nodes if any(node.health.ports.values())}
         self.measured = Measurements(list(self._nodes), with_infiniband)
-        self._tries = Counter[Pair]()
+        self._tries = Counter[Pair]()  # how often each pair's link has been measured
 
     def run(self) -> Resumable[None]:
         """Measure the devices, then the links of the hosts whose devices work, and then try the bad links again."""
@@ -145,6 +145,7 @@ class DeepCheck:
         route = next(each for address in call.addresses for each in routes if each.address == address)
         on_gpus = bool(self._gpu_count(first) and self._gpu_count(second))
         sizes = {host: self._gpu_count(host) if on_gpus else 1 for host in (first, second)}
+        # Each host's first rank, and its own address on that route.
         ends = {second: (sizes[first], route.own), first: (0, route.remote)}
         return {
             host: AllReducePart(Word(route.address), call.port, rank, sum(sizes.values()), on_gpus, Word(own))

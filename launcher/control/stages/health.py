@@ -19,8 +19,9 @@ from ..roster import Node
 
 
 def examine(exchange: Exchange, nodes: Sequence[Node]) -> Resumable[None]:
-    """Bring each node's `ailments` up to date. Only hosts that have run an attempt since their last report are
-    asked.
+    """Bring each node's `ailments` up to date.
+
+    A host is asked only if an attempt has been started since its last report.
     """
     due = [
         node for node in nodes if Checkup.HEALTH in node.due and node.facts and (node.facts.gpus or node.health.ports)
@@ -40,10 +41,10 @@ def compare(nodes: Sequence[Node]) -> None:
     """
     up = Counter(port for node in nodes for port, is_up in node.health.ports.items() if is_up)
     for node in nodes:
-        told = {each.port for each in node.health.ailments}
-        down = (port for port, is_up in node.health.ports.items() if not is_up and port not in told)
-        odd = [port for port in down if 2 * up[port] >= len(nodes)]
-        causes = (f"InfiniBand port {port} is down, and up on other hosts" for port in odd)
+        reported = {each.port for each in node.health.ailments}
+        down = (port for port, is_up in node.health.ports.items() if not is_up and port not in reported)
+        down_only_here = [port for port in down if 2 * up[port] >= len(nodes)]
+        causes = (f"InfiniBand port {port} is down, and up on other hosts" for port in down_only_here)
         node.ailments = [*node.health.ailments, *(Ailment(cause, PORT_FIX, is_sure=False) for cause in causes)]
 
 

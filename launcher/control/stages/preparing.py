@@ -38,9 +38,9 @@ class Preparation:
         self._exchange, self._job, self._run_id = exchange, job, run_id
         self.outcomes = Outcomes([])
         self._by_node: dict[Node, Outcome] = {}
-        self._tokens: dict[str, None] = {}  # of the markers that this job has accepted
+        self._tokens: dict[str, None] = {}  # the tokens of the markers that this job has accepted
         self._refused: list[tuple[Node, from_agent.Trouble]] = []
-        self._round = 0
+        self._round = 0  # how many times `run` has begun
 
     def on(self, side: Exchange) -> Preparation:
         """Return a preparation for a host that joins the running job, and is reached through the exchange `side`.
@@ -60,8 +60,9 @@ class Preparation:
             self.outcomes.record(self._by_node[node], message, self._exchange.now)
 
     def run(self) -> Resumable[None]:
-        """Prepare the hosts that are not prepared yet. Return early if a host is lost, and raise `Failed` if the
-        work fails.
+        """Prepare the hosts that are not prepared yet.
+
+        Return early if a host is lost, and raise `Failed` if the work fails.
         """
         exchange, began = self._exchange, self._exchange.now
         worker_of = yield from self._find_workers()
@@ -106,16 +107,17 @@ class Preparation:
         seen = yield from exchange.ask(
             dict.fromkeys(machines, to_agent.FindNonce(nonce)), from_agent.NonceFound, ANSWER_TIMEOUT
         )
-        sharing: dict[Node, Node] = {}
+        first_sharer: dict[Node, Node] = {}
         for index, node in enumerate(machines):
+            # The lowest index among the files that this machine sees names the first machine that shares its folder.
             first = seen[node].first if node in seen else -1
-            sharing[node] = sharing[machines[first]] if 0 <= first < index else node
+            first_sharer[node] = first_sharer[machines[first]] if 0 <= first < index else node
         if self._job.prepare_dir:
-            return {node: sharing[machine] for node, machine in by_machine.items()}
-        sizes = Counter(sharing.values())
-        if (crowd := [node.label for node in machines if sizes[sharing[node]] > 1]) and self._round == 1:
+            return {node: first_sharer[machine] for node, machine in by_machine.items()}
+        sizes = Counter(first_sharer.values())
+        if (sharers := [node.label for node in machines if sizes[first_sharer[node]] > 1]) and self._round == 1:
             exchange.say(
-                f"{fold(crowd)} share the working folder, and each runs --prepare. If it writes there, they will"
+                f"{fold(sharers)} share the working folder, and each runs --prepare. If it writes there, they will"
                 " overwrite each other's files: name its output with --prepare-dir, and it runs once.",
                 warning=True,
             )
@@ -133,7 +135,7 @@ class Preparation:
         while exchange.pending:
             yield from exchange.pause(min(deadline, self.outcomes.explain_wait(exchange, self._job.full_grace)))
             if self.outcomes.failures:
-                # Other machines may be failing in the same way.
+                # Other machines may be failing in the same way, so wait a second for their errors.
                 yield from exchange.until(lambda: len(self.outcomes.errors) >= len(exchange.pending), 1.0)
                 raise Failed(self.outcomes.verdict("prepare"))
             if self._refused:

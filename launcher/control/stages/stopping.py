@@ -25,6 +25,8 @@ from ..roster import Node
 # This many seconds after its --node-timeout and its grace, a host that lost touch has ended its ranks.
 LOST_HOST_MARGIN = 6.0
 _SURVIVOR_TIMEOUT = 300.0  # a process outlasts SIGKILL for as long as the file server that it waits for is down
+_IDLE_MARGIN = 30  # the seconds that a host has to answer `Idle`, on top of the grace and --node-timeout
+_HURRIED_TIMEOUT = 3  # the seconds that it has once the user wants no grace
 
 
 class Stopping:
@@ -36,14 +38,14 @@ class Stopping:
     def __init__(self, exchange: Exchange, job: Job) -> None:
         self._exchange, self._job = exchange, job
         self.hurry = False  # the user wants no grace, as by a second Ctrl-C
-        self._scheduler = ""
+        self._scheduler = ""  # the name of the scheduler that has set `scheduler_deadline`
         self.scheduler_deadline = math.inf  # by when the ranks have to be gone, once a scheduler has sent TERM
         self._blocked: dict[Node, Problem] = {}  # the hosts that have a survivor: a process that outlasts SIGKILL
-        self.remarks: list[str] = []  # for the attempt's verdict
-        self.cut_files: list[str] = []  # that the attempt was still writing when it had to end
+        self.remarks: list[str] = []  # lines to add to the evidence of the attempt's verdict
+        self.cut_files: list[str] = []  # the files that the attempt was still writing when it had to end
 
     def end_ranks_by(self, deadline: float, scheduler: str) -> None:
-        """Cut any grace short by then, since that scheduler is going to kill the launcher soon after."""
+        """Have every grace end by this deadline, since the scheduler is going to kill the launcher soon after."""
         self.scheduler_deadline, self._scheduler = min(self.scheduler_deadline, deadline), scheduler
 
     def grace(self) -> Grace:
@@ -57,42 +59,49 @@ class Stopping:
     def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Resumable[None]:
         """Stop the processes on all active hosts, and wait until they are gone or their host is given up.
 
-        They get SIGTERM. With `as_asked`, they get the signal that the user's request stands for.
+        They get SIGTERM. With `as_asked`, they get the signal that the user's request stands for. The agents send that
+        signal, and SIGKILL after the grace. This method waits for their `Idle`, and shortens the grace if need be.
         """
         exchange, stop, job = self._exchange, self._exchange.stop, self._job
-        asked_with = stop.signal if stop and as_asked else 0
-        verbatim = asked_with in job.dialect.stop_signals
-        number = asked_with if verbatim or asked_with == signal.SIGINT else signal.SIGTERM
+        requested_signal = stop.signal if stop and as_asked else 0
+        # The launcher that this job imitates may pass some signals to the ranks as they are. Otherwise only SIGINT is
+        # passed on, and a rank that has a handler for SIGTERM gets SIGTERM instead.
+        must_pass_unchanged = requested_signal in job.dialect.stop_signals
+        signal_number = requested_signal if must_pass_unchanged or requested_signal == signal.SIGINT else signal.SIGTERM
         grace, began = grace or self.grace(), exchange.now
-        order = to_agent.Stop(grace, number, term_if_handled=not verbatim)
+        order = to_agent.Stop(grace, signal_number, term_if_handled=not must_pass_unchanged)
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)
         asked = list(exchange.pending)
-        kill_at, limit = min(began + grace.longest, self.scheduler_deadline), math.inf
-        speak_at = began + EXPLAIN_WAIT_AFTER if grace.seconds > EXPLAIN_WAIT_AFTER else math.inf
-        idle_timeout = grace.seconds + job.node_timeout + 30
+        # `kill_at` is the latest time at which the agents send SIGKILL, and `explain_at` is when to tell the user who
+        # is waited for. A host is given up at `idle_deadline`, or at `hurried_deadline` once the user wants no grace.
+        kill_at, hurried_deadline = min(began + grace.longest, self.scheduler_deadline), math.inf
+        explain_at = began + EXPLAIN_WAIT_AFTER if grace.seconds > EXPLAIN_WAIT_AFTER else math.inf
+        idle_timeout = grace.seconds + job.node_timeout + _IDLE_MARGIN
         while exchange.pending:
-            deadline = exchange.answer_deadline(max(began, exchange.heard_of_work_at), idle_timeout)
-            if exchange.now >= min(limit, deadline):
+            # The time-out starts anew whenever a host reports that its processes are still at work.
+            idle_deadline = exchange.answer_deadline(max(began, exchange.heard_of_work_at), idle_timeout)
+            if exchange.now >= min(hurried_deadline, idle_deadline):
                 break
-            if (sooner := exchange.now if self.hurry else self.scheduler_deadline) < kill_at:
-                kill_at = sooner  # a second Ctrl-C, or the scheduler's own TERM
+            if (new_kill_at := exchange.now if self.hurry else self.scheduler_deadline) < kill_at:
+                kill_at = new_kill_at  # a second Ctrl-C or the scheduler's SIGTERM has shortened the grace
                 for node in exchange.pending:
-                    exchange.send(node, to_agent.Stop(self.grace(), number))
+                    exchange.send(node, to_agent.Stop(self.grace(), signal_number))
             if self.hurry:
-                limit = min(limit, exchange.now + 3)
-            if exchange.now >= speak_at:
-                speak_at = math.inf
+                hurried_deadline = min(hurried_deadline, exchange.now + _HURRIED_TIMEOUT)
+            if exchange.now >= explain_at:
+                explain_at = math.inf
                 who = outcomes.name_running({node.label for node in exchange.pending})
-                if who and exchange.heard_of_work_at < began:  # else that wait has words of its own
+                if who and exchange.heard_of_work_at < began:  # otherwise saving.py explains the wait
                     exchange.say(f"waiting for {who} to exit, {how_long(grace)}")
-            yield from exchange.pause(min(deadline, limit, speak_at), stoppable=False)
+            yield from exchange.pause(min(idle_deadline, hurried_deadline, explain_at), stoppable=False)
         for node in list(exchange.pending):
             exchange.give_up(
                 node.index, Problem(kinds.HOST_LOST, "it did not confirm that its ranks had ended"), exchange.now
             )
         self._remark_on_cut_saves(outcomes, replies, by_scheduler=kill_at == self.scheduler_deadline)
-        if silent := [node for node in asked if node not in replies]:
-            names, within = fold(node.label for node in silent), show_duration(max(map(self.time_to_empty, silent)))
+        if unconfirmed := [node for node in asked if node not in replies]:
+            names = fold(node.label for node in unconfirmed)
+            within = show_duration(max(map(self.time_to_empty, unconfirmed)))
             self._remark(f"{names} did not confirm the stop; if alive, it ends its ranks within {within}")
         for node, reply in replies.items():
             self._note_survivors(node, reply.survivors)
@@ -106,15 +115,16 @@ class Stopping:
         if writers := [outcome for outcome in outcomes.each if outcome.cut_files]:
             files = first_few([path for outcome in writers for path in outcome.cut_files], 4)
             self.cut_files += (path for outcome in writers for path in outcome.cut_files)
-            then = fix if any(outcome.cut_short for outcome in writers) else ""
-            self._remark(f"{name(writers)} had to end while writing {files}, which may be incomplete{then}")
+            advice = fix if any(outcome.cut_short for outcome in writers) else ""
+            self._remark(f"{name(writers)} had to end while writing {files}, which may be incomplete{advice}")
         for node, reply in replies.items():
             self.remark_on_cut_leftovers(node, reply, fix)
-        was_warned = exchange.stop and exchange.stop.warning  # which has a remark of its own
-        was_meant = (
+        was_warned = exchange.stop and exchange.stop.warning  # then `remark_on_the_unwarned` names these ranks
+        # SIGKILL needs no remark if the user wanted no grace, unless a process was lately reported to be at work.
+        user_chose_to_kill = (
             self.hurry or not self._job.grace
         ) and exchange.now > exchange.heard_of_work_at + EXPLAIN_WAIT_AFTER
-        if (who := outcomes.name_cut_short()) and not (was_meant or was_warned):
+        if (who := outcomes.name_cut_short()) and not (user_chose_to_kill or was_warned):
             unfinished = f"if it was saving, that may be incomplete{fix}"
             self._remark(f"{who} had not exited when the grace ran out, and got SIGKILL: {unfinished}")
 
@@ -169,13 +179,13 @@ class Stopping:
         exchange = self._exchange
         began, explained = exchange.now, False
         longest = max(map(self.time_to_empty, exchange.roster.nodes))
-        while unsure := [node for node in exchange.roster.nodes if node.empty_at > exchange.now]:
-            end = min(max(node.empty_at for node in unsure), began + longest)
-            names = fold(node.label for node in unsure)
+        while may_have_ranks := [node for node in exchange.roster.nodes if node.empty_at > exchange.now]:
+            end = min(max(node.empty_at for node in may_have_ranks), began + longest)
+            names = fold(node.label for node in may_have_ranks)
             if exchange.now >= end:
                 cause = "it was lost while the launcher was suspended, so its ranks may still run, and nothing restarts"
                 problem = Problem(kinds.HOST_LOST, cause, "End them there, or shut it down. Then start the job again.")
-                raise Failed(hosts.verdict([(node.label, problem) for node in unsure], "check"))
+                raise Failed(hosts.verdict([(node.label, problem) for node in may_have_ranks], "check"))
             if not explained and exchange.now >= began + EXPLAIN_WAIT_AFTER:
                 explained = True
                 left = show_duration(math.ceil(end - exchange.now))

@@ -27,6 +27,10 @@ from ..roster import Node
 from .attempt import Attempt
 from .stopping import Stopping
 
+# After a scheduler's warning, the ranks are stopped this many seconds before the job's time limit, and then have this
+# much grace. With a short --requeue-before, the two shrink to a quarter and an eighth of that time.
+_STOP_BEFORE_THE_LIMIT, _GRACE_NEAR_THE_LIMIT = 20, 2
+
 
 class Training:
     """The train stage. `interrupted` returns the verdict of a job that was asked to stop."""
@@ -50,7 +54,7 @@ class Training:
                 own_addr=Word(node.own_addr), grace_if_lost=node.grace_if_lost,
             )  # fmt: skip
             exchange.send(node, start)
-        for node in exchange.roster.nodes:  # spares too, which may wait for days
+        for node in exchange.roster.nodes:  # the spares need a new health check too, since they may wait for days
             node.due.add(Checkup.HEALTH)
 
     def _grace_if_lost(self, node: Node) -> Grace:
@@ -91,28 +95,36 @@ class Training:
             self._growth.end()
 
     def _make_way(self, attempt: Attempt) -> Resumable[None]:
-        """Stop the ranks so that more hosts can join. If they turn out to have ended by themselves, that counts."""
+        """Stop the ranks so that more hosts can join.
+
+        If they turn out to have finished or failed by themselves first, the attempt counts as having ended that way.
+        """
         ready = fold(node.label for node in self._exchange.roster.spares())
         self._exchange.say(f"{ready} can join: the ranks get SIGTERM, to checkpoint")
         yield from self._stopping.end_all(attempt.outcomes)
         attempt.makes_way = not attempt.ended_before_it_made_way()
         if attempt.makes_way:
             self._stopping.warn_of_the_unsaved(attempt.outcomes)
-            self._stopping.remarks = []  # they have been said, and are no evidence for a later verdict
+            self._stopping.remarks = []  # the user has seen them, and they are no evidence for a later verdict
 
     def _stop_after_a_warning(self, attempt: Attempt) -> Resumable[Verdict | None]:
         """Have the ranks checkpoint, since the scheduler is about to end the job, and then stop those that remain."""
         exchange, job, stopping, began = self._exchange, self._job, self._stopping, self._exchange.now
-        name = signal_name(job.requeue_signal)
-        exchange.say(f"{self._plan.scheduler or 'Slurm'} will end this job: ranks get {name}, to checkpoint")
+        warning_signal = signal_name(job.requeue_signal)
+        exchange.say(f"{self._plan.scheduler or 'Slurm'} will end this job: ranks get {warning_signal}, to checkpoint")
         exchange.send_to_all(to_agent.Signal(job.requeue_signal, may_kill=True))
         warning = None
-        while exchange.stop and exchange.stop.warning and exchange.stop is not warning:  # it may turn into pre-emption
-            warning, seconds = exchange.stop, job.requeue_before - min(job.requeue_before / 4, 20)
-            seconds = max(seconds, job.grace) if warning.pre_empted else seconds
-            yield from attempt.await_checkpoints(began + seconds - exchange.now, lambda: stopping.scheduler_deadline)
-        last_moment = min(job.requeue_before / 8, 2) if exchange.stop is warning else math.inf
-        grace = stopping.grace().at_most(last_moment)
+        # A warning of the time limit may be replaced by one of pre-emption. The wait is then worked out again.
+        while exchange.stop and exchange.stop.warning and exchange.stop is not warning:
+            warning = exchange.stop
+            time_to_save = job.requeue_before - min(job.requeue_before / 4, _STOP_BEFORE_THE_LIMIT)
+            time_to_save = max(time_to_save, job.grace) if warning.pre_empted else time_to_save
+            yield from attempt.await_checkpoints(
+                began + time_to_save - exchange.now, lambda: stopping.scheduler_deadline
+            )
+        # If a plain request to stop has replaced the warning, the ranks get their usual grace.
+        longest_grace = min(job.requeue_before / 8, _GRACE_NEAR_THE_LIMIT) if exchange.stop is warning else math.inf
+        grace = stopping.grace().at_most(longest_grace)
         if warning and warning.pre_empted and not job.grace_is_given:  # no time limit is near, so a save may go on
             grace = Grace(grace.seconds, stopping.grace().longest)
         yield from stopping.end_all(attempt.outcomes, grace=grace)
@@ -129,7 +141,7 @@ class Training:
         if stop.signal != signal.SIGPIPE and not stopping.hurry:
             again = ". Ctrl-C again kills the ranks at once." if stop.signal == signal.SIGINT else ""
             self._exchange.say(f"stopping{again}")
-        came_first = list(attempt.outcomes.own_errors)
+        failed_before_the_stop = list(attempt.outcomes.own_errors)
         yield from stopping.end_all(attempt.outcomes, as_asked=True)
-        failed_by_itself = any(outcome.cause and outcome.returncode for outcome in came_first)
+        failed_by_itself = any(outcome.cause and outcome.returncode for outcome in failed_before_the_stop)
         return attempt.verdict() if failed_by_itself else self._interrupted()

@@ -23,7 +23,7 @@ from ..roster import Node
 # In seconds:
 _STACKS_TIMEOUT = 10.0
 _SLOW_RANKS_INTERVAL = 1.0  # between two searches for slow ranks
-_TORCH_START_TIME = 120.0  # that ranks which load torch are allowed for their first progress
+_TORCH_START_TIME = 120.0  # the time that ranks which load torch have to show their first progress
 
 
 class _Inspection:
@@ -41,7 +41,7 @@ class Warnings:
     def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes) -> None:
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
         self._inspection: _Inspection | None = None
-        self._inspections = 0
+        self._inspections = 0  # how many have been begun
         self._inspected_at = -math.inf
         self._slow_ranks_due_at = 0.0
         self._began = exchange.now
@@ -111,10 +111,10 @@ class Warnings:
         doubled.
         """
         pace = self._pace
-        last = self._inspected_at - pace.moved_at
-        if last < pace.inspect_after:
+        stall_at_last_inspection = self._inspected_at - pace.moved_at
+        if stall_at_last_inspection < pace.inspect_after:
             return pace.inspect_after if pace.warn_after < math.inf else math.inf
-        return pace.warn_after if last < pace.warn_after else 2 * last
+        return pace.warn_after if stall_at_last_inspection < pace.warn_after else 2 * stall_at_last_inspection
 
     def _begin_inspection(self) -> None:
         """Ask every host for stacks. The request's number is negative, to tell it from those of `launch stacks`."""
