@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 
 from ..text.secrets import Secrets
 
-# NAME=VALUE or `export name=VALUE` in a shell command. The group is all in front of the value.
+# Matches NAME=VALUE or `export name=VALUE` in a shell command. Group 1 is the text up to and including the "=".
 _ASSIGNMENT = r"""((?:(?<![\w.=-])[A-Z_][A-Z0-9_]*|\bexport +\w+)=)(?:"[^"]*"?|'[^']*'?|[^\s;&|"'])+"""
 
 
@@ -29,7 +29,10 @@ def without_values(text: str) -> str:
 
 
 def words_for(flag: str, value: object) -> list[str]:
-    """Write an option as the command line would have it. The library takes more kinds of value."""
+    """Write an option as the command line would have it.
+
+    A value from the library may also be a mapping, a list, a function, a path or a compiled pattern.
+    """
     if value is None:
         return []
     if isinstance(value, bool):
@@ -38,7 +41,7 @@ def words_for(flag: str, value: object) -> list[str]:
         return [word for each in value for word in words_for(flag, each)]
     if flag == "--env":
         return [flag, str(value).partition("=")[0]]
-    if flag == "--notify":  # a hook's address is a secret
+    if flag == "--notify":  # the command may hold a webhook's address, which is a secret
         return [flag, "..."]
     if callable(value):
         return [flag, getattr(value, "__name__", "") + "()"]

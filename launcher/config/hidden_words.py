@@ -35,7 +35,7 @@ def restore(words: list[str]) -> list[str]:
 
 
 def blank_out(words: Collection[str], secrets: Collection[str]) -> None:
-    """Overwrite whole `words`, and `secrets` anywhere, with stars in the command line that `ps` shows of us.
+    """Overwrite whole `words`, and `secrets` anywhere, with stars in the command line that `ps` shows for launch.
 
     `sys.argv` is a copy, and stays as it is.
     """

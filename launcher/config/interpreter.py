@@ -14,7 +14,7 @@ from collections.abc import Mapping
 def active_elsewhere(environ: Mapping[str, str]) -> str | None:
     """Return the interpreter of the active virtual or conda environment, or None if there is none but launch's own.
 
-    conda activates `base` by itself, so that one says nothing of what the user means.
+    conda's `base` environment is ignored: conda activates it by itself, so the user may not have meant it.
     """
     conda = environ.get("CONDA_PREFIX") if environ.get("CONDA_DEFAULT_ENV") != "base" else None
     prefixes = [os.path.realpath(each) for each in (environ.get("VIRTUAL_ENV"), conda) if each]

@@ -70,7 +70,8 @@ class Job:
     dialect: Dialect = field(default=Dialect())
     settings: tuple[Setting, ...] = ()  # the environment variables of the dialect, --env-file and --env
     command: str = ""  # the command line, as the run's record keeps it
-    has_a_false_terminal: bool = False  # launch's stdout is one that only relays, perhaps to a file
+    # Launch's stdout is a terminal that only relays, perhaps to a file, as Open MPI's does.
+    has_a_false_terminal: bool = False
     each_host: bool = False  # it is a `launch exec`: one command, once on each host
     active_python: str | None = None  # the interpreter of an activated environment, which the user may have meant
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
@@ -204,7 +205,7 @@ class Job:
         return self.target is not None and not self.prepare_only
 
     def forwarded(self, environ: Mapping[str, str], in_a_batch_job: bool) -> dict[str, str]:
-        """Pick the variables that go to other hosts. A batch job's nodes are alike, so they get nearly all."""
+        """Pick the variables that go to other hosts. A batch job's nodes are alike, so nearly all variables go."""
         picked = variables.forwarded(environ, self.dialect.forwards_all or in_a_batch_job)
         return {name: value for name, value in picked.items() if name not in self.dialect.not_forwarded}
 
@@ -270,7 +271,7 @@ def build(
     `target` is a script, a function, or None. `origins` says where each option came from, such as the command line.
     """
     aliases = {alias[2:].replace("-", "_"): name for name, option in OPTIONS.items() for alias in option.aliases}
-    del aliases["no_tty"]  # a keyword can be False
+    del aliases["no_tty"]  # a caller of the library writes tty=False instead
     given: dict[str, Any] = {}
     for key, value in options.items():
         name = aliases.get(key, key)
@@ -298,18 +299,20 @@ def build(
     typed = {flag(aliases.get(key, key)): value for key, value in options.items() if value is not None}
     program = [target, *map(str, args)] if isinstance(target, str) else [getattr(target, "__name__", "") + "()"]
     _refuse_too_much(settings, program)
-    found = _secrets_of(program, settings, given)
-    command = command_line.compose(typed, program if target else [], found)
+    job_secrets = _secrets_of(program, settings, given)
+    command = command_line.compose(typed, program if target else [], job_secrets)
     sources = tuple(
-        (shlex.join(map(found.mask, words)), origin)
+        (shlex.join(map(job_secrets.mask, words)), origin)
         for name, origin in (origins or {}).items()
         if (words := command_line.words_for(flag(name), options[name]))
     )
-    is_chosen = any(map(given.get, ("python", "setup", "no_python"))) or callable(target or given.get("prepare"))
-    active = None if is_chosen else interpreter.active_elsewhere(os.environ)
+    interpreter_is_chosen = any(map(given.get, ("python", "setup", "no_python"))) or callable(
+        target or given.get("prepare")
+    )
+    active = None if interpreter_is_chosen else interpreter.active_elsewhere(os.environ)
     job = Job(
         target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
-        active_python=active, origins=sources, given=frozenset(given), secrets=found, **given,
+        active_python=active, origins=sources, given=frozenset(given), secrets=job_secrets, **given,
     )  # fmt: skip
     _refuse_contradictions(job, given)
     return job
@@ -323,6 +326,7 @@ def _refuse_too_much(settings: list[Setting], program: list[str]) -> None:
     for what, size in sizes.items():
         if size > _MAX_WORD_BYTES:
             raise LaunchError(f"{what} has {show_size(size)}, and Linux takes {show_size(_MAX_WORD_BYTES)}. {fix}")
+    # Each string also takes a pointer of 8 bytes.
     if (total := sum(sizes.values()) + 8 * len(sizes)) > _MAX_TOTAL_BYTES:
         what = "the job's variables and arguments"
         raise LaunchError(f"{what} have {show_size(total)}, and the limit is {show_size(_MAX_TOTAL_BYTES)}. {fix}")
@@ -341,7 +345,10 @@ def _secrets_of(program: list[str], settings: list[Setting], given: Mapping[str,
 
 
 def working_folder() -> str:
-    """Return the current folder, by the shell's name for it: behind a link the real path may differ between hosts."""
+    """Return the current folder as the shell names it.
+
+    Symbolic links are not resolved, since they may lead to different paths on different hosts.
+    """
     try:
         real, logical = os.getcwd(), os.environ.get("PWD", "")
     except OSError:

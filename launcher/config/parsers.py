@@ -42,7 +42,7 @@ def run_name(value: Any) -> str:
 
 def pattern(value: Any) -> str:
     """Check a regular expression, and return its text."""
-    if isinstance(value, re.Pattern):  # only its text reaches the hosts, so its flags go into that
+    if isinstance(value, re.Pattern):  # only the text reaches the hosts, so the flags are written into it, as in (?i)
         flags = "".join(letter for letter in "aisx" if value.flags & getattr(re, letter.upper()))
         value = f"(?{flags}){text(value.pattern)}" if flags else value.pattern
     written = text(value)
@@ -94,6 +94,7 @@ def size(value: Any) -> int:
 def duration(value: Any) -> float:
     """Return seconds, for a number of them, a text such as 1h30m, or a timedelta."""
     units = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    # One number and its unit, such as "1.5h". Only the last part may lack a unit.
     part = r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) ?(ms|sec|min|[smhd]|$) ?"
     written = str(value.total_seconds() if hasattr(value, "total_seconds") else value).strip().lower()
     if not re.fullmatch(f"(?:{part}){{1,4}}", written):

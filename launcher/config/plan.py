@@ -24,7 +24,7 @@ class Rendezvous(NamedTuple):
     port: int
     node_rank: int | None  # None: the node that has the address is first, and the rest are sorted by name
     token: str  # the secret by which they know each other
-    own_numbers: tuple[int, ...] = ()  # that a scheduler has given this launcher
+    own_numbers: tuple[int, ...] = ()  # the numbers that a scheduler has given this launcher, such as its task's
     shares_output: bool = False  # all launchers print to one place, so only the first speaks for the job
 
 
@@ -45,19 +45,19 @@ class Plan(NamedTuple):
     minimum: int
     master_addr: str | None = None
     pinned: bool = False  # the first host cannot be replaced
-    grows: bool = False  # back to `size`
+    grows: bool = False  # after it has shrunk, the job takes hosts back in, up to `size`
     on_this_machine: bool = False  # the only host is this one, whatever it is called
     rendezvous: Rendezvous | None = None
     scheduler: str = ""  # the name of the batch system whose nodes these are
-    scheduler_signals_all: bool = False  # it sends its signals to every process itself
-    reached_by: str = ""  # its program that reaches the hosts, in place of ssh
+    scheduler_signals_all: bool = False  # the batch system sends its signals to every process itself
+    reached_by: str = ""  # the batch system's program that reaches the hosts, in place of ssh
     grant: Grant | None = None
-    withheld: tuple[str, ...] = ()  # the launcher's variables that would mislead its ranks
-    cpus: tuple[int, ...] = ()  # for the ranks on this machine, if the launcher itself is bound to fewer
+    withheld: tuple[str, ...] = ()  # the launcher's variables that its ranks do not get, since they would mislead them
+    cpus: tuple[int, ...] = ()  # the CPUs for the ranks on this machine, if the launcher itself is bound to fewer
 
 
 def plan_for(job: Job, hosts: list[Host], how_to_get_more: str = "Name more hosts") -> Plan:
-    """Plan a job that one launcher runs on these hosts, from which `chosen_hosts` has made its choice."""
+    """Plan a job that one launcher runs on these hosts, which `chosen_hosts` has already filtered."""
     minimum, size = job.nnodes or (len(hosts), len(hosts))
     if minimum > len(hosts):
         raise LaunchError(

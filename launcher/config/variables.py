@@ -17,7 +17,7 @@ from ..node.wire.spec import Setting
 from ..text.files import read_lines
 
 T = TypeVar("T")
-VALUE_PREFIX = "LAUNCH_VALUE_"  # how `launch sbatch` keeps a value out of the batch script
+VALUE_PREFIX = "LAUNCH_VALUE_"  # `launch sbatch` passes --env NAME=VALUE as LAUNCH_VALUE_NAME, not in its script
 SIGNS_OF_A_RANK = frozenset({"LAUNCH_RUN_ID", "LAUNCH_PREPARE_DIR", "TORCHELASTIC_RUN_ID", "CROSS_RANK"})
 _FORWARDED = (
     r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|VIRTUAL_ENV|LOGLEVEL|LAUNCH_NODE_DIR"
@@ -26,6 +26,7 @@ _FORWARDED = (
     r"|(CONDA|HF|TRANSFORMERS|DATASETS|TOKENIZERS|ACCELERATE|FSDP|DS|DEEPSPEED|PL|LIGHTNING|HYDRA|COMET|NEPTUNE|CLEARML"
     r"|OMP|MKL|OPENBLAS|KMP|FI|OFI|RCCL|HIP|HSA|ROCM|MIOPEN|XLA|JAX|TF|ONEFLOW|TQDM|FLASH_ATTENTION)_.*"
 )
+# These describe one machine or one running job, and are never forwarded.
 _OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TORCHELASTIC_.*"
 
 
@@ -96,6 +97,7 @@ def from_file(path: str, expand: bool = False) -> list[Setting]:
             raise LaunchError(f"{path}, line {number}: expected NAME=VALUE.")
         value = match[2].strip()
         if value.startswith(("'", '"')):
+            # A value in single quotes (group 1) or in double quotes (group 2), and then perhaps a comment.
             quoted = re.fullmatch(r"""(?:'([^']*)'|"((?:[^"\\]|\\.)*)")\s*(?:#.*)?""", value)
             if not quoted:
                 raise LaunchError(f"{path}, line {number}: expected the value of {match[1]} to end at a closing quote.")

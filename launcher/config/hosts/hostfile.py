@@ -21,7 +21,7 @@ from ...text.words import suggest
 MAX_SLOTS = 4096
 _MAX_ENTRIES = 1 << 20  # PBS names a host once for each slot
 _FORMS = "`host`, `host slots=N` or `host:N`"
-# Most lines of a generated file have this form, and skip the full parser.
+# Most lines of a generated file are "node1" or "node1 slots=8". Those skip the full parser.
 _SIMPLE_LINE = re.compile(r"([a-z][a-z0-9.-]{0,99})(?: slots=([0-9]{1,3}))?")
 _KEY_SPELLINGS = {
     "slots": "slots", "cpu": "slots", "cpus": "slots", "count": "slots", "port": "port", "user": "user",
@@ -61,6 +61,7 @@ def load(source: str | tuple[str, ...]) -> list[Host]:
     """Read a hostfile, an inline list, or a list of lines."""
     if isinstance(source, tuple):
         return parse(source, "hosts", "entry")
+    # It is an inline list only if it is no file, has no slash, and has a colon, a comma or a bracket.
     if os.path.lexists(source) or "/" in source or not re.search(r"[:,\[]", source):
         if not os.path.exists(source):
             hint = "" if "/" in source else f" For a host of that name, write {source}:1 or '{source},'."
@@ -72,15 +73,15 @@ def load(source: str | tuple[str, ...]) -> list[Host]:
 def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
     """Return the hosts that have a slot, in their order. An error names its place by `origin` and `unit`."""
     hosts: dict[tuple[str, str | None, int | None], Host] = {}
-    declared = set()
+    declared = set()  # the hosts that have had a `slots=`
     entries = 0
     for number, line in _uncommented(lines, origin):
         try:
-            for host, by_key in _parse_line(line):
+            for host, has_slots_key in _parse_line(line):
                 key = host.name.lower(), host.user, host.port
-                if by_key and key in declared:
+                if has_slots_key and key in declared:
                     raise ValueError(f"one `slots=` for {host.name}, and this is its second")
-                if by_key:
+                if has_slots_key:
                     declared.add(key)
                 if key in hosts:
                     total = sum(1 if each.slots is None else each.slots for each in (host, hosts[key]))
@@ -101,60 +102,68 @@ def parse(lines: Iterable[str], origin: str, unit: str = "line") -> list[Host]:
 
 def _uncommented(lines: Iterable[str], origin: str) -> Iterator[tuple[int, str]]:
     """Yield the number and the tidied text of each line that holds more than comments: #, // or /* */."""
-    opened = 0
+    comment_start_line = 0  # the number of the line with the /* that is still open, or 0
     for number, raw in enumerate(lines, 1):
-        if not opened and _SIMPLE_LINE.fullmatch(raw):
+        if not comment_start_line and _SIMPLE_LINE.fullmatch(raw):
             yield number, raw
             continue
         kept = []
         for piece in re.split(r"(/\*|\*/|#|//)", ansi.strip(raw)):
-            if opened:
-                opened = 0 if piece == "*/" else opened
+            if comment_start_line:
+                comment_start_line = 0 if piece == "*/" else comment_start_line
             elif piece in ("#", "//"):
                 break
             elif piece == "/*":
-                opened = number
+                comment_start_line = number
             else:
                 kept.append(piece)
         if line := " ".join(" ".join(kept).translate(_TYPOGRAPHY).split()):
             yield number, line
-    if opened:
-        raise LaunchError(f"{origin}, line {opened}: expected */ to close this comment.", options=("hosts",))
+    if comment_start_line:
+        raise LaunchError(
+            f"{origin}, line {comment_start_line}: expected */ to close this comment.", options=("hosts",)
+        )
 
 
 def _parse_line(line: str) -> Iterator[_Entry]:
-    """Yield the hosts of one line, with ranges such as node[1-4] expanded."""
-    if plain := _SIMPLE_LINE.fullmatch(line):
-        yield _Entry(Host(plain[1], plain[1], slots=int(plain[2]) if plain[2] else None), bool(plain[2]))
+    """Yield the hosts of one line, with ranges such as node[1-4] expanded.
+
+    After the host, a line may have KEY=VALUE words, and plain words, called columns here, as batch systems write them.
+    """
+    if simple := _SIMPLE_LINE.fullmatch(line):
+        yield _Entry(Host(simple[1], simple[1], slots=int(simple[2]) if simple[2] else None), bool(simple[2]))
         return
     if len(line) > 1 << 20:
         raise ValueError("a line of at most 1 MiB")
+    # Close up loose spacing: "slots = 8" becomes "slots=8", "a, b" becomes "a,b", and "a : 8" becomes "a:8".
     line = re.sub(r" ?([=,]) ?", r"\1", line)
     words = ranges.split(re.sub(r"(?<!:) ?: ?(?=[0-9]+(?: |,|$))", ":", line), " ")
     columns = [word for word in words[1:] if "=" not in word]
     keys = _parse_keys(word for word in words[1:] if "=" in word)
+    # Tell the line's format. The result pairs each list of hosts with the count in its column, or with "".
     if len(words) > 2 and len(words) % 2 == 0 and all(map(str.isdigit, words[1::2])) and "@" not in words[2]:
-        pairs = list(zip(words[::2], words[1::2], strict=True))  # LSF: a 4 b 4
+        names_and_counts = list(zip(words[::2], words[1::2], strict=True))  # LSF: "a 4 b 4"
     elif not columns:
-        pairs = [(words[0], "")]
+        names_and_counts = [(words[0], "")]  # "a", "a:4" or "a slots=4"
     elif columns[0].isdigit() and (len(columns) == 1 or (len(columns) <= 3 and re.search(r"@|\.q$", columns[1]))):
-        pairs = [(words[0], columns[0])]  # SGE: host slots queue processors
+        names_and_counts = [(words[0], columns[0])]  # "a 4", or SGE's host, slots, queue, processors: "a 4 all.q@a 0"
     elif columns[0].isdigit() and len(columns) == 3 and re.fullmatch(r"(?i)undefined|<null>|[0-9,:]+", columns[2]):
-        pairs = [(words[0], columns[0])]
+        names_and_counts = [(words[0], columns[0])]  # SGE with a plain queue name: "a 4 gpu UNDEFINED"
     else:
         raise ValueError(f"{_FORMS}, one host to a line")
-    for names, column in pairs:
+    for names, count_in_column in names_and_counts:
         for item in ranges.split(names):
-            user, pattern, count = _split_address(item)
-            counts = [each for each in (count, column, keys.get("slots")) if each]
+            user, pattern, count_after_colon = _split_address(item)
+            counts = [each for each in (count_after_colon, count_in_column, keys.get("slots")) if each]
             if len(counts) > 1:
                 raise ValueError("one count of slots. `host:N` is a count too; a port is `port=N`")
-            written = counts[0] if counts else keys.get("max")
-            slots = _number(written, "slots", 0, MAX_SLOTS) if written else None
+            slots_text = counts[0] if counts else keys.get("max")
+            slots = _number(slots_text, "slots", 0, MAX_SLOTS) if slots_text else None
             port = _number(keys["port"], "port", 1, 65535) if "port" in keys else None
             user = user or keys.get("user")
             if user is not None and not re.fullmatch(r"\w[\w.@\\-]{0,254}", user):
                 raise ValueError("a user name of letters, digits and . _ -, that does not start with -")
+            # A name with a colon is an IPv6 address, which `_split_address` has checked.
             for name in [pattern] if ":" in pattern else map(_checked_name, ranges.expand(pattern)):
                 yield _Entry(Host(name, name, user, port, slots), "slots" in keys)
 
@@ -186,6 +195,7 @@ def _split_address(item: str) -> tuple[str | None, str, str]:
         if not name or (colon and not count):
             raise ValueError(_FORMS)
         return user if at else None, name, count
+    # An IPv6 address: "[fd00::1]:8", "[fd00::1]" or "fd00::1".
     match = re.fullmatch(r"\[([\w:.%-]+)\](?::(.+))?|([\w:.%-]+)", rest)
     try:
         ipaddress.IPv6Address(name := match[1] or match[3] if match else "")

@@ -42,7 +42,7 @@ def select(hosts: list[Host], include: str | None, exclude: str | None) -> list[
 
 
 def _without(host: Host, slots: tuple[int, ...]) -> Host | None:
-    """Return the host without these slots, or None if it has none left. No slots stands for the whole host."""
+    """Return the host without these slots, or None if it has none left. An empty `slots` excludes the whole host."""
     if slots and host.slots is None and not host.devices:
         return host._replace(without=slots)  # only the node knows how many it has
     devices = tuple(slot for slot in host.devices or range(host.slots or 0) if slot not in slots)
@@ -50,7 +50,7 @@ def _without(host: Host, slots: tuple[int, ...]) -> Host | None:
 
 
 def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ...]]:
-    """Map the label of each host that a filter names to the slots that it names there. No slots stands for all."""
+    """Map the label of each host that a filter names to the slots that it names there, or to () for all of them."""
     by_name: dict[str, list[Host]] = {}
     for host in hosts:
         aliases = {host.name.lower(), host.label.lower()}
@@ -63,8 +63,8 @@ def _resolve(text: str, flag: str, hosts: list[Host]) -> dict[str, tuple[int, ..
         for names, slots in _split_filter(text, by_name):
             for name in names:
                 if name.lower() not in by_name:
-                    known = suggest(name, list(by_name)[:2000]) or f" They are {ranges.fold(h.label for h in hosts)}."
-                    raise LaunchError(f"{flag} names {name}, which is not one of the hosts.{known}")
+                    hint = suggest(name, list(by_name)[:2000]) or f" They are {ranges.fold(h.label for h in hosts)}."
+                    raise LaunchError(f"{flag} names {name}, which is not one of the hosts.{hint}")
                 for host in by_name[name.lower()]:
                     if slots and host.slots and max(slots) >= host.slots:
                         raise LaunchError(f"{flag}: {name} has no slot {max(slots)}, only 0 to {host.slots - 1}.")
