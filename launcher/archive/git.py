@@ -30,11 +30,10 @@ def git(folder: str, *words: str) -> bytes:
 
 
 def commit_of(folder: str) -> str | None:
-    """Return the hash of the commit that a folder has checked out, with -dirty behind it if a tracked file has
-    changed.
-    """
+    """Return the hash of the commit that a folder has checked out, plus "-dirty" if a tracked file has changed."""
     status = git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no") if top_of(folder) else b""
     found = re.search(rb"^# branch.oid ([0-9a-f]+)$", status, re.M)
     if not found:
         return None
+    # In this format, headers begin with "#", and every other line is a changed file.
     return found[1].decode() + ("-dirty" if re.search(rb"^[^#]", status, re.M) else "")

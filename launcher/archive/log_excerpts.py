@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-# How much is kept of the first lines, and as much again of the last.
+# These limit the bytes that are kept of the ranks' first lines. The same limits apply to their last lines.
 _BYTES_FOR_ALL_RANKS, _MOST_BYTES_PER_RANK, _LEAST_BYTES_PER_RANK = 4 << 20, 64 << 10, 1 << 10
 
 
@@ -40,26 +40,29 @@ class Excerpts:
 
     def note(self, member: int, pieces: list[Piece]) -> None:
         """Take in the pieces of one member, and keep what is among a rank's first or latest lines."""
-        share = max(
+        bytes_per_rank = max(
             min(_BYTES_FOR_ALL_RANKS // (len(self._by_prefix) + 1), _MOST_BYTES_PER_RANK), _LEAST_BYTES_PER_RANK
         )
         with self._lock:
+            # A piece may be split between `first` and `last`. The positions 2n and 2n + 1 keep its parts in order.
             for place, piece in enumerate(pieces):
-                ends, lines = self._by_prefix.setdefault(piece.prefix, _RankExcerpt()), piece.lines
-                if ends.first_size < share:
-                    cut = lines.rfind(b"\n", 0, share) + 1
-                    ends.first.append(
-                        (member, 2 * place, piece._replace(lines=lines[:cut] or _shortened(lines, share)))
+                excerpt, lines = self._by_prefix.setdefault(piece.prefix, _RankExcerpt()), piece.lines
+                if excerpt.first_size < bytes_per_rank:
+                    cut = lines.rfind(b"\n", 0, bytes_per_rank) + 1
+                    excerpt.first.append(
+                        (member, 2 * place, piece._replace(lines=lines[:cut] or _shortened(lines, bytes_per_rank)))
                     )
-                    ends.first_size += min(len(lines), share)
+                    excerpt.first_size += min(len(lines), bytes_per_rank)
                     lines = lines[cut or lines.find(b"\n") + 1 :]
-                if len(lines) > share:
-                    lines = lines[lines.find(b"\n", -share - 1) + 1 :] or _shortened(lines[-share:], share)
+                if len(lines) > bytes_per_rank:
+                    lines = lines[lines.find(b"\n", -bytes_per_rank - 1) + 1 :] or _shortened(
+                        lines[-bytes_per_rank:], bytes_per_rank
+                    )
                 if lines:
-                    ends.last.append((member, 2 * place + 1, piece._replace(lines=lines)))
-                    ends.last_size += len(lines)
-                    while ends.last_size - len(ends.last[0][2].lines) >= share:
-                        ends.last_size -= len(ends.last.popleft()[2].lines)
+                    excerpt.last.append((member, 2 * place + 1, piece._replace(lines=lines)))
+                    excerpt.last_size += len(lines)
+                    while excerpt.last_size - len(excerpt.last[0][2].lines) >= bytes_per_rank:
+                        excerpt.last_size -= len(excerpt.last.popleft()[2].lines)
 
     def within(self, members: range) -> list[Piece]:
         """List the pieces that were kept of these members, in the log's order."""

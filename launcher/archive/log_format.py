@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..node.errands.run_files import LOG
 
 EXCERPTS = 1  # the number of the file that stands in for the removed ones
-MOST_TIMES = 4000  # in a member: the extra field has 64 KiB
+MOST_TIMES = 4000  # the times that one member may have, since gzip's extra field holds at most 64 KiB
 SIGNATURE = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff"  # gzip, with an extra field and nothing else
 _SUBFIELD = b"L\x02"
 # The signature, the extra field's length, the subfield's id and length, the member's size, is_notice, the first time.
@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
     text: bytes
     times: Sequence[tuple[int, float]]  # the lines from each offset on came at that time
-    is_notice: bool = False  # it says that output is missing, and so is shown whichever rank is asked for
+    is_notice: bool = False  # the text says that output is missing, so it is shown whichever rank is asked for
 
     def pieces(self) -> Iterator[tuple[float, bytes]]:
         """Yield each time with the lines that came then."""
@@ -61,9 +61,10 @@ def notice(text: str, moment: float) -> Block:
 def encode(block: Block, level: int = 1) -> bytes:
     began = block.times[0][1]
     times = b"".join(_TIME.pack(offset, round(1000 * (moment - began))) for offset, moment in block.times)
-    packer = zlib.compressobj(level, wbits=-15)
+    packer = zlib.compressobj(level, wbits=-15)  # raw deflate, since the header and trailer are written here
     body = packer.compress(block.text) + packer.flush()
     size, length = _HEADER.size + len(times) + len(body) + _TRAILER.size, _FIXED_FIELDS_SIZE + len(times)
+    # The extra field is 4 bytes longer than its subfield's content: the subfield's id and length.
     header = _HEADER.pack(SIGNATURE, length + 4, _SUBFIELD, length, size, block.is_notice, began)
     return b"".join((header, times, body, _TRAILER.pack(zlib.crc32(block.text), len(block.text))))
 
@@ -79,7 +80,7 @@ def decode(data: bytes | bytearray, start: int) -> tuple[Block, int] | None:
         return None
     try:
         times = _TIME.iter_unpack(data[start + _HEADER.size : start + _HEADER.size + length - _FIXED_FIELDS_SIZE])
-        text = zlib.decompress(data[start : start + size], wbits=31)
+        text = zlib.decompress(data[start : start + size], wbits=31)  # a whole gzip member
     except (zlib.error, struct.error):
         raise Damaged from None
     return Block(text, [(offset, began + later / 1000) for offset, later in times], is_notice), start + size

@@ -30,6 +30,7 @@ class Packer:
     def __init__(self, excerpts: Excerpts, secrets: Secrets, take: Callable[[int, bytes, int], object]) -> None:
         self._excerpts, self._secrets, self._take = excerpts, secrets, take
         self._waiting: list[Piece] = []
+        # The bytes that are not compressed yet, and the number of the last member made.
         self._backlog = self._count = 0
         self._changed = threading.Condition()
         self._packing = threading.Lock()
@@ -103,7 +104,7 @@ def block_of(pieces: list[Piece]) -> Block:
     for moment, prefix, lines in pieces:
         if not times or abs(moment - times[-1][1]) >= _TIME_RESOLUTION:
             times.append((size, moment))
-        # A single line needs no prefix within it. It may have 16 MiB, so it is not copied.
+        # Only a piece of several lines needs prefixes inserted. A single line may have 16 MiB, so it is not copied.
         is_one_line = not prefix or lines.find(b"\n") == len(lines) - 1
         rest = lines if is_one_line else memoryview(lines.replace(b"\n", b"\n" + prefix))[: -len(prefix)]
         parts += prefix, rest

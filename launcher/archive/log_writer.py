@@ -22,7 +22,7 @@ from .log_packer import block_of
 
 BOUND, _LEAST_BOUND = 1 << 30, 256 << 10  # the bytes that one log may take on the disk
 MOST_UNWRITTEN = 32 << 20  # the compressed bytes that may wait while the disk is slow, full or hung
-_FILES_IN_THE_BOUND = 32  # each file after the first takes this fraction of the bound
+_FILES_IN_THE_BOUND = 32  # each file after the first takes 1/32 of the bound
 _WHAT_STAYS = "but for each rank's first and last lines"
 
 
@@ -50,6 +50,7 @@ class LogWriter:
         self._run_id, self._excerpts = run_id, excerpts
         self._lock = threading.Lock()
         self._unwritten: deque[_Member] = deque()
+        # The compressed bytes in the queue, and the bytes of text that were dropped from its front.
         self._unwritten_size = self._dropped_size = 0
         self._next_member = 1
         self._files = [_File(0, 0)]
@@ -85,6 +86,7 @@ class LogWriter:
                 self._write_member(member, dropped_size)
             except OSError:
                 with self._lock:
+                    # Put the member back, unless `put` has dropped later ones meanwhile. Then it is dropped too.
                     if not self._dropped_size:
                         self._unwritten.appendleft(member)
                         self._unwritten_size += len(member.data)
@@ -94,8 +96,8 @@ class LogWriter:
     def _write_member(self, member: _Member, dropped_size: int) -> None:
         """Append a member, after making room for it. `dropped_size` bytes of text were dropped just before it."""
         space = os.statvfs(run_path(self._run_id))
-        share = (space.f_bavail * space.f_frsize + self.size) // 10 if space.f_blocks else BOUND
-        bound, newest = min(max(share, _LEAST_BOUND), BOUND), self._files[-1]
+        tenth_of_the_space = (space.f_bavail * space.f_frsize + self.size) // 10 if space.f_blocks else BOUND
+        bound, newest = min(max(tenth_of_the_space, _LEAST_BOUND), BOUND), self._files[-1]
         if newest.size >= bound // (_FILES_IN_THE_BOUND if newest.number else 2):
             self._files.append(_File(max(newest.number, log_format.EXCERPTS) + 1, self._next_member))
         if self.size + len(member.data) > bound and self._files[2:]:
@@ -128,7 +130,8 @@ class LogWriter:
         """Encode what stands in for missing members: a notice that says `why`, and the lines that were kept of them."""
         pieces = self._excerpts.within(members)
         blocks = [log_format.notice(why, pieces[0].moment if pieces else time.time())]
-        while pieces:  # a day to a member, whose times are 32 bits of milliseconds from its first
+        # A member's times are 32 bits of milliseconds from its first, so each member gets at most a day of lines.
+        while pieces:
             count = sum(piece.moment < pieces[0].moment + 86400 for piece in pieces[: log_format.MOST_TIMES])
             blocks.append(block_of(pieces[:count]))
             del pieces[:count]

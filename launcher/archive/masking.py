@@ -26,8 +26,9 @@ def masked(result: Result, secrets: Secrets) -> Result:
 
 
 def masked_verdict(verdict: Verdict, secrets: Secrets) -> Verdict:
-    """Return a copy with its texts masked. `at` is later found in the traceback by its text, so both are masked
-    alike.
+    """Return a copy of a verdict with its texts masked.
+
+    `at` is later looked up in the traceback by its text, so the two have to be masked alike.
     """
     mask = secrets.mask_message
     return dataclasses.replace(

@@ -10,7 +10,8 @@ from ..node.errands.run_files import PRUNED, log_sizes, run_path, state_dir
 from ..node.system import folder_use
 from . import store
 
-LOGS_KEPT = 4 << 30  # in bytes. It is a quarter of the space that would be free without logs, if that is less
+# The bytes that all logs together may take. The limit is lower if a quarter of the space without logs is less.
+LOGS_KEPT = 4 << 30
 _PRUNE_PERIOD, _LARGE_LOG_BYTES = 3600.0, 16 << 20
 _ABANDONED_SECONDS = 86400.0  # a run without a report has ended if its folder is untouched for this long
 
@@ -21,14 +22,14 @@ def _stamp_path() -> str:
 
 
 def note_a_log(size: int) -> None:
-    """Take note of a finished log's size. After a large one, the next job prunes without waiting for the hour."""
+    """Take note of a finished log's size. After a large log, the next job prunes even within the hour."""
     if size > _LARGE_LOG_BYTES:
         with contextlib.suppress(OSError):
             os.unlink(_stamp_path())
 
 
 def prune_if_due() -> None:
-    """Prune, unless that was done within the last hour: it has to look into every run's folder."""
+    """Prune at most once an hour, since pruning has to look into every run's folder."""
     with contextlib.suppress(OSError):
         if not os.path.exists(_stamp_path()) or abs(time.time() - os.path.getmtime(_stamp_path())) > _PRUNE_PERIOD:
             prune()

@@ -85,7 +85,7 @@ class RunRecord(Record):
 
     @property
     def program(self) -> list[str]:
-        """Its script without the arguments, one of which may name the latest checkpoint."""
+        """The script without its arguments. Those may differ between runs of a job, as by naming a checkpoint."""
         return shlex.split(self.script)[:1]
 
 

@@ -21,7 +21,7 @@ from .log_packer import Packer
 from .log_writer import LogWriter
 from .record import RunRecord
 
-HEARTBEAT = 10.0  # the folder is touched this often, for machines that share it and cannot see its lock
+HEARTBEAT = 10.0  # seconds between touches of the folder, which show life to machines that cannot see its lock
 _WRITE_PERIOD = 0.5
 
 
@@ -34,7 +34,7 @@ class Recorder:
 
     def __init__(self, record: RunRecord, secrets: Secrets) -> None:
         self.record = record
-        self._written: RunRecord | None = None
+        self._written: RunRecord | None = None  # the version of the record that is on the disk
         excerpts = Excerpts()
         self._log = LogWriter(record.run_id, excerpts)
         self._packer = Packer(excerpts, secrets, self._take_member)
@@ -73,7 +73,7 @@ class Recorder:
         self._write()
 
     def store_report(self, result: Result) -> None:
-        """Write the report. On a full disk, the reserved room that it does not need goes to the log's last lines."""
+        """Write the report. On a full disk, first free its spare reserved room for the log's last lines."""
         content = store.encode_report(result)
         if self._log.is_behind:
             store.shrink_the_reserve(self.record.run_id, len(content))

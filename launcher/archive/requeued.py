@@ -19,12 +19,21 @@ from .record import RunRecord
 
 
 def announce(earlier: RunRecord) -> None:
-    """Write the record of the run that follows `earlier`, if it names one, and mark that as unclaimed."""
+    """Write the record of the run that follows `earlier`, if there is to be one, and mark that run as unclaimed."""
     if run_id := earlier.next_run:
-        anew = {"run_id": run_id, "started": time.time(), "hosts": [], "size": 0, "commit": None, "next_run": None}
+        reset_fields = {
+            "run_id": run_id,
+            "started": time.time(),
+            "hosts": [],
+            "size": 0,
+            "commit": None,
+            "next_run": None,
+        }
         with contextlib.suppress(OSError):  # the job runs again all the same
             store.write_private(run_id, store.UNCLAIMED, b"")
-            store.write_private(run_id, RECORD, records.encode(RunRecord(**{**vars(earlier), **anew, "queued": True})))
+            store.write_private(
+                run_id, RECORD, records.encode(RunRecord(**{**vars(earlier), **reset_fields, "queued": True}))
+            )
 
 
 def claim(job_id: str, script: str) -> str | None:

@@ -19,12 +19,13 @@ from ..node.system.private_dir import write_whole
 from ..results import Result, to_report
 
 OVER = "over"  # a file for a run that is known to have ended without a report. It is empty, or holds `UNRECORDED`
-UNRECORDED = b"unrecorded"  # the host that ran the detached job has nothing of it any more
-UNCLAIMED = "unclaimed"  # an empty file, for the next run of a requeued job until it starts
+UNRECORDED = b"unrecorded"  # in `OVER`: the host that ran the detached job has no record of it any more
+UNCLAIMED = "unclaimed"  # an empty file that marks the next run of a requeued job, until that run starts
 RESERVE, _RESERVE_BYTES = "report.reserve", 64 << 10  # room for the report, in case the job fills the disk
 
 
 def new_run_id() -> str:
+    """Return an id such as 1231-2359-k7x2: the date, the time, and four random characters."""
     return time.strftime("%m%d-%H%M-") + "".join(
         "abcdefghjkmnpqrstuvwxyz023456789"[byte % 32] for byte in os.urandom(4)
     )
@@ -42,7 +43,7 @@ def make_folder(run_id: str) -> str:
 
 
 def is_taken(run_id: str) -> bool:
-    """Tell whether the run has a folder already. If not, it is made, so that of several who ask only one hears no."""
+    """Tell whether the run has a folder already, and make it if not. Of several callers, only one gets False."""
     with contextlib.suppress(OSError):
         os.makedirs(state_dir(), 0o700, exist_ok=True)
         os.makedirs(run_path(""), exist_ok=True)
@@ -59,7 +60,7 @@ def write_private(run_id: str, name: str, content: bytes) -> None:
 
 def encode_report(result: Result) -> bytes:
     content = bytearray()
-    for piece in json.JSONEncoder(indent=1).iterencode(to_report(result)):  # dumps() would hold every piece
+    for piece in json.JSONEncoder(indent=1).iterencode(to_report(result)):  # dumps() would use more memory
         content += piece.encode()
     content += b"\n"
     return bytes(content)
