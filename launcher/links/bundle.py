@@ -15,12 +15,15 @@ from ..node.location import NODE_FOLDER
 from ..node.system.private_dir import read_code
 
 NO_PYTHON = "launch-agent: no Python"
-# The same for every job. It has no newline, backslash, ! or single quote, so every login shell can pass it to sh.
+# This script reads three lines: two interpreters to try, and a library path. It runs the first Python that exists,
+# which reads a length and then a program of that length from stdin, and runs the program.
+# The script is the same for every job. It has no newline, backslash, ! or single quote, so every login shell
+# can pass it to sh.
 REMOTE_SCRIPT = (
     'IFS= read -r a; IFS= read -r b; IFS= read -r l; [ -z "$l" ] || export LD_LIBRARY_PATH="$l"; '
     'for p in "$a" "$b" python3 python; do command -v "$p" >/dev/null && [ -x "$(command -v "$p")" ] '
     '&& exec "$p" -I -S '
-    # The alarm ends it if the network goes while the program is on its way.
+    # The alarm ends Python if the network fails while the program is on its way.
     '-c "import signal, sys; signal.alarm(600); i = sys.stdin.buffer; p = i.read(int(i.readline())); '
     'signal.alarm(0); exec(p)"; done; '
     f'echo "{NO_PYTHON}" >&2; exit 127'
@@ -39,9 +42,10 @@ class Bundle:
 
             files.update(read_code(os.path.dirname(cloudpickle.__file__), "carried/cloudpickle/"))
         digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
-        self._files = marshal.dumps(files, 2)  # every Python reads this version, and far faster than a literal
+        self._files = marshal.dumps(files, 2)  # every Python reads marshal's version 2, and far faster than a literal
         self._program = files["node/system/private_dir.py"] + f"\nboot({digest!r}, {len(self._files)}, ".encode()
-        # The ranks' interpreter may exist only after --setup, so the agent takes any.
+        # The lines that REMOTE_SCRIPT reads. The ranks' interpreter may exist only after --setup, so any Python will do
+        # for the agent.
         self._lines = (
             sys.executable,
             job.interpreter if "/" in job.interpreter else "",

@@ -22,7 +22,7 @@ from ..node.wire.loop import Loop
 from ..node.wire.records import Record
 
 PARTING_TIMEOUT = 6.0  # how long an agent may take to clean up and close its link
-_SEND_BUFFER = 1 << 20  # with the usual room for one frame, agent and controller would take turns
+_SEND_BUFFER = 1 << 20  # the default buffer holds one frame, so agent and controller would keep waiting for each other
 
 
 class Arrival(Record):
@@ -30,9 +30,10 @@ class Arrival(Record):
 
     node: int
     channel: Channel
-    missing: dict[str, str] | None = None  # if it inherits the launcher's environment: the variables lost on the way
-    label: str | None = None  # its name, if the plan could not know that
-    briefed: bool = False  # it has its spec already
+    # None unless the agent inherits our environment. Then, the variables that were lost on the way.
+    missing: dict[str, str] | None = None
+    label: str | None = None  # the host's name, if the plan could not know it
+    briefed: bool = False  # the agent already has its spec, the message that says what it may run
     trusted: bool = True  # that spec came from this launcher, and not from a launcher on its own node
 
 
@@ -48,6 +49,7 @@ class Connector(abc.ABC):
         self.on_failure: Callable[[int, Problem], object] = lambda *_: None
         self.is_stopping: Callable[[], bool] = lambda: False
         self._loop = loop
+        # Each link takes several file descriptors, so raise their limit if need be.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (needed := 4 * hosts + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
@@ -74,7 +76,7 @@ class Connector(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Let every agent go, and wait until it has."""
+        """Tell every agent to leave, and wait until all have."""
 
 
 @contextlib.contextmanager
@@ -100,7 +102,7 @@ class LinkProcess:
         cpus: Collection[int] = (),
     ) -> None:
         self._loop = loop
-        self._said = b""
+        self._said = b""  # the end of its stderr
         ours, theirs = socket.socketpair()
         with ours, theirs, _running_on(cpus):
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
@@ -141,12 +143,12 @@ class LinkProcess:
             self._stderr.close()
 
     def let_go(self) -> None:
-        """Leave it running. A thread waits for it, so that it does not stay a zombie in a program that goes on."""
+        """Leave the process running. A thread reaps it, so that it stays no zombie in a program that goes on."""
         self._close_stderr()
         threading.Thread(target=self._process.wait, daemon=True).start()
 
     def end(self, number: int = signal.SIGKILL) -> None:
-        """Signal it, with whatever it started, such as a ProxyCommand."""
+        """Signal the process and whatever it has started, such as a ProxyCommand."""
         if not self.ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)

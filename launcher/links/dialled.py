@@ -51,7 +51,7 @@ class Dialled(Connector):
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         with open(anonymous_file(key_and_certificate.encode()), "rb") as file:  # ssl reads them only from a file
             self._tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-        self._absent = set(range(hosts))
+        self._absent = set(range(hosts))  # the hosts whose agents have not dialled in yet
         self._channels: dict[int, Channel] = {}
         self._waiting: dict[int, _WaitingAgent] = {}
         self._listener: Listener | None = Listener(loop, network.bind(0), token, self._rule_on_caller)
@@ -60,7 +60,7 @@ class Dialled(Connector):
 
     @property
     def complete(self) -> bool:
-        """Tell whether every agent has dialled in and shown its clock, or is lost already."""
+        """Tell whether every agent has dialled in, and has either sent a heartbeat or been lost."""
         return not self._absent and all(each.last_beat or each.channel.closed for each in self._waiting.values())
 
     def stop_listening(self) -> None:

@@ -31,15 +31,15 @@ from . import bundle, ssh
 from .connector import PARTING_TIMEOUT, Arrival, Connector, LinkProcess
 
 _LOCAL_COMMAND = [sys.executable, "-I", "-S", ENTRY, "guardian"]
-_MOST_LOGINS_AT_ONCE = 32  # a bastion's sshd starts dropping them at 10, and those are retried
-_SLOT_SECONDS = 3.0  # how long a login counts among those, so that a dead host holds up no others
+_MOST_LOGINS_AT_ONCE = 32  # a bastion's sshd starts dropping logins at 10, and dropped ones are tried again
+_SLOT_SECONDS = 3.0  # a login counts towards that limit only this long, so that a dead host holds up no others
 _MOST_TRIES = 6
 
 
 class RemoteShell(NamedTuple):
     """A scheduler's way to run a command on a host, in place of plain ssh."""
 
-    command: Callable[[Host], list[str]]  # which has `sh` run `bundle.REMOTE_SCRIPT` there
+    command: Callable[[Host], list[str]]  # returns the command that has `sh` run `bundle.REMOTE_SCRIPT` on a host
     env: Mapping[str, str]
     how_to_test: str  # advice for when it fails in a way that is not known
     is_fragile: bool = False  # killing it has the scheduler kill the whole job, so it is left to end with its stdin
@@ -64,14 +64,14 @@ class _Link:
     def __init__(self, loop: Loop, index: int, transport: Transport, local: bool, tries: int) -> None:
         self.index, self.transport, self.local, self.tries = index, transport, local, tries
         self.channel = Channel(loop, transport.fd, await_marker=True)
-        self.over = False  # its end has been reported, or is of no interest
+        self.over = False  # the link's end has been reported, or needs no report
 
 
 class Direct(Connector):
     """Logs in to the hosts, a limited number at a time, and tries again where a busy sshd has dropped a login.
 
-    With `local`, every host is this machine. `settings` go into each agent's environment, and a `plan` may
-    have more to say about a local agent. ssh runs in `folder`, unless there is a `shell` to take its place.
+    With `local`, every host is this machine. `settings` go into each agent's environment, and a `plan` names
+    the variables that a local agent is denied, and its CPUs. ssh runs in `folder`, unless a `shell` replaces it.
     """
 
     def __init__(
@@ -83,13 +83,14 @@ class Direct(Connector):
         self._withheld, self._cpus = (plan.withheld, plan.cpus) if plan else ((), ())
         self._job, self._hosts, self._all_local = job, hosts, local
         self._timeout = job.connect_timeout or ssh.CONNECT_TIMEOUT
+        # The logins yet to start: each host's index, and which try this is.
         self._queue: deque[tuple[int, int]] = deque()
         self._logging_in: set[_Link] = set()
         self._links: dict[int, _Link] = {}
         self._closed = False
         self._options = ssh.user_options(job.ssh_option)
-        self._sweeps: list[_Link] = []
-        # Both now, since the disk may hang by the time that a spare is needed.
+        self._sweeps: list[_Link] = []  # the logins that only clean up after a lost agent
+        # Find ssh and read the agent's code at once, since the disk may hang by the time that a spare is needed.
         self._ssh = None if local else which("ssh", dict(os.environ)) or None
         self._bundle = None if all(map(self._is_local, hosts)) else bundle.Bundle(job)
         self._fabric = None
@@ -102,7 +103,7 @@ class Direct(Connector):
         earlier = self._links.get(index)
         if earlier and earlier.over and isinstance(earlier.transport, LinkProcess) and not earlier.transport.ended:
             earlier.transport.let_go()
-        if not earlier or earlier.over:  # else it was opened early
+        if not earlier or earlier.over:  # otherwise `open_early` has opened it already
             self._queue.append((index, tries))
             self._start_queued()
 
@@ -136,6 +137,7 @@ class Direct(Connector):
         return link
 
     def _send_code(self, link: _Link, preamble: tuple[bytes, ...]) -> None:
+        """Send the agent's code, but not before a shell that `speaks_first` has printed something."""
         if self._shell and self._shell.speaks_first and not (link.channel.noise or link.channel.closed):
             self._loop.later(0.02, lambda: self._send_code(link, preamble))
         else:
@@ -193,14 +195,15 @@ class Direct(Connector):
             return
         said = link.transport.said
         self.drop(link.index)
-        if NO_SPEC in said and link.tries < _MOST_TRIES:  # we were suspended during its login
+        if NO_SPEC in said and link.tries < _MOST_TRIES:  # the agent gave up waiting, as when the launcher is suspended
             self.open(link.index, link.tries + 1)
         elif not link.channel.awaiting_marker:
             words = error or ssh.last_words(said)
-            unexplained = not words or words.startswith("Connection ")  # sshd may have died with it
+            # The line "Connection closed" from ssh names no cause: sshd may have died too.
+            unexplained = not words or words.startswith("Connection ")
             self.on_failure(link.index, Problem(kinds.HOST_LOST, words or "its link closed", sudden=unexplained))
         elif ssh.was_dropped(said) and link.tries < _MOST_TRIES:
-            pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)
+            pause = 0.1 * 2**link.tries * (0.5 + os.urandom(1)[0] / 255)  # exponential back-off, with jitter
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
         else:
             printed = link.channel.noise.decode(errors="replace")

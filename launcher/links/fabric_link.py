@@ -60,10 +60,10 @@ class Fabric:
     def connect(self, host: Host) -> Any:
         """Return a fabric connection to a host, not yet opened, that checks the host key at every hop."""
         config = fabric.Config(ssh_config=self._ssh_config, lazy=True)
-        patience = dict.fromkeys(("banner_timeout", "auth_timeout"), self._timeout)
+        timeouts = dict.fromkeys(("banner_timeout", "auth_timeout"), self._timeout)
         timeout = float(self._ssh_config.lookup(host.name).get("connecttimeout", self._timeout))
         connection = fabric.Connection(
-            host.name, host.user, host.port, config=config, connect_timeout=timeout, connect_kwargs=patience
+            host.name, host.user, host.port, config=config, connect_timeout=timeout, connect_kwargs=timeouts
         )
         hop = connection
         while isinstance(hop, fabric.Connection):
@@ -81,6 +81,7 @@ def _check_host_keys(connection: Any) -> None:
             for line in file:
                 # paramiko's own loader is quadratic, and gives up at the first @cert-authority line.
                 names = line.partition(" ")[0]
+                # A name that begins with "|" is hashed, so it may be this host's.
                 if names.startswith("|") or connection.host in names:
                     with contextlib.suppress(Exception):
                         entry = paramiko.hostkeys.HostKeyEntry.from_line(line)
@@ -109,7 +110,7 @@ class FabricTransport:
         try:
             self._connection = owner.connect(host)
             channel = self._connection.create_session()
-            with contextlib.suppress(AttributeError, OSError):  # behind a jump host it is no socket
+            with contextlib.suppress(AttributeError, OSError):  # behind a jump host, `sock` is not a real socket
                 channel.get_transport().sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             channel.exec_command(REMOTE_COMMAND)
             threading.Thread(target=self._upload, args=(channel,), daemon=True).start()

@@ -21,9 +21,11 @@ from ..node.system import network
 from ..node.wire.handshake import Identity
 from ..text.words import shorten
 
-_MOST_CHARACTERS, _LONGEST_WORD = 8000, 300  # what is past these goes as a digest, and must match exactly
+# The limits for all arguments together and for one. Text past them is sent as a digest, and so must match exactly.
+_MOST_CHARACTERS, _LONGEST_WORD = 8000, 300
 _NODE_NUMBER_VARIABLES = ("JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK", "RANK")
 _LARGEST_SCRIPT = 16 << 20
+# A settings file is an argument such as conf/a.yaml. Only the first few are compared.
 _SETTINGS_FILE, _MOST_SETTINGS = r"[ -~]{1,200}\.(py|ya?ml|toml|gin|cfg|ini|json)", 8
 
 
@@ -80,17 +82,17 @@ def difference(ours: Identity, theirs: Identity) -> str:
         return ""
     if not _is_alike(ours.name, theirs.name, ours, theirs):
         return "--name is not the same"
-    settle = "If they are one job all the same, give each node the same --name"
+    advice = "If they are one job all the same, give each node the same --name"
     if len(ours.words) != len(theirs.words):
-        return f"their scripts have different numbers of arguments. {settle}"
+        return f"their scripts have different numbers of arguments. {advice}"
     for before, our_word, their_word in zip(["", *ours.words], ours.words, theirs.words, strict=False):
         if not _is_alike(our_word, their_word, ours, theirs):
             one, other = (shorten(shlex.quote(word), 60) for word in (our_word, their_word))
             option = f"{shorten(before, 60)} " if before.startswith("-") and not our_word.startswith("-") else ""
-            return f"one has {option}{one} where the other has {option}{other}. {settle}"
+            return f"one has {option}{one} where the other has {option}{other}. {advice}"
     for path, digest in ours.settings.items():
         if theirs.settings.get(path, digest) != digest:
-            return f"their copies of {path} differ. {settle}"
+            return f"their copies of {path} differ. {advice}"
     return ""
 
 
@@ -98,9 +100,10 @@ def _is_alike(our_word: str, their_word: str, ours: Identity, theirs: Identity) 
     """Tell whether two words differ only where each has its own node's number or name."""
     names = sorted(filter(None, {*ours.own_names, *theirs.own_names}), key=len, reverse=True)
     whole_name = "|".join(rf"{re.escape(name)}(?!\d)" for name in names) or "(?!)"
-    # A name may also be read as a word and a number, as node1 is by the node whose number is 1.
-    for piece in (rf"{whole_name}|\d+(?:\.\d+)?(?:e-?\d+)?|.", r"\d+(?:\.\d+)?(?:e-?\d+)?|."):
-        left, right = (re.findall(piece, word, re.S) for word in (our_word, their_word))
+    # Split both words into host names, numbers such as 7 or 1.5e-3, and single characters. If that fails, try without
+    # the names, since "node1" may also be the word "node" and the number of node 1.
+    for piece_pattern in (rf"{whole_name}|\d+(?:\.\d+)?(?:e-?\d+)?|.", r"\d+(?:\.\d+)?(?:e-?\d+)?|."):
+        left, right = (re.findall(piece_pattern, word, re.S) for word in (our_word, their_word))
         if len(left) == len(right) and all(_fits(*pair, ours, theirs) for pair in zip(left, right, strict=True)):
             return True
     return False
@@ -115,7 +118,7 @@ def _fits(left: str, right: str, ours: Identity, theirs: Identity) -> bool:
 
 
 def secret_from_the_code(job: Job) -> str:
-    """Return a digest of the job's own script, or nothing if it has none that others do not have too."""
+    """Return a digest of the job's own script, or "" if it has no file of its own, as with an installed module."""
     if job.mode == "module":
         stem = job.title.replace(".", "/")
         paths = [f"{top}{stem}{ending}" for top in ("", "src/") for ending in (".py", "/__main__.py")]

@@ -33,8 +33,9 @@ class Listener:
         self.port: int = server.getsockname()[1]
         self.refusals: dict[str, None] = {}  # the first few reasons for which callers were refused
         self._strangers: dict[Channel, None] = {}
-        self._room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096)  # for strangers; the job needs the rest
-        self._knocked: set[Channel] = set()
+        # How many strangers at most; the job needs the other descriptors.
+        self._room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096)
+        self._knocked: set[Channel] = set()  # the strangers that have been sent a challenge
         server.setblocking(False)
         loop.watch(server.fileno(), self._accept)
 
@@ -48,7 +49,7 @@ class Listener:
         try:
             connection = self._server.accept()[0]
         except OSError:
-            if self._strangers:  # out of descriptors, perhaps
+            if self._strangers:  # descriptors may have run out, so free that of the oldest stranger
                 self._turn_away(next(iter(self._strangers)))
             return
         with contextlib.suppress(OSError):
@@ -61,8 +62,8 @@ class Listener:
         self._strangers[channel] = None
         self._loop.later(_HANDSHAKE_TIMEOUT, lambda: self._turn_away(channel))
         if len(self._strangers) > self._room:
-            mute = (each for each in self._strangers if each not in self._knocked and each is not channel)
-            self._turn_away(next(mute, None) or next(iter(self._strangers)))
+            never_knocked = (each for each in self._strangers if each not in self._knocked and each is not channel)
+            self._turn_away(next(never_knocked, None) or next(iter(self._strangers)))
 
     def _turn_away(self, channel: Channel, reason: str = "") -> None:
         if channel in self._strangers:

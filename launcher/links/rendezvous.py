@@ -53,7 +53,8 @@ def may_lead(job: Job, plan: Plan) -> bool:
         return job.dialect.is_host
     address, own = plan.rendezvous.address, network.interfaces()
     resolved = network.resolve(address)
-    if is_this_machine(address if resolved else address.partition(".")[0]):  # a pod starts before its name exists
+    # A pod may start before its name resolves, so then its short name is compared.
+    if is_this_machine(address if resolved else address.partition(".")[0]):
         return True
     return any(each in own or network.is_loopback(each) for each in resolved)
 
@@ -79,10 +80,10 @@ class RendezvousServer(Connector):
         self._own.on_failure = lambda index, problem: self.on_failure(index, problem)
         self._listener = Listener(loop, server, self._rendezvous.token, self._rule_on_caller)
         self._identity = identity_of(job, plan)
-        self._absent: dict[int, None] = {}  # the places that wait for a node
+        self._absent: dict[int, None] = {}  # the indexes of the hosts for which no node has dialled in
         self._channels: dict[int, Channel] = {}
         self._labels = {0: plan.hosts[0].label}
-        self._has_gathered = False  # the first gathering is over. From then on, nodes come and go in their own time
+        self._has_gathered = False  # the wait for nodes at the job's start is over. Later ones have no deadline
         loop.later(job.connect_timeout or JOIN_TIMEOUT, lambda: self._give_up(job.connect_timeout or JOIN_TIMEOUT))
 
     def open(self, index: int) -> None:
@@ -123,7 +124,7 @@ class RendezvousServer(Connector):
             self._loop.later(self._job.dialect.last_call, lambda: self._give_up(self._job.dialect.last_call))
 
     def _give_up(self, seconds: float) -> None:
-        """End the first gathering after this long a wait, and report each node that has not come."""
+        """End the wait for nodes at the job's start, which took `seconds`, and report each that has not come."""
         if self._has_gathered:
             return
         self._has_gathered = True
@@ -167,7 +168,7 @@ class RendezvousClient:
         assert plan.rendezvous
         self._rendezvous, self._timeout = plan.rendezvous, job.connect_timeout or JOIN_TIMEOUT
         self._cancelled = threading.Event()
-        self.told = ""  # why the first node has put this one off
+        self.told = ""  # the reason that the first node gave for having this one try again later
         own = plan.hosts[self._rendezvous.node_rank or 0].label
         name = own if is_word(own) else this_machine().label
         introduction = Introduction(Word(name), self._rendezvous.node_rank, identity_of(job, plan))

@@ -72,7 +72,8 @@ def command(host: Host, options: list[str], timeout: float, node_timeout: float,
     defaults = (
         "BatchMode=yes", f"ConnectTimeout={math.ceil(timeout)}", "RemoteCommand=none", "ForwardX11=no",
         "ClearAllForwardings=yes",
-        "ControlMaster=no",  # an existing master is still used. Ours would end with this job, under other jobs' links
+        # An existing master is still used. A new one would end with this job, and cut off other jobs that use it.
+        "ControlMaster=no",
         "LogLevel=VERBOSE",  # from 9.5 on, only this tells a busy sshd from a refused login
         # Our own heartbeats decide when a host is lost; these only end an ssh that has outlived the launcher.
         f"ServerAliveInterval={math.ceil(node_timeout)}", "ServerAliveCountMax=2",
@@ -101,12 +102,12 @@ def was_dropped(said: str) -> bool:
 def last_words(said: str) -> str:
     """Return the last line of a link's stderr that may say why it ended, or "" if there is none."""
     lines = [line.strip() for line in said.splitlines() if line.strip()]
-    ours = [
+    telling = [
         line
         for line in lines
         if re.match(r"launch-agent: |its link was killed|\w+Error: |Connection .*(closed|reset)", line)
     ]
-    return ours[-1].removeprefix("launch-agent: ")[:200] if ours else ""
+    return telling[-1].removeprefix("launch-agent: ")[:200] if telling else ""
 
 
 def explain(said: str, printed: str, python: str, how_to_test: str = "Try `ssh HOST python3 -V`.") -> Problem:

@@ -1,6 +1,7 @@
 """A short login to one host, for a command that looks at a run or brings its files. Every call blocks.
 
-The login starts no agent. It serves the requests of `node/wire/errands.py` instead. --detach starts its lead this way.
+The login starts no agent. It serves errands instead: one-off requests, such as for a piece of a log, which
+`node/wire/errands.py` defines. --detach starts its lead, the launcher on the job's first host, this way too.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Unreachable(LaunchError):
 
 
 class Visit:
-    """Questions to one host. It logs in at the first, and again after the link was lost.
+    """Puts questions to one host. It logs in for the first question, and again whenever the link has been lost.
 
     `shell` is a scheduler's way into a job that runs there, for nodes that allow no ssh.
     """
@@ -58,7 +59,7 @@ class Visit:
 
     def send(self, request: Record, log_in: bool = True) -> None:
         """Send a request. If the link has closed, log in again first, unless `log_in` is false."""
-        self._loop.turn(0)  # an idle login may have left
+        self._loop.turn(0)  # notice if the login has ended while it was idle
         if not self._channel or (self._channel.closed and log_in):
             self._log_in()
         assert self._channel
@@ -66,7 +67,7 @@ class Visit:
         self._channel.send(request)
 
     def send_bytes(self, data: bytes) -> None:
-        """Send them on the present login, with an empty frame at their end."""
+        """Send data in frames over the current login. An empty frame marks the end."""
         assert self._channel
         for start in [*range(0, len(data), _FRAME_BYTES), len(data)]:
             self._channel.send_frame(frames.PAYLOAD, 0, data[start : start + _FRAME_BYTES])
