@@ -40,8 +40,11 @@ if TYPE_CHECKING:
 def assemble(
     job: Job, plan: Plan, loop: Loop, connector: Connector | None, on_event: Callable[[Event], object] | None
 ) -> Session:
-    """With a connector, this launcher is the job's controller. Without one, it follows that of another node."""
-    # A detached job's outputs are its lead's. Its report is written here only if the job never gets that far.
+    """Make the session for a job.
+
+    With a connector, this launcher is the job's controller. Without one, it follows the controller on another node.
+    """
+    # A detached job's lead writes its logs and report. The report is written here only if the hand-over is not reached.
     report = (job.report and os.path.abspath(job.report)) if job.detach else check_outputs(job)
     hand_over, snapshot = _hand_over(job), _snapshot(job)
     warnings = [*warnings_for(job, plan), *(snapshot.warnings() if snapshot else ())]
@@ -86,7 +89,7 @@ def _snapshot(job: Job) -> Snapshot | None:
 
 
 def _code_keeper(job: Job, plan: Plan, snapshot: Snapshot | None, loop: Loop) -> CodeKeeper:
-    """With --sync the code is sent to the hosts. Without it, they are only checked for having the same."""
+    """Return what looks after the project's code: --sync sends it, and otherwise the hosts' copies are compared."""
     together = [host.label for host in (plan.hosts if job.detach else plan.hosts[: plan.size])]
     if snapshot:
         from ..sync.upload import Upload
@@ -100,12 +103,13 @@ def _code_keeper(job: Job, plan: Plan, snapshot: Snapshot | None, loop: Loop) ->
 
 
 def _new_record(job: Job, plan: Plan, leads: bool) -> RunRecord | None:
-    """A check and `launch exec` are no runs, and have no record."""
+    """Make the run's record. Return None for `launch check` and `launch exec`, which do not count as runs."""
     if job.only_checks or job.each_host:
         return None
     batch_job = schedulers.batch_system(os.environ).batch_job()
     queued = claim_queued_run(job, batch_job) if batch_job and leads else None
-    # `launch fetch` logs in to the record's hosts. Nodes that were each started by hand may not even know each other.
+    # `launch fetch` logs in to the record's hosts. Nodes that were each started by hand may not even know each other,
+    # so such a node records only itself.
     is_one_of_many = plan.rendezvous and not plan.rendezvous.shares_output
     hosts, size = ([this_machine()], 1) if is_one_of_many else (plan.hosts, plan.size)
     return record_of(job, queued or store.new_run_id(), hosts, size, batch_job)

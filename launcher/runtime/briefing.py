@@ -48,9 +48,9 @@ class Briefing:
     def __init__(self, job: Job, plan: Plan, terminal: Terminal) -> None:
         self._job, self._plan = job, plan
         self._terminal = terminal
-        self._environ = dict(os.environ)  # a caller of the library may go on to change it
+        self._environ = dict(os.environ)  # a copy, since a caller of the library may change the environment later
         self._needs_cwd = not job.each_host or job.cwd != working_folder()
-        self._payloads: dict[int, bytes] = {}
+        self._payloads: dict[int, bytes] = {}  # the pickled functions: the ranks' under 0, and `prepare=` under PREPARE
         words = job.prepare
         if callable(job.target) or callable(words):
             from . import functions
@@ -82,7 +82,9 @@ class Briefing:
         names = terminals.VARIABLES if self._terminal.stdout or self._terminal.stderr else ()
         of_the_terminal = {name: self._environ[name] for name in names if name in self._environ}
         picked = self._job.forwarded(self._environ, bool(self._plan.scheduler))
-        if self._plan.scheduler:  # it gives each node a folder of its own, and this process may be a rank's child
+        # A scheduler gives each node its own temporary folder, and this process may be a rank's child. So the variables
+        # that describe this host or this process are left out.
+        if self._plan.scheduler:
             picked = {name: value for name, value in picked.items() if not _is_of_this_process(name)}
         return picked | of_the_terminal
 

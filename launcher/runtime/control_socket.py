@@ -54,8 +54,8 @@ class Signalled(Record):
     """The answer to `Signal`."""
 
     stage: str
-    is_led_here: bool
-    ranks: int  # that got it
+    is_led_here: bool  # this launcher is the job's controller, and not a follower
+    ranks: int  # how many ranks got the signal
     spared: list[int]
 
 
@@ -135,7 +135,7 @@ class ControlSocket:
         _remove(path)
 
     def _listen(self, run_id: str) -> str:
-        """Make the socket and return its path, or "" if the job's first launcher has it, on this same machine."""
+        """Make the socket and return its path. Return "" if the job's first launcher has it, on this same machine."""
         path = os.path.join(node_dir("runs"), run_id + ".sock")
         if isinstance(self._frontend, Follower) and os.path.exists(path):
             return ""
@@ -147,7 +147,7 @@ class ControlSocket:
             server.bind(draft)
             os.chmod(draft, 0o600)
             server.listen(16)
-            os.rename(draft, path)  # only now, since `ps` clears away a socket that refuses it
+            os.rename(draft, path)  # only once it listens, since `launch ps` removes a socket that refuses connections
             self._frontend.loop.post(functools.partial(self._answer_on, server.dup()))
         return path
 

@@ -37,7 +37,7 @@ from .briefing import beat_period
 from .frontend import AgentLink, Frontend, Overview
 from .run_keeper import RunKeeper
 
-_RECORD_TIMEOUT = 5.0
+_RECORD_TIMEOUT = 5.0  # how long a follower's `RunIs` is held back for the run's record to be written
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
 
@@ -66,8 +66,8 @@ class Controller(Frontend):
         code.say = self._emit
         connector.on_arrival, connector.on_failure = self._arrived, self._failed
         connector.is_stopping = lambda: bool(machine.exchange.stop or machine.result)
-        self._awaiting_rejoin: dict[int, Callable[[from_agent.Rejoined], object]] = {}
-        self._last_progress_line = "", 0.0  # its stage, and how long that had lasted
+        self._awaiting_rejoin: dict[int, Callable[[from_agent.Rejoined], object]] = {}  # by host, who gets its answer
+        self._last_progress_line = "", 0.0  # the stage of the last "still ..." line, and how long it had lasted by then
 
     @property
     def answers_for(self) -> str:
@@ -147,7 +147,7 @@ class Controller(Frontend):
                 unreachable(action)
 
     def _send_off(self, index: int) -> None:
-        """A node that was started on its own has a launcher, which has to know why the job goes on without it."""
+        """Forget a host's link. If the node has a launcher of its own, tell that why the job goes on without it."""
         link, node = self.links.pop(index, None), self.machine.roster.nodes[index]
         if link and not link.trusted and node.problem and not self._is_in_use(index):
             verdict = hosts.verdict([(node.label, node.problem)], "check")
@@ -198,8 +198,12 @@ class Controller(Frontend):
         tell(index, problem, self.loop.now, heard)
 
     def _own_absence(self) -> Problem | None:
-        """If we have just been away for about as long as the hosts wait, their loss is our doing."""
+        """Return a problem that blames the launcher, if it has just not run for about as long as the hosts wait.
+
+        That happens when a laptop sleeps, and the hosts then end their ranks through no fault of their own.
+        """
         limit, (back_at, seconds) = self.job.node_timeout, self.loop.last_absence
+        # The absence is no explanation if it was too short, if it was too long ago, or if it was a Ctrl-Z.
         if seconds < 0.75 * limit or self.loop.now > back_at + limit + 5 or self.resumed_at > back_at - 3:
             return None
         kind = kinds.LAUNCHER_AWAY
@@ -258,7 +262,10 @@ class Controller(Frontend):
                 self._renew(link)
 
     def _renew(self, link: AgentLink) -> None:
-        """Let the agent go on for as long as we will wait for it, and for the two beats that this one may trail by."""
+        """Send a heartbeat that says until when the agent may keep its ranks running.
+
+        That is as long as the controller would wait for the agent, plus two periods by which heartbeats may lag.
+        """
         left = link.channel.heard + self.job.node_timeout + 2 * beat_period(self.job) - self.loop.now
         link.channel.send(to_agent.Beat(link.lease.until(time.monotonic() + left)))
 
@@ -274,13 +281,14 @@ class Controller(Frontend):
             return f"{doing} ({show_duration(round(elapsed))})"
 
         self.console.progress(line)
-        # Where nothing can be redrawn, a line now and then: soon at first, then less often.
-        last = (
+        # Where the progress line cannot be redrawn, print one after 10 s, and then at intervals that grow from 30 s to
+        # 5 minutes.
+        last_line_at = (
             self._last_progress_line[1]
             if self._last_progress_line[0] == stage and self._last_progress_line[1] <= elapsed
             else 0
         )
-        if elapsed >= (last + min(max(last, 30), 300) if last else 10):
+        if elapsed >= (last_line_at + min(max(last_line_at, 30), 300) if last_line_at else 10):
             self._last_progress_line = stage, elapsed
             self._tell_followers(to_follower.Say("still " + line()))
             if not self.console.live:

@@ -52,9 +52,9 @@ class Follower(Frontend):
         self._upstream: Channel | None = None
         self._upstream_paused = self._aborted = False
         self._result: Result | None = None
-        self._orphaned: Verdict | None = None  # the first node is lost, and the ranks here are ending
-        self._cut_files: list[str] = []  # that they were still writing then
-        self._leaders_memory: GroupMemory | None = None
+        self._orphaned: Verdict | None = None  # the verdict, once the first node is lost and the ranks here are ending
+        self._cut_files: list[str] = []  # the files that those ranks were still writing when they had to end
+        self._leaders_memory: GroupMemory | None = None  # the first node's last reading, which may explain its loss
         self._stage = "connect"
 
     @property
@@ -125,7 +125,10 @@ class Follower(Frontend):
         )
 
     def relay(self, number: int, may_kill: bool) -> None:
-        """Only say that the first node relays signals to the ranks. One that is sent to all nodes must arrive once."""
+        """Send no signal, and say that only the first node relays them.
+
+        Otherwise a signal that is sent to every node's launcher would reach the ranks more than once.
+        """
         self.console.emit(Notice(f"{signal_name(number)} is passed on to the ranks only from the first node"))
 
     def overview(self) -> Overview:
@@ -159,7 +162,8 @@ class Follower(Frontend):
         verdict = hosts.verdict([(self._address, group_oom.explained(problem, self._leaders_memory))], self._stage)
         if self._stage != "train":
             self._end(verdict)
-        elif not (self._orphaned or self._result):  # a pod's ranks would not outlive this process
+        # Stay until the ranks have ended: in a pod, they would be killed as soon as this process exits.
+        elif not (self._orphaned or self._result):
             self._orphaned = verdict
             self._send(self.links[0], to_agent.Bye())
 

@@ -50,7 +50,7 @@ class Overview(NamedTuple):
     stage: str
     hosts: str
     ranks: int
-    idle: float | None = None  # since the last progress
+    idle: float | None = None  # the seconds since the last progress
     slow: Sequence[SlowRank] = ()
 
 
@@ -59,7 +59,7 @@ class AgentLink:
 
     def __init__(self, channel: Channel, label: str, trusted: bool = True) -> None:
         self.channel, self.label = channel, label
-        self.trusted = trusted  # it runs our own command, so its output and values are ours
+        self.trusted = trusted  # this launcher sent the agent its spec, so its output and return values are accepted
         self.first_rank = 0
         self.owed = 0  # bytes received since it was last granted credit
         self.paused = False  # its node's own launcher is suspended, so its silence is no loss
@@ -75,12 +75,13 @@ class Frontend(abc.ABC):
         self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
         self._briefing = Briefing(job, plan, console.ranks_see)
+        # By request number, what collects the answers.
         self._requests: dict[int, Callable[[AgentLink, _ByRank], object]] = {}
         self._awaiting_credit: set[AgentLink] = set()
         self._credit_threshold = window(plan) // 4
         self._suspending: set[AgentLink] | None = None  # during Ctrl-Z: the agents that have yet to confirm it
-        self.resumed_at = -math.inf  # after Ctrl-Z
-        self._debugged: AgentLink | None = None
+        self.resumed_at = -math.inf  # when this process was last resumed after Ctrl-Z
+        self._debugged: AgentLink | None = None  # the link to the rank that reads our terminal, for --debug-rank
         self._ending = False  # ranks may be saving, and must not be held up in a print
         self._done = threading.Event()
         loop.on_error = lambda error: self.abort(own_errors.describe(error))
@@ -165,7 +166,7 @@ class Frontend(abc.ABC):
         """
         waiting = {link for link in self.links.values() if not link.channel.closed}
         found: list[tuple[str, RankStack | Reading | from_agent.RankHandler]] = []
-        number = int.from_bytes(os.urandom(6), "big") + 1  # the state machine and other nodes ask too
+        number = int.from_bytes(os.urandom(6), "big") + 1  # random, so as not to clash with other askers' numbers
 
         def finish() -> None:
             if self._requests.pop(number, None):
@@ -203,7 +204,7 @@ class Frontend(abc.ABC):
             when_confirmed()
 
     def interrupt_the_debugger(self) -> bool:
-        """Pass Ctrl-C to a debugger that has shown its prompt since the last one. Return whether there was one."""
+        """Pass Ctrl-C to a debugger that has shown its prompt since the last Ctrl-C. Return whether it was passed."""
         if not (self._debugged and self.console.has_prompted) or self._ending:
             return False
         self.console.has_prompted = False
@@ -253,7 +254,7 @@ class Frontend(abc.ABC):
                 link.paused = False
             case from_agent.Paused():
                 link.lease.heard_pause()
-                if self._suspending is None:  # it is that node's own launcher that stops
+                if self._suspending is None:  # this process did not ask, so that node's own launcher is being suspended
                     link.paused = True
                 else:
                     self._suspending.discard(link)

@@ -36,7 +36,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(function: Callable[..., object], args: Sequence[Any]) -> bytes:
-    """Pickle the caller's import folders and then a call, since a module's function travels by name."""
+    """Pickle the caller's import folders, and then a call.
+
+    A module's function is pickled by its name, so the host needs those folders to import it.
+    """
     installed = (sys.prefix, sys.base_prefix)
     folders = [os.path.abspath(each) for each in sys.path if not each.startswith(installed) and "-packages" not in each]
     packed = io.BytesIO()
@@ -64,6 +67,7 @@ def _stable(value: Any, depth: int) -> object:
     """Describe a value in a way that is the same in every interpreter, with source text for functions and classes.
 
     `depth` is 3 for the function itself, whose defaults, globals and closure count too, and falls with each container.
+    Containers are taken apart only down to a depth of -3, and deeper ones are pickled whole.
     """
     if isinstance(value, (set, frozenset)):  # their order changes with every interpreter
         return sorted(ascii(_stable(item, depth)) for item in value)

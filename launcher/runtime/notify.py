@@ -26,7 +26,7 @@ from ..text.words import shorten, show_duration
 Occasion = Literal["failure", "stall", "end"]
 TIME_LIMIT = 30.0
 _MOST_WAITING = 10
-_COMMAND_VARIABLE = "LAUNCH_NOTIFY"  # as an argument, it would show in `ps`, with the address of its hook
+_COMMAND_VARIABLE = "LAUNCH_NOTIFY"  # holds the command. As an argument, `ps` would show it and any webhook's address
 
 
 class Notifier:
@@ -51,7 +51,8 @@ class Notifier:
             "LAUNCH_EVENT": occasion,
             "LAUNCH_MESSAGE": shorten(message, 4000).encode(errors="replace").decode(),
         }
-        if occasion == "end" and self._waiting:  # the job's end waits for this, and its report has them all
+        # The job's end waits for the queue, and the final report has every failure, so only the last two are kept.
+        if occasion == "end" and self._waiting:
             self._waiting = deque(list(self._waiting)[-2:])
         self._waiting.append(functools.partial(self._run, json.dumps(report).encode() + b"\n", variables))
         if not self.busy:

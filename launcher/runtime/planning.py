@@ -74,7 +74,10 @@ class _Planner:
         self.batch_system = schedulers.batch_system(environ)
 
     def _this_machine(self) -> Host:
-        """Another launcher's command line takes no slots from a scheduler, unless it reads its variables itself."""
+        """Return this machine as a host, with the number of slots that a scheduler asks for.
+
+        A job that imitates another launcher takes that number only if that launcher reads the scheduler's variables.
+        """
         asked = (each.own_slots() for each in self._around if self._job.dialect.allocation)
         return selection.this_machine()._replace(slots=next(filter(None, asked), None))
 
@@ -139,7 +142,7 @@ class _Planner:
         return None
 
     def _all_of(self, copies: Copies, scheduler: Scheduler) -> Copies:
-        """Apply the job's choice of slots to a scheduler's nodes. None can be left out, since each runs a copy."""
+        """Apply the job's choice of slots to a scheduler's nodes. Every node runs launch, so all must stay."""
         hosts = copies.hosts and chosen_hosts(self._job, copies.hosts)
         if hosts and len(hosts) < len(copies.hosts or ()):
             raise LaunchError(f"{scheduler.name} has chosen the nodes, and started launch on each. Ask it for others.")
@@ -149,7 +152,7 @@ class _Planner:
         """Plan the rendezvous of these copies. What the user has given outranks what a scheduler says."""
         from ..links.identity import secret_from_the_code  # here, since it loads OpenSSL
 
-        job, node_rank, named = self._job, copies.node_rank, copies.hosts
+        job, node_rank, named_hosts = self._job, copies.node_rank, copies.hosts
         minimum, size = job.nnodes or copies.nnodes
         if job.grow and job.trains and minimum == size:
             raise LaunchError(_NEEDS_A_RANGE, options=("grow", "nnodes"))
@@ -157,18 +160,20 @@ class _Planner:
             raise LaunchError(
                 f"node rank {node_rank} is outside a job of {plural(size, 'node')}. Set --nnodes.", options=("nnodes",)
             )
-        if named and len(named) < size:
-            names = ranges.fold(host.label for host in named)
+        if named_hosts and len(named_hosts) < size:
+            names = ranges.fold(host.label for host in named_hosts)
             raise LaunchError(f"--nnodes asks for {size} hosts, and there are only {names}.", options=("nnodes",))
-        own = named[node_rank or 0] if named else chosen_hosts(job, [self._this_machine()])[0]
+        own = named_hosts[node_rank or 0] if named_hosts else chosen_hosts(job, [self._this_machine()])[0]
         if size == 1:
             return self._in_the_batch_job(Plan([own], 1, 1, on_this_machine=True))
-        address = job.master_addr or copies.address or (named[0].name if named else None)
+        address = job.master_addr or copies.address or (named_hosts[0].name if named_hosts else None)
         if not address:
             raise LaunchError("--node-rank needs --master-addr: the address at which the other nodes find node 0.")
         if callable(job.target):
             raise LaunchError("a function job has one caller, so it cannot be started on every node. Use hosts=.")
-        hosts = named[:size] if named else [own._replace(label=f"node-rank-{index}") for index in range(size)]
+        hosts = (
+            named_hosts[:size] if named_hosts else [own._replace(label=f"node-rank-{index}") for index in range(size)]
+        )
         hosts[node_rank or 0] = own
         rendezvous = Rendezvous(
             address, job.master_port or copies.port or DEFAULT_PORT, node_rank,

@@ -25,7 +25,7 @@ from ..text.secrets import Secrets
 
 DISK_TIMEOUT = 10.0
 _GIT_TIMEOUT = 2.0
-_PRUNING_DELAY = 1.0  # before old runs are removed, so that this takes nothing from the job's start
+_PRUNING_DELAY = 1.0  # old logs are removed only after this, so as not to slow down the job's start
 
 
 class RunKeeper:
@@ -40,12 +40,13 @@ class RunKeeper:
     ) -> None:
         self._loop, self._record, self._report, self._secrets, self._code = loop, record, report, secrets, code
         self.run_id = run_id
-        self.is_kept_elsewhere = False  # by the launcher on the job's first node, in a folder that this node shares
+        self.is_kept_elsewhere = False  # the launcher on the first node writes the run's folder, which this node shares
         self.recorder: Recorder | None = None
         self._close: Callable[[], object] = lambda: None
-        self._early_lines: list[tuple[bytes, bytes]] | None = [] if record else None  # until the run's id is settled
+        # Output is held here until it is decided whether this process writes the run's folder. After that it is None.
+        self._early_lines: list[tuple[bytes, bytes]] | None = [] if record else None
         self._is_joining = self._is_asking_git = False
-        self._unwritten: set[str] = set()
+        self._unwritten: set[str] = set()  # the paths of the reports that are still being written
 
     @property
     def owes_the_report(self) -> bool:
@@ -58,7 +59,7 @@ class RunKeeper:
         return bool(self.recorder and self.recorder.has_written)
 
     def start(self, log_so_far: bytes = b"") -> None:
-        """Begin to write the run's folder, unless that has been settled already."""
+        """Begin to write the run's folder, unless that has begun already or is left to another process."""
         if self._record and self._early_lines is not None:
             self.recorder = Recorder(self._record, self._secrets)
             self._close = self.recorder.close
@@ -168,7 +169,7 @@ class RunKeeper:
         return dataclasses.replace(result, report=next((path for path in reversed(writers) if path in written), None))
 
     def write_late_lines(self) -> None:
-        """Add what was said after the report."""
+        """Write the lines that were added to the log after the report."""
         if self.recorder and not self._unwritten:
             done: list[None] = []
             self._loop.background(self.recorder.finish, done.append)
@@ -183,7 +184,7 @@ class RunKeeper:
 
 
 def _store(recorder: Recorder, result: Result) -> None:
-    """Complete the run's folder. The report comes last, since whoever finds it takes the rest for complete."""
+    """Complete the run's folder. The report comes last, since readers take it to mean that the rest is complete."""
     recorder.finish()
     if recorder.record.next_run:
         requeued.announce(recorder.record)
@@ -200,7 +201,7 @@ def _ensure_folder(folder: str, flag: str) -> None:
 
 
 def check_outputs(job: Job) -> str | None:
-    """See that --log-dir and --report can be written, now and not after three days. Return the report's path."""
+    """Check that --log-dir and --report can be written, before the job starts. Return the report's path."""
     report = check_report_path(job)
     if job.log_dir:
         _ensure_folder(job.log_dir, "--log-dir")

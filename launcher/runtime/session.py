@@ -55,7 +55,8 @@ class Session:
     def run(self) -> Result:
         console, frontend, keeper = self._console, self.frontend, self._keeper
         self._control_socket = ControlSocket(frontend, self._stop_for_good)
-        leader = self.controller if frontend.plan.rendezvous else None  # of launchers on other nodes
+        # Set if launchers on other nodes follow this one.
+        leader = self.controller if frontend.plan.rendezvous else None
         try:
             for notice in self._warnings:
                 console.emit(notice)
@@ -65,7 +66,8 @@ class Session:
             result = self._conclude(result)
             self.loop.call(console.flush)
             result = keeper.write_reports(result, console.emit)
-            if leader:  # mpirun kills all tasks once one has failed, so this one must be done before the others are
+            # mpirun kills all tasks once one has failed. So the verdict is shown before the followers get it and exit.
+            if leader:
                 self._tell_the_user(result)
                 self.loop.run_until(lambda: not console.backlog, 1)
                 self.loop.call(lambda: leader.announce(result))
@@ -103,7 +105,10 @@ class Session:
         self._notifier = self._control_socket = None
 
     def _stop_for_good(self) -> None:
-        """This is `launch stop`. A program's `stop()` is less final: it may just answer a scheduler's signal."""
+        """Stop the job for `launch stop`, and see that it is not requeued.
+
+        A program's `stop()` does not call off requeueing, since it may only be answering a scheduler's signal.
+        """
         if self.controller:
             self.controller.ending.call_off_requeueing()
         self.stop()
@@ -140,11 +145,11 @@ class Session:
     def _conclude(self, result: Result) -> Result:
         """Make the result final. The ranks are gone, so from here on an error of launch's own changes nothing."""
 
-        def confess(error: Exception) -> None:
+        def report_own_error(error: Exception) -> None:
             outcome = result.verdict.summary if result.verdict else "it succeeded"
             self._console.say(f"{own_errors.describe(error)}launch: launch itself failed after the job: {outcome}\n")
 
-        self.loop.on_error = confess
+        self.loop.on_error = report_own_error
         result = masked(result, self.job.secrets)
         try:
             if self.controller:
@@ -152,7 +157,7 @@ class Session:
                 if self.controller.ending.runs_again:
                     self._keeper.plan_the_next_run()
         except Exception as error:
-            confess(error)
+            report_own_error(error)
         return result
 
     def _drain(self) -> None:
@@ -162,7 +167,8 @@ class Session:
         if self._console.logs_behind and not self._is_impatient:
             self._console.emit(Notice(f"still writing the logs in {self.job.log_dir}. Ctrl-C gives them up.", True))
         self.loop.run_until(lambda: not self._console.backlog or self._is_impatient)
-        before = -1
-        while (left := self._console.backlog) and left != before:
+        # Even after a request to stop, wait for as long as the backlog changes every second.
+        backlog_before = -1
+        while (left := self._console.backlog) and left != backlog_before:
             self.loop.run_until(lambda: not self._console.backlog, 1)
-            before = left
+            backlog_before = left

@@ -26,6 +26,7 @@ def _warnings(job: Job, plan: Plan) -> Iterator[str]:
     if batch_system.batch_job() and (edited := queued_code.edited(job)):
         yield f"{edited} changed since the job was submitted, and it runs the new version"
     for word in job.prepare if isinstance(job.prepare, tuple) else ():
+        # A word that a shell would expand, such as ~/data, $HOME or --out=${SCRATCH}/x.
         if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word):
             yield f"no shell runs --prepare, so it gets {word} as written. To expand it, use bash -c"
     if plan.on_this_machine and job.hosts is None and not job.dialect.allocation:

@@ -17,7 +17,11 @@ class Awake(Record):
 
 
 class Brief(NamedTuple):
-    """Pickled, in PAYLOAD frames: both ends run the same code, and the login could run anything anyway."""
+    """All that the lead needs to know of the job.
+
+    It is pickled, and sent in PAYLOAD frames. That is safe, since both ends run the same code, and the login could run
+    anything anyway.
+    """
 
     job: Job
     plan: Plan
@@ -42,4 +46,4 @@ class Go(Record):
 class Running(Record):
     """Commands can reach the job."""
 
-    warnings: list[str]  # that the lead has given so far
+    warnings: list[str]  # the warnings that the lead has given so far

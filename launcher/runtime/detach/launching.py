@@ -51,7 +51,7 @@ class HandOver:
         self._code = {name: text.decode() for name, text in package.items()}
 
     def __call__(self, session: Session) -> Result:
-        """The result is fine once the lead has the job. The report and the logs are then the lead's to write."""
+        """Hand the job over. A result that is ok means that the lead has it, and will write the report and the logs."""
         return _Handing(session, self._code, *self._credentials).run()
 
 
@@ -86,8 +86,10 @@ class _Handing:
         return dataclasses.replace(machine.result, verdict=verdict, exit_code=verdict.exit_code or 125)
 
     def _hand_over(self, visit: Visit, recorder: Recorder, nodes: list[Node]) -> None:
-        controller, whole = self._controller, self._controller.plan
-        plan = whole._replace(hosts=[whole.hosts[node.index] for node in nodes], size=min(whole.size, len(nodes)))
+        controller, full_plan = self._controller, self._controller.plan
+        plan = full_plan._replace(
+            hosts=[full_plan.hosts[node.index] for node in nodes], size=min(full_plan.size, len(nodes))
+        )
         logins = [recorder.record.hosts[node.index] for node in nodes]
         changed = {"hosts": logins, "size": plan.size, "lead": logins[0]}
         record = records.RunRecord(**{**vars(recorder.record), **changed})
@@ -147,7 +149,10 @@ class _Handing:
             raise Failed(hosts.verdict([(node.label, node.problem or silent) for node in waiting], "check"))
 
     def _give_up_the_log(self, recorder: Recorder) -> bytes:
-        """Remove the log from this machine and return it, for the lead. One that stayed would pass for the whole."""
+        """Remove the log from this machine and return it, for the lead.
+
+        A part that stayed here would later be taken for the whole log.
+        """
 
         def take() -> bytes | None:
             recorder.finish()

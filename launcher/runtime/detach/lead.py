@@ -31,12 +31,12 @@ from ..session import Session
 from ..signals import obey_signals
 from .handover import Awake, Brief, Go, Listening, Running
 
-_LAUNCHER_TIMEOUT = 90.0  # for a launcher whose network has gone; its agents leave by themselves
+_LAUNCHER_TIMEOUT = 90.0  # the lead exits if the launching machine is silent this long. The agents leave by themselves
 _START_TIMEOUT = 5.0  # after this, the launching machine is let go even if commands cannot reach the job yet
 
 
 class _Login:
-    """The launching machine, as the lead hears it."""
+    """The login through which the launching machine has started the lead, as a channel on stdin and stdout."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -77,7 +77,10 @@ class _Confirmation:
 
 
 def _new_controller(brief: Brief, loop: Loop, dialled: Dialled) -> Controller:
-    """The hosts have been checked and have their code, and the record has the launching machine's commit."""
+    """Make the lead's controller, which neither checks the hosts again, nor sends code, nor asks git.
+
+    The launching machine has done all three.
+    """
     job, plan, run_id = brief.job, brief.plan, brief.record.run_id
     keeper = RunKeeper(loop, run_id, brief.record, check_outputs(job), job.secrets, code=None)
     machine = Machine(job, plan, run_id, TrainingLife)
@@ -112,4 +115,4 @@ def main() -> None:
         confirmation = _Confirmation(session, controller, login)
         confirmation.send_when_under_way(deadline=loop.now + _START_TIMEOUT)
         session.run()
-        confirmation.send()  # a job may be over before that
+        confirmation.send()  # in case the job has ended before the confirmation was sent
