@@ -48,7 +48,10 @@ def named(name: str | None, environ: Mapping[str, str]) -> Scheduler:
 
 
 def _without_the_submitters(environ: Mapping[str, str]) -> Mapping[str, str]:
-    """Drop the variables that make a process a rank or a task, if its batch job had them from its very start."""
+    """Drop the variables of a rank or an MPI task that are only left over from the process that submitted the job.
+
+    They are known by having been there already when the batch job's first process started.
+    """
     if not (suspects := environ.keys() & _OF_ONE_PROCESS):
         return environ
     found = ancestry.first_of_the_job([name for kind in _SCHEDULERS for name in kind.daemons])

@@ -22,7 +22,10 @@ def lineage() -> Iterator[int]:
 
 
 def first_of_the_job(daemons: Collection[str]) -> tuple[int, int] | None:
-    """Find the nearest ancestor that runs one of these programs. Return its id, and that of its child above us."""
+    """Find the nearest ancestor that runs one of these programs.
+
+    Return its pid, and the pid of its child from which this process descends.
+    """
     child = None
     for pid in lineage():
         if child and procs.read_text(f"/proc/{pid}/comm").strip().startswith(tuple(daemons)):

@@ -38,7 +38,7 @@ class Copies(NamedTuple):
 
     nnodes: tuple[int, int]  # the least and the most
     node_rank: int | None  # None if the nodes have no numbers
-    address: str | None  # of the first node, where they meet
+    address: str | None  # the first node's address, at which the copies meet
     port: int | None = None
     hosts: list[Host] | None = None  # by node rank, if their names are known
     token: str = ""  # a secret that all copies have. LAUNCH_TOKEN outranks it
@@ -46,7 +46,7 @@ class Copies(NamedTuple):
 
 
 class SurplusCopy(LaunchError):
-    """This copy of launch has nothing to do: another on the same node, with that process id, starts its rank too."""
+    """This copy of launch has nothing to do, since the copy with process id `pid` starts all ranks of this node."""
 
     def __init__(self, pid: int) -> None:
         super().__init__("several tasks on this node have called launch. Start one task on each node.")
@@ -97,7 +97,8 @@ class Scheduler:
 
     name: ClassVar[str] = ""  # for messages, and as stored in a run's record
     daemons: ClassVar[tuple[str, ...]] = ()  # the programs that start its jobs' processes on a node
-    signals_every_process: ClassVar[bool] = False  # of a job that it ends, and not only the first one
+    # When it ends a job, it signals all its processes, not only the first.
+    signals_every_process: ClassVar[bool] = False
     can_requeue: ClassVar[bool] = False
 
     def __init__(self, environ: Mapping[str, str]) -> None:
@@ -165,7 +166,7 @@ class Scheduler:
     # From another terminal
 
     def find(self, job_id: str) -> list[QueuedJob] | None:
-        """List a job, or the tasks of an array. The list is empty if it has forgotten them, and None is no answer."""
+        """List a job, or the tasks of an array. Return [] if the scheduler has forgotten them, None if it is silent."""
         return None
 
     def cancel(self, job_id: str, only_if_waiting: bool = False) -> None:

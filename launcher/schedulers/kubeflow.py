@@ -31,11 +31,11 @@ class Kubeflow(Scheduler):
 
     @property
     def _has_plain_variables(self) -> bool:
-        """Outside Kubernetes, these two are as likely to be left over in a shell."""
+        """Whether RANK and MASTER_ADDR are set in a pod. Outside Kubernetes they may be left over in a shell."""
         return in_kubernetes(self.environ) and all(map(self.environ.get, ("RANK", "MASTER_ADDR")))
 
     def own_slots(self) -> int | None:
-        """`auto`, which Kubeflow sets unasked, leaves the number to the GPUs."""
+        """Read PET_NPROC_PER_NODE. Its value `auto`, which Kubeflow sets unasked, gives None: one rank for each GPU."""
         asked = parsed(self.environ, parsers.slots, "PET_NPROC_PER_NODE")
         return asked if isinstance(asked, int) else len(os.sched_getaffinity(0)) if asked == "cpu" else None
 

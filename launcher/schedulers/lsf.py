@@ -42,7 +42,7 @@ class Lsf(NodeListScheduler):
         return "blaunch" if "LSF_PM_TASKID" in self.environ else ""
 
     def remote_shell(self, job: Job) -> RemoteShell:
-        # blaunch passes its environment on, and each host has GPUs of its own.
+        # blaunch passes its environment on, and each host has GPUs of its own, so this host's list is left out.
         env = {name: value for name, value in self.environ.items() if not name.startswith("CUDA_VISIBLE_DEVICES")}
         advice = "Try `blaunch HOST python3 -V`. --transport ssh does without it."
         return RemoteShell(lambda host: ["blaunch", host.name, ssh.REMOTE_COMMAND], env, advice, is_fragile=True)

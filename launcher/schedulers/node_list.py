@@ -25,8 +25,8 @@ class NodeListScheduler(Scheduler, abc.ABC):
     """A batch system that lists a job's nodes. A subclass says how to read that list, and how to reach a node."""
 
     listed_in: ClassVar[str]  # the variable that has the list, or names its file
-    shell_program: ClassVar[str]  # with which `remote_shell` reaches a node
-    shell_picks_the_gpus: ClassVar[bool] = False  # it shows a process only the job's own on that node
+    shell_program: ClassVar[str]  # the program with which `remote_shell` reaches a node
+    shell_picks_the_gpus: ClassVar[bool] = False  # that program lets a process see only the job's own GPUs on a node
 
     @abc.abstractmethod
     def slots(self) -> Iterable[tuple[str, str]]:
@@ -34,7 +34,7 @@ class NodeListScheduler(Scheduler, abc.ABC):
 
     @abc.abstractmethod
     def started_this_as_a_task(self) -> str:
-        """Name its program that has started this process on behalf of the job's script, if one has."""
+        """Name the batch system's program, such as pbsdsh, that has started this process as a task, or return ""."""
 
     def copies(self, job: Job) -> Copies | None:
         """Return None, or refuse to run if the batch system's own program has started this process as a task.

@@ -38,7 +38,10 @@ class Pbs(NodeListScheduler):
         return ((name, "1") for name in map(str.strip, lines) if name)
 
     def started_this_as_a_task(self) -> str:
-        """The job's script is task 1, on node 0. OpenPBS gives the node file to no other task."""
+        """Return "pbsdsh" unless this is the job's script, which is task 1 on node 0.
+
+        OpenPBS gives the node file to no other task, so a process that has PBS_NODEFILE counts as task 1.
+        """
         is_another = self.environ.get("PBS_TASKNUM", "1").lstrip("0") != "1" and "PBS_NODEFILE" not in self.environ
         return "pbsdsh" if is_another or self.environ.get("PBS_NODENUM", "0") != "0" else ""
 

@@ -17,8 +17,8 @@ from ..text.files import read_lines
 from .node_list import NodeListScheduler
 
 # Grid Engine kills the whole job if one of its tasks dies of a signal. This shell stays above the agent, survives the
-# warnings of `qsub -notify`, and turns any end into an exit status. It also says that it has started: with 8.1.9,
-# a task never does if it is sent more than a pipe holds before that.
+# warnings of `qsub -notify`, and turns any end into an exit status. It also prints a line once it runs, and is sent
+# nothing until then: with 8.1.9, a task never starts if it is sent more than a pipe holds beforehand.
 _SHIELD = 'trap : USR1 USR2; echo; sh -c "$0"; exit $?'
 
 

@@ -113,7 +113,7 @@ def _by_pmix(size: int, value: str) -> list[str]:
 
 
 def _pmix_library() -> ctypes.CDLL:
-    """Load the same one that Open MPI's daemon above this process has."""
+    """Load the libpmix that Open MPI's daemon above this process has loaded, or else the system's."""
     maps = (procs.read_text(f"/proc/{pid}/maps") for pid in ancestry.lineage())
     path = next(filter(None, (re.search(r"/\S*/libpmix\.so\S*", text) for text in maps)), ["libpmix.so.2"])[0]
     try:

@@ -27,7 +27,7 @@ from ..base import Copies, Scheduler, SurplusCopy
 class Variables(NamedTuple):
     """The names under which one kind of mpirun describes a task."""
 
-    local_rank: str  # which only that kind sets
+    local_rank: str  # this name tells the kinds apart
     local_size: str
     rank: str
     size: str
@@ -40,7 +40,8 @@ KINDS = (
     Variables(*(f"MV2_COMM_WORLD_{name}" for name in ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE"))),  # mpirun_rsh
     Variables("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE"),  # on HPE Cray systems
 )
-# accelerate, Lightning and DeepSpeed prefer these to RANK and WORLD_SIZE, and they describe the tasks, not the ranks.
+# The ranks do not get these variables. They describe mpirun's tasks, and accelerate, Lightning and DeepSpeed would
+# prefer them to RANK and WORLD_SIZE.
 _OF_A_TASK = r"(OMPI|PMIX?|MV2_COMM_WORLD|PALS)_.*|MPI_LOCAL\w+"
 _ALONE = (
     "Start launch once, without it, and name the hosts with --hosts. For a job in each task, add --hosts 'localhost,'."
@@ -54,7 +55,7 @@ class _Task(NamedTuple):
     local_rank: int
     local_size: int
     pid: int
-    port: int  # that is free on its host
+    port: int  # a port that is free on its host
     secret: str
 
     @classmethod
@@ -63,7 +64,7 @@ class _Task(NamedTuple):
         return cls(host, int(local_rank), int(local_size), int(pid), int(port), secret)
 
 
-_gathered: list[_Task] = []  # the store can be used only once, and a program may run several jobs
+_gathered: list[_Task] = []  # kept, since mpirun's store can be used only once, and a program may run several jobs
 
 
 class Mpi(Scheduler):
@@ -89,7 +90,7 @@ class Mpi(Scheduler):
         return [self._numbers()[2] or 0]
 
     def default_options(self) -> dict[str, object]:
-        """Open MPI gives each task a terminal for its stdout, wherever its own output goes."""
+        """Do not count stdout as a terminal: Open MPI gives each task one, wherever mpirun's own output goes."""
         return {"has_a_false_terminal": True}
 
     def copies(self, job: Job) -> Copies:
@@ -125,7 +126,11 @@ class Mpi(Scheduler):
         return plan._replace(withheld=withheld, cpus=self._cpus_of_mpirun())
 
     def _cpus_of_mpirun(self) -> tuple[int, ...]:
-        """Return the CPUs of mpirun's daemon here. It may bind a task to one core, which all ranks would share."""
+        """Return the CPUs of mpirun's daemon on this node, for the ranks to run on.
+
+        mpirun may bind a task to one core, which all ranks would otherwise share. The daemon is the nearest ancestor
+        that was started without a task's variables.
+        """
         name = self._variables.local_rank if self._variables else ""
         for pid in ancestry.lineage():
             if name not in ancestry.environment_at_start(pid):

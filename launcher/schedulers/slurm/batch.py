@@ -54,7 +54,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     inherited = r"SLURM(?!_CONF\b|_CLUSTERS\b)D?_.*|SRUN_.*" if "SLURM_JOB_ID" in os.environ else ""
     env = {n: value for n, value in os.environ.items() if not (re.fullmatch(inherited, n) or is_set_by_launch(n))}
 
-    def shown(word: str, is_a_shell_command: bool = False) -> str:
+    def hidden_if_secret(word: str, is_a_shell_command: bool = False) -> str:
         return hidden_words.hide(word, env) if is_a_shell_command or job.secrets.are_in(word) else word
 
     options = {name: value for name, value in options.items() if name not in ("dry_run", "hosts")}
@@ -62,6 +62,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
         job, options["nnodes"] = dataclasses.replace(job, nnodes=nnodes), "{}:{}".format(*nnodes)
     if job.hosts is not None:
         options = {name: value for name, value in options.items() if name not in ("include", "exclude")}
+    # An --exclude of whole hosts becomes sbatch's own. One that names slots stays with launch.
     elif ":" not in (job.exclude or ":"):
         del options["exclude"]
     if job.hosts is not None and not job.nproc_per_node:
@@ -73,14 +74,15 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
                 each, _, secret = each.partition("=")
                 env[VALUE_PREFIX + each] = secret
             if OPTIONS[name].metavar:
-                lines.append(shlex.join([flag(name), shown(str(each), name in ("setup", "notify"))]))
+                lines.append(shlex.join([flag(name), hidden_if_secret(str(each), name in ("setup", "notify"))]))
             else:
                 lines.append(shlex.join(words_for(flag(name), each)))
     end_of_options = ["--"] if job.title.startswith("-") else []
     if job.target is not None:
-        lines.append(shlex.join([*end_of_options, job.title, *map(shown, job.args)]))
+        lines.append(shlex.join([*end_of_options, job.title, *map(hidden_if_secret, job.args)]))
     directives = request.directives(job, given)
-    for name in ("SBATCH_WAIT", *request.overruled_variables(directives)):  # with that, sbatch gives the id too late
+    # With SBATCH_WAIT, sbatch would give the job's id too late.
+    for name in ("SBATCH_WAIT", *request.overruled_variables(directives)):
         env.pop(name, None)
     named = [] if "job_name" in given else [request.default_name(job)]
     script = ["#!/bin/bash", *(each.line for each in (*named, *directives)), ""]
@@ -128,7 +130,7 @@ def _make_log_folders(directives: list[request.Directive]) -> None:
     """Make the folders of the job's logs. Without them, Slurm 22.05 would fail the job, with nowhere to say why."""
     for name, path in directives:
         if name in ("--output", "-o", "--error", "-e") and "%" not in (folder := os.path.dirname(path or "")):
-            with contextlib.suppress(OSError):  # the nodes may have it
+            with contextlib.suppress(OSError):  # the folder may exist on the nodes all the same
                 os.makedirs(folder, exist_ok=True)
 
 
@@ -136,12 +138,12 @@ def submit(batch: Batch, job: Job) -> Submission:
     """Hand a batch script to Slurm, and write the record of its run, so that commands know it while it waits."""
     run_id = store.new_run_id()
     script = os.fsencode(batch.script)
-    if b"\r\n" in script:  # which sbatch refuses anywhere in a script
+    if b"\r\n" in script:  # sbatch refuses CR LF anywhere in a script, so empty quotes go between the two
         script = script.replace(b"\r\n", b"\r''\n")
     _make_log_folders(batch.directives)
     try:
         done = subprocess.run(
-            # As arguments too, since SBATCH_* variables outrank a script's lines.
+            # The directives are given as arguments too, since SBATCH_* variables outrank a script's lines.
             ["sbatch", *(word for each in batch.directives for word in each.words), "--parsable", "--export=ALL"],
             input=script,
             env={**batch.env, QUEUED_RUN: run_id, **queued_code.remember(job)},
@@ -150,6 +152,7 @@ def submit(batch: Batch, job: Job) -> Submission:
     except OSError as error:
         raise LaunchError(f"cannot run sbatch: {error.strerror}. Submit from a Slurm login node.") from None
     said = done.stderr.decode(errors="replace").strip()
+    # --parsable prints "1234" or "1234;cluster".
     found = re.search(rb"^(\d+)(;.*)?$", done.stdout, re.M)
     if done.returncode or not found:
         raise LaunchError(f"sbatch refused the job. --dry-run shows the script.\n{said}")
@@ -157,7 +160,8 @@ def submit(batch: Batch, job: Job) -> Submission:
         print(said, file=sys.stderr)
     record = record_of(job, run_id, [], 0, BatchJob(Slurm.name, found[1].decode()))
     record.queued = True
-    with contextlib.suppress(OSError):  # the job may have been quicker, and written its own
+    # The job may have started already and written its own record. link() fails then, and does not overwrite it.
+    with contextlib.suppress(OSError):
         store.write_private(run_id, "queued", records.encode(record))
         try:
             os.link(run_path(run_id, "queued"), run_path(run_id, RECORD))

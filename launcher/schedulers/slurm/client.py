@@ -18,8 +18,8 @@ _settings: dict[str, str] = {}
 
 
 def _scontrol(*words: str, timeout: float) -> tuple[bool, str]:
-    """Return whether it succeeded, and what it printed, with dates as seconds since 1970."""
-    for _ in range(3):  # the signal that ends a job reaches every process in it, this one included
+    """Run scontrol. Return whether it succeeded, and what it printed, with dates as seconds since 1970."""
+    for _ in range(3):  # try again if scontrol was killed: the signal that ends a job reaches every process in it
         try:
             done = subprocess.run(
                 ["scontrol", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
@@ -33,7 +33,7 @@ def _scontrol(*words: str, timeout: float) -> tuple[bool, str]:
 
 
 def show_jobs(job_id: str, timeout: float = 30) -> list[JobState] | None:
-    """List a job, or its tasks or components. It is empty if Slurm has forgotten the job, and None is no answer."""
+    """List a job, or its tasks or components. Return [] if Slurm has forgotten it, and None if Slurm is silent."""
     answered, shown = _scontrol("--details", "show", "job", job_id, timeout=timeout)
     if not answered:
         return [] if "Invalid job id" in shown else None
@@ -62,8 +62,8 @@ def srun_ports() -> range:
 def requeues_at_exit(job: JobState, timeout: float) -> bool:
     """Tell whether Slurm will requeue this job by itself if it ends now, within a pre-emption's grace time.
 
-    It does so from 24.05 on, if the PreemptMode is REQUEUE. That is the partition's or the QOS's, as the site chose,
-    and a QOS's OFF stands for the site's own.
+    Slurm does so from 24.05 on, if the PreemptMode is REQUEUE. The site's PreemptType says whether the partition's mode
+    counts or the QOS's. A QOS whose mode is OFF has the site's mode.
     """
     if not (job.in_grace_time and job.may_be_requeued and job.is_a_batch_job):
         return False

@@ -31,7 +31,7 @@ from ...diagnosis.kinds import Kind
 from ...results import Result
 from .reasons import Answer, reason_for_ending
 
-_LAST_ANSWER_TIMEOUT = 3.0  # once the ranks are gone, SIGKILL may be five seconds away
+_LAST_ANSWER_TIMEOUT = 3.0  # short, since once the ranks are gone, Slurm's SIGKILL may be five seconds away
 _UNDECIDED_TIMEOUT = 3.0  # after this, a SIGTERM that Slurm has not explained counts as a request to stop
 _ANSWER_TIMEOUT = 30.0
 _BETWEEN_TIME_CHECKS = 600.0  # a job's time limit can be changed while it runs
@@ -88,7 +88,7 @@ Action = Ask | StopRequest | EndRanksBy | Warn | Order  # a StopRequest is for t
 
 
 class SlurmEnding:
-    """The state machine of one run of a job, which has been requeued so many times before."""
+    """The state machine of one run of a job. `requeues` is how often the job was requeued before this run."""
 
     def __init__(self, job: Job, requeues: int) -> None:
         self._job, self._requeues = job, requeues
@@ -96,12 +96,12 @@ class SlurmEnding:
         self.result: Result | None = None  # final from CONCLUDED on
         self._actions: list[Action] = []
         self._open: set[Topic | Order] = set()  # what Slurm has not answered yet
-        self._latest = Answer()
-        self._ask_at = {Topic.TIME_LEFT: 0.0} if job.requeue else {}
-        self._warning_due_at = math.inf  # for --requeue, by the time limit that Slurm has last named
-        self._sigterm = StopRequest(signal.SIGTERM)  # the latest, with the host that got it
-        self._unasked_since = math.inf  # when the first one came that Slurm has not been asked about
-        self._asked_about: float | None = None  # when the one came that it was last asked about
+        self._latest = Answer()  # Slurm's last answer that had the job's state
+        self._ask_at = {Topic.TIME_LEFT: 0.0} if job.requeue else {}  # when each question is next due
+        self._warning_due_at = math.inf  # when --requeue warns the ranks, by the time limit that Slurm last named
+        self._sigterm = StopRequest(signal.SIGTERM)  # the latest SIGTERM, with the host that got it
+        self._unasked_since = math.inf  # the arrival of the first SIGTERM that Slurm has not been asked about
+        self._asked_about: float | None = None  # the arrival of the SIGTERM that Slurm was last asked about
         self._decide_at = math.inf  # when an undecided SIGTERM becomes a request to stop
         self._stop: StopRequest | None = None  # the request that ended the job
         self._is_called_off = self._is_requeue_due = False
@@ -219,7 +219,10 @@ class SlurmEnding:
         return reason_for_ending(answer, self._requeues)
 
     def _warn_if_time_is_short(self, answer: Answer, now: float) -> None:
-        """Keep the time for --requeue. A batch script of the user's own may not have asked Slurm for a warning."""
+        """Warn the ranks for --requeue if the time limit is near, or else plan when to ask Slurm again.
+
+        launch keeps this time itself, since a batch script of the user's own may not have asked Slurm for a warning.
+        """
         state, before = answer.state, self._job.requeue_before
         if state:
             self._warning_due_at = now + state.time_limit - state.run_time - before if state.time_limit else math.inf
@@ -233,7 +236,7 @@ class SlurmEnding:
             self._ask_at[Topic.TIME_LEFT] = now + min(left, _BETWEEN_TIME_CHECKS if state else _ANSWER_TIMEOUT)
 
     def _take_sigterm(self, request: StopRequest, now: float) -> None:
-        """Pass it on as what it most likely is, and have Slurm asked."""
+        """Pass a SIGTERM on as what it most likely means, and plan to ask Slurm about it."""
         self._sigterm, self._unasked_since = request, min(self._unasked_since, now)
         self._ask_at.setdefault(Topic.SIGTERM, now if self._asked_about is None else now + _BETWEEN_SIGTERM_CHECKS)
         if not self._job.requeue:
@@ -253,6 +256,7 @@ class SlurmEnding:
         if reason:
             self.phase = Phase.GRACE_TIME if state and state.in_grace_time else Phase.DOOMED
             kill_wait_begins = now + answer.grace_time_left if self.phase is Phase.GRACE_TIME else came_at
+            # End the ranks 5 s before Slurm's SIGKILL, but leave them at least a third of KillWait.
             self._actions.append(EndRanksBy(kill_wait_begins + max(answer.kill_wait - 5, answer.kill_wait / 3)))
         if self.phase is Phase.DOOMED:
             self._ask_at.pop(Topic.SIGTERM, None)
@@ -264,12 +268,12 @@ class SlurmEnding:
             self._decide(self._sigterm)
 
     def _correct_the_verdict(self, answer: Answer) -> None:
-        """Where Slurm has ended the job, that is the verdict, and not what it did to the ranks."""
+        """If Slurm has ended the job, make its reason the verdict, and not the ranks' resulting failures."""
         self.phase, result, stop = Phase.CONCLUDED, self.result, self._stop
         assert result and result.verdict
         verdict, kind = result.verdict, kinds.named(result.verdict.kind)
         reason = self._reason(answer if answer.state else answer._replace(state=self._latest.state))
-        # Slurm may have explained its SIGTERM too late for the ranks to get the warning too.
+        # A pre-emption's SIGTERM counts as the warning, even if Slurm explained it too late for the ranks to be warned.
         is_pre_empted = reason == kinds.PREEMPTED
         counts_as_warned = stop and (stop.warning or (is_pre_empted and stop.signal == signal.SIGTERM))
         may_requeue = self._job.requeue and not self._is_called_off and kind == kinds.INTERRUPTED
@@ -285,16 +289,20 @@ class SlurmEnding:
         self.result = dataclasses.replace(result, verdict=final, exit_code=final.exit_code or 1, ranks=ranks)
 
     def _requeue_unless_it_is_too_late(self, answer: Answer) -> None:
-        """If launch came before Slurm's own requeue, Slurm would keep that for the end of the next run."""
+        """Requeue the job, unless it has been cancelled or Slurm requeues it by itself.
+
+        If launch's requeue came before Slurm's own, Slurm would apply its own at the end of the next run.
+        """
         if not self._is_requeue_due or self._is_requeued_by_slurm:
             return
-        if not answer.state:  # then it may have been cancelled, and Slurm would requeue even such a job
+        # Without an answer the job is not requeued: it may have been cancelled, and Slurm would requeue it even so.
+        if not answer.state:
             self._actions.append(Warn(f"{Order.REQUEUE.value}: its controller does not answer"))
         elif self._reason(answer) != kinds.CANCELLED:
             self._give(Order.REQUEUE)
 
     def _decide_on_requeueing(self, is_pre_empted: bool) -> Kind:
-        """Return how a job ends that has had the warning."""
+        """Decide whether a job whose ranks were warned is requeued, and return the kind of its verdict."""
         kind, most = kinds.PREEMPTED if is_pre_empted else kinds.TIME_LIMIT, self._job.max_requeues
         why = "the job was pre-empted" if is_pre_empted else "the job is near its Slurm time limit"
         if self._latest.state and not self._latest.state.may_be_requeued:

@@ -27,7 +27,7 @@ from .ending import Action, Ask, EndRanksBy, Order, Phase, SlurmEnding, Topic, W
 from .environment import Environment
 from .reasons import Answer
 
-_LOG_TIMEOUT = 0.5  # on top of the controller's
+_LOG_TIMEOUT = 0.5  # for reading the job's log, on top of the time-out for Slurm's controller
 _ORDERS = {Order.REQUEUE: client.requeue, Order.FORBID_REQUEUEING: client.forbid_requeueing}
 
 
@@ -41,9 +41,11 @@ class SlurmEndingDriver(EndingHandler):
         super().__init__(machine)
         self._job_id, self._connector, self._loop, self._warn = slurm.own_id, connector, loop, warn
         self._ending = SlurmEnding(job, slurm.requeues)
-        self._log_start = os.fstat(2).st_size  # a requeued job appends to its log
+        # A requeued job appends to its log, so what is there already is not this run's.
+        self._log_start = os.fstat(2).st_size
         self._timer_at = math.inf
-        loop.background(client.settings, lambda _: None)  # so that they are at hand when time is short
+        # Fetch Slurm's settings early, to have them when time is short.
+        loop.background(client.settings, lambda _: None)
         loop.post(self._advance)
 
     def request_stop(self, request: StopRequest) -> None:
@@ -109,7 +111,10 @@ class SlurmEndingDriver(EndingHandler):
         self._advance()
 
     def _find_out(self, timeout: float) -> Answer:
-        """Runs on a thread. Of a heterogeneous job, the first component counts."""
+        """Ask Slurm about the job, and read the job's log. This blocks, so it runs on a thread.
+
+        Of a heterogeneous job, the first component counts.
+        """
         if not (states := client.show_jobs(self._job_id, timeout)):
             return Answer(notices=self._notices_in_the_log())
         state = states[0]
@@ -119,12 +124,16 @@ class SlurmEndingDriver(EndingHandler):
         )  # fmt: skip
 
     def _notices_in_the_log(self) -> str:
-        """Some of Slurm's reasons go only to the batch job's log, which is this process's own stderr."""
+        """Return Slurm's error lines from the end of the batch job's log, which is this process's own stderr.
+
+        Some of Slurm's reasons for ending a job are given only there.
+        """
         try:
             if not stat.S_ISREG(os.fstat(2).st_mode):
                 return ""
             with open("/proc/self/fd/2", errors="replace") as log:
                 log.seek(max(self._log_start, os.fstat(2).st_size - (1 << 20)))
+                # Such a line begins with "slurmstepd: error: " or "[2025-01-31T12:00:00.000] error: ".
                 return "".join(re.findall(r"(?m)^(?:slurmstepd\S*|\[[\dT:.-]+\]) error: .*\n?", log.read()))
         except OSError:
             return ""

@@ -33,7 +33,7 @@ class Environment:
 
     @property
     def job_id(self) -> str | None:
-        """For the last task of an array, this is also the id of the whole array."""
+        """Slurm's id of the job. For the last task of an array, this is also the id of the whole array."""
         return self._environ.get("SLURM_JOB_ID")
 
     @property
@@ -72,7 +72,7 @@ class Environment:
 
     @property
     def own_node(self) -> str | None:
-        """None in a shell of salloc's, which runs on the login node."""
+        """The name of this node. It is None in a shell of salloc's, which runs on the login node."""
         return self._environ.get("SLURMD_NODENAME")
 
     @property
@@ -87,7 +87,7 @@ class Environment:
 
     @property
     def in_a_container(self) -> bool:
-        """Whether this process is in one that the tasks of an srun from here would not be in."""
+        """Whether this process is in a container, which the tasks of an srun from here would be outside of."""
         return bool(self._environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "ENROOT_PID"})
 
     @property
@@ -110,11 +110,15 @@ class Environment:
         if found and (title := re.search(r"\[(\d+)\.(\w+)", ancestry.title(found[0]))):
             own_ids = {value for name, value in self._environ.items() if name.startswith("SLURM_JOB_ID")}
             return title[1] not in own_ids or not title[2].isdecimal()
-        # /proc may hide other users' processes. A step that cannot be this job's is still known for what it is.
+        # /proc may hide other users' processes, such as the daemon. A step with nodes outside this job is still known
+        # to be the submitter's.
         return bool(self.nodes) and not set(self.step_nodes) <= set(self.nodes)
 
     def _is_in_srun_pty(self) -> bool:
-        """Its variable, too, may be left over from the submitter. Then there is no terminal."""
+        """Tell whether this process runs under `srun --pty`.
+
+        SLURM_PTY_PORT may be left over from the submitter too, so there also has to be a terminal.
+        """
         processes = os.getpid(), self._number("SLURM_TASK_PID")
         return "SLURM_PTY_PORT" in self._environ and any(map(ancestry.has_a_terminal, processes))
 

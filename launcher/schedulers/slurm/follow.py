@@ -36,7 +36,7 @@ def follow(job_id: str, reported_status: ReportedStatus) -> int:
         states = None
         if time.monotonic() >= next_look:
             states = client.show_jobs(job_id)
-            # Every look is a call to a controller that the whole site shares.
+            # The whole site shares Slurm's controller, so the interval between two calls grows from 0.5 s to 15 s.
             next_look = time.monotonic() + min(0.5 + (time.monotonic() - began) / 60, 15)
         if states and not states[0].is_a_task:
             states = states[:1]  # of a heterogeneous job, the first component runs the script
@@ -70,8 +70,8 @@ class _FollowedJob:
     def __init__(self, state: JobState, reported_status: ReportedStatus) -> None:
         self.state, self._reported_status = state, reported_status
         self.status: int | None = None  # once it has ended
-        self._offsets: dict[str, int] = {}
-        self._shown = ""
+        self._offsets: dict[str, int] = {}  # how much of each log file has been shown
+        self._shown = ""  # the state that the user was last told of
 
     def show_news(self) -> None:
         if self.status is not None:

@@ -88,7 +88,7 @@ class JobState:
     def exit_status(self) -> int | None:
         """The status that stands for its end. It is None until then, and where Slurm has lost it."""
         code, _, signal = self._fields.get("ExitCode", "0:0").partition(":")
-        # 24.11 says this of any job that was ever given a grace time, however its last run ended.
+        # Slurm 24.11 shows PREEMPTED and 0:0 for any job that was ever given a grace time, however its last run ended.
         if not self.is_over or (self.name, code, signal) == ("PREEMPTED", "0", "0"):
             return None
         if signal == _COULD_NOT_START:
@@ -113,14 +113,18 @@ class JobState:
 
     @property
     def end_time(self) -> float:
-        """Of a job without a time limit, Slurm shows no end that is still to come, not even a grace time's."""
+        """When the job ended or will end.
+
+        It is infinite for a running job without a time limit, for which Slurm shows no end, even in a grace time.
+        """
         return math.inf if self._fields.get("EndTime") == "Unknown" else self._number("EndTime")
 
     @property
     def gpus(self) -> dict[str, int]:
-        """How many it has on each node."""
+        """The job's number of GPUs on each node."""
         gpus: dict[str, int] = {}
         for listed, resources in re.findall(r"(?m)^ +Nodes=(\S+) .* GRES=(.*)", self._text):
+            # The resources are a list of entries such as "gpu:8(IDX:0-7)" or "gpu:a100:8(IDX:0-7)".
             count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?:\(|,|$)", resources)))
             gpus.update(dict.fromkeys(ranges.expand(listed), count))
         return gpus
@@ -139,7 +143,10 @@ class JobState:
         return bool(self._number("BatchFlag"))
 
     def was_requeued_after(self, requeues: int) -> bool:
-        """Slurm counts a requeue as soon as it is asked for, while the job's processes still run."""
+        """Tell whether the job has been requeued more than this many times, and no longer counts as running.
+
+        Slurm counts a requeue as soon as it is asked for, while the job's processes still run.
+        """
         return not self.runs and self._number("Restarts") > requeues
 
     @property
@@ -153,6 +160,9 @@ class JobState:
 
     @property
     def is_pre_empted(self) -> bool:
-        """Whether pre-emption ends it. That sets PreemptTime and EndTime to one second; a later scancel does not."""
+        """Whether pre-emption is ending the job, or has ended it.
+
+        Pre-emption sets PreemptTime and EndTime to the same second. A later scancel does not.
+        """
         ended_by_it = 0 < self._number("PreemptTime") >= self.end_time
         return self.name == "PREEMPTED" or self.in_grace_time or ended_by_it

@@ -31,7 +31,10 @@ class Answer(NamedTuple):
 
 
 def reason_for_ending(answer: Answer, requeues: int) -> Kind | None:
-    """Return None if Slurm is not ending the job. `requeues` is how often it was requeued before this run."""
+    """Return why Slurm is ending the job, or None if it is not.
+
+    `requeues` is how often the job was requeued before this run.
+    """
     state, printed = answer.state, find_ending(answer.notices)
     # slurmstepd prints "CANCELLED AT" for any SIGTERM that it delivers, even the warning that --signal asks for.
     # See _handle_signal_container in Slurm's src/slurmd/slurmstepd/req.c.
@@ -39,7 +42,7 @@ def reason_for_ending(answer: Answer, requeues: int) -> Kind | None:
         printed = None
     reasons = [reason for reason in (printed, state and _shown_by(state)) if reason]
     reason = min(reasons, key=_MOST_TELLING_FIRST.index, default=None)
-    # Under srun, the notice of a requeue does not reach the launcher.
+    # Under srun, the notice of a requeue does not reach the launcher, so the job's count of restarts has to tell.
     return kinds.REQUEUED if reason == kinds.CANCELLED and state and state.was_requeued_after(requeues) else reason
 
 

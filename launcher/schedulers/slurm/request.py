@@ -50,6 +50,7 @@ def _word(value: Any) -> str:
 
 def _time(value: Any) -> str:
     """Parse a time for Slurm. It may have one of Slurm's forms, in which a bare number is minutes, or one of ours."""
+    # Slurm's forms include 90, 1:30:00 and 1-12:00:00.
     if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", str(value), re.I):
         return str(value)
     try:
@@ -165,6 +166,7 @@ def directives(job: Job, given: FlagValues) -> list[Directive]:
         if name not in ("wait", "parsable")
     ]
     if job.requeue:
+        # As in B:USR1@120. With "B:", only the batch script's own process gets the signal, and that is the launcher.
         warning = f"B:{signal_name(job.requeue_signal)[3:]}@{math.ceil(job.requeue_before)}"
         found += [Directive("--requeue"), Directive("--signal", warning), Directive("--open-mode", "append")]
     found += map(_extra_directive, extra)

@@ -74,6 +74,8 @@ class Slurm(Scheduler):
                 f"srun started {count} launchers on {plural(len(names), 'node')}."
                 " Drop srun, and launch uses the whole job. Or use `srun --ntasks-per-node=1`."
             )
+        # Every copy works out the same port from the ids of the job and the step, so that other steps mostly get
+        # another.
         port = 10000 + (int(slurm.job_id or 0) * 37 + slurm.step_id) % 5000
         token = self.environ.get("LAUNCH_TOKEN") or f"{secret.of_the_user()}/{slurm.job_id}.{slurm.step_id}"
         hosts = [Host(name, name) for name in names]
@@ -104,7 +106,10 @@ class Slurm(Scheduler):
         return Grant(gpus, tasks, by_task=any(state.gives_gpus_by_task for state in self._states))
 
     def _takes_srun(self, job: Job, hosts: list[Host]) -> bool:
-        """A container on the job's only node keeps its ranks inside, and may have no srun."""
+        """Tell whether the hosts are reached by srun. Raise a LaunchError if that is needed and missing.
+
+        In a container on the job's only node, srun is not used: the ranks should stay inside, and there may be no srun.
+        """
         if [host.name for host in hosts] == [self._job.own_node]:
             return self._has("srun") and not self._job.in_a_container
         if not self._has("srun") and not job.dry_run:

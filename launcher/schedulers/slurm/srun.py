@@ -39,7 +39,8 @@ _OPTIONS = (
     "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all",
     "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--job-name=launch", "--chdir=/",
 )  # fmt: skip
-# srun reads these as options, and they describe the user's tasks, not our one for each node.
+# srun reads these variables as options. They describe the user's tasks, and not our one task on each node, so they are
+# left out of its environment.
 _TASK_SHAPE_VARIABLES = re.compile(
     r"SLURM_(NTASKS|NPROCS|TASKS_PER|CPUS_PER_TASK|TRES_(PER_TASK|BIND)|GPUS|GPU_BIND|CPU_BIND|MEM_BIND|DISTRIBUTION"
     r"|DIST_|HINT|EXACT|EXCLUSIVE|LABELIO|STD(IN|OUT|ERR)MODE|HOSTFILE|UNBUFFEREDIO|THREADS_PER_CORE).*|SRUN_CPUS_PER_TASK"
@@ -75,7 +76,7 @@ class Srun(Connector):
         self._indexes = {host.name: index for index, host in enumerate(plan.hosts)}
         self._channels: dict[int, Channel] = {}
         self._wanted: set[int] = set()  # the hosts that the controller has asked for
-        self._gone: dict[int, Problem] = {}
+        self._gone: dict[int, Problem] = {}  # the hosts whose agent did not start or has ended, and why
         self._unstarted = steps.for_plan(plan, slurm)
         self._timeout = job.connect_timeout or _DIAL_BACK_TIMEOUT
         token = os.urandom(32).hex()
@@ -153,6 +154,7 @@ class Srun(Connector):
         ended = [srun for srun in self._steps if srun.ended]
         self._ask_again_for_refused_steps(ended)
         said = self.scheduler_said
+        # As in "srun: error: node[1-2]: tasks 0-1: Exited with exit code 1".
         failed = {name for names in re.findall(r"srun: error: (\S+): tasks? \d", said) for name in expand(names)}
         lines = [line for line in said.splitlines() if line.strip()]
         useful = (
@@ -160,9 +162,9 @@ class Srun(Connector):
             or lines
             or ["it did not dial back in time"]
         )
-        over = any(srun in self._steps for srun in ended) or self._loop.now > deadline
+        no_more_will_come = any(srun in self._steps for srun in ended) or self._loop.now > deadline
         for name, index in self._indexes.items():
-            if (over or name in failed) and index not in self._channels and index not in self._gone:
+            if (no_more_will_come or name in failed) and index not in self._channels and index not in self._gone:
                 port = self._listener.port
                 fix = f"Check that `srun hostname` works here, and that the nodes can reach this host's port {port}."
                 self._fail(index, Problem(kinds.HOST_UNREACHABLE, f"its agent did not start: {useful[-1][:200]}", fix))
@@ -179,8 +181,8 @@ class Srun(Connector):
             else:
                 channel.close()
         self._loop.every(0.01, lambda: None)  # a process's exit does not wake the loop
-        patience = PARTING_TIMEOUT if len(self._channels) == len(self._indexes) else 1
-        self._loop.run_until(lambda: all(srun.ended for srun in self._steps), patience)
+        timeout = PARTING_TIMEOUT if len(self._channels) == len(self._indexes) else 1
+        self._loop.run_until(lambda: all(srun.ended for srun in self._steps), timeout)
         for channel in (*(channel for _, channel in self._steps.values()), *self._channels.values()):
             channel.close()
         for srun in self._steps:

@@ -15,9 +15,9 @@ from .environment import Environment
 
 class Step(NamedTuple):
     nodes: list[str]
-    component: int | None  # of a heterogeneous job
+    component: int | None  # its component of a heterogeneous job, or None in any other job
     gpus: int  # on each node, or 0 for what the step inherits
-    as_a_total: bool = False
+    as_a_total: bool = False  # ask with --gpus for the whole step, and not with --gpus-per-node
 
     @property
     def options(self) -> list[str]:
@@ -39,7 +39,10 @@ class Step(NamedTuple):
 
 
 def for_plan(plan: Plan, slurm: Environment) -> list[Step]:
-    """A step inherits --gpus and --gpus-per-task, which share GPUs out by task. So it has to name its own count."""
+    """Return the steps that cover a plan's hosts: one for each component and number of GPUs.
+
+    A step inherits --gpus and --gpus-per-task, which share GPUs out by task. Then it has to name its own count.
+    """
     if slurm.gives_gpus_by_task and not plan.grant:
         raise LaunchError(
             "`scontrol show job` did not say how many GPUs each node has, and one task would get too few."
