@@ -31,8 +31,9 @@ class Array:
     def __init__(self, scheduler: Scheduler, array_id: str) -> None:
         self.scheduler, self.array_id = scheduler, array_id
         self._runs: dict[str, Run] = {}
-        self._queued: dict[str, QueuedJob] = {}  # the scheduler forgets a task some minutes after its end
-        self._is_over: bool | None = None  # by the scheduler's last answer
+        # The tasks seen to be over. The scheduler forgets each some minutes after its end.
+        self._queued: dict[str, QueuedJob] = {}
+        self._is_over: bool | None = None  # by the scheduler's last answer, or None if it gave none
         self._first_asked_at, self._ask_at = time.monotonic(), -math.inf
 
     def tasks(self) -> list[Run]:
@@ -41,13 +42,14 @@ class Array:
 
     def is_over(self) -> bool:
         if (now := time.monotonic()) >= self._ask_at:
-            self._ask_at = now + min(1 + (now - self._first_asked_at) / 60, 15)  # the whole site shares the scheduler
+            # The whole site shares the scheduler, so the interval between two questions grows from 1 s to 15 s.
+            self._ask_at = now + min(1 + (now - self._first_asked_at) / 60, 15)
             found = self.scheduler.find(self.array_id)
             self._queued |= {each.job_id: each for each in found or () if each.state == "over"}
             self._is_over = None if found is None else all(each.state == "over" for each in found)
         if self._is_over is not None:
             return self._is_over
-        tasks = self.tasks()  # this machine may have no way to ask
+        tasks = self.tasks()  # the scheduler does not answer from this machine, so the tasks' runs have to tell
         has_all = bool(tasks) and not self.count_missing(tasks)
         return has_all and not any(run.refresh() in MAY_GO_ON or run.was_requeued for run in tasks)
 

@@ -22,7 +22,7 @@ from .contact import led_here
 from .run import Run
 from .run_state import MAY_GO_ON
 
-_ID_TIME_LENGTH, _ID_RANDOM_LENGTH = len("1231-2359"), 4  # the two ends of an id
+_ID_TIME_LENGTH, _ID_RANDOM_LENGTH = len("1231-2359"), 4  # an id is a date and time, and then random characters
 _RECENT_CANDIDATES = 50
 
 
@@ -97,6 +97,7 @@ def _names(record: RunRecord) -> tuple[str | None, ...]:
 def _called(wanted: str) -> list[Run]:
     """List the runs that have that name or job id."""
     quoted = json.dumps(wanted).encode()
+    # Search the records' text before parsing any. An array's id also begins those of its tasks, as in "1234_7".
     found = store.holding(RECORD, quoted, *([quoted[:-1] + b"_"] if wanted.isdigit() else []))
     return [run for run in _opened(found) if run.record and wanted in _names(run.record)]
 
@@ -211,7 +212,7 @@ def to_steer(wanted: str | None, has_to_answer: bool = True) -> Run:
     if len(runs) == 1:
         runs = list(runs[0].through_requeues())[-1:]
     alive = going_on(runs)
-    # While one command of a batch script runs, the queued run of the same job does not count as a second choice.
+    # A batch job may have a run under way and another that is still queued. The queued one is no second choice.
     busy = {run.record.own_job_id for run in alive if run.record and not run.record.queued}
     alive = [run for run in alive if not (run.record and run.record.queued and run.record.own_job_id in busy)]
     if not alive:

@@ -88,12 +88,15 @@ class Contact:
         return json.loads(said.answer or "null")
 
     def _is_elsewhere(self) -> bool:
-        """Tell whether its socket may be out of sight. A batch job may have a /tmp of its own, even on this machine."""
+        """Tell whether the run's socket may be where this process cannot see it, so that it takes a login.
+
+        A batch job may have a /tmp of its own, even on this machine.
+        """
         record = self._record
         if not record or record.queued:
             return False
-        moved = record.route.node_dir != os.environ.get("LAUNCH_NODE_DIR")
-        return bool(record.lead or record.job_id or record.machine != socket.gethostname() or moved)
+        has_another_node_dir = record.route.node_dir != os.environ.get("LAUNCH_NODE_DIR")
+        return bool(record.lead or record.job_id or record.machine != socket.gethostname() or has_another_node_dir)
 
     def _call(self, question: errands.Question) -> object:
         """Put a question to the machine that has the run's launcher, and log in there first if need be."""

@@ -23,7 +23,7 @@ from ..node.wire.errands import Entry, FindWriters, Pack, Packed, Writers
 from ..node.wire.frames import PAYLOAD
 
 Stamps = dict[str, list[int]]  # the size and modification time of files, by path
-_FETCHED_LINK_MTIME = 0  # marks the links that a fetch made. Only the user's own links are followed
+_FETCHED_LINK_MTIME = 0  # the time that marks a symbolic link as made by a fetch. Such a link is never followed
 
 
 class Fetch:
@@ -44,7 +44,8 @@ class Fetch:
         inside = os.path.commonpath([self._source, record.cwd]) == record.cwd
         below = os.path.relpath(self._source, record.cwd if inside else "/")
         folder = host.label.replace("/", "_").lstrip(".")
-        self._top = os.path.normpath(os.path.join(self._target, folder, below))
+        self._top = os.path.normpath(os.path.join(self._target, folder, below))  # where the copy goes
+        # The open draft, its final path, and the host's entry for it.
         self._draft: tuple[BinaryIO, str, Entry] | None = None
 
     def find_writers(self) -> Stamps:
@@ -129,7 +130,7 @@ class Fetch:
             self.files += 1
 
     def _make_way(self, path: str, for_the_file: str = "") -> None:
-        """Rename what lies at `path`, unless replacing it loses nothing."""
+        """Rename what lies at `path`, unless replacing it loses nothing. `for_the_file` is the draft to replace it."""
         if not os.path.lexists(path) or _is_a_fetched_link(path):
             return
         found = os.lstat(path)

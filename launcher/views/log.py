@@ -22,7 +22,7 @@ from .run import Run
 from .run_state import MAY_GO_ON
 
 _READ_PERIOD, _REFRESH_PERIOD, _LOGIN_RETRY_PERIOD = 0.1, 0.5, 2.0
-# Format 1 is plain text without times, in two files. One that does not begin the log has this line first.
+# Format 1 is plain text without times, in two files. A file that is not the log's beginning starts with the heading.
 _PLAIN_FILES = ("output.log.1", "output.log")
 _PLAIN_HEADING = rb"launch: this log goes on from byte (\d+)\n"
 
@@ -99,7 +99,7 @@ class Log:
 
     def _read_packed(self) -> Iterator[Block]:
         """Yield the current file's new members. One that is not whole yet is read again next time."""
-        data, has_told = bytearray(), False
+        data, has_reported_damage = bytearray(), False
         while piece := self._run.contact.read_log(self._file, self._offset + len(data)):
             data += piece
             while True:
@@ -107,12 +107,15 @@ class Log:
                     if not (found := log_format.decode(data, 0)):
                         break
                     block, end = found
-                    has_told = False
-                except Damaged:  # as by a crash of the machine
+                    has_reported_damage = False
+                # A crash of the machine can leave damage. Reading goes on at the next member's signature.
+                except Damaged:
                     end = data.find(log_format.SIGNATURE, 1)
                     end = end if end > 0 else len(data) - len(log_format.SIGNATURE)
-                    block = Block(b"" if has_told else b"launch: the log is damaged here\n", [], is_notice=True)
-                    has_told = self.is_damaged = True
+                    block = Block(
+                        b"" if has_reported_damage else b"launch: the log is damaged here\n", [], is_notice=True
+                    )
+                    has_reported_damage = self.is_damaged = True
                 del data[:end]
                 self._offset += end
                 yield block
@@ -178,8 +181,9 @@ def keep_a_copy(run: Run) -> None:
             with open(os.open(drafts[name], os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 while file.tell() < size:
                     if not file.write(run.contact.read_log(name, file.tell())):
-                        return  # it has just been pruned there
-        for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):  # last: they mark a whole copy
+                        return  # the log has just been pruned on the lead
+        # `has_the_log` takes these two names for a whole copy, so they are put in place last.
+        for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):
             os.replace(drafts.pop(name), run_path(run.run_id, name))
     except (Unreachable, OSError):
         pass  # it can still be read where it is

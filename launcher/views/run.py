@@ -34,7 +34,7 @@ class Run:
 
     @property
     def state(self) -> RunState:
-        """As of the last `refresh`. The first use makes one."""
+        """The run's state at the last `refresh`. The first use calls `refresh` itself."""
         return self._state or self.refresh()
 
     def refresh(self) -> RunState:
@@ -73,7 +73,7 @@ class Run:
 
     @functools.cached_property
     def started(self) -> float:
-        """For a run without a record, the time of its end has to do."""
+        """When the run began. Without a record, the time of its report stands in, or else the present."""
         if self.record:
             return self.record.started
         return os.path.getmtime(self.report_path) if self.has_report else time.time()
@@ -88,7 +88,7 @@ class Run:
 
     @property
     def result(self) -> Result:
-        """Only for a run that has a report."""
+        """The result in the run's report. Use it only if there is a report."""
         return self._signs.result
 
     @property
@@ -139,7 +139,7 @@ class Run:
         return f"run {self.title} has no verdict: {who} was killed, or that machine went down. {then}"
 
     def _is_unrecorded(self) -> bool:
-        """Tell whether its lead's host was found to have nothing of it, or was given up."""
+        """Tell whether the lead's host was found to have no record of the run, or the user has given that host up."""
         with contextlib.suppress(OSError), open(run_path(self.run_id, store.OVER), "rb") as file:
             return file.read() == store.UNRECORDED
         return False

@@ -24,7 +24,7 @@ class Signs(Protocol):
     """What can be found out about one run. Each is asked for only if the cheaper ones before it leave a doubt."""
 
     def ending_in_the_report(self) -> RunState | None:
-        """Return None if it has no report. A damaged one counts as "unfinished"."""
+        """Return the state that the run's report shows, or None without one. A damaged report means "unfinished"."""
 
     def is_noted_as_over(self) -> bool:
         """Tell whether an earlier command has found that it ended without a report."""
@@ -53,7 +53,11 @@ class Signs(Protocol):
 
 
 def state_of(signs: Signs) -> RunState:
-    """Look for life first and for the report last, so that a run which ends in between does not seem to vanish."""
+    """Decide a run's state.
+
+    The report is looked for again after the signs of life, so that a run which ends in between is not taken for
+    unfinished.
+    """
     has_ended = signs.ending_in_the_report() or signs.is_noted_as_over()
     without_a_report = "unfinished" if has_ended else _by_signs_of_life(signs)
     return signs.ending_in_the_report() or without_a_report

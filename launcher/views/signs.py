@@ -31,8 +31,8 @@ from ..runtime.control_socket import JobStatus, Status
 from .contact import Contact
 from .run_state import RunState
 
-_HEARTBEAT_TIMEOUT = 12 * HEARTBEAT  # NFS keeps a folder's time for a minute
-_BETWEEN_QUESTIONS = 5.0  # to a scheduler, which the whole site shares
+_HEARTBEAT_TIMEOUT = 12 * HEARTBEAT  # generous, since NFS may show a folder's old time for a minute
+_BETWEEN_QUESTIONS = 5.0  # the least seconds between two questions to a scheduler, which the whole site shares
 
 
 class RunSigns:
@@ -49,7 +49,7 @@ class RunSigns:
 
     @functools.cached_property
     def result(self) -> Result:
-        """Only for a run that has a report."""
+        """The result in the run's report. Use it only if there is a report."""
         path = store.report_path(self._run_id)
         try:
             with open(path, "rb") as file:
@@ -73,7 +73,7 @@ class RunSigns:
             store.write_private(self._run_id, store.OVER, how)
 
     def record(self) -> RunRecord | None:
-        """A run that has not begun is going to write another, so then it is read anew."""
+        """Return the run's record. That of a queued run is read anew, since the run replaces it when it begins."""
         if not self.latest_record or self.latest_record.queued:
             self.latest_record = records.read(self._run_id)
             self.contact = Contact(self._run_id, self.latest_record)
@@ -111,7 +111,7 @@ class RunSigns:
         return False
 
     def _keep_report(self, text: str) -> None:
-        """Store a copy, dated to the run's end. The lead's machine may be a rented one, and gone tomorrow."""
+        """Store a copy of the lead's report, dated to the run's end. The lead may be rented, and gone tomorrow."""
         store.write_private(self._run_id, REPORT, text.encode())
         with contextlib.suppress(LaunchError, ValueError):
             ended = datetime.datetime.fromisoformat(self.result.ended or "").timestamp()

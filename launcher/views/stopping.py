@@ -13,7 +13,7 @@ from .run_state import MAY_GO_ON
 
 
 def stop(run: Run) -> None:
-    """Return once it is gone, and will not run again."""
+    """Stop a run, and return once it is gone and will not run again."""
     catalogue.check_that_it_answers(run)
     if run.record and run.record.queued:
         run.scheduler.cancel(run.record.own_job_id)
@@ -33,7 +33,10 @@ def stop(run: Run) -> None:
 
 
 def _cancel_if_its_scheduler_is_ending_it(run: Run) -> bool:
-    """Such a job can no longer be reached, and it may be on its way back into the queue. Wait until it is gone."""
+    """Cancel a job that its scheduler is already ending, and wait until it is gone. Return False for any other.
+
+    Such a job can no longer be reached, and it may be on its way back into the queue.
+    """
     job_id = run.record.own_job_id if run.record else ""
     if not (job_id and any(each.state == "ending" for each in run.scheduler.find(job_id) or ())):
         return False
@@ -44,6 +47,9 @@ def _cancel_if_its_scheduler_is_ending_it(run: Run) -> bool:
 
 
 def cancel_waiting_tasks(array: Array) -> list[Run]:
-    """Take an array's waiting tasks out of the queue, or they would start as the others stop. Return those others."""
+    """Cancel an array's waiting tasks, and return the runs of the tasks that still go on.
+
+    The waiting ones would otherwise start as the others are stopped.
+    """
     array.scheduler.cancel(array.array_id, only_if_waiting=True)
     return catalogue.going_on(catalogue.named(array.array_id)[0])
