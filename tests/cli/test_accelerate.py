@@ -191,6 +191,11 @@ def test_num_processes_is_shared_out_over_launchs_hosts(here, kind):
     assert "Did you mean fsdp_offload_params?" in job.err
 
 
+def test_processes_that_do_not_share_out_evenly_are_told_of(here):
+    words = "--multi_gpu --num_processes 3 --num_machines 2 --machine_rank 0 --main_process_ip a --main_process_port 9"
+    assert "2 machines run 2 of 3 processes" in here.command("accelerate", *words.split(), "--dry-run", "t.py").err
+
+
 def test_one_process_keeps_a_schedulers_variables(here):
     [env] = (
         here.launch("accelerate", "--cpu", here.script(SHOW_ENV), env={"RANK": "1", "WORLD_SIZE": "2"}).said().values()

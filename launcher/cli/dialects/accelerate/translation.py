@@ -100,7 +100,7 @@ def _count_processes(settings: Settings, has_hosts: bool, environ: Mapping[str, 
         raise LaunchError(f"num_processes is {total} and num_machines {machines}. Give each machine a process.")
     settings["per_machine"] = total and total // machines
     if total and total % machines:
-        notes.append(f"as under accelerate, {machines} machines run {settings['each'] * machines} of {total} processes")
+        notes.append(f"as under accelerate, {machines} machines run {total - total % machines} of {total} processes")
 
 
 def _as_flags(settings: Settings, **names: str) -> FlagValues:
