@@ -32,9 +32,14 @@ _OF_ONE_PROCESS = SIGNS_OF_A_RANK | {kind.local_rank for kind in KINDS}
 
 
 def around(environ: Mapping[str, str]) -> list[Scheduler]:
-    """List the schedulers that this process runs under, the innermost first."""
+    """List the schedulers that this process runs under, the innermost first.
+
+    Only one batch system counts. Another's variables are an imitation, as Slurm can set PBS's for old job scripts.
+    """
     environ = _without_the_submitters(environ)
-    return [scheduler for kind in _SCHEDULERS if (scheduler := kind(environ)).is_around()]
+    found = [scheduler for kind in _SCHEDULERS if (scheduler := kind(environ)).is_around()]
+    imitated = [each for each in found if each.batch_job()][1:]
+    return [each for each in found if each not in imitated]
 
 
 def batch_system(environ: Mapping[str, str]) -> Scheduler:

@@ -54,6 +54,11 @@ def test_what_would_run_at_another_size_is_refused(environ, message):
     assert plan(environ, hosts="localhost,").size == 1
 
 
+def test_pbs_variables_in_a_slurm_job_mean_nothing():
+    environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "PBS_JOBID": "7", "PBS_TASKNUM": "0"}
+    assert plan(environ, dry_run=True).size == 2
+
+
 def test_a_job_of_one_node_needs_no_list():
     found = plan({"JOB_ID": "7", "SGE_JOB_SPOOL_DIR": "/s"})
     assert found.on_this_machine
