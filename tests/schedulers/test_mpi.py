@@ -50,6 +50,13 @@ def test_a_failure_has_its_verdict_before_mpirun_kills_the_rest(hosts, program):
     lab.assert_clean()
 
 
+def test_hosts_that_do_not_know_each_others_names_meet_by_address(hosts):
+    lab = hosts(2, needs=["mpiexec.hydra"])
+    lab.own_hosts_file("node2", "127.0.0.1 localhost\n10.77.0.254 head\n10.77.0.2 node2\n")
+    job = mpirun(lab, "mpiexec.hydra", 1, "--connect-timeout", 30, lab.script(SHOW)).ends()
+    assert len(job.said()) == 2
+
+
 TASK = {"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "2"}
 TASK |= {"MV2_COMM_WORLD_LOCAL_RANK": "0", "MV2_COMM_WORLD_LOCAL_SIZE": "1"}
 

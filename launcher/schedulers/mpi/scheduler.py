@@ -8,6 +8,7 @@ job has the size that mpirun was given, and its ranks have the usual LOCAL_RANK.
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import re
 import socket
@@ -19,6 +20,7 @@ from ...config.job import Job
 from ...config.plan import JOIN_TIMEOUT, Plan
 from ...config.variables import in_a_rank, parsed
 from ...errors import LaunchError
+from ...node.system import network
 from ...text.words import plural, show_duration
 from .. import ancestry
 from ..base import Copies, Scheduler, SurplusCopy
@@ -57,11 +59,12 @@ class _Task(NamedTuple):
     pid: int
     port: int  # a port that is free on its host
     secret: str
+    addresses: str  # of its host, best first, with + between them
 
     @classmethod
     def read(cls, word: str) -> _Task:
-        host, local_rank, local_size, pid, port, secret = word.split(",")
-        return cls(host, int(local_rank), int(local_size), int(pid), int(port), secret)
+        host, local_rank, local_size, pid, port, secret, addresses = word.split(",")
+        return cls(host, int(local_rank), int(local_size), int(pid), int(port), secret, addresses)
 
 
 _gathered: list[_Task] = []  # kept, since mpirun's store can be used only once, and a program may run several jobs
@@ -115,7 +118,8 @@ class Mpi(Scheduler):
 
         with socket.create_server(("", 0)) as server:
             port = server.getsockname()[1]
-        own = _Task(socket.gethostname(), local_rank, local_size, os.getpid(), port, os.urandom(16).hex())
+        addresses = "+".join(network.candidates([]))
+        own = _Task(socket.gethostname(), local_rank, local_size, os.getpid(), port, os.urandom(16).hex(), addresses)
         timeout = job.connect_timeout or JOIN_TIMEOUT
         if not (words := all_gather(self.environ, rank, size, ",".join(map(str, own)), timeout)):
             raise LaunchError(f"not all of mpirun's {size} tasks ran launch within {show_duration(timeout)}. {_ALONE}")
@@ -153,7 +157,20 @@ def _as_nodes(job: Job, tasks: list[_Task], own: _Task) -> Copies:
     hosts = [
         Host(task.host, task.host, slots=task.local_size if has_a_task_for_each_rank else None) for task in launchers
     ]
-    first = launchers[0]
-    return Copies(
-        (len(hosts),) * 2, launchers.index(own), first.host, first.port, hosts, first.secret, share_output=True
-    )
+    first, node_rank = launchers[0], launchers.index(own)
+    address = _address_of(first, own) if node_rank else first.host
+    return Copies((len(hosts),) * 2, node_rank, address, first.port, hosts, first.secret, share_output=True)
+
+
+def _address_of(first: _Task, own: _Task) -> str:
+    """Choose how this node calls the first. Hosts that mpirun was given by address may not know each other's names."""
+    if any(not network.is_loopback(each) for each in network.resolve(first.host)):
+        return first.host
+    ours = [each for each in own.addresses.split("+") if each]
+
+    def distance(address: str) -> int:
+        """Addresses on one network differ only in their last bits."""
+        return min((int(ipaddress.ip_address(address)) ^ int(ipaddress.ip_address(each)) for each in ours), default=0)
+
+    theirs = [each for each in first.addresses.split("+") if each and each not in ours]  # both may have docker's bridge
+    return min(theirs, key=distance, default=first.host)
