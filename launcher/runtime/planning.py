@@ -46,10 +46,8 @@ def make_plan(job: Job, environ: Mapping[str, str] = os.environ) -> Plan:
             options=("sync", "sync_force"),
         )
     if job.detach and plan.scheduler:
-        raise LaunchError(
-            f"--detach cannot outlive this job of {plan.scheduler}. Drop it, and submit a batch job.",
-            options=("detach",),
-        )
+        fix = "Submit it with `launch sbatch`" if planner.batch_system.can_requeue else "Submit it as a batch job"
+        raise LaunchError(f"--detach cannot outlive this job of {plan.scheduler}. {fix}.", options=("detach",))
     if job.detach and plan.rendezvous:
         fix = "Use --hosts alone, or nohup on each node"
         raise LaunchError(

@@ -47,4 +47,4 @@ def test_bad_input_is_named(here):
     assert "no command" in here.command("exec", status=2).err
     assert "--max-restarts is for training jobs" in here.command("exec", "--max-restarts", 1, "ls", status=2).err
     assert "no such program: nosuch" in here.command("exec", "nosuch", status=125).err
-    assert "a script" in here.command(here.write("exec", "print('a script')")).out
+    assert "a script" in here.command("./" + here.write("exec", "print('a script')")).out

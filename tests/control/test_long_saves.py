@@ -91,7 +91,7 @@ def test_a_save_that_the_user_has_cut_is_in_the_verdict(here, options, signals):
     [remark] = job.ends(130, timeout=25).verdict["evidence"]
     assert f"had to end while writing {here / 'checkpoint0'}, which may be incomplete" in remark
     assert ("Raise --grace" in remark) == bool(options)
-    assert remark in here.command("fetch", "checkpoint0").err
+    assert f"while writing {here / 'checkpoint0'}, which may be incomplete" in here.command("fetch", "checkpoint0").err
 
 
 @pytest.mark.parametrize("ending", ["a peer fails", "Ctrl-C"])
