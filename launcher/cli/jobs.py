@@ -229,12 +229,16 @@ def _array_in(wanted: str) -> Array | None:
 def _cancel_tasks(array: Array, wanted: str) -> list[Run]:
     """Cancel those of the wanted tasks of an array that wait in the queue. Return the runs of those that have begun."""
     queue = f"{array.scheduler.name}'s queue"
+    if array.is_over():
+        raise LaunchError(f"all tasks of job {array.array_id} have ended. See launch explain {array.array_id}.")
     if not wanted.startswith(array.array_id + "_"):
         running = stopping.cancel_waiting_tasks(array)
         say(f"no task of job {array.array_id} waits in {queue} any more")
     elif not (running := catalogue.going_on(catalogue.named(wanted)[0])):
         # The cancellation is not limited to a task that waits: given that limit, Slurm 22.05 would cancel the array's
         # other tasks too.
+        if all(each.state == "over" for each in array.scheduler.find(wanted) or ()):
+            raise LaunchError(f"job {wanted} neither runs nor waits in {queue}. See launch ps.")
         array.scheduler.cancel(wanted)
         say(f"job {wanted} is no longer in {queue}")
     return running

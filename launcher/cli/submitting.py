@@ -14,7 +14,7 @@ from ..config import interpreter
 from ..config.job import OPTIONS, FlagValues, Job
 from ..errors import LaunchError
 from ..schedulers.slurm import batch, follow, request
-from ..views.catalogue import reported_status
+from ..views.catalogue import reported_end
 from . import flags
 from .project import CONFIG_OPTIONS, MergedOptions
 from .script_word import keep_out_of_ps, script_of
@@ -69,4 +69,4 @@ def _announce_and_wait(job_id: str, waits: bool, is_parsable: bool) -> int:
     if not waits:
         return 0
     with contextlib.redirect_stdout(sys.stderr) if is_parsable else contextlib.nullcontext():
-        return follow.follow(job_id, reported_status)
+        return follow.follow(job_id, reported_end)

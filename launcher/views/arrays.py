@@ -67,7 +67,9 @@ class Array:
                 failures.append(TaskFailure(ended_at(run), status, f"task {task_id} was the first to fail", run))
         for each in self._queued.values():
             if each.job_id not in by_id and each.status:
-                summary = f"task {each.job_id} ended before launch had started its run. See that task's log"
+                summary = (
+                    f"task {each.job_id} ended before launch had started its run. If it was not cancelled, see its log"
+                )
                 failures.append(TaskFailure(each.ended, each.status, summary))
         if not failures and (self.count_missing(tasks) or not tasks):
             return TaskFailure(0, 125, f"not all tasks of job {self.array_id} have left a record here. See their logs")

@@ -91,14 +91,15 @@ def last_to_end() -> Run | None:
 
 
 def _names(record: RunRecord) -> tuple[str | None, ...]:
-    return record.name, record.job_id, record.task_id, record.array_id
+    number = record.job_id and record.job_id.partition(".")[0]  # people leave the server out of PBS's 1234.server
+    return record.name, record.job_id, number, record.task_id, record.array_id
 
 
 def _called(wanted: str) -> list[Run]:
     """List the runs that have that name or job id."""
     quoted = json.dumps(wanted).encode()
     # Search the records' text before parsing any. An array's id also begins those of its tasks, as in "1234_7".
-    found = store.holding(RECORD, quoted, *([quoted[:-1] + b"_"] if wanted.isdigit() else []))
+    found = store.holding(RECORD, quoted, *([quoted[:-1] + b"_", quoted[:-1] + b"."] if wanted.isdigit() else []))
     return [run for run in _opened(found) if run.record and wanted in _names(run.record)]
 
 
@@ -166,15 +167,15 @@ def _leads_to(earlier: Run, later: Run) -> bool:
     return is_alike and earlier.record.requeues < later.record.requeues and earlier.started < later.started
 
 
-def reported_status(job_id: str) -> int | None:
-    """Return the exit status of a batch job's run, or None if it has none, or a report is missing.
+def reported_end(job_id: str) -> tuple[float, int] | None:
+    """Return when a batch job's run ended and its exit status, or None if it has none, or a report is missing.
 
     One run may have launched another in the same job, so the one that ended last counts.
     """
     runs = [run for run in _called(job_id) if run.record and run.record.own_job_id == job_id]
     if not runs or not all(run.has_report for run in runs):
         return None
-    return max(runs, key=lambda run: os.path.getmtime(run.report_path)).result.exit_code
+    return max((os.path.getmtime(run.report_path), run.result.exit_code) for run in runs)
 
 
 def to_look_at(wanted: str | None) -> Run:

@@ -130,7 +130,7 @@ class Run:
         if self.is_unclaimed:
             return f"{job} was requeued, but ended before its next run. It may have been cancelled."
         if record.queued:
-            return f"{job} ended before launch had started the run. See that job's log."
+            return f"{job} ended before launch had started the run. If it was not cancelled, see its log."
         if record.lead and self._is_unrecorded():
             lead = record.lead.label
             return f"how run {self.title} ended is not known: {lead}, which led it, has no record of it to give."

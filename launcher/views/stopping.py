@@ -51,5 +51,7 @@ def cancel_waiting_tasks(array: Array) -> list[Run]:
 
     The waiting ones would otherwise start as the others are stopped.
     """
-    array.scheduler.cancel(array.array_id, only_if_waiting=True)
+    found = array.scheduler.find(array.array_id)
+    if found is None or any(each.state == "waiting" for each in found):
+        array.scheduler.cancel(array.array_id, only_if_waiting=True)
     return catalogue.going_on(catalogue.named(array.array_id)[0])

@@ -79,7 +79,7 @@ def test_pbs_and_lsf_jobs_run_on_all_their_nodes(hosts, program):
         lab.write("bin/pbs_attach", f'#!/bin/sh\necho "$1 $2" >{lab / "used"}; shift 2; "$@"', executable=True)
     assert lab.launch(lab.script(SHOW), env=env, host="node1").said() == ON_BOTH
     assert not program or (lab / "used").read_text() == {"blaunch": "node2\n", "pbs_attach": "-j 7.head\n"}[program]
-    assert lab.command("logs", "7" if program == "blaunch" else "7.head").out.count('"here"') == 2
+    assert lab.command("logs", 7).out.count('"here"') == 2
     lab.assert_clean()
 
 

@@ -91,6 +91,8 @@ def forbid_requeueing(job_id: str) -> str:
 def cancel(job_id: str, only_if_waiting: bool) -> None:
     options = ["--state=PENDING"] if only_if_waiting else []
     try:
-        subprocess.run(["scancel", "--quiet", *options, "--", job_id], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise LaunchError(f"scancel {job_id} failed: {getattr(error, 'stderr', '').strip() or error}") from None
+        done = subprocess.run(["scancel", "--quiet", *options, "--", job_id], capture_output=True, text=True)
+    except OSError as error:
+        raise LaunchError(f"cannot run scancel: {error.strerror}. Use a Slurm login node.") from None
+    if done.returncode and done.stderr.strip():  # with --quiet, it fails in silence for a job that has just ended
+        raise LaunchError(f"scancel {job_id} failed: {done.stderr.strip()}")

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from . import client
 from .job_state import JobState
 
-# Returns the exit status in the report of a job's last run, for where Slurm has lost it.
-ReportedStatus = Callable[[str], int | None]
+# Returns the time and the exit status in the report of a job's last run, if this machine has that. Slurm keeps only
+# whole seconds, and may have lost the status.
+ReportedEnd = Callable[[str], tuple[float, int] | None]
 
 
 def log_paths(job_id: str) -> list[str]:
@@ -28,7 +29,7 @@ def how_to_end(job_id: str) -> str:
     return f"scancel {job_id}"
 
 
-def follow(job_id: str, reported_status: ReportedStatus) -> int:
+def follow(job_id: str, reported_end: ReportedEnd) -> int:
     """Wait for a job, or for all tasks of an array. The status is that of the first to fail."""
     jobs: dict[str, _FollowedJob] = {}
     began, next_look, shown = time.monotonic(), 0.0, ""
@@ -42,7 +43,7 @@ def follow(job_id: str, reported_status: ReportedStatus) -> int:
             states = states[:1]  # of a heterogeneous job, the first component runs the script
         for state in states or ():
             if not state.waits or state.own_id in jobs:
-                jobs.setdefault(state.own_id, _FollowedJob(state, reported_status)).state = state
+                jobs.setdefault(state.own_id, _FollowedJob(state, reported_end)).state = state
         for job in jobs.values():
             job.show_news()
         if states == []:
@@ -51,7 +52,7 @@ def follow(job_id: str, reported_status: ReportedStatus) -> int:
             return 125
         if states and all(state.is_over for state in states):
             failed = [job for job in jobs.values() if job.status]
-            first = min(failed, key=lambda job: job.state.end_time, default=None)
+            first = min(failed, key=lambda job: job.ended_at, default=None)
             if first and first.state.is_a_task:
                 _say(f"of the tasks of job {job_id}, {first.state.own_id} was the first to fail")
             return first.status or 0 if first else 0
@@ -67,11 +68,16 @@ def _in_words(state: JobState) -> str:
 class _FollowedJob:
     """A job that has started, or one task of an array. Each of a task's lines gets the task's id in front."""
 
-    def __init__(self, state: JobState, reported_status: ReportedStatus) -> None:
-        self.state, self._reported_status = state, reported_status
+    def __init__(self, state: JobState, reported_end: ReportedEnd) -> None:
+        self.state, self._reported_end = state, reported_end
         self.status: int | None = None  # once it has ended
         self._offsets: dict[str, int] = {}  # how much of each log file has been shown
         self._shown = ""  # the state that the user was last told of
+
+    @property
+    def ended_at(self) -> float:
+        reported = self.state.is_a_task and self._reported_end(self.state.own_id)
+        return reported[0] if reported else self.state.end_time
 
     def show_news(self) -> None:
         if self.status is not None:
@@ -88,9 +94,10 @@ class _FollowedJob:
         state, job_id = self.state, self.state.own_id
         status, name, log = state.exit_status, state.name, next(iter(state.log_paths), f"slurm-{job_id}.out")
         if status is None:
-            if (status := self._reported_status(job_id)) is None:
+            if not (reported := self._reported_end(job_id)):
                 _say(f"job {job_id} ended as PREEMPTED, and Slurm kept no exit status. Its log is {log}")
                 return 143
+            status = reported[1]
             name = {0: "COMPLETED", 143: "PREEMPTED"}.get(status, "FAILED")
         _say(f"job {job_id} ended as {name}")
         if state.name == "FAILED" and not os.path.exists(log):

@@ -52,7 +52,8 @@ class JobState:
     def own_id(self) -> str:
         """As in 1234, or 1234_7 in an array. The tasks that wait may share one state, as in 1234_8-20."""
         if self.is_a_task:
-            return f"{self._fields['ArrayJobId']}_{self._fields.get('ArrayTaskId', '').partition('%')[0]}"
+            index = self._fields.get("ArrayTaskId", "").partition("%")[0].replace(_NO_INDEX, "*")
+            return f"{self._fields['ArrayJobId']}_{index}"
         return self._fields.get("JobId", "")
 
     @property

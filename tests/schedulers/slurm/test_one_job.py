@@ -1,6 +1,7 @@
 """On a real Slurm, a job has the size that it was given and is one run, however it was started and however it ends."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -87,11 +88,13 @@ def test_an_array_is_waited_for_and_its_first_failure_gives_the_status(slurm):
     assert "1_2: [node" in waiting.out
     assert json.loads(lab.command("explain", 1, "--json").out)["returncode"] == 3
     lab.command("attach", "1_3")
+    for word in (1, "1_3"):
+        assert "all tasks of job 1 have ended" in lab.command("stop", word, status=2).err
 
 
 def test_a_task_that_never_became_a_run_is_no_success(slurm):
     lab = slurm()
-    lab.command("sbatch", "--array", "0-1%1", lab.script(IDLE))
+    lab.command("sbatch", "--array", "0-3%1", lab.script(IDLE))
     attached = lab.spawn(LAUNCH, "attach", 1).sees("] up")
-    lab.sh("head", "scancel 1_1; touch go")
-    assert "task 1_1 ended before launch had started its run" in attached.ends(143).err
+    lab.sh("head", "scancel --state=PENDING 1; touch go")
+    assert re.search(r"task 1_(\*|1-3) ended before launch had started its run", attached.ends(143).err)
