@@ -6,6 +6,7 @@ The nodes are reached by `qrsh -inherit`, which needs `control_slaves` in the jo
 
 from __future__ import annotations
 
+import subprocess
 from collections.abc import Iterator
 
 from ..archive.record import BatchJob
@@ -14,6 +15,7 @@ from ..config.job import Job
 from ..links import bundle
 from ..links.direct import RemoteShell
 from ..text.files import read_lines
+from .base import QueuedJob
 from .node_list import NodeListScheduler
 
 # Grid Engine kills the whole job if one of its tasks dies of a signal. This shell stays above the agent, survives the
@@ -44,6 +46,15 @@ class GridEngine(NodeListScheduler):
 
     def started_this_as_a_task(self) -> str:
         return "qrsh -inherit" if self.environ.get("JOB_NAME") == "petask" else ""
+
+    def find(self, job_id: str) -> list[QueuedJob] | None:
+        """Tell only that a job is gone. qdel kills it without a warning, so its run cannot say that itself."""
+        try:
+            command = ["qstat", "-j", job_id.partition(".")[0]]
+            done = subprocess.run(command, capture_output=True, env={**self.environ, "LC_ALL": "C"}, timeout=30)
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        return [] if done.returncode and b"do not exist" in done.stderr else None
 
     def remote_shell(self, job: Job) -> RemoteShell | None:
         def command(host: Host) -> list[str]:

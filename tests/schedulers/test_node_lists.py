@@ -117,6 +117,8 @@ def test_qdel_leaves_nothing(sge):
     wait_until(lambda: log(lab).count("] up") == 4, lambda: log(lab))
     lab.sh("head", "qdel 1")
     job.wait()
+    wait_until(lambda: not lab.sh("head", "qstat"))
+    assert "has no verdict" in lab.command("attach", 1, status=125).err
     lab.assert_clean(timeout=60)
 
 
