@@ -83,13 +83,20 @@ class RunHandle:
             return _result_of(self._run)
         if not (failure := self._array.first_failure()):
             return _result_of(self._array.tasks()[-1])
-        return _result_of(failure.run) if failure.run else _unfinished(self.run_id, failure.summary, failure.status)
+        if not (failure.run and failure.run.record):
+            return _unfinished(self.run_id, failure.summary, failure.status)
+        result = _result_of(failure.run)
+        assert result.verdict
+        summary = f"in task {failure.run.record.task_id}, {result.verdict.summary}"
+        return dataclasses.replace(result, verdict=dataclasses.replace(result.verdict, summary=summary))
 
     @property
     def log(self) -> str:
         """All of its output so far, with each rank's prefix. An array's tasks come one after another."""
         pieces: list[bytes] = []
         for latest in self._array.tasks() if self._array else [self._run]:
+            if self._array and latest.record:
+                pieces.append(f"launch: task {latest.record.task_id} is run {latest.title}\n".encode())
             for run in (*catalogue.earlier_runs(latest), *latest.through_requeues()):
                 with run.contact:
                     pieces += Log(run).read()

@@ -38,6 +38,7 @@ def test_a_sweep_is_a_loop(slurm):
         assert [run.run_id for run in launcher.runs("lr9")] == [bad.run_id]
         tasks = launcher.submit("train.py", [9], array=range(2), check=False, mem="200M", env={"KEY": "x"})
         assert tasks.wait().exit_code == 1 and tasks.log.count("] lr 9") == 2 and len(launcher.runs(tasks.job_id)) == 2
+        assert tasks.report.verdict.summary.startswith("in task 4_") and "task 4_1 is run" in tasks.log
     """)
 
 
