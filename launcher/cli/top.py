@@ -16,7 +16,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ..console.tables import grid, table
+from ..console.tables import table
 from ..errors import LaunchError
 from ..node.wire.records import load
 from ..results import Progress
@@ -87,8 +87,9 @@ def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     slow = {each.rank for each in snapshot.slow}
     shown = ranks if len(ranks) <= room else sorted(ranks, key=lambda each: each.rank not in slow)[:room]
     styles = ["bold", *("yellow" if each.rank in slow else "" for each in shown)]
-    rows = grid([_HEADINGS, *(_cells(snapshot, each) for each in shown)], styles)
-    return Group(headline, "", rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
+    lines = table([_HEADINGS, *(_cells(snapshot, each) for each in shown)]).splitlines()
+    rows = [Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in zip(lines, styles, strict=False)]
+    return Group(headline, "", *rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
 
 
 def _cells(snapshot: Snapshot, row: RankRow) -> tuple[object, ...]:
