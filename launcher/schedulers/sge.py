@@ -21,7 +21,9 @@ from .node_list import NodeListScheduler
 # Grid Engine kills the whole job if one of its tasks dies of a signal. This shell stays above the agent, survives the
 # warnings of `qsub -notify`, and turns any end into an exit status. It also prints a line once it runs, and is sent
 # nothing until then: with 8.1.9, a task never starts if it is sent more than a pipe holds beforehand.
-_SHIELD = 'trap : USR1 USR2; echo; sh -c "$0"; exit $?'
+# qdel kills the task's process group. The agent has a session of its own, so that it is left to end its ranks and
+# all that they have started.
+_SHIELD = 'trap : USR1 USR2; echo; $(command -v setsid) sh -c "$0"; exit $?'
 
 
 class GridEngine(NodeListScheduler):
