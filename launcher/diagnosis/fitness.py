@@ -7,9 +7,8 @@ which are slow, which is a warning. Slow means far slower than most of the other
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from statistics import median_high
 
 from ..node.wire.trials import Trial
 from ..text.ranges import fold
@@ -83,7 +82,7 @@ def broken_links(measured: Measurements) -> dict[Pair, Problem]:
 def slow_devices(measured: Measurements) -> Iterator[tuple[str, HostWarning]]:
     every = [trial for trials in measured.devices.values() for trial in trials if trial.rate]
     for on_a_gpu, share in ((True, _SLOW_GPU_SHARE), (False, _SLOW_SHARE)):
-        usual = median_high([trial.rate for trial in every if trial.on_a_gpu == on_a_gpu] or [0])
+        usual = _usual([trial.rate for trial in every if trial.on_a_gpu == on_a_gpu] or [0])
         for host, trials in measured.devices.items():
             for place, trial in enumerate(trials):
                 if trial.on_a_gpu == on_a_gpu and 0 < trial.rate < share * usual:
@@ -99,7 +98,7 @@ def slow_links(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
     """
     working = {pair: trial.rate for pair, trial in measured.links.items() if trial.rate and pair[0] != pair[1]}
     best = {host: pair for pair in sorted(working, key=working.__getitem__) for host in pair}  # the fastest is kept
-    usual = median_high([working[pair] for pair in best.values()] or [0])
+    usual = _usual([working[pair] for pair in best.values()] or [0])
     slow_hosts = {host for host, pair in best.items() if working[pair] < _SLOW_SHARE * usual}
     tested = Counter(host for pair in working for host in pair)
     found = {}
@@ -122,7 +121,7 @@ def _slow_within(measured: Measurements) -> dict[Pair, tuple[str, HostWarning]]:
             by_size[len(measured.devices[host])][host] = trial.rate
     found = {}
     for rates in by_size.values():
-        usual = median_high(rates.values())
+        usual = _usual(rates.values())
         for host in (host for host, rate in rates.items() if rate < _SLOW_SHARE * usual):
             cause = f"its GPUs all-reduce slowly: {show_speed(rates[host])}, against {show_speed(usual)} for most"
             found[host, host] = host, HostWarning(cause, "Check nvidia-smi nvlink -s and nvidia-smi topo -m.")
@@ -138,3 +137,9 @@ def warnings(measured: Measurements) -> list[tuple[str, HostWarning]]:
             fix = "It needs the ranks' torch (--python, --setup), and free GPUs."
             found.append((host, HostWarning(f"the deep check could not test all of it: {obstacle}", fix)))
     return found
+
+
+def _usual(rates: Iterable[float]) -> float:
+    """Return the median, and of two in the middle the higher: a slow one must not set the standard."""
+    ordered = sorted(rates)
+    return ordered[len(ordered) // 2]

@@ -28,7 +28,6 @@ from ..node.wire.loop import Loop
 from ..results import Result
 from ..sync.keeper import CodeKeeper
 from .controller import Controller
-from .follower import Follower
 from .run_keeper import RunKeeper, check_outputs
 from .session import Session
 from .warnings import warnings_for
@@ -64,6 +63,8 @@ def assemble(
             controller = Controller(job, plan, loop, console, keeper, connector, machine, ending, code)
             session = Session(controller, warnings, hand_over)
         else:
+            from .follower import Follower  # here, since it loads OpenSSL
+
             session = Session(Follower(job, plan, loop, console, keeper), warnings)
         undo.pop_all()
     return session

@@ -22,7 +22,7 @@ from ..node.wire.evidence import RankStack
 from ..node.wire.progress import Reading
 from ..node.wire.records import Record, dumps, unreachable
 from ..results import SlowRank
-from .follower import Follower
+from .controller import Controller
 from .frontend import Frontend
 
 
@@ -137,7 +137,7 @@ class ControlSocket:
     def _listen(self, run_id: str) -> str:
         """Make the socket and return its path. Return "" if the job's first launcher has it, on this same machine."""
         path = os.path.join(node_dir("runs"), run_id + ".sock")
-        if isinstance(self._frontend, Follower) and os.path.exists(path):
+        if not isinstance(self._frontend, Controller) and os.path.exists(path):
             return ""
         with contextlib.ExitStack() as undo:
             folder = os.open(node_dir("runs"), os.O_RDONLY)

@@ -11,7 +11,6 @@ import glob
 import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator
 
 from ..system.procs import read_text
@@ -73,6 +72,8 @@ class HealthCheck:
         return Health(ailments, ports)
 
     def _gpu_ailments(self) -> Iterator[Ailment]:
+        from concurrent.futures import ThreadPoolExecutor  # here, so that it loads beside the start, and not before it
+
         with ThreadPoolExecutor(8) as pool:  # nvidia-smi can take a second to start
             others = [pool.submit(list, check) for check in (self._lost(), self._nvlinks_down(), self._held_memory())]
             log = pool.submit(self._kernel_log)
