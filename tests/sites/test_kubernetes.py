@@ -121,7 +121,7 @@ def job(kubernetes):
 def test_the_example_trains(job):
     job.manifest["spec"]["backoffLimit"] = 4
     job.start()
-    assert [job.status(0), job.status(1)] == [0, 0]
+    assert [job.status(0), job.status(1)] == [0, 0], job.log(job.name(0)) + job.log(job.name(1))
     trained_weights(job.log(job.name(1)) + job.log(job.name(0)), 2)
 
 
