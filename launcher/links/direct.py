@@ -207,7 +207,7 @@ class Direct(Connector):
             self._loop.later(pause, lambda: self.open(link.index, link.tries + 1))
         else:
             printed = link.channel.noise.decode(errors="replace")
-            how_to_test = self._shell.how_to_test if self._shell else "Try `ssh HOST python3 -V`."
+            how_to_test = self._shell.how_to_test if self._shell else ssh.HOW_TO_TEST
             self.on_failure(link.index, ssh.explain(said, printed, self._job.interpreter, how_to_test))
 
     def drop(self, index: int) -> None:

@@ -17,6 +17,7 @@ from ..node.wire.frames import NO_PYTHON_FIX
 from .bundle import NO_PYTHON, REMOTE_SCRIPT
 
 CONNECT_TIMEOUT = 15.0
+HOW_TO_TEST = "Try `ssh HOST python3 -V`."
 REMOTE_COMMAND = f"exec sh -c '{REMOTE_SCRIPT}'"
 
 # What ssh prints with LogLevel=VERBOSE even when all is well.
@@ -110,7 +111,7 @@ def last_words(said: str) -> str:
     return telling[-1].removeprefix("launch-agent: ")[:200] if telling else ""
 
 
-def explain(said: str, printed: str, python: str, how_to_test: str = "Try `ssh HOST python3 -V`.") -> Problem:
+def explain(said: str, printed: str, python: str, how_to_test: str = HOW_TO_TEST) -> Problem:
     """Say why a login started no agent, from what it `said` on stderr and `printed` on stdout."""
     if own := re.search(r"^launch-agent: (cannot .*|.* LAUNCH_NODE_DIR .*)", said, re.M):
         return Problem(kinds.CHECK_FAILED, own[1].strip())
