@@ -28,11 +28,18 @@ from ..node.system import folder_use
 from ..node.wire.records import load
 from ..results import Result, from_report
 from ..runtime.control_socket import JobStatus, Status
+from ..schedulers.base import QueuedJob
 from .contact import Contact
 from .run_state import RunState
 
 _HEARTBEAT_TIMEOUT = 12 * HEARTBEAT  # generous, since NFS may show a folder's old time for a minute
 _BETWEEN_QUESTIONS = 5.0  # the least seconds between two questions to a scheduler, which the whole site shares
+
+
+def _place_of(jobs: list[QueuedJob]) -> Literal["waiting", "running", "over"]:
+    """Sum up a job, or the tasks of an array. It is over if all are, or if the scheduler has forgotten them."""
+    states = {each.state for each in jobs} - {"over"}
+    return "running" if states - {"waiting"} else "waiting" if states else "over"
 
 
 class RunSigns:
@@ -121,9 +128,7 @@ class RunSigns:
         record = self.latest_record
         if record and record.job_id and time.monotonic() > self._asked_at + _BETWEEN_QUESTIONS:
             found = schedulers.named(record.scheduler, os.environ).find(record.own_job_id)
-            states = {each.state for each in found or ()} - {"over"}
-            self._place = "running" if states - {"waiting"} else "waiting" if states else "over"
-            self._place, self._asked_at = None if found is None else self._place, time.monotonic()
+            self._place, self._asked_at = None if found is None else _place_of(found), time.monotonic()
             if self._place == "over":
                 self.note_that_it_is_over()
         return self._place
