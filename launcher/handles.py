@@ -72,10 +72,14 @@ class RunHandle:
                 return state
             self._run = following
 
+    def _has_ended(self) -> bool:
+        """An array's `state` would read the records of all runs, which `wait` should not do at every look."""
+        return self._array.is_over() if self._array else self.state not in MAY_GO_ON
+
     @property
     def report(self) -> Result | None:
         """How it has ended, or None until then. For an array, that is the task which failed first, if one did."""
-        if self.state in MAY_GO_ON:
+        if not self._has_ended():
             return None
         if self._dry_run:
             return self._dry_run
@@ -119,7 +123,7 @@ class RunHandle:
 
     def stop(self) -> None:
         """Do as `launch stop` does, and return once the job is gone. `wait` then returns its result."""
-        if self.state not in MAY_GO_ON:
+        if self._has_ended():
             return
         self._check = False  # a stop that was asked for is no failure to raise
         for run in stopping.cancel_waiting_tasks(self._array) if self._array else [self._run]:
