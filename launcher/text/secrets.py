@@ -21,6 +21,28 @@ _SECRET_NAME = (
 _OF_A_TOKENIZER = (
     r"(?i)(^|[\W_])(eos|bos|eot|pad|unk|sep|cls|mask|image|special|stop|start|end|new|per|next)[\W_]token$"
 )
+# More names of secrets, among environment variables: PGPASSWORD, GITHUB_PAT, SECRET_KEY_BASE, API_KEY_2.
+_SECRET_VARIABLE = (
+    r"(?i)(passw(or)?d|passphrase|secret|sshpass|(api|access|auth)token|connection_?string|(api|access|private)_?keys?)"
+    r"(_|$)|(^|_)(pat|jwt|cookie|creds)$|^(BW|OP)_SESSION"
+)
+# Variables that only say where a secret is, or which one is meant.
+_ABOUT_A_SECRET = r"(?i)_(file|path|dir|name|arn|header)$"
+# With one of these words anywhere in its name, a variable is a secret if its value looks random.
+_HINTS_AT_A_SECRET = r"(?i)token(?!iz)|secret|credential|auth(?!or(?!iz))|(^|_)keys?(_|$)|bearer"
+_LOOKS_RANDOM = r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})[\w+/=.:~-]+"
+# Variables such as LABEL_KEY, which name a field of the data.
+_OF_A_FIELD = (
+    r"(?i)(^|_)(text|label|input|output|target|source|image|audio|video|prompt|response|answer|question|content|column"
+    r"|field|feature|metric|loss|reward|data|dataset|split|sort|group|partition|primary|cache|config|task|run|object"
+    r"|id|state_dict|json)_key$"
+)
+# More shapes of secrets, among the values of variables: a private key, a JSON web token, a signed address, an address
+# with a token for its user, and the password in a connection string.
+_SECRET_VALUE = (
+    r"PRIVATE KEY-----|\beyJ[\w-]{8,}\.eyJ|(?i:[?&](sig|(x-\w+-)?signature|\w*token|api_?key)=[^&\s]{4})"
+    r"|https?://[\w-]{16,}@|(?i:(^|[;&?\s])(password|pwd|accountkey)=[^;&\s])"
+)
 # Keys with a known prefix (hf_..., ghp_...), the addresses of webhooks, the password in ://user:password@host, and the
 # word after "Bearer" or "wandb login".
 _SHAPES = (
@@ -40,6 +62,26 @@ def is_named_as_a_secret(name: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # as in wandbApiKey
     by_its_end = re.search(_SECRET_NAME, name) or (name.isupper() and re.search(r"(^|_)KEY$", name))
     return bool(by_its_end) and not re.search(_OF_A_TOKENIZER, name)
+
+
+def holds_a_secret(name: str, value: str) -> bool:
+    """Tell whether an environment variable holds a secret, by its name or by its value.
+
+    A switch such as USE_AUTH=true does not, nor does a word of a tokenizer or the path of a file.
+    """
+    # The search for pairs of a name and a value is quadratic, and a variable may have 128 KiB.
+    if any(in_text(value[:2048])) or any(_by_shape(value)) or re.search(_SECRET_VALUE, value):
+        return True
+    name = re.sub(r"_?\d+$", "", name)
+    if re.search(_ABOUT_A_SECRET, name) or re.fullmatch(r"(?i)true|false|yes|no|on|off|none|[01]?", value):
+        return False
+    if re.search(_SECRET_VARIABLE, name):
+        return True
+    is_a_path = value.startswith(("/", "./", "~/"))
+    if is_a_path or re.search(_OF_A_FIELD, name) or re.fullmatch(r"<.*>|\[.*\]|\d{1,5}|\d[\d.]*e-?\d+", value):
+        return False
+    is_hinted_at = re.search(_HINTS_AT_A_SECRET, name) and re.fullmatch(_LOOKS_RANDOM, value)
+    return bool(is_hinted_at) or is_named_as_a_secret(name) or name.endswith(("_PWD", "_PW"))
 
 
 def _could_be_a_secret(value: str) -> bool:
@@ -84,8 +126,11 @@ class Secrets:
         # Each maps a value to its mask. `sure` has the secrets, and `doubtful` the user's other values, which may be.
         sure, doubtful = dict.fromkeys(found, MASK), {}
         for name, value in environ.items():
-            if len(value) >= _DISTINCTIVE_LENGTH and is_named_as_a_secret(name) and _could_be_a_secret(value):
-                sure[value] = f"${{{name}}}"
+            if len(value) >= _DISTINCTIVE_LENGTH and _could_be_a_secret(value):
+                shaped = [each for each in _by_shape(value) if len(each) >= _DISTINCTIVE_LENGTH]
+                sure |= dict.fromkeys(shaped, MASK)
+                if is_named_as_a_secret(name) or (not shaped and holds_a_secret(name, value)):
+                    sure[value] = f"${{{name}}}"
         for name, value in variables:
             sure |= dict.fromkeys(in_text(value), MASK)
             if is_named_as_a_secret(name) and _could_be_a_secret(value):
