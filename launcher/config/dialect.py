@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
     bind_cores: tuple[int, ...] = ()  # the cores that are shared out among the ranks. Empty: all
     settings: tuple[Setting, ...] = ()  # environment variables, over which --env and --env-file win
     by_pdsh: bool = False  # %h, %n and %u in the values of variables are filled in for each host, as pdsh does
-    forwards_all: bool = False  # other hosts get every variable that could mean the same there
+    forwards_secrets: bool = False  # other hosts get all secrets, and not only those of the usual families
     not_forwarded: tuple[str, ...] = ()  # the variables that are not forwarded to other hosts in any case
     rank_env: Mapping[str, str] = {}  # variables for the ranks alone, which --prepare does not get
     is_alone: bool = False  # the job is one plain process, which gets no RANK, WORLD_SIZE and the like

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import shlex
 import signal
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -19,9 +18,10 @@ from ..node.wire.spec import Grace, Mode, Setting
 from ..text import secrets
 from ..text.secrets import Secrets
 from ..text.words import show_size, suggest
-from . import command_line, interpreter, variables
+from . import command_line, forwarding, interpreter, variables
 from . import parsers as v
 from .dialect import Dialect
+from .interpreter import Choice
 
 T = TypeVar("T")
 Unchecked = Mapping[str, object]  # options by name, as a user gave them. `build` makes a Job of them
@@ -73,7 +73,7 @@ class Job:
     # Launch's stdout is a terminal that only relays, perhaps to a file, as Open MPI's does.
     has_a_false_terminal: bool = False
     each_host: bool = False  # it is a `launch exec`: one command, once on each host
-    active_python: str | None = None  # the interpreter of an activated environment, which the user may have meant
+    default_python: Choice = field(default=Choice())  # the ranks' interpreter, unless --python or --setup gives one
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
     secrets: Secrets = field(default=Secrets())
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
@@ -112,7 +112,7 @@ class Job:
     no_python: bool = _option(False, PROGRAM, "", v.switch, "SCRIPT is a program: run it directly.")
     python: str | None = _option(
         None, PROGRAM, "PATH", v.path,
-        "The interpreter on the nodes. Default: this one, or one that --setup activates.")
+        "The interpreter on the nodes. Default: your environment's, or one that --setup activates.")
     local_rank_arg: bool = _option(False, PROGRAM, "", v.switch, "Pass --local_rank=N to the script.")
     env: tuple[str, ...] = _option(
         (), PROGRAM, "NAME[=VALUE]", v.variables, "Set or forward a variable; NAME may be a glob. May be repeated.",
@@ -205,8 +205,8 @@ class Job:
         return self.target is not None and not self.prepare_only
 
     def forwarded(self, environ: Mapping[str, str], in_a_batch_job: bool) -> dict[str, str]:
-        """Pick the variables that go to other hosts. A batch job's nodes are alike, so nearly all variables go."""
-        picked = variables.forwarded(environ, self.dialect.forwards_all or in_a_batch_job)
+        """Pick the variables that go to other hosts."""
+        picked = forwarding.pick(environ, in_a_batch_job, with_secrets=self.dialect.forwards_secrets)
         return {name: value for name, value in picked.items() if name not in self.dialect.not_forwarded}
 
     @property
@@ -224,7 +224,7 @@ class Job:
 
     @property
     def interpreter(self) -> str:
-        return self.python or sys.executable
+        return self.python or self.default_python.path
 
     def is_warned_by(self, number: int) -> bool:
         """Tell whether this signal is surely the warning of --requeue. SIGTERM never is: it may be a cancellation."""
@@ -264,11 +264,12 @@ def parse_option(name: str, parse: Callable[[Any], T], value: object, secret: bo
 
 def build(
     target: object, args: Sequence[object], options: Unchecked, dialect: Dialect | None = None,
-    origins: Mapping[str, str] | None = None,
+    origins: Mapping[str, str] | None = None, *, by_the_library: bool = False,
 ) -> Job:  # fmt: skip
     """Make a `Job`, and validate everything that can be known without a host.
 
     `target` is a script, a function, or None. `origins` says where each option came from, such as the command line.
+    A job that is started `by_the_library` runs on its caller's interpreter.
     """
     aliases = {alias[2:].replace("-", "_"): name for name, option in OPTIONS.items() for alias in option.aliases}
     del aliases["no_tty"]  # a caller of the library writes tty=False instead
@@ -306,13 +307,10 @@ def build(
         for name, origin in (origins or {}).items()
         if (words := command_line.words_for(flag(name), options[name]))
     )
-    interpreter_is_chosen = any(map(given.get, ("python", "setup", "no_python"))) or callable(
-        target or given.get("prepare")
-    )
-    active = None if interpreter_is_chosen else interpreter.active_elsewhere(os.environ)
+    python = Choice() if by_the_library or "python" in given else interpreter.choose(os.environ)
     job = Job(
         target=target, args=tuple(args), dialect=dialect, settings=tuple(settings), command=command,
-        active_python=active, origins=sources, given=frozenset(given), secrets=job_secrets, **given,
+        default_python=python, origins=sources, given=frozenset(given), secrets=job_secrets, **given,
     )  # fmt: skip
     _refuse_contradictions(job, given)
     return job

@@ -1,4 +1,4 @@
-"""Decides which environment variables go to the nodes, and reads those of --env and --env-file.
+"""Reads the environment variables of --env and --env-file.
 
 Their values may be secret, so they never appear in a message. A few helpers also read what a scheduler or another
 launcher has put in our own environment.
@@ -12,37 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ..errors import LaunchError
-from ..node.checks.own_variables import describes_a_login
 from ..node.wire.spec import Setting
 from ..text.files import read_lines
 
 T = TypeVar("T")
 VALUE_PREFIX = "LAUNCH_VALUE_"  # `launch sbatch` passes --env NAME=VALUE as LAUNCH_VALUE_NAME, not in its script
 SIGNS_OF_A_RANK = frozenset({"LAUNCH_RUN_ID", "LAUNCH_PREPARE_DIR", "TORCHELASTIC_RUN_ID", "CROSS_RANK"})
-_FORWARDED = (
-    r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|VIRTUAL_ENV|LOGLEVEL|LAUNCH_NODE_DIR"
-    r"|(HTTPS?|NO|ALL)_PROXY|(https?|no|all)_proxy"
-    r"|(PYTHON|PYTORCH|TORCH|NCCL|CUDA|CUDNN|CUBLAS|NVTE|NVSHMEM|TRITON|GLOO|UCX|MV2|MLFLOW|WANDB|HUGGING).*"
-    r"|(CONDA|HF|TRANSFORMERS|DATASETS|TOKENIZERS|ACCELERATE|FSDP|DS|DEEPSPEED|PL|LIGHTNING|HYDRA|COMET|NEPTUNE|CLEARML"
-    r"|OMP|MKL|OPENBLAS|KMP|FI|OFI|RCCL|HIP|HSA|ROCM|MIOPEN|XLA|JAX|TF|ONEFLOW|TQDM|FLASH_ATTENTION)_.*"
-)
-# These describe one machine or one running job, and are never forwarded.
-_OF_ONE_MACHINE = r".*_VISIBLE_DEVICES|CUDA_MPS_.*|NCCL_HOSTID|WANDB_SERVICE|TORCHELASTIC_.*"
-
-
-def forwarded(environ: Mapping[str, str], everything: bool = False) -> dict[str, str]:
-    """Pick the variables that are copied to other hosts: those of known tools, or with `everything` all that can be."""
-    return {
-        name: value
-        for name, value in environ.items()
-        if (re.fullmatch(_FORWARDED, name) and not re.fullmatch(_OF_ONE_MACHINE, name))
-        or (everything and is_portable(name))
-    }
-
-
-def is_portable(name: str) -> bool:
-    """Tell whether a variable could mean the same on another host."""
-    return not (re.fullmatch(_OF_ONE_MACHINE, name) or describes_a_login(name))
 
 
 def parsed(environ: Mapping[str, str], parse: Callable[[str], T], *names: str) -> T | None:
@@ -102,7 +77,7 @@ def from_file(path: str, expand: bool = False) -> list[Setting]:
             if not quoted:
                 raise LaunchError(f"{path}, line {number}: expected the value of {match[1]} to end at a closing quote.")
             literal = quoted[1] is not None
-            value = quoted[1] if literal else re.sub(r'\\(["\\])', r"\1", quoted[2])
+            value = quoted[1] if literal else quoted[2] if expand else re.sub(r'\\(["\\])', r"\1", quoted[2])
             settings.append(Setting(match[1], value, expand and not literal))
         else:
             settings.append(Setting(match[1], re.split(r"\s#", match[2])[0].strip(), expand))

@@ -43,8 +43,14 @@ def test_arguments_folder_and_banners(hosts, transport):
 
 def test_uneven_hosts_and_what_is_forwarded(hosts):
     lab = hosts(2)
-    sent = {"NCCL_DEBUG": "hush a'b", "HF_TOKEN": "hush", "WANDB_API_KEY": "hush", "LD_LIBRARY_PATH": "/x", "MY_A": "1"}
-    kept = {"CUDA_VISIBLE_DEVICES": "5", "DISPLAY": ":0", "SSH_AUTH_SOCK": "/x", "OTHER": "1"}
+    sent = {
+        "NCCL_DEBUG": "hush a'b",
+        "HF_TOKEN": "hush",
+        "WANDB_API_KEY": "hush",
+        "LD_LIBRARY_PATH": "/x",
+        "MY_KEY": "hush",
+    }
+    kept = {"CUDA_VISIBLE_DEVICES": "5", "DISPLAY": ":0", "SSH_AUTH_SOCK": "/x", "OTHER_TOKEN": "hush"}
     lab.script(SHOW_ENV + "; wait_for('go')")
     job = lab.start("--hosts", "node2:1,node1:3", "--env", "MY_*", "train.py", env=sent | kept).sees("MASTER_PORT", 4)
     assert not [pid for pid in pids() if "hush a" in proc(pid, "cmdline")]

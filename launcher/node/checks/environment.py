@@ -11,12 +11,14 @@ import os
 import re
 import resource
 import subprocess
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from ..system import strays
 from ..system.private_dir import NodeError, anonymous_file
 from ..system.programs import capture, which
+from ..system.wording import first_few
 from ..wire.spec import Setting, Spec
+from . import fitting, shell_python
 from .own_variables import is_set_by_launch
 
 # The limits that `_SETUP_SCRIPT` reports, in its order, each with the unit in which bash's ulimit counts.
@@ -43,49 +45,64 @@ def raise_limits() -> None:
                 resource.setrlimit(which_limit, (hard if hard < wanted else wanted, hard))
 
 
-def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
-    """Return the environment, and the name of the ranks' interpreter. `show` gets the output of `--setup`."""
+class Environment(NamedTuple):
+    """What `build` has made."""
+
+    variables: dict[str, str]
+    python: str  # the name or the path of the ranks' interpreter
+    withheld: list[str]  # the names of the variables that the launcher has, and the ranks lack
+    notes: list[str]  # remarks for the user
+
+
+def build(spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> Environment:
+    """Return the ranks' environment. `show` gets the output of `--setup`."""
     python = spec.python
     # Not os.environ, to which Python may add LC_CTYPE: see coerce_c_locale in CPython's Include/cpython/initconfig.h.
     with open("/proc/self/environ", "rb") as file:
         env = _parse(file.read().split(b"\0"))
-    forward = spec.forward
-    if not spec.inherits and (spec.sync or spec.each_host or not os.path.exists(spec.launchers_python)):
-        forward = _for_another_machine(forward, env)
+    forward, notes = spec.forward, []
+    if not spec.inherits:
+        is_alike = not (spec.sync or spec.each_host) and os.path.exists(spec.launchers_python)
+        forward, kept = fitting.fit(forward, env, is_alike)
+        if kept := [name for name in kept if all(name != setting.name for setting in spec.env)]:
+            notes.append(
+                f"it keeps its own {first_few(kept, 5)}, since yours is for another machine. --env overrides that"
+            )
     env.update(forward)
     env.update({"PWD": spec.cwd, strays.VARIABLE: agent_id})
+    withheld = [name for name in (*spec.not_forwarded, *spec.forward) if name not in env]
     if spec.setup:
-        before, env = env, _run_setup(spec.setup, env, env if spec.inherits else forward, show)
-        activated = any(env.get(name, "") not in ("", before.get(name)) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
-        python = "python" if activated and not spec.python_given else python
+        before, env = env, _run_setup(spec.setup, env, env if spec.inherits else forward, show, withheld)
+        python = python if spec.python_given else _python_after_setup(spec, before, env)
     for setting in spec.env:
         env[setting.name] = _expanded(setting, env) if setting.expand else setting.value
     env[strays.VARIABLE] = agent_id
-    return {name: value for name, value in env.items() if not is_set_by_launch(name)}, python
+    env = {name: value for name, value in env.items() if not is_set_by_launch(name)}
+    return Environment(env, python, [name for name in withheld if name not in env], notes)
 
 
-def _for_another_machine(forward: dict[str, str], own: dict[str, str]) -> dict[str, str]:
-    """Fit the forwarded variables to a host that is not set up like the launching machine.
-
-    A laptop's /usr/bin must not hide the Python that a rented machine has first on its PATH. Nor may the laptop's
-    virtual or conda environment, where the host lacks it, hide the host's own.
-    """
-    fitted = dict(forward)
-    if "PATH" in forward and "PATH" in own:
-        own_folders = set(map(os.path.realpath, own["PATH"].split(":")))
-        extra = [folder for folder in forward["PATH"].split(":") if os.path.realpath(folder) not in own_folders]
-        fitted["PATH"] = ":".join([*extra, own["PATH"]])
-    for folder_variable, prefix in (("VIRTUAL_ENV", "VIRTUAL_ENV"), ("CONDA_PREFIX", "CONDA_")):
-        if folder_variable in forward and not os.path.isdir(forward[folder_variable]):
-            fitted = {name: value for name, value in fitted.items() if not name.startswith(prefix)}
-    return fitted
+def _python_after_setup(spec: Spec, before: dict[str, str], after: dict[str, str]) -> str:
+    """Return the ranks' interpreter, from the variables before and after `--setup`."""
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if prefix := after.get(name):
+            # To activate an environment that is active already only puts its folder on PATH once more.
+            times = [each.get("PATH", "").split(":").count(f"{prefix}/bin") for each in (before, after)]
+            if prefix != before.get(name) or times[1] > times[0]:
+                return "python"
+    if spec.python_follows_the_shell and (python := shell_python.find(after)) not in ("", shell_python.find(before)):
+        return python
+    return spec.python
 
 
 def _expanded(setting: Setting, env: dict[str, str]) -> str:
-    """Fill in a value's variables as a shell would. bash is started only for more than `$NAME` and `${NAME}`."""
+    """Fill in a value's variables as a shell would.
+
+    bash is spared only for `$NAME` and `${NAME}` of the environment. It has more of its own, such as HOSTNAME and UID.
+    """
     plain = r"\$(?:(\w+)|\{(\w+)\})"  # $NAME or ${NAME}
-    if not re.search(r"[$`]", re.sub(plain, "", setting.value)) and "\\$" not in setting.value:
-        return re.sub(plain, lambda found: env.get(found[1] or found[2], ""), setting.value)
+    rest = re.sub(plain, lambda found: "" if (found[1] or found[2]) in env else "$", setting.value)
+    if not re.search(r"[$`\\]", rest):
+        return re.sub(plain, lambda found: env[found[1] or found[2]], setting.value)
     argv = [which("bash", env) or "/bin/bash", "--norc", "-c", _EXPAND_SCRIPT]
     status, text = capture(argv, {**env, "_launch_value": setting.value}, timeout=60)
     messages, *values = text.split("\0")
@@ -119,12 +136,12 @@ def _parse(pairs: list[bytes]) -> dict[str, str]:
 
 
 def _run_setup(
-    setup: str, env: dict[str, str], restore: dict[str, str], show: Callable[[bytes], object]
+    setup: str, env: dict[str, str], restore: dict[str, str], show: Callable[[bytes], object], withheld: list[str]
 ) -> dict[str, str]:
     """Run `--setup` in a login shell, and return the environment that it leaves.
 
     The shell's limits and umask are taken over by this process. The variables in `restore` are set again after the
-    shell's profile has run.
+    shell's profile has run. `withheld` names the launcher's variables that `env` lacks.
     """
     records = [setup, env["PWD"], *(f"{name}={value}" for name, value in restore.items())]
     text = ""
@@ -146,7 +163,10 @@ def _run_setup(
         raise NodeError("--setup ended its shell, so its environment is lost", "Take the exit or exec out of it.")
     if status:
         last = text.strip().splitlines()[-1][:200] if text.strip() else "it printed nothing"
-        raise NodeError(f"--setup ended with status {status}: {last}", "Try it on that host, in `bash -l`.")
+        fix = "Try it on that host, in `bash -l`."
+        for name in set(withheld).intersection(re.findall(r"(\w+): ", last)):  # as in "NAME: unbound variable"
+            fix = f"Your shell has {name}, and launch does not send it unasked. Add --env {name}."
+        raise NodeError(f"--setup ended with status {status}: {last}", fix)
     for (limit, unit), value in zip(_LIMITS, fields):
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(limit, (int(value) * unit if value.isdigit() else -1, resource.getrlimit(limit)[1]))
