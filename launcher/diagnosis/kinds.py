@@ -234,6 +234,10 @@ MISSING_MODULE = _kind(
     "missing-module", "a module is not installed for this interpreter",
     "Install it on every host, or name the right interpreter with --python.",
     never_caused_by_a_dying_host=True)
+MISSING_VARIABLE = _kind(
+    "missing-variable", "a variable of your shell was not sent to that host",
+    "Pass it with --env NAME.", restart_helps=False, never_caused_by_a_dying_host=True,
+    meaning="a process missed a secret, or another variable that launch does not send unasked")
 MISSING_FILE = _kind(
     "missing-file", "a file is missing",
     "Check the path on that host. If only rank 0 creates it, create it with --prepare instead.",

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ..node.wire.evidence import Evidence, RankStack, Thrown
 from ..text.words import shorten
-from . import chains, collectives, kinds, output, rules, stacks, tracebacks, watchdog
+from . import chains, collectives, kinds, output, rules, stacks, surroundings, tracebacks, watchdog
 from .cause import Cause, Grade
 from .diagnose import diagnose, last_words
 from .errors import Error, Gravity, Raised
@@ -23,10 +23,12 @@ _RECENT_SECONDS = 2.0  # an error that was printed longer than this before a sys
 
 
 def cause_of(returncode: int | None, evidence: Evidence, host: str) -> Cause:
-    """Return why a process failed. `returncode` is None for one that has raised and not yet exited.
+    """Return why a process failed. `returncode` is None for one that has raised and not yet exited."""
+    return surroundings.explain(_cause_by_itself(returncode, evidence, host), evidence)
 
-    Printed text counts only where the shim saw no exception object.
-    """
+
+def _cause_by_itself(returncode: int | None, evidence: Evidence, host: str) -> Cause:
+    """Return the cause that the process's own end shows. Printed text counts only where the shim saw no exception."""
     report, number = evidence.report, signal_of(returncode)
     raised = _observed(report.chain, report.traceback) if report and report.chain else None
     hints = _hints(evidence)
