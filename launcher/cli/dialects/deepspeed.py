@@ -20,7 +20,6 @@ from ...config.dialect import Dialect
 from ...config.hosts import hostfile, selection
 from ...config.job import FlagValues, Option, Unchecked, parse_option
 from ...errors import LaunchError
-from ...node.system.wording import first_few
 from ...node.wire.spec import Setting
 
 DEFAULT_HOSTFILE = "/job/hostfile"
@@ -101,7 +100,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
         notes.append("DS_ACCELERATOR does not set the number of ranks: launch counts only GPUs. Give --num_gpus")
     if by_pdsh and environ.get("DSHPATH"):
         notes.append("DSHPATH has no effect: the hosts get your PATH")
-    settings = _from_files(environ, is_spread, notes)
+    settings = _from_files(environ, is_spread or _names_several_hosts(own), notes)
     options: Unchecked = {
         "hosts": hosts,
         **{name: typed[name] for name in _SAME_AS_OURS if name in given},
@@ -158,26 +157,35 @@ def _pdsh_options(environ: Mapping[str, str]) -> Iterator[str]:
             yield words
 
 
+def _names_several_hosts(own: FlagValues) -> bool:
+    """Tell whether launch's own --hosts spreads the job."""
+    hosts = own.get("hosts")
+    if not isinstance(hosts, str) or "node_rank" in own:
+        return False
+    is_a_pipe = os.path.exists(hosts) and not os.path.isfile(hosts)  # it can be read only once
+    return is_a_pipe or len(hostfile.load(hosts)) > 1
+
+
 def _from_files(environ: Mapping[str, str], is_spread: bool, notes: list[str]) -> tuple[Setting, ...]:
-    """Return the variables of `.deepspeed_env` that the job gets, and add to `notes` what may surprise the user."""
-    settings = list(_environment_files(environ))
-    if masks := {each.name for each in settings if each.name.endswith("_VISIBLE_DEVICES")}:
-        notes.append(f"{min(masks)} in .deepspeed_env has no effect, as under deepspeed. Use --include")
-    settings = [each for each in settings if each.name not in masks and (is_spread or each.name not in environ)]
-    if settings and not is_spread:
-        names = first_few(list(dict.fromkeys(each.name for each in settings)), 5)
-        notes.append(f"deepspeed reads .deepspeed_env only to reach other hosts. launch takes {names} from it here too")
-    return tuple(settings)
+    """Return the variables of `.deepspeed_env` that the job gets, and add to `notes` what may surprise the user.
 
-
-def _environment_files(environ: Mapping[str, str]) -> Iterator[Setting]:
-    """Yield the variables of `.deepspeed_env` in the home folder, then of that in the working folder, which wins."""
+    deepspeed reads the one in the home folder and then that in the working folder, and only for a spread job: see
+    `main` in deepspeed/launcher/runner.py. Another job may find one that accelerate has filled long ago.
+    """
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
-    paths = dict.fromkeys(os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), "."))
-    if environ.get("DS_ENV_FILE") and not any(map(os.path.isfile, paths)):
+    places = dict.fromkeys(os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), "."))
+    paths = list(filter(os.path.isfile, places))
+    if not is_spread:
+        if paths:
+            notes.append(f"{name} has no effect: as under deepspeed, it is read only to reach other hosts")
+        return ()
+    if environ.get("DS_ENV_FILE") and not paths:
         raise LaunchError(f"DS_ENV_FILE names {name}, which is in neither your home nor this folder. Correct it.")
-    for path in filter(os.path.isfile, paths):
-        yield from variables.from_file(path, expand=True)
+    # As in deepspeed's `add_export`, a name that repeats has the place of its first line and the value of its last.
+    settings = {each.name: each for path in paths for each in variables.from_file(path, expand=True)}
+    if masks := {each for each in settings if each.endswith("_VISIBLE_DEVICES")}:
+        notes.append(f"{min(masks)} in {name} has no effect, as under deepspeed. Use --include")
+    return tuple(each for each in settings.values() if each.name not in masks)
 
 
 @contextlib.contextmanager
