@@ -177,7 +177,7 @@ def start(
     """Start a script or a function on every rank, and return at once. `on_event` is called on another thread."""
     if target is None and not options.get("prepare_only"):
         raise LaunchError("expected a script to run, or a function.")
-    return RunningJob(build(target, args, options), check, on_event)
+    return RunningJob(build(target, args, options, by_the_library=True), check, on_event)
 
 
 def run(

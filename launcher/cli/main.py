@@ -97,9 +97,11 @@ def _dispatch(words: list[str]) -> int:
         print(first_page(), end="")
         return 0 if words else 2
     if words and words[0] not in _FOR_TYPER:
+        from ..config.interpreter import restore_the_shells_path
         from .commands import JOB_COMMANDS
         from .flags import HelpWanted
 
+        restore_the_shells_path(os.environ)
         name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS else ("run", words)
         if name == "run" and words[0] in _COMMAND_ALIASES and not os.path.exists(words[0]):
             name, rest = _COMMAND_ALIASES[words[0]], words[1:]

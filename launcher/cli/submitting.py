@@ -10,7 +10,6 @@ import contextlib
 import os
 import sys
 
-from ..config import interpreter
 from ..config.job import OPTIONS, FlagValues, Job
 from ..errors import LaunchError
 from ..schedulers.slurm import batch, follow, request
@@ -25,8 +24,6 @@ _SAME_MEANING = {"nodes": "nnodes", "nodelist": "hosts"}  # Slurm's option, and 
 def run(words: list[str]) -> int:
     job, composed, for_slurm = _read(words)
     keep_out_of_ps(job)
-    if job.active_python:
-        print(f"launch: warning: {interpreter.advice(job.interpreter, job.active_python)}", file=sys.stderr)
     if job.dry_run:
         sys.stdout.buffer.write(os.fsencode(composed.script))
         return 0

@@ -12,7 +12,6 @@ import dataclasses
 import math
 import signal
 
-from ..config import interpreter
 from ..config.job import Job
 from ..config.plan import Plan
 from ..diagnosis import group_oom, kinds, own_errors
@@ -308,10 +307,9 @@ class Machine:
     def with_remarks(self, verdict: Verdict) -> Verdict:
         """Add what was noticed while the ranks were stopped, and fit the advice to this job's options."""
         remarks, self.stopping.remarks = self.stopping.remarks, []
-        advice, active = verdict.advice, self.job.active_python
-        if active and verdict.kind == kinds.MISSING_MODULE.name:
-            line = interpreter.advice(self.job.interpreter, active)
-            advice = [line[0].upper() + line[1:]]
+        advice, other = verdict.advice, self.job.default_python.runner_up
+        if other and verdict.kind == kinds.MISSING_MODULE.name and not self.job.setup:
+            advice = [*advice, f"If your other environment has it, add --python {other}"]
         elif verdict.kind == kinds.BREAKPOINT.name and verdict.rank == self.job.debug_rank:
             advice = []  # that rank had a terminal already, so advice to give it one would not help
         return dataclasses.replace(verdict, evidence=[*verdict.evidence, *remarks], advice=advice)

@@ -11,7 +11,6 @@ import os
 import re
 import sys
 
-from ..config import variables
 from ..config.hosts.hostfile import Host
 from ..config.job import Job, working_folder
 from ..config.plan import Plan
@@ -22,13 +21,6 @@ from ..node.wire.frames import PAYLOAD, PREPARE
 from ..node.wire.spec import PrepareSpec, Setting, Spec, Terminal
 
 _FRAME_BYTES = 1 << 20
-# No warning should suggest passing these on to another host.
-_HOST_VARIABLES = r"TE?MP(DIR)?|LANG(UAGE)?|LC_.*|COLUMNS|LINES"
-
-
-def _is_of_this_process(name: str) -> bool:
-    """Tell whether a variable describes this process or this host, and so would be wrong on another."""
-    return is_set_by_launch(name) or bool(re.fullmatch(_HOST_VARIABLES, name))
 
 
 def beat_period(job: Job) -> float:
@@ -81,18 +73,11 @@ class Briefing:
         """The variables that are sent to an agent which does not inherit our environment."""
         names = terminals.VARIABLES if self._terminal.stdout or self._terminal.stderr else ()
         of_the_terminal = {name: self._environ[name] for name in names if name in self._environ}
-        picked = self._job.forwarded(self._environ, bool(self._plan.scheduler))
-        # A scheduler gives each node its own temporary folder, and this process may be a rank's child. So the variables
-        # that describe this host or this process are left out.
-        if self._plan.scheduler:
-            picked = {name: value for name, value in picked.items() if not _is_of_this_process(name)}
-        return picked | of_the_terminal
+        return self._job.forwarded(self._environ, bool(self._plan.scheduler)) | of_the_terminal
 
     @functools.cached_property
     def _not_forwarded(self) -> list[str]:
-        """The names of the variables that are not sent, and that a warning may suggest passing on."""
-        left_out = (name for name in self._environ if name not in self._forwarded and variables.is_portable(name))
-        return [name for name in left_out if not _is_of_this_process(name)]
+        return [name for name in self._environ if name not in self._forwarded and not is_set_by_launch(name)]
 
     def _settings(self, host: Host) -> list[Setting]:
         """Return the variables that the job sets on a host, with %n, %h and %u filled in where pdsh would do so."""
@@ -121,6 +106,7 @@ class Briefing:
             sync_force=job.sync_force,
             python=job.interpreter,
             python_given=bool(job.python),
+            python_follows_the_shell=job.default_python.follows_the_shell,
             preload=list(job.preload) if job.trains else [],
             prepare=self._prepare,
             payload_bytes=sum(map(len, self._payloads.values())),

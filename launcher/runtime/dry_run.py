@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from glob import glob
 
 from ..archive import store
+from ..config import forwarding
 from ..config.hosts.hostfile import Host
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, working_folder
@@ -127,8 +128,8 @@ def _details(job: Job, plan: Plan) -> Iterator[str]:
     yield from (f"{label:<11} {text}" for label, text in details.items() if text)
     names = {"sets": {*(setting.name for setting in job.settings), *job.dialect.rank_env}}
     if reached_by == "ssh":
-        names["forwards"] = set(job.forwarded(os.environ, bool(plan.scheduler)))
-        names["leaves out"] = os.environ.keys() - names["forwards"] - names["sets"]
+        sent = job.forwarded(os.environ, bool(plan.scheduler))
+        names |= forwarding.summary(os.environ, sent, names["sets"])
     for label, listed in names.items():
         for number, line in enumerate(textwrap.wrap(" ".join(sorted(listed)), 100)):
             yield f"{'' if number else label:<11} {line}"

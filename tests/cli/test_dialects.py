@@ -160,8 +160,6 @@ def test_torchrun_passes_on_the_signal_that_it_got(here):
 
 
 def test_deepspeeds_files_and_binding(here):
-    here.write("home/my.env", "A=home\nB=home")
-    here.write("my.env", "# comment\n\nexport B=\"two words\"\nC='$HOME'\n")
     here.write("venv's.sh", "export D=sourced")
     here.script(
         f"os.environ['CPUS'] = str(os.sched_getaffinity(0))\nopen(f'/tmp/{{os.environ[\"PID\"]}}.deepspeed')\n"
@@ -172,16 +170,9 @@ def test_deepspeeds_files_and_binding(here):
         f'PID=$$ exec launch deepspeed --save_pid --venv_script "$0" --bind_cores_to_rank --bind_core_list '
         f"{cpu} train.py"
     )
-    job = here.spawn("bash", "-c", line, "venv's.sh", env={"HOME": str(here / "home"), "DS_ENV_FILE": "my.env"}).ends()
+    job = here.spawn("bash", "-c", line, "venv's.sh").ends()
     env = job.said()[0]
-    assert [env[name] for name in (*"ABCD", "CPUS", "OMP_NUM_THREADS")] == [
-        "home",
-        "two words",
-        "$HOME",
-        "sourced",
-        f"{{{cpu}}}",
-        "1",
-    ]
+    assert [env[name] for name in ("D", "CPUS", "OMP_NUM_THREADS")] == ["sourced", f"{{{cpu}}}", "1"]
     assert not os.path.exists(f"/tmp/{job.pid}.deepspeed")
 
 
@@ -195,18 +186,12 @@ def test_what_deepspeed_reads_on_one_machine(here):
     def run(visible, *words):
         job = here.launch("deepspeed", *words, "train.py", env={"CUDA_VISIBLE_DEVICES": visible, "A": "shell"})
         env = job.said()[0]
-        assert (env["A"], env["B"], "takes B from it" in job.err) == ("shell", "%n", True)
+        assert (env["A"], "B" in env) == ("shell", False)
         return env["WORLD_SIZE"], env["CUDA_VISIBLE_DEVICES"], re.findall("deepspeed would use GPUs (.*?)\\.", job.err)
 
     assert run("6") == run("6", "--hostfile", "/dev/null") == ("1", "6", [])
     assert run("1,2,3", "--include", "localhost:1,2") == ("2", "1,2", [])
     assert run("4,5,6", "--num_gpus", 2) == ("2", "4,5", ["0,1"])
-
-
-def test_a_value_that_bash_cannot_fill_in_is_named(here):
-    here.write(".deepspeed_env", "FINE=\\$HOME\nBROKEN=$(hush")
-    said = here.launch("deepspeed", here.script(""), status=125).err
-    assert ("value of BROKEN" in said, "hush" in said) == (True, False)
 
 
 def test_pdshs_ssh_flags(hosts):

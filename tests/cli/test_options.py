@@ -74,14 +74,14 @@ def test_a_program_in_place_of_the_script(here):
 
 
 def test_dry_run_plans_uneven_hosts_and_shows_no_value(here):
-    env = {"WANDB_API_KEY": "hush1", "PRIVATE": "hush2"}
+    env = {"WANDB_API_KEY": "hush1", "PRIVATE_KEY": "hush2"}
     hosts = ("--hosts", "a.invalid:2,b.invalid,c.invalid:3,d.invalid:1", "--nnodes", 3)
     job = here.launch(*hosts, "--env", "X=hush3", "--dry-run", "t.py", env=env)
     assert [rank["host"][0] for rank in job.report["ranks"]] == list("aabccc")
     assert {(rank["returncode"], rank["role"]) for rank in job.report["ranks"]} == {(None, None)}
     forwards, _, left_out = job.out.partition("leaves out")
     assert "WANDB_API_KEY" in forwards
-    assert "PRIVATE" in left_out
+    assert "PRIVATE_KEY" in left_out
     assert "slots unknown" in job.out
     assert "spares      d.invalid" in job.out
     assert "hush" not in job.out + job.err + json.dumps(job.report)

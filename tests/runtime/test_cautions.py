@@ -2,42 +2,10 @@
 
 import re
 import subprocess
-import sys
 
 import pytest
 from harness import wait_until
 from samples import IDLE
-
-
-@pytest.mark.slow
-def test_an_active_environment_that_is_not_launchs(here):
-    here.spawn(sys.executable, "-m", "venv", "--without-pip", "project").ends()
-    python, env = str(here / "project/bin/python"), {"VIRTUAL_ENV": str(here / "project")}
-    job = here.launch(here.script("import only_there"), env=env, status=1)
-    for said in (job.err.splitlines()[0], *job.verdict["advice"]):
-        assert (str(sys.prefix) in said, f"--python {python}" in said) == (True, True)
-    here.script("")
-    assert "warning" not in here.launch("--python", python, "train.py", env=env).err
-    assert "warning" not in here.launch("train.py", env={"VIRTUAL_ENV": sys.prefix}).err
-    base = {"CONDA_PREFIX": str(here / "project"), "CONDA_DEFAULT_ENV": "base"}
-    assert "warning" not in here.launch("train.py", env=base).err
-
-
-def test_a_variable_that_the_code_reads_and_only_some_ranks_get(hosts):
-    lab = hosts(1)
-    lab.write("settings.py", "import os\nos.getenv('IN_HELPER')\nos.environ['WRITTEN'] = '1'\n# os.getenv('UNUSED')")
-    lab.write("cfg.yaml", "root: ${oc.env:IN_YAML}")
-    lab.script("import settings\nos.environ.get('MY_SEED'), os.environ['HOME'], os.getenv('NCCL_DEBUG')\n" + IDLE)
-    env = dict.fromkeys(("MY_SEED", "IN_HELPER", "IN_YAML", "WRITTEN", "UNUSED", "NCCL_DEBUG"), "hush")
-    job = lab.start("--hosts", "head:1,node1:1", "train.py", "cfg.yaml", env=env).sees("--env MY_SEED")
-    (lab / "go").touch()
-    found = re.findall(r"(\S+) reads (\w+)", job.ends().err)
-    assert found == [("settings.py", "IN_HELPER"), ("cfg.yaml", "IN_YAML"), ("train.py", "MY_SEED")]
-    assert "hush" not in job.err
-    prepared = lab.launch("--hosts", "node1:1", "--prepare-only", "--prepare", "settings.py", env=env)
-    assert "node1: settings.py reads IN_HELPER" in prepared.err
-    passed = ("--env", "MY_SEED", "--env", "IN_*")
-    assert "warning" not in lab.launch("--hosts", "head:1,node1:1", *passed, "train.py", "cfg.yaml", env=env).err
 
 
 def commit(place):

@@ -12,6 +12,7 @@ FOR_DEVELOPERS = {f"docs/{name}.md" for name in ("architecture", "design", "figu
 FOR_DEVELOPERS |= {"CONTRIBUTING.md", "CHANGELOG.md"}
 GUIDES = [name for name in PAGES if name not in FOR_DEVELOPERS and "reference/" not in name]
 NOT_RUN = {
+    "uv tool install .": "test_installing.py installs it",
     "pip install .": "test_installing.py installs it",
     "scripts/test": "that is this test",
     "scripts/demo": "it installs torch anew; other tests train that example",

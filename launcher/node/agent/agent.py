@@ -28,6 +28,7 @@ from ..system import cgroups, forensics, procs, strays
 from ..system.private_dir import NodeError
 from ..wire import frames, from_agent, messages, to_agent
 from ..wire.channel import Channel
+from ..wire.evidence import Surroundings
 from ..wire.loop import Loop
 from ..wire.outbox import Outbox
 from ..wire.records import unreachable
@@ -317,6 +318,7 @@ class Agent:
 
                 Receiver(self._sync, self._outbox.post).run(spec.cwd, spec.sync_force)
             survey = Survey(spec, self._id, self._show_setup)
+            self._outbox.surroundings = Surroundings(survey.python, survey.withheld)
             for text in survey.notes:
                 self._outbox.note(text)
             if spec.grows:

@@ -45,6 +45,7 @@ class Survey:
         self.upkeep = TmpKeeper(agent_id)  # puts the agent's files back if /tmp is cleaned
         self.trouble: list[NodeError] = []
         self.notes: list[str] = []
+        self.withheld: list[str] = []  # the names of the variables that the launcher has, and the ranks lack
         if not spec.needs_cwd and not os.path.isdir(spec.cwd):
             spec.cwd = node_dir("exec")  # not the home folder, where a relative path might do harm
             self.notes.append(f"it lacks the current folder, so the command runs in {spec.cwd}")
@@ -80,7 +81,8 @@ class Survey:
     def _build_environment(self, agent_id: str, show: Callable[[bytes], object]) -> tuple[dict[str, str], str]:
         """Return the ranks' environment, and the path of their Python, which a job that runs a program may lack."""
         spec = self.spec
-        env, python = environment.build(spec, agent_id, show)
+        env, python, self.withheld, notes = environment.build(spec, agent_id, show)
+        self.notes += notes
         if spec.setup:  # it may have run for long enough that /tmp was cleaned meanwhile
             self.upkeep.restore()
         if spec.terminal.stdout:

@@ -58,7 +58,7 @@ class Child:
         self._outbox, self._loop, self._on_exit, self._payload = outbox, outbox.loop, on_exit, payload
         self._was_cut_short = self._is_debugged = False
         self._report_fd, self._partial_report = -1, b""
-        self._evidence = Evidence(shimmed=shimmed)
+        self._evidence = Evidence(shimmed=shimmed, surroundings=outbox.surroundings)
         self._files = WrittenFiles()
         self._pipes = Pipes(self._loop)
         self._output = Output(outbox, self._pipes, rank, terminal or Terminal(), self._forward)

@@ -72,6 +72,13 @@ class Report(Record):
     torch: str = ""  # its version
 
 
+class Surroundings(Record):
+    """What a node's processes were started with, as far as that may explain something that one of them misses."""
+
+    python: str = ""
+    withheld: Sequence[str] = ()  # the names of the variables that the launcher has, and they lack
+
+
 class Evidence(Record):
     """All that is known of how one process failed.
 
@@ -91,6 +98,7 @@ class Evidence(Record):
     oom: Optional[OomKills] = None  # None: the node has no counter
     peak: int = 0  # its peak memory use, in bytes
     trace: str = ""  # the JSON of its `Trace`
+    surroundings: Optional[Surroundings] = None
 
 
 class RankStack(Record):

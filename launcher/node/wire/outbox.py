@@ -12,7 +12,7 @@ from typing import Callable
 
 from . import from_agent
 from .channel import Channel
-from .evidence import GroupMemory
+from .evidence import GroupMemory, Surroundings
 from .loop import Loop
 
 _MOST_UNREAD_BYTES = 16 << 20  # how far output may exceed its credit after `stop_holding_up`
@@ -23,6 +23,7 @@ class Outbox:
 
     def __init__(self, loop: Loop, channel: Channel) -> None:
         self.loop = loop
+        self.surroundings: Surroundings | None = None  # sent with the evidence of each failure
         self._channel = channel
         self._credit = 0  # bytes. It is negative if more was sent than granted
         self._ignores_credit = False  # set by `stop_holding_up`

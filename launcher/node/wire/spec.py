@@ -64,6 +64,7 @@ class Spec(Record):
     sync_force: bool
     python: str
     python_given: bool  # the user named the interpreter, so one that --setup activates does not replace it
+    python_follows_the_shell: bool  # it was found on the user's PATH, so one that --setup puts there replaces it
     preload: List[str]
     prepare: Optional[PrepareSpec]
     payload_bytes: int  # of pickled functions, in the PAYLOAD frames that follow
@@ -72,7 +73,7 @@ class Spec(Record):
     # Its environment, in the order in which it is built
     inherits: bool  # the agent has the launcher's own variables
     forward: Dict[str, str]
-    not_forwarded: List[str]  # the names of the launcher's other variables
+    not_forwarded: List[str]  # the names of the launcher's other variables, for the verdict if one is missed
     launchers_python: str  # the launcher's interpreter. A host that lacks it is taken to be set up differently
     setup: Optional[str]
     env: List[Setting]

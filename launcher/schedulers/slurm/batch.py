@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ...archive import record as records
 from ...archive import store
 from ...archive.record import BatchJob
-from ...config import hidden_words, queued_code
+from ...config import hidden_words, interpreter, queued_code
 from ...config.command_line import words_for
 from ...config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, flag, working_folder
 from ...config.recording import QUEUED_RUN, record_of
@@ -53,6 +53,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     # Submitted from inside another job, ours must not inherit that one's shape.
     inherited = r"SLURM(?!_CONF\b|_CLUSTERS\b)D?_.*|SRUN_.*" if "SLURM_JOB_ID" in os.environ else ""
     env = {n: value for n, value in os.environ.items() if not (re.fullmatch(inherited, n) or is_set_by_launch(n))}
+    env |= interpreter.pinned(job.default_python)
 
     def hidden_if_secret(word: str, is_a_shell_command: bool = False) -> str:
         return hidden_words.hide(word, env) if is_a_shell_command or job.secrets.are_in(word) else word
@@ -93,6 +94,8 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     for option, origin in job.origins:
         if origin != COMMAND_LINE:
             script.append(f"# From {origin}: {'--setup ...' if option.startswith('--setup ') else option!r}")
+    if job.default_python.path != sys.executable:
+        script.append(f"# The default Python is that of the shell which submits this: {job.default_python.path!r}")
     script.append("# exec, so that Slurm's signals reach the launcher.")
     return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives)
 

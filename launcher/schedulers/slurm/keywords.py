@@ -25,7 +25,8 @@ def compose(target: object, args: Sequence[object], keywords: Mapping[str, objec
     for name in keywords.keys() - OPTIONS.keys() - BATCH_OPTIONS.keys():
         if hint := suggest(name, BATCH_OPTIONS):
             raise LaunchError(f"there is no option {name}.{hint}")
-    job = build(target, args, {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS})
+    options = {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS}
+    job = build(target, args, options, by_the_library=True)
     own = {name: _as_typed(name, getattr(job, name)) for name in OPTIONS if name in job.given}
     for_slurm: FlagValues = {
         name: _as_typed_for_slurm(name, value)

@@ -152,7 +152,7 @@ def _through_deepspeed(settings: Settings, own: FlagValues, environ: Mapping[str
     options = {"max_restarts": settings["max_restarts"], "log_dir": settings["log_dir"]} | {
         name: value for name, value in options.items() if value is not None
     }
-    return options, dialect._replace(settings=kept, forwards_all=True, cwd_on_path=False)
+    return options, dialect._replace(settings=kept, forwards_secrets=True, cwd_on_path=False)
 
 
 def _as_plain_processes(
