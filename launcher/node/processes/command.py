@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import Sequence
+from typing import Callable, Sequence
 
 from ..location import ENTRY
 from ..rank import arguments, descriptors
@@ -46,6 +46,7 @@ class Command:
     ) -> None:  # fmt: skip
         self.argv, self.env, self.args, self.cpus, self.inherit = argv, env, list(args), list(cpus), inherit
         self._secret_words = secret_words
+        self.before_exec: Callable[[], object] | None = None  # is called in the new process
 
     def start(self, fds: dict[str, int], shimmed: bool) -> int:
         """Fork the process and return its pid. Do not wait for the exec, which may block on a hung file system.
@@ -85,6 +86,8 @@ class Command:
                 words = arguments.hide(words, self._secret_words, self.env)
             if self.cpus:
                 os.sched_setaffinity(0, self.cpus)
+            if self.before_exec:
+                self.before_exec()
             os.execvpe(self.argv[0], words, self.env)
         except BaseException as error:
             os.write(2, os.fsencode(f"cannot run {self.argv[0]}: {getattr(error, 'strerror', error)}\n"))
