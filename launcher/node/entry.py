@@ -1,7 +1,7 @@
 """The start of each of our programs on a node: `python entry.py PROGRAM ARGS...` imports it and calls its `main`.
 
 `guardian` starts the node's agent. `shim` runs the user's script in a rank, and `zygote` forks ranks for `--preload`.
-`imports` lists the files that a script imports, and `trials` tests the hardware.
+`recorder` watches what `--prepare` reads, `stand-in` runs a setuid program for that, and `trials` tests the hardware.
 
 The folder is imported under a private name, so that a user's own `launcher` module is never shadowed.
 """
@@ -9,8 +9,8 @@ The folder is imported under a private name, so that a user's own `launcher` mod
 import sys
 
 _PROGRAMS = {
-    "guardian": "agent.guardian", "shim": "rank.shim", "zygote": "rank.zygote", "imports": "code.imports",
-    "trials": "trials.runner",
+    "guardian": "agent.guardian", "shim": "rank.shim", "zygote": "rank.zygote", "recorder": "prepare.recorder",
+    "stand-in": "observe.stand_in", "trials": "trials.runner",
 }  # fmt: skip
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from glob import glob
 
 from ..archive import store
 from ..config import forwarding
@@ -22,7 +21,6 @@ from ..config.job import Job, working_folder
 from ..config.plan import Plan, planned_ranks
 from ..console.tables import table
 from ..errors import LaunchError
-from ..node.code.sources import Sources
 from ..node.system.wording import first_few
 from ..results import RankResult, Result
 from ..sync.snapshot import Snapshot
@@ -98,18 +96,6 @@ def _what_syncs(job: Job) -> str:
     return printable(f"{total}: {', '.join(names[:60])}{', ...' if names[60:] else ''}")
 
 
-def _preparation_inputs(job: Job) -> str:
-    """Name the files whose change would make --prepare run again, as this machine sees them."""
-    words = list(job.prepare) if isinstance(job.prepare, tuple) else []
-    sources = Sources(words, job.interpreter, dict(os.environ))
-    named = (
-        path for path, may_be_more in sources.named.items() if os.path.isfile(path) or (may_be_more and glob(path))
-    )
-    found = map(os.path.relpath, (*sources.programs, *sources.imported, *named))
-    paths = dict.fromkeys(path for path in found if path not in (".", "..", os.path.relpath(job.prepare_dir or ".")))
-    return printable(first_few([*paths, *job.prepare_input], 40))
-
-
 def _details(job: Job, plan: Plan) -> Iterator[str]:
     """Yield the lines that follow the table of hosts."""
     is_remote = not (plan.rendezvous or plan.on_this_machine or all(is_this_machine(host.name) for host in plan.hosts))
@@ -121,7 +107,7 @@ def _details(job: Job, plan: Plan) -> Iterator[str]:
         "setup": job.setup,
         "prepare": job.prepare and (shlex.join(job.prepare) if isinstance(job.prepare, tuple) else "a function"),
         "  into": job.prepare and job.prepare_dir,
-        "  from": _preparation_inputs(job) if job.prepare_dir and job.cwd == working_folder() else "",
+        "  from": printable(first_few(job.prepare_input, 40)),
         "spares": fold(host.label for host in plan.hosts[plan.size :]),
         "reached by": reached_by,
     }

@@ -3,97 +3,87 @@
 import json
 import os
 import random
-import re
 import shutil
+import subprocess
 import sys
 
 import pytest
+from preprocessing import Project
 from samples import IDLE
 
 pytestmark = pytest.mark.slow  # each starts many jobs
 
-WORK = """
-open('runs', 'a').write('x')
-os.makedirs(out := os.environ['LAUNCH_PREPARE_DIR'] + '/shards', exist_ok=True)
-open(out + '/0.bin', 'w').write(os.urandom(8).hex())
+NOT_ABOUT_DATA = {
+    "WANDB_NAME": "b", "EXP_NAME": "b", "CUDA_LAUNCH_BLOCKING": "1", "UNRELATED": "1", "PBS_JOBID": "7",
+    "TERM": "vt100",
+}  # fmt: skip
+
+
+def test_the_variables_that_it_reads_count_and_their_values_are_not_stored(here):
+    work = """
+import tempfile
+os.environ.get("DATA_PATH"), os.getenv("EOS_TOKEN"), "SLURM_ARRAY" + "_TASK_ID" in os.environ
+tempfile.TemporaryFile()
+subprocess.run([sys.executable, "-c", "import os; os.environ.get('IN_A_CHILD')"], check=True)
 """
-FAR = """
-import importlib, os, sys
-sys.path.append(os.path.join(os.path.dirname(__file__), "..", "src", "tools"))
-sys.path.append(os.getcwd())
-import clean
-importlib.import_module("mk")
-lambda: hydra.main(config_path="conf")
-"""
-
-
-class Project:
-    def __init__(self, place, command="mk.py", *options, folder="c", work=""):
-        self.place, self.words = place, ("--prepare", command, "--prepare-dir", folder, *options)
-        place.script(WORK + work, "mk.py")
-        place.write("runs", "")
-
-    def start(self, *more, **options):
-        return self.place.start("--prepare-only", *self.words, *more, **options)
-
-    def redone(self, *more, **options):
-        before = (self.place / "runs").read_text()
-        self.said = self.start(*more, **options).ends().err
-        worked = (self.place / "runs").read_text() != before
-        assert ("up to date" in self.said) != worked
-        return worked
-
-    def edit(self, name):
-        with open(self.place / name, "a") as file:
-            file.write("\n# edited\n")
-
-    def notices(self, name):
-        self.edit(name)
-        return self.redone() and f"since {name} changed" in self.said
-
-
-def test_variables_count_and_their_values_are_not_stored(here):
-    project = Project(here, "mk.py", "--env-file", here.write("vars", "VOCAB=hush1"))
-    assert [project.redone("--env", f"TOKENIZER={value}") for value in ("hush2", "hush2", "hush3")] == [1, 0, 1]
-    assert "since the variable TOKENIZER changed" in project.said
-    assert not project.redone("--env", "TOKENIZER", env={"TOKENIZER": "hush3", "UNRELATED": "1"})
+    for name in ("job1", "job2", "empty"):
+        (here / name).mkdir()
+    project = Project(here, work=work, env={"TMPDIR": str(here / "job1"), "DATA_PATH": "hush1"})
     assert project.redone()
-    here.write("vars", "VOCAB=hush4")
-    assert project.redone() and "VOCAB" in project.said
+    (here / "job1").rmdir()
+    project.env["TMPDIR"] = str(here / "job2")
+    longer_path = {"PATH": f"{here / 'empty'}:{here.env['PATH']}", "PYTHONPATH": "empty"}
+    assert project.is_skipped("--env", "WANDB_PROJECT=a", "--env", "DATA_PATH", env=NOT_ABOUT_DATA | longer_path)
+    project.env |= dict.fromkeys(("DATA_PATH", "EOS_TOKEN", "SLURM_ARRAY_TASK_ID", "IN_A_CHILD"), "hush2")
+    assert project.redone()
+    assert project.said.count("the variable") == 4
+    assert project.is_redone_since(
+        "the variable EOS_TOKEN changed", "--env-file", here.write("vars", "EOS_TOKEN=hush3")
+    )
     assert not any(b"hush" in path.read_bytes() for path in (here / "c/.launch").iterdir())
 
 
 @pytest.mark.parametrize(
-    ("command", "names"),
+    ("command", "variable", "others_count"),
     [
-        ("mk.py cfg.yaml --words=a.txt,b.txt corpus", "cfg.yaml b.txt corpus/a"),
-        ("bash bin/mk", "bin/mk mk.py cfg.yaml"),
-        ("env A=1 nice mk", "bin/mk"),
-        ("bash -c 'python mk.py < cfg.yaml && true'", "mk.py cfg.yaml"),
-        ("python -m tools.make", "src/tools/make/__main__.py src/tools/clean.py mk.py"),
-        (f"{sys.executable} -mtools.make", "src/tools/make/__main__.py"),
-        ("python -c 'import mk'", "mk.py"),
-        ("sh bin/roundabout.sh", "bin/far.py mk.py corpus/a src/tools/clean.py bin/conf/a"),
-        ("make data", "Makefile mk.py a.txt"),
+        ("bash -c 'python mk.py ${vocab:-100}'", "vocab", False),
+        ("sh run.sh", "SLURM_ARRAY_TASK_ID", False),
+        ("bash -c 'python mk.py; n=VO; n+=CAB; echo ${!n}'", "VOCAB", True),
+        ("python -I mk.py", "VOCAB", True),
+        ("python -c 'import mk, os; dict(os.environ)'", "VOCAB", True),
     ],
 )
-def test_the_program_however_it_is_named_and_what_it_names(here, command, names):
-    here.env |= {"PATH": f"{here / 'bin'}:{here.env['PATH']}", "PYTHONPATH": "src"}
-    here.write("bin/mk", '#!/bin/sh\npython "$(dirname "$0")/../mk.py" cfg.yaml', executable=True)
-    here.write("src/tools/make/__main__.py", "from .. import clean\nimport mk")
-    here.write("bin/roundabout.sh", 'D=${D:-corpus}; H=$(dirname "$0")\npython "$H/far.py" $D/a\ndate >>c/log')
-    here.write("bin/far.py", FAR)
-    here.write("Makefile", "S := mk.py\nother:\n\tpython src/tools/unused.py\ndata: a.txt\n\t@python $(S)")
-    for name in ("bin/conf/a", "cfg.yaml", "a.txt", "b.txt", "corpus/a", "src/tools/clean.py", "src/tools/unused.py"):
-        here.write(name, "")
+def test_variables_that_are_read_unseen(here, command, variable, others_count):
+    here.write("run.sh", "python mk.py $SLURM_ARRAY_TASK_ID")
     project = Project(here, command)
     assert project.redone()
-    for name in names.split():
+    others = {name: value for name, value in NOT_ABOUT_DATA.items() if not (others_count and name == "UNRELATED")}
+    assert project.is_skipped(env=others)
+    assert project.is_redone_since(f"the variable {variable} changed", env={variable: "2"})
+
+
+def test_all_that_make_a_shell_and_their_children_read(here):
+    here.env |= {"PATH": f"{here / 'bin'}:{here.env['PATH']}"}
+    here.write("Makefile", "data:\n\t@mk")
+    here.write(
+        "bin/mk", '#!/bin/sh\ncat "$(echo a).txt"; cd deep; PYTHONPATH=../lib/site-packages python ../far.py', True
+    )
+    here.write("far.py", "import os, importlib; importlib.import_module('tok' + 'enizer'); os.chdir('..'); import mk")
+    for name in ("a.txt", "deep/unused", "lib/site-packages/tokenizer/__init__.py", "other/mk"):
+        here.write(name, "")
+    project = Project(here, "make data")
+    assert project.redone()
+    for name in ("Makefile", "bin/mk", "a.txt", "mk.py"):
         project.edit(name)
-        assert project.redone(), name
-        assert re.search(f"since {name.removesuffix('/a')}(/a)? changed", project.said)
-    project.edit("src/tools/unused.py")
-    assert not project.redone()
+    assert project.redone()
+    assert all(name in project.said for name in ("Makefile", "bin/mk", "a.txt", "mk.py")), project.said
+    project.edit("lib/site-packages/tokenizer/__init__.py")
+    assert project.is_redone_since("the package tokenizer changed")
+    project.edit("deep/unused")
+    here.write("lib/site-packages/unrelated.py", "")
+    assert project.is_skipped()
+    here.write("other/mk", "#!/bin/sh\npython mk.py", executable=True)
+    assert project.is_redone_since("the variable PATH changed", env={"PATH": f"{here / 'other'}:{here.env['PATH']}"})
 
 
 def test_vanished_output_is_made_again_and_other_files_may_come_and_go(here):
@@ -119,21 +109,101 @@ def test_its_own_output_never_counts(here, folder, pattern):
     assert [project.redone(), project.redone()] == [True, False]
 
 
-def test_what_training_and_editors_write_nearby(here):
-    here.write("data/raw/a", "")
-    project = Project(here, "mk.py --output_dir out --data data", "--prepare-input", "data/raw", folder="out/c")
+def test_what_the_command_does_to_its_own_files(here):
+    work = """
+import sqlite3, shutil, tempfile
+open("prep.log", "a").write("x")
+os.makedirs("logs", exist_ok=True)
+print(sqlite3.connect("words.db").execute("select * from words").fetchall(), os.listdir("c"))
+count = int(open("count").read())
+open("count", "w").write(str(count + 1))
+with tempfile.TemporaryDirectory(dir=".") as staging:
+    os.symlink(os.path.abspath("raw.txt"), staging + "/linked")
+    shutil.copy(staging + "/linked", staging + "/copy")
+    os.rename(staging + "/copy", "c/raw")
+"""
+    words = "import sqlite3, sys; sqlite3.connect('words.db').executescript(sys.argv[1])"
+    here.spawn(sys.executable, "-c", words, "create table words(word)").ends()
+    here.write("count", "0")
+    here.write("raw.txt", "a")
+    project = Project(here, work=work)
     assert project.redone()
-    for name in ("out/checkpoint", "data/train.log", "data/raw/.a.swp"):
-        here.write(name, "")
-    assert not project.redone()
-    assert "  from      mk.py" in here.command("--dry-run", "--prepare-only", *project.words).out
+    here.spawn("sh", "-c", "rm -r logs prep.log; touch c/checkpoint").ends()
+    assert project.is_skipped()
+    here.spawn(sys.executable, "-c", words, "insert into words values('a')").ends()
+    here.write("count", "7")
+    project.edit("raw.txt")
+    assert project.is_redone_since("words.db, count and raw.txt changed")
+    assert project.is_skipped()
 
 
-def test_an_exported_variable_that_the_code_reads_gets_a_warning(here):
-    project = Project(here, work="os.environ['VOCAB']")
-    assert [project.redone(env={"VOCAB": "a"}), project.redone(env={"VOCAB": "a"})] == [True, False]
+def test_an_output_that_was_cut_is_made_again_by_a_command_that_skips_what_exists(here):
+    project = Project(here, work="os.path.exists('c/data') or open('c/data', 'w').write('whole')")
+    assert project.redone()
+    here.write("c/data", "")
+    assert project.is_redone_since("c/data changed")
+    assert (here / "c/data").read_text() == "whole"
+    here.write("c/data", "who")
+    assert project.is_redone_since("c/data changed")
+    assert "left c/data, which the latest did not write again" in project.said
+
+
+def test_old_shards_are_named_until_they_are_removed(here):
+    project = Project(here, work="for n in range(int(os.environ['N'])): open(f'c/part-{n}', 'w').write('x')")
+    assert project.redone(env={"N": "3"})
+    project.env = {"N": "1"}
+    for expected in (True, False):
+        assert project.redone() == expected
+        assert "left c/part-1 and c/part-2, which the latest did not write again" in project.said
+    here.spawn("rm", "c/part-1", "c/part-2").ends()
+    assert project.is_skipped()
     assert "warning" not in project.said
-    assert not project.redone(env={"VOCAB": "b"}) and "pass --env VOCAB" in project.said
+
+
+def test_what_an_earlier_run_or_a_failed_try_has_read_still_counts(here):
+    work = """
+if not os.path.exists("stage1"): open("stage1", "w").write(open("raw.txt").read())
+open("stage1"); sys.exit(os.path.exists("fail"))
+"""
+    here.write("raw.txt", "a")
+    here.write("fail", "")
+    project = Project(here, work=work)
+    project.start().ends(1)
+    (here / "fail").unlink()
+    assert project.redone()
+    assert project.notices("raw.txt")
+    doubt = "raw.txt changed, and --prepare did not read that again: it used stage1 of an earlier run"
+    assert doubt in project.said
+    assert project.is_skipped()
+    assert doubt in project.said
+    (here / "stage1").unlink()
+    assert project.redone()
+    assert "warning" not in project.said
+
+
+def test_another_checkout_shares_the_work_while_it_has_the_same_files(here):
+    project = Project(here, folder=here / "c", work=f"open('cfg.yaml'), open({str(here / 'corpus')!r})")
+    for name in ("cfg.yaml", "corpus"):
+        here.write(name, "a")
+    assert project.redone()
+    (here / "copy").mkdir()
+    for name in ("mk.py", "cfg.yaml", "corpus"):
+        shutil.copy(here / name, here / "copy")
+    (here / "copy/runs").symlink_to("../runs")
+    assert project.is_skipped("--cwd", "copy")
+    project.edit("corpus")
+    assert project.is_redone_since("corpus changed", "--cwd", "copy")
+
+
+def test_a_file_too_large_to_hash_counts_as_changed_once_it_may_have(here):
+    here.spawn("truncate", "-s", "65M", "corpus").ends()
+    project = Project(here, work="open('corpus').read(1)")
+    assert [project.redone(), project.redone()] == [True, False]
+    before = (here / "corpus").stat()
+    with open(here / "corpus", "r+b") as file:
+        file.write(b"x")
+    os.utime(here / "corpus", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert project.is_redone_since("corpus changed")
 
 
 def test_a_function_is_stale_once_a_module_that_it_uses_has_changed(here):
@@ -145,24 +215,18 @@ def test_a_function_is_stale_once_a_module_that_it_uses_has_changed(here):
     assert ran == [True, False, True]
 
 
-def test_a_named_file_that_the_command_writes(here):
-    project = Project(here, "mk.py --log prep.log", work="open('prep.log', 'a').write('x')")
-    assert [project.redone(), project.redone(), project.notices("mk.py"), project.redone()] == [1, 0, 1, 0]
-    shutil.rmtree(here / "c")  # now only a second run shows that nobody else has changed that file
-    assert [project.redone(), project.redone(), project.redone()] == [True, True, False]
-
-
-def test_the_marker_is_of_what_ran(here):
+def test_the_facts_are_of_what_ran(here):
     here.write("cfg.yaml", "")
-    project = Project(here, "mk.py cfg.yaml", work="print('working'); wait_for('go')")
+    here.write("corpus/a", "")
+    project = Project(here, work="open('cfg.yaml'), os.listdir('corpus'); print('working'); wait_for('go')")
     first = project.start().sees("working")
     second = project.start().sees("which is preprocessing")
-    project.edit("mk.py")
     project.edit("cfg.yaml")
+    here.write("corpus/b", "")
     (here / "go").touch()
     first.ends()
-    assert "since mk.py and cfg.yaml changed" in second.ends().err
-    assert not project.redone()
+    assert "since cfg.yaml and the files in corpus changed" in second.ends().err
+    assert project.is_skipped()
 
 
 def test_a_command_that_remakes_its_folder_keeps_its_turn(here):
@@ -177,30 +241,11 @@ def test_a_command_that_remakes_its_folder_keeps_its_turn(here):
     assert not list(here.path.glob(".launch*"))
 
 
-def test_a_refusal_says_what_changed(here):
-    project = Project(here)
+def test_a_running_job_shares_its_work_or_the_refusal_says_what_changed(here):
+    project = Project(here, work="os.getenv('A')")
     here.start(*project.words, here.script(IDLE)).sees("] up")
+    assert project.is_skipped("--env", "WANDB_NAME=other")
     assert "since the variable A changed" in project.start("--env", "A=1").ends(125).err
-
-
-@pytest.mark.parametrize("difference", ["none", "variable", "named file", "emptied"])
-def test_a_first_marker_counts_where_it_told_all(here, difference):
-    here.write("prep.py", "raise SystemExit(9)\n")
-    marker = {"version": 1, "fingerprint": "087b15576f9658d342628366", "token": "a1", "owner": "job 1225-0532-k3f9"}
-    here.write("cache/data", "")
-    here.write("cache/.launch/done.json", json.dumps(marker))
-    os.utime(here / "cache/.launch/done.json", (1e9, 1e9))
-    words = ["--prepare-only", "--prepare", "prep.py", "--prepare-dir", "cache"]
-    if difference == "variable":
-        words += ["--env", "A=1"]
-    elif difference == "named file":
-        words[2] += " " + here.write("cfg.yaml", "")
-    elif difference == "none":
-        assert "skipped" in here.launch(*words).err
-        assert json.loads((here / "cache/.launch/done.json").read_text()).items() > marker.items()
-    if difference in ("none", "emptied"):
-        (here / "cache/data").unlink()
-    assert "is redone, since" in here.launch(*words, status=9).err
 
 
 def test_prepare_only_starts_no_rank_on_any_host(hosts):
@@ -212,20 +257,38 @@ def test_prepare_only_starts_no_rank_on_any_host(hosts):
     assert "--prepare-only" in lab.command("ps", "-a").out
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_change_redoes_the_work_and_no_change_skips_it(here, seed):
-    chance = random.Random(seed)
-    places = ("corpus", "corpus/deep", "elsewhere", "loose")
-    for name in ("helper.py", "cfg.yaml", *(f"{place}/{n}.txt" for place in places for n in range(3))):
-        here.write(name, f"# {chance.random():.9f}")
-    (here / "corpus/linked").symlink_to("../elsewhere")
-    (here / "elsewhere/circle").symlink_to("../corpus")
-    inputs = ("--prepare-input", "corpus", "--prepare-input", "loose/*.txt")
-    project = Project(here, "mk.py --config=cfg.yaml", *inputs, folder="corpus/out", work="import helper")
+READER = """
+import glob, pathlib, helper
+try: import optional
+except ImportError: pass
+for folder, _, names in os.walk("corpus", followlinks=True):
+    for name in names: open(f"{folder}/{name}").read()
+[path.read_text() for path in pathlib.Path("loose").glob("*.txt")]
+os.path.exists("flags/extra"), os.getenv("VOCAB"), open("current/0.txt").read()
+subprocess.run("cat piped/*", shell=True, check=True, stdout=subprocess.DEVNULL)
+"""
 
-    def rewrite(path, text):
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_change_to_what_it_read_redoes_the_work_and_no_other_does(here, seed):
+    chance = random.Random(seed)
+    places = ("corpus", "corpus/deep", "elsewhere", "loose", "piped")
+
+    def text():
+        return f"# {chance.random():.9f}"
+
+    for place in (*places, "v1", "v2", "unread", "flags", "lib"):
+        for number in range(3):
+            here.write(f"{place}/{number}.txt", text())
+    here.write("lib/helper.py", "")
+    (here / "corpus/linked").symlink_to("../elsewhere")
+    (here / "current").symlink_to("v1")
+    here.env["PYTHONPATH"] = "lib"
+    project = Project(here, work=READER)
+
+    def rewrite(path):
         before = path.stat()
-        path.write_text(text)
+        path.write_text(text())
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def swap(one, other):
@@ -233,28 +296,86 @@ def test_any_change_redoes_the_work_and_no_change_skips_it(here, seed):
         other.rename(one)
         (here / "aside").rename(other)
 
+    def toggle(name):
+        (here / name).unlink() if (here / name).exists() else here.write(name, "")
+
+    def relink():
+        subprocess.run(["ln", "-sfn", {"v1": "v2", "v2": "v1"}[os.readlink(here / "current")], here / "current"])
+
     changes = [
-        lambda one, _: rewrite(one, f"# {chance.random():.9f}"),
+        lambda one, _: rewrite(one),
         lambda one, _: one.rename(one.with_stem(one.stem + "x")),
-        lambda one, _: one.with_stem(str(chance.random())).write_text(f"# {chance.random():.9f}"),
+        lambda one, _: one.with_stem(str(chance.random())).write_text(text()),
         lambda one, _: one.unlink(),
         swap,
-        *(lambda *_, name=name: project.edit(name) for name in ("mk.py", "helper.py", "cfg.yaml")),
+        lambda *_: project.edit(chance.choice(["mk.py", "lib/helper.py"])),
+        lambda *_: toggle("flags/extra"),
+        lambda *_: toggle("lib/optional.py"),
+        lambda *_: relink(),
+        lambda *_: project.env.update(VOCAB=text()),
+        lambda *_: rewrite(here / "c/shards/0.bin"),
     ]
     harmless = [
         lambda one, _: os.utime(one, (1, chance.randrange(10**9))),
         lambda one, _: one.write_text(one.read_text()),
-        lambda *_: here.write(chance.choice(["loose/notes.md", "train.py", "corpus/out/mine"]), str(chance.random())),
-        lambda *_: None,
+        lambda one, _: one.chmod(0o600),
+        lambda *_: here.write(chance.choice(["loose/notes.md", "unread/0.txt", "flags/other", "c/checkpoint"]), text()),
+        lambda *_: here.write(f"lib/{chance.choice(['train', 'utils'])}.py", text()),
+        lambda *_: here.write(chance.choice(["slurm-7.out", "train.log", "nohup.out"]), text()),
+        lambda *_: project.env.update({chance.choice([*NOT_ABOUT_DATA]): text()}),
     ]
     assert project.redone()
-    for step in chance.sample(2 * (changes + harmless), 24):
+    for step in chance.sample(changes + harmless, len(changes + harmless)):
         files = sorted(path for place in places for path in (here / place).glob("*.txt"))
         step(*chance.sample(files, 2))
-        assert project.redone() == (step in changes), (changes + harmless).index(step)
+        assert project.redone() == (step in changes), ((changes + harmless).index(step), project.said)
 
 
-def test_a_markers_keys_keep_their_stored_spelling(here):
-    assert Project(here).redone("--env", "SPLIT=a")
-    marker = json.loads((here / "c/.launch/done.json").read_text())
-    assert set(marker["parts"]) == {"its command", "the variable SPLIT", "mk.py"}
+MAPS = """
+import datasets, helper
+def clean(row):
+    unwanted = open("stopwords").read().split()
+    return {"text": " ".join(word for word in row["text"].split() if word not in unwanted) + helper.END}
+rows = datasets.load_dataset("text", data_files="cache/corpus/*.txt", split="train").map(clean, num_proc=2)
+open("cache/out/text", "w").write(json.dumps(list(rows["text"])))
+"""
+
+
+def test_the_map_of_real_datasets(here):
+    """The function's result is in the library's cache, which does not know what the function reads."""
+    here.env |= {"HF_HOME": str(here / "cache/hf"), "HF_HUB_OFFLINE": "1"}
+    project = Project(here, folder="cache/out", work=MAPS)
+    here.write("stopwords", "the")
+    here.write("helper.py", "END = ''")
+
+    def elsewhere(script):
+        here.sh("node2", script) if hasattr(here, "sh") else here.spawn("sh", "-c", script).ends()
+
+    def result():
+        return json.loads(here.spawn("cat", "cache/out/text").ends().out)
+
+    def cached_files():
+        return here.spawn("sh", "-c", "find cache/hf -name 'cache-*.arrow' -printf '%i\\n' | sort").ends().out
+
+    elsewhere("mkdir -p cache/corpus; printf 'the cat\\na dog\\n' >cache/corpus/a.txt")
+    assert project.redone()
+    assert result() == ["cat", "a dog"]
+    elsewhere("touch cache/corpus/notes.md")
+    here.write("slurm-1.out", "")
+    assert project.is_skipped(env=NOT_ABOUT_DATA | {"SLURM_ARRAY_TASK_ID": "3"})
+
+    here.write("stopwords", "a")
+    here.write("helper.py", "END = '!'")
+    assert project.is_redone_since("helper.py and stopwords changed")
+    assert result() == ["the cat!", "dog!"]
+    assert project.is_skipped()
+
+    before = cached_files()
+    assert project.notices("mk.py")
+    assert cached_files() == before != ""  # another job may have them mapped
+    assert "warning" not in project.said
+
+    elsewhere("echo 'a bird' >cache/corpus/b.txt; echo 'an ant' >>cache/corpus/a.txt")
+    assert project.redone()
+    assert result() == ["the cat!", "dog!", "an ant!", "bird!"]
+    assert project.is_skipped()

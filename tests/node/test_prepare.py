@@ -148,13 +148,6 @@ def test_what_makes_finished_work_stale(here):
     assert (here / "cache/mine").read_text() == "keep"
 
 
-def test_a_marker_of_format_1_is_honoured(here):
-    here.write("prep.py", "raise SystemExit(9)\n")
-    marker = {"version": 1, "fingerprint": "087b15576f9658d342628366", "token": "a1", "owner": "job 1225-0532-k3f9"}
-    here.write("cache/.launch/done.json", json.dumps(marker))
-    assert "skipped" in here.launch(*WITH_DIR, here.script("")).err
-
-
 def test_without_a_folder_it_runs_each_time(here):
     here.script(COUNT, "prep.py")
     for _ in range(2):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import BIN, LAUNCH, ROOT
+from preprocessing import Project
 
 SHOW_PYTHONS = """
     print(json.dumps([sys.version_info[:2], os.readlink(f"/proc/{os.getppid()}/exe") == os.readlink("/proc/self/exe")]))
@@ -106,3 +107,13 @@ def test_sync_and_detach_work_there_and_only_the_lead_needs_a_newer_one(lab, pyt
     lab.spawn(*words).ends()
     assert lab.command("attach").said() == {rank: [[3, 8], True] for rank in range(2)}
     lab.assert_clean()
+
+
+def test_what_preprocessing_reads_is_seen(here, python):
+    work = "import glob, pathlib; os.environ.get('VOCAB'); glob.glob('*.txt'); list(pathlib.Path().glob('*.csv'))"
+    project = Project(here, "mk.py", "--python", python, work=work)
+    assert project.redone()
+    here.write("train.py", "")
+    assert project.is_skipped(env={"UNRELATED": "1"})
+    here.write("a.csv", "")
+    assert project.is_redone_since("the variable VOCAB and the files in the working folder changed", env={"VOCAB": "1"})

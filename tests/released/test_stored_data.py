@@ -145,19 +145,20 @@ def test_slurm_jobs(slurm):
     assert listed(lab)[queued.name]["state"] == "unfinished"
 
 
-@pytest.mark.parametrize(("commit", "output"), [("af99b28", "cache"), ("82e3b72", "cache/tokens.txt")])
-def test_preprocessing_is_redone_only_once_its_output_has_gone(here, commit, output):
-    """82e3b72 kept a list of outputs, by which a single missing file shows."""
-    assert "] preparing" not in unpack(commit, here).launch(*PREPARE).out
-    here.spawn("rm", "-r", output).ends()
-    assert "] preparing" in here.launch(*PREPARE).out
+@pytest.mark.parametrize("commit", ["af99b28", "82e3b72"])
+def test_preprocessing_is_redone_once_with_the_reason(here, commit):
+    job = unpack(commit, here).launch(*PREPARE)
+    assert "] preparing" in job.out
+    assert "is redone, since its marker is another release's" in job.err
+    assert "] preparing" not in here.launch(*PREPARE).out
 
 
-@pytest.mark.parametrize(("commit", "folder"), [("af99b28", "cache"), ("82e3b72", "once")])
-def test_once_per_machine_does_not_redo_finished_work(here, commit, folder):
-    assert unpack(commit, here).spawn(sys.executable, "once.py").ends().out == ""
-    shutil.rmtree(here / folder)
-    assert here.spawn(sys.executable, "once.py").ends().out == "building\n" * 2
+@pytest.mark.parametrize("commit", ["af99b28", "82e3b72"])
+def test_so_is_the_work_of_once_per_machine(here, commit):
+    job = unpack(commit, here).spawn(sys.executable, "once.py").ends()
+    assert job.out == "building\n" * 2
+    assert job.err.count("runs again, since its marker is another release's") == 2
+    assert here.spawn(sys.executable, "once.py").ends().out == ""
 
 
 def test_sync_knows_the_files_that_82e3b72_sent(here):

@@ -59,12 +59,8 @@ class SharedFolder:
         self._said: set[str] = set()  # each line is shown only once
 
     def marker(self) -> Marker | None:
-        """Return the marker of finished work, or None if there is none that this release can read."""
-        marker = markers.read(Marker, self._marker)
-        return marker if marker and marker.version == MARKER_VERSION else None
-
-    def marked_at(self) -> float:
-        return os.stat(self._marker).st_mtime
+        """Return the marker of finished work, or None if there is none. It may be another release's."""
+        return markers.read(Marker, self._marker)
 
     def begin_work(self) -> None:
         """Remove the marker, since the old result is about to be overwritten, and put a claim beside the output."""

@@ -1,6 +1,6 @@
 """The formats of the small JSON files that launch keeps in a preprocessing folder, and reading and writing them.
 
-They say that the work is finished, which files it has left, and who is doing it. Jobs of other releases read the same
+They say that the work is finished, and who is doing it or using it. Jobs of other releases read the same
 files, so fields may be added, and never changed or removed.
 """
 
@@ -9,11 +9,7 @@ from typing import Dict, List, Optional, Type, TypeVar, Union
 from ..system.private_dir import write_whole
 from ..wire.records import Record, dumps, loads
 
-MARKER_VERSION = 1
-# The keys of `Marker.parts` that are not paths. They read like a message, but are part of the format: with another
-# spelling, all finished preprocessing would count as stale.
-COMMAND_KEY = "its command"
-VARIABLE_KEY_PREFIX = "the variable "  # the variable's name follows
+MARKER_VERSION = 2  # format 1 did not come of watching the work, so it vouches for too little
 Stored = TypeVar("Stored", bound=Record)
 
 
@@ -22,26 +18,21 @@ class Marker(Record):
 
     version: int
     token: str  # new each time that the work is done
-    fingerprint: str = ""
+    fingerprint: str = ""  # the digest of the work's `facts.jsonl`, which facts.py describes
     owner: str = ""
     # once_per_machine adds the process that finished the work, its machine's boot id, and the seconds since that boot.
     host: Optional[str] = None
     pid: Optional[int] = None
     boot: Optional[str] = None
     at: Optional[float] = None
-    # --prepare adds its `Fingerprint`.
-    parts: Optional[Dict[str, str]] = None  # a digest of each thing that the work depends on
-    salt: Optional[str] = None  # for the digests of variables, which may be secrets
-    rewritten: Optional[List[str]] = None  # the keys of the named paths that changed while the work ran
-    exported: Optional[Dict[str, str]] = None  # digests of the shell's variables that the code reads
+    function: Optional[str] = None  # and its function's name, and when by the clock that process began
+    began: Optional[float] = None
 
 
-class Outputs(Record):
-    """`outputs.json`: what the work has left, by folder."""
+class FirstOutputs(Record):
+    """`outputs.json`, which lies beside a marker of format 1: the names that the work has left, by folder."""
 
     names: Dict[str, List[str]]
-    since: Optional[float] = None  # the file server's time at the start of work that has not succeeded yet
-    version: int = 1
 
 
 class Claim(Record):
@@ -69,6 +60,14 @@ class OnceCall(Record):
     boot: str  # the machine's boot id
     at: float  # seconds since that boot, when the call began or failed
     error: Optional[str] = None
+
+
+class Decision(Record):
+    """`decided.json`: a rank has found the work of once_per_machine good, so the rest of its run take it too."""
+
+    token: str  # the marker's
+    run: str  # a digest of the command line, and of what the launcher calls the run
+    at: float  # by the clock
 
 
 def read(kind: Type[Stored], path: str) -> Optional[Stored]:

@@ -1,97 +1,65 @@
-"""The list of the files that `--prepare` has left in its folder, by which a later job sees that some have vanished.
+"""Finding what preprocessing has left in its folder, so that a later job sees when some of it is gone or damaged.
 
-That happens when a scratch disk is purged, or the user deletes the data. The work is then done again.
+That happens when a scratch disk is purged, or other work writes the same file. The work is then done again.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
-from typing import Iterator
+import stat
+from typing import Callable, Iterator
 
-from ..system import nfs
-from . import markers
-from .claims import server_time
-from .markers import Outputs
+from ..observe.uses import sight_of
+from . import facts, markers, path_kinds, states
+from .facts import Fact
 
-_MOST_ENTRIES = 50_000  # if the output has more, only those nearest the top are listed
-
-
-class OutputList:
-    """The file `outputs.json` in the folder `state`, which lists what the work has written to `output`."""
-
-    def __init__(self, output: str, state: str) -> None:
-        self._output, self._state = output, state
-        self._path = os.path.join(state, "outputs.json")
-        self._before = Outputs({})
-
-    def begin(self) -> None:
-        """Note when the work begins.
-
-        What an earlier run or a failed try has written stays on the list, since the command may keep it.
-        """
-        self._before = markers.read(Outputs, self._path) or Outputs({})
-        self._before.since = self._before.since or server_time(self._state)
-        markers.write(self._path, self._before)
-
-    def finish(self) -> None:
-        """Write the list.
-
-        It has only the files that the work has made, since others, such as checkpoints, may come and go. If the work
-        seems to have made none, all files are listed.
-        """
-        known = {folder: set(names) for folder, names in self._before.names.items()}
-        everything: dict[str, list[str]] = {}
-        made: dict[str, list[str]] = {}
-        for folder, entry in self._entries():
-            everything.setdefault(folder, []).append(entry.name)
-            with contextlib.suppress(OSError):
-                is_new = entry.stat(follow_symlinks=False).st_ctime >= (self._before.since or 0)
-                if is_new or entry.name in known.get(folder, ()):
-                    made.setdefault(folder, []).append(entry.name)
-        markers.write(self._path, Outputs(made or everything))
-
-    def vanished(self, finished: float) -> list[str]:
-        """Return the listed paths that are gone.
-
-        Work with the oldest form of marker has no list. Then the only loss that can be seen is that the whole folder
-        was emptied after `finished`, the time of the marker.
-        """
-        if not (listed := markers.read(Outputs, self._path)):
-            is_emptied = os.stat(self._output).st_mtime > finished and not _listing(self._output)
-            return [self._output + "/*"] if is_emptied else []
-        gone = []
-        for folder, names in listed.names.items():
-            path = os.path.join(self._output, folder)
-            present = {entry.name for entry in _listing(path)}
-            gone += [os.path.join(path, name) for name in names if name not in present]
-        return gone
-
-    def _entries(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        folders, count = [""], 0
-        for folder in folders:
-            for entry in _listing(os.path.join(self._output, folder)):
-                if (count := count + 1) > _MOST_ENTRIES:
-                    return
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(os.path.join(folder, entry.name))
-                yield folder, entry
+_MOST_ENTRIES = 500_000  # if the folder has more, only those nearest the top are looked at
 
 
-def _listing(folder: str) -> list[os.DirEntry[str]]:
-    """List a folder as the file server has it, without the entries that are no result of the work.
+def earlier_ones(state: str, earlier: list[Fact]) -> set[str]:
+    """Name what earlier runs of the work have left, by their facts, or by the list of an earlier release."""
+    if not earlier and (listed := markers.read(markers.FirstOutputs, os.path.join(state, "outputs.json"))):
+        return {os.path.join(folder, name) for folder, names in listed.names.items() for name in names}
+    return {fact.path for fact in earlier if fact.kind in (facts.OUTPUT, facts.LEFT_OVER)}
 
-    Locks and byte code come and go, and a link that leads nowhere is as good as gone.
+
+def sort_out(output: str, is_new: Callable[[str, float], bool], earlier: set[str]) -> tuple[list[Fact], list[Fact]]:
+    """Return facts about the files that the work has just made, and about those of `earlier` that it has not.
+
+    `is_new` is asked with a file's whole path and its ctime. Any other file, such as a checkpoint, may come and go.
     """
-    nfs.revalidate(folder)
+    paths = list(_files(output))
+    made, kept = [], []
+    for path, (sight, changed) in zip(paths, states.in_parallel(lambda path: _look(f"{output}/{path}"), paths)):
+        fact = Fact(facts.OUTPUT, path, stamp=sight[1:] if sight[0] == stat.S_IFREG else ())
+        if sight[0] and is_new(f"{output}/{path}", changed):
+            made.append(fact)
+        elif sight[0] and path in earlier:
+            kept.append(fact)
+    return made, kept
+
+
+def _look(path: str) -> tuple[tuple[int, ...], float]:
+    """Return the state of what a path leads to, and the ctime of the path itself, which may be a link."""
     try:
-        with os.scandir(folder) as entries:
-            return [
-                entry
-                for entry in entries
-                if not entry.name.startswith((".launch", ".nfs", "__pycache__"))
-                and not entry.name.endswith(".lock")
-                and (not entry.is_symlink() or os.path.exists(entry))
-            ]
+        return sight_of(path), os.lstat(path).st_ctime
     except OSError:
-        return []
+        return (0,), 0
+
+
+def _files(output: str) -> Iterator[str]:
+    """Yield all but the folders, from the top down. Locks, logs and byte code are no results."""
+    folders, count = [""], 0
+    for folder in folders:
+        try:
+            with os.scandir(f"{output}/{folder}") as listed:
+                entries = [entry for entry in listed if not path_kinds.is_noise(entry.name)]
+        except OSError:
+            continue
+        for entry in entries:
+            if (count := count + 1) > _MOST_ENTRIES:
+                return
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(f"{folder}{entry.name}/")
+            elif not (path_kinds.is_lock(entry.name) or entry.name.endswith(".log")):
+                yield folder + entry.name

@@ -7,7 +7,6 @@ get `Verify`, and wait until they see that marker. A marker is known by its rand
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import time
@@ -23,15 +22,18 @@ from ..system.private_dir import NodeError, node_dir
 from ..system.programs import which
 from ..wire.frames import PREPARE
 from ..wire.from_agent import Idle, Prepared, Trouble, Waiting
-from ..wire.spec import PrepareSpec
+from ..wire.spec import Grace, PrepareSpec
+from . import facts
 from .claims import list_afresh
 from .folder import SharedFolder, back_off
 from .freshness import Freshness
 from .markers import Marker
 from .nonces import Nonces
+from .recording import Assignment, Recording
 
 _CLAIM_PATIENCE = 90.0  # seconds: as long as NFS 4 keeps a silent client's locks ("Lost locks" in fcntl(2))
 _MARKER_TIMEOUT = 90.0  # NFS clients cache a folder for up to 60 s by default (`acdirmax` in nfs(5))
+_OBSTRUCTION = "it does what a traced program cannot, such as tracing another"
 
 
 class Preparer:
@@ -49,7 +51,8 @@ class Preparer:
         self._state = os.path.join(self.output, ".launch")  # holds the lock, the claims and the marker
         self.nonces = Nonces(self._state if self._task.folder else ".")
         self._folder: SharedFolder | None = None
-        self._freshness: Freshness | None = None
+        self._assignment: Assignment | None = None  # for the recorder, once this host has decided to do the work
+        self._recording: Recording | None = None  # of the command's current run
         self._token = ""  # of the marker that this host last reported to the controller
         self._cancelled = False
         self.command = self._command()
@@ -89,9 +92,12 @@ class Preparer:
 
     def cancel(self) -> None:
         self._cancelled = True
+        if self._recording:
+            self._recording.stop_listening()
 
     def close(self) -> None:
         self.nonces.remove()
+        self._end_recording(has_succeeded=False)
         if self._folder:
             self._folder.release()
 
@@ -134,8 +140,8 @@ class Preparer:
     def _decide(self, owner: str, accept: list[str]) -> str:
         """Return the token of finished work that this job can use, or "" with the lock held, to do the work."""
         # This job has been here before, so the same work serves again if it is still there.
-        if self._folder and self._freshness and self._token:
-            if self._folder.marker() and not self._freshness.what_vanished():
+        if self._folder and self._token:
+            if self._folder.marker() and not self._assess(self._folder).what_vanished():
                 return self._token
             self._folder.release()  # the work is gone, as after a cleaning of /tmp
         task = self._task
@@ -144,9 +150,11 @@ class Preparer:
         before = folder.marker()
         # A folder that we may only read cannot be locked, but its finished work can still be used.
         if before and not task.force and not os.access(self._state, os.W_OK):
-            if why := self._assess(folder).why_stale():
+            freshness = self._assess(folder)
+            if why := freshness.why_stale() or freshness.why_unsure():
                 cause = f"the preprocessing in {self.output} has to be redone, since {why}, and you cannot write there"
                 raise NodeError(cause, "Give --prepare-dir a folder that you can write to.")
+            self._warn(freshness, is_new=False)
             return before.token
         folder.lock()
         try:
@@ -158,38 +166,44 @@ class Preparer:
     def _decide_under_lock(self, folder: SharedFolder, owner: str, accept: list[str], before: Marker | None) -> str:
         """Do the rest of `_decide`, with the lock held. `before` is the marker from before the wait for the lock."""
         task, freshness = self._task, self._assess(folder)
+        freshness.check_inputs()
         marker = freshness.marker
         users = [claim for claim in folder.claims.of_others("use") if claim.owner != owner]
-        why = freshness.why_stale() if marker and marker.token not in accept else ""
         # Old work is reused only with --prepare-dir, --prepare-input, or another job that uses it. Without those,
         # nothing shows that its result is still there.
-        may_reuse = (task.folder or task.inputs or users) and not task.force
+        is_remembered = bool(task.folder or task.inputs)
+        may_reuse = bool(is_remembered or users) and not task.force
         # A marker that differs from `before` is of work that another job finished while this one waited.
-        if marker and not why and (marker.token in accept or may_reuse or marker != before):
-            freshness.adopt()
+        is_of_this_moment = marker != before
+        why = unsure = ""
+        if marker and marker.token not in accept and (may_reuse or is_of_this_moment):
+            why = freshness.why_stale()
+            unsure = freshness.why_unsure() if is_remembered and not is_of_this_moment else ""
+        if marker and not (why or unsure) and (marker.token in accept or may_reuse or is_of_this_moment):
+            self._warn(freshness, is_new=False)
             folder.claims.make("use")
             folder.unlock()
             return marker.token
-        since = why and f", since {why}"
         if users:
+            since = f", since {why or unsure}" if why or unsure else ""
             cause = f"the preprocessing in {self.output} has to be redone{since}, but {users[0]} is using it"
             fix = "Wait for that job or stop it, or give this one another --prepare-dir."
-            if why and freshness.has_a_variable_changed():
-                fix += " What only training needs can be an argument of the script, in place of --env."
-            raise NodeError(cause, fix)
+            raise NodeError(cause, f"{fix} With --prepare-input, jobs could share it." if unsure and not why else fix)
         if why and may_reuse:
-            self._outbox.note(f"preprocessing is redone{since}", False)
-        freshness.begin_work()
+            self._outbox.note(f"preprocessing is redone, since {why}", False)
+        self._assignment = freshness.begin_work()
         return ""
 
     def _assess(self, folder: SharedFolder) -> Freshness:
-        warn = functools.partial(self._outbox.note, warning=True)
-        self._freshness = Freshness(self._task, self._survey, self.output, folder, warn)
-        return self._freshness
+        return Freshness(self._task, self.command[0], self._survey.env, self.output, folder)
+
+    def _warn(self, freshness: Freshness, is_new: bool) -> None:
+        for text in freshness.warnings(is_new):
+            self._outbox.note(text, warning=True)
 
     def _run(self) -> None:
-        """Start the preprocessing command."""
-        assert self._folder
+        """Start the preprocessing command, and the recorder that watches it."""
+        assert self._folder and self._assignment
         shimmed = self.command[:4] == python_command(self._survey.python, "shim")
         spec = self._survey.spec
         child = Child(
@@ -201,14 +215,35 @@ class Preparer:
             on_exit=self._on_command_exit,
         )
         forensics.gauges.reset()
+        self._recording = Recording(self._supervisor, self._assignment, lambda: self._start_over_unwatched(child))
         self._supervisor.children.append(child)
         # The worker holds the lock too, so that it stays taken for as long as the worker lives.
         env, lock = dict(self._survey.env), self._folder.lock_fd
-        child.spawn(Command(self.command, env, inherit=(lock,), secret_words=spec.secret_words))
+        self._recording.start(child, Command(self.command, env, inherit=(lock,), secret_words=spec.secret_words))
+
+    def _start_over_unwatched(self, child: Child) -> None:
+        """End a command that is about to do what a traced process cannot, and run it again without the tracer."""
+
+        def record_the_try() -> str:
+            assert self._assignment
+            self._end_recording(has_succeeded=False)
+            self._assignment.obstruction = _OBSTRUCTION
+            return ""
+
+        def on_all_stopped(_: Idle) -> None:
+            child.close()
+            self._step(record_the_try, skipped=False)
+
+        if child in self._supervisor.children:
+            self._supervisor.children.remove(child)  # so that the controller does not hear of its end
+        self._outbox.note(f"preprocessing starts over unwatched, since {_OBSTRUCTION}", False)
+        self._supervisor.stop(on_all_stopped, Grace(0, 0))
 
     def _on_command_exit(self, child: Child) -> None:
         """After a success, end what the command has left running, since that may still be writing."""
         if child.returncode == 0 and not child.stopped:
+            assert self._recording
+            self._recording.stop_listening()
             self._outbox.loop.post(lambda: self._supervisor.stop(self._on_all_stopped, self._supervisor.grace))
 
     def _on_all_stopped(self, idle: Idle) -> None:
@@ -218,12 +253,23 @@ class Preparer:
 
         self._step(refuse if idle.cut_files else self._finish, skipped=False)
 
+    def _end_recording(self, has_succeeded: bool) -> None:
+        recording, self._recording = self._recording, None
+        if recording:
+            recording.finish(has_succeeded)
+
     def _finish(self) -> str:
-        assert self._folder and self._freshness
-        token = self._freshness.finish_work()
-        self._folder.claims.make("use")
-        self._folder.unlock()
-        return token
+        """Write the facts and the marker of the work that has just succeeded, and return its token."""
+        folder = self._folder
+        assert folder
+        folder.end_work()
+        self._end_recording(has_succeeded=True)
+        marker = folder.new_marker(facts.fingerprint(folder.path))
+        folder.mark(marker)
+        self._warn(self._assess(folder), is_new=True)
+        folder.claims.make("use")
+        folder.unlock()
+        return marker.token
 
     def _await_marker(self, token: str) -> str:
         folder, began = self._open_folder(""), time.monotonic()

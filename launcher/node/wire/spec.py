@@ -17,7 +17,6 @@ class Setting(Record):
     name: str
     value: str
     expand: bool = False  # as the node's shell would between double quotes, which deepspeed's files expect
-    affects_data: bool = True  # a change makes preprocessing stale
 
 
 class PrepareSpec(Record):

@@ -34,7 +34,7 @@ from .settings import Settings, merge_settings
 _SHARED_WITH_TORCHRUN = ("tee", "log_dir", "role", "rdzv_backend", "rdzv_conf", "max_restarts", "monitor_interval")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # For DeepSpeed, accelerate appends the working folder (`prepare_deepspeed_cmd_env` in accelerate/utils/launch.py).
-_CWD_ON_PYTHONPATH = Setting("PYTHONPATH", "${PYTHONPATH:+$PYTHONPATH:}$PWD", expand=True, affects_data=False)
+_CWD_ON_PYTHONPATH = Setting("PYTHONPATH", "${PYTHONPATH:+$PYTHONPATH:}$PWD", expand=True)
 
 
 def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) -> tuple[Unchecked, Dialect]:
@@ -57,7 +57,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
         if settings["use_deepspeed"]:
             dialect = dialect._replace(settings=(*dialect.settings, _CWD_ON_PYTHONPATH))
     if settings["gpu_ids"] not in (None, "all"):
-        mask = Setting("CUDA_VISIBLE_DEVICES", str(settings["gpu_ids"]), affects_data=False)
+        mask = Setting("CUDA_VISIBLE_DEVICES", str(settings["gpu_ids"]))
         dialect = dialect._replace(settings=(*dialect.settings, mask))
     return options, dialect._replace(notes=(*notes, *dialect.notes))
 
