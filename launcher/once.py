@@ -11,19 +11,21 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import filelock
 
 from .errors import LaunchError
 from .node.prepare import markers
 from .node.prepare.folder import SharedFolder
+from .node.prepare.function_outline import FunctionOutline
 from .node.prepare.markers import Marker, OnceCall
+from .node.prepare.remembered_call import RememberedCall, project, started_at
 from .node.system.digests import digest
 from .node.system.private_dir import NodeError, node_dir
-from .node.system.procs import boot_id, since_boot, stat_fields
+from .node.system.procs import boot_id, since_boot
 
-_called: dict[str, list[Callable[[], object]]] = {}  # the functions that this process has passed, by name
+_called: dict[str, list[object]] = {}  # the functions that this process has passed, by name
 # The ids of the calls that this process has made itself, or whose failure it has raised. It may repeat those.
 _known_calls: set[str] = set()
 
@@ -34,74 +36,105 @@ def once_per_machine(
     """Have one process call `fn`, while every other caller waits until it has returned.
 
     With `dir`, the folder that `fn` writes to, machines that share it do the work once between them. With `dir` or
-    `key`, finished work is remembered, under its key; with neither, each run does it once. If `fn` raises, or
-    its process dies, every waiter gets a LaunchError.
+    `key`, finished work is remembered for as long as its files stay as they are; with neither, each run does it once.
+    If `fn` raises, or its process dies, every waiter gets a LaunchError.
     """
     name = getattr(fn, "__qualname__", type(fn).__name__)
     if not callable(fn):
         raise LaunchError("once_per_machine takes the function itself: write once_per_machine(build), without ().")
-    identity = digest(key) if key is not None else _identify(fn, name, "" if dir else os.path.abspath(sys.argv[0]))
     with contextlib.ExitStack() as held:
-        try:
-            output = os.path.abspath(dir) if dir else None
-            state = os.path.join(output, ".launch") if output else node_dir("once")
-            folder = SharedFolder(os.path.join(state, f"once-{identity}"), output, _who(), _say)
-            call_file = os.path.join(folder.path, "try.json")
-            # The marker and the record of a call, as they are before waiting for the locks.
-            before = folder.marker(), markers.read(OnceCall, call_file)
-            if before[0] and (dir or key is not None):
-                folder.catch_up(before[0].token)
-                return
-            # One process for each machine goes on to the folder, which may be on a slow or lockless file system.
-            waited_on_machine = _take_machine_lock(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
-            folder.lock()
-            held.callback(folder.unlock)
-            marker, last_call = folder.marker(), markers.read(OnceCall, call_file)
-            # Without `dir` or `key`, only a marker of this run counts: one that was written since this process began.
-            if marker and (dir or key is not None or marker != before[0] or _is_from_my_lifetime(marker)):
+        with _explained("cannot keep its marker", "Give dir= a writable folder."):
+            folder, remembered = _open(fn, name, key, os.path.abspath(dir) if dir else None)
+            if marker := _finished_work(held, folder, remembered, name):
                 folder.unlock()  # other machines can catch up meanwhile
                 folder.catch_up(marker.token)
                 return
-            if last_call and not marker and last_call.id not in _known_calls:
-                # A call has begun and left no marker, so it failed or its process died. That is an error here too if it
-                # happened while this process waited, or was alive. The failure of an earlier run is tried again.
-                witnessed = last_call != before[1] or ((waited_on_machine or folder.waited) and not last_call.error)
-                if witnessed or _is_from_my_lifetime(last_call):
-                    _known_calls.add(last_call.id)
-                    raise LaunchError(_describe_failure(name, last_call))
             folder.begin_work()
             call = OnceCall(os.urandom(8).hex(), _who(), socket.gethostname(), os.getpid(), boot_id(), since_boot())
             _known_calls.add(call.id)
-            markers.write(call_file, call)
-        except (OSError, NodeError) as error:
-            raise LaunchError(
-                f"once_per_machine cannot keep its marker: {error}. Give dir= a writable folder."
-            ) from None
+            markers.write(_call_file(folder), call)
         try:
-            fn()
+            with remembered.watching() if remembered else contextlib.nullcontext():
+                fn()
         except BaseException as error:
             with contextlib.suppress(OSError):
                 call.at, call.error = since_boot(), f"{type(error).__name__}: {error}"[:500]
-                markers.write(call_file, call)
+                markers.write(_call_file(folder), call)
             raise
-        try:
+        with _explained(f"cannot record that {name} has finished"):
             folder.end_work()
-            folder.mark(folder.new_marker(identity, signed=True))
+            marker = remembered.record() if remembered else folder.new_marker("", signed=True)
+            folder.mark(marker)
+            if remembered:
+                remembered.accept(marker)
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(call_file)
-        except (OSError, NodeError) as error:
-            raise LaunchError(f"once_per_machine cannot record that {name} has finished: {error}") from None
+                os.unlink(_call_file(folder))
 
 
-def _identify(fn: Callable[[], object], name: str, script: str) -> str:
-    """Return a digest that names a function alike in every rank.
+@contextlib.contextmanager
+def _explained(what: str, fix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, NodeError) as error:
+        raise LaunchError(f"once_per_machine {what}: {error}" + (fix and f". {fix}")) from None
 
-    Lambdas and partials share a name, so they are told apart by the order in which they are passed.
-    """
-    namesakes = _called.setdefault(name, [])
-    if fn not in namesakes:
-        namesakes.append(fn)
-    return digest(name, namesakes.index(fn), script)
+
+def _open(
+    fn: Callable[[], object], name: str, key: str | None, output: str | None
+) -> tuple[SharedFolder, RememberedCall | None]:
+    """Return the folder of this call's marker, and what judges finished work there, if that is to be remembered."""
+    outline = FunctionOutline(fn) if output or key is not None else None
+    if key is not None:
+        identity = digest(key)
+    else:
+        # Lambdas and partials share a name, so they are told apart by the order in which they are passed.
+        namesakes, this_one = _called.setdefault(name, []), (fn, outline and outline.digest)
+        if this_one not in namesakes:
+            namesakes.append(this_one)
+        identity = digest(name, namesakes.index(this_one), "" if output else os.path.abspath(sys.argv[0]))
+    state = os.path.join(output, ".launch") if output else node_dir("once", digest(project()))
+    folder = SharedFolder(os.path.join(state, f"once-{identity}"), output, _who(), _say)
+    return folder, RememberedCall(folder, output, name, outline, has_a_key=key is not None) if outline else None
+
+
+def _finished_work(
+    held: contextlib.ExitStack, folder: SharedFolder, remembered: RememberedCall | None, name: str
+) -> Marker | None:
+    """Return the marker of work that serves this call, or None with the locks in `held`, to do the work."""
+    # The marker and the record of a call, as they are before waiting for the locks.
+    before, call_before = folder.marker(), markers.read(OnceCall, _call_file(folder))
+    if before and remembered:
+        is_read_only = not os.access(folder.path, os.W_OK)  # it cannot be locked then, but its work can be used
+        if remembered.is_decided(before) or (is_read_only and not remembered.why_stale(before)):
+            return before
+    # One process for each machine goes on to the folder, which may be on a slow or lockless file system.
+    waited_on_machine = _take_machine_lock(held, os.path.join(node_dir("once"), digest(folder.path) + ".lock"))
+    folder.lock()
+    held.callback(folder.unlock)
+    marker, last_call = folder.marker(), markers.read(OnceCall, _call_file(folder))
+    if marker and remembered:
+        if remembered.is_decided(marker):
+            return marker
+        if not (why := remembered.why_stale(marker)):
+            remembered.accept(marker)
+            return marker
+        _say(f"{name} runs again, since {why}", False)
+    elif marker:
+        # Without `dir` or `key`, only a marker of this run counts: one that was written since this process began.
+        if marker != before or _is_from_my_lifetime(marker):
+            return marker
+    elif last_call and last_call.id not in _known_calls:
+        # A call has begun and left no marker, so it failed or its process died. That is an error here too if it
+        # happened while this process waited, or was alive. The failure of an earlier run is tried again.
+        witnessed = last_call != call_before or ((waited_on_machine or folder.waited) and not last_call.error)
+        if witnessed or _is_from_my_lifetime(last_call):
+            _known_calls.add(last_call.id)
+            raise LaunchError(_describe_failure(name, last_call))
+    return None
+
+
+def _call_file(folder: SharedFolder) -> str:
+    return os.path.join(folder.path, "try.json")
 
 
 def _take_machine_lock(held: contextlib.ExitStack, path: str) -> bool:
@@ -128,9 +161,7 @@ def _is_from_my_lifetime(record: Marker | OnceCall) -> bool:
 
     A rank that comes late must share its siblings' outcome, while a later run starts afresh.
     """
-    # Field 19 is the process's start, in clock ticks since the boot. One tick is added to round it up.
-    started = (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
-    return record.boot == boot_id() and (record.at or 0) > started
+    return record.boot == boot_id() and (record.at or 0) > started_at()
 
 
 def _describe_failure(name: str, last: OnceCall) -> str:

@@ -90,3 +90,80 @@ def test_a_function_that_remakes_its_folder(here):
     build = "def build(): shutil.rmtree('c'); os.mkdir('c'); print('built')"
     script = f"import launcher, shutil\n{build}\nlauncher.once_per_machine(build, dir='c')"
     assert here.launch("--nproc-per-node", 3, here.script(script)).out.count("built") == 1
+
+
+@pytest.mark.parametrize(
+    ("write", "options"),
+    [
+        ("open('cache/data', 'w').write(key)", "dir='cache'"),
+        ("open(os.path.join('cache', 'data'), 'w').write(key)", ""),
+        ("ctypes.CDLL(None).system(f'printf {key} >cache/data'.encode())", ""),
+    ],
+    ids=["in its folder", "without a folder", "unseen"],
+)
+def test_going_back_to_a_key_whose_file_was_overwritten(here, write, options):
+    here.script(f"""
+        import ctypes, launcher
+        def build(): open("runs", "a").write(key + "\\n"); {write}
+        key = sys.argv[1]
+        launcher.once_per_machine(build, key=key, {options})
+        print(open("cache/data").read())
+    """)
+    (here / "cache").mkdir(exist_ok=True)
+    assert [here.spawn(sys.executable, "train.py", key).ends().out.strip() for key in "ABAA"] == list("ABAA")
+    assert runs(here) == list("ABA")
+
+
+@pytest.mark.parametrize("options", ["", "dir='cache'"])
+def test_keys_with_files_of_their_own_are_each_remembered_until_the_file_is_gone(here, options):
+    here.script(f"""
+        import launcher
+        def build(): open("runs", "a").write(key + "\\n"); open("cache/" + key, "w").write(key)
+        for key in sys.argv[1]: launcher.once_per_machine(build, key=key, {options})
+    """)
+    (here / "cache").mkdir(exist_ok=True)
+    for keys in ("AB", "C", "BA"):
+        here.spawn(sys.executable, "train.py", keys).ends()
+    here.spawn("rm", "cache/A").ends()
+    assert "runs again, since" in here.spawn(sys.executable, "train.py", "ABC").ends().err
+    assert runs(here) == list("ABCA")
+
+
+@pytest.mark.parametrize("options", ["", "dir='../cache'"])
+def test_two_projects_with_one_key(here, options):
+    script = f"""
+        import launcher
+        def build(): open("../cache/data", "w").write(open("corpus").read())
+        launcher.once_per_machine(build, key="v1", {options})
+        print(open("../cache/data").read())
+    """
+    (here / "cache").mkdir(exist_ok=True)
+    for name in "ab":
+        here.script(script, f"{name}/train.py")
+        here.write(f"{name}/corpus", name)
+    printed = [here.spawn("env", "-C", name, sys.executable, "train.py").ends().out.strip() for name in "aba"]
+    assert printed == list("aba")
+
+
+def test_a_folder_alone_goes_by_the_values_that_the_function_uses(here):
+    here.script("""
+        import argparse, launcher
+        args = argparse.Namespace(vocabulary=sys.argv[1], rate=sys.argv[2], local_rank=RANK)
+        def build():
+            open("runs", "a").write(args.vocabulary + "\\n")
+            print(args.local_rank, file=open("cache/data", "w"))
+        launcher.once_per_machine(build, dir="cache")
+    """)
+    for arguments in ("a 1", "a 2", "b 2"):
+        here.launch("--nproc-per-node", 2, "train.py", *arguments.split())
+    assert runs(here) == ["a", "b"]
+
+
+def test_ranks_whose_values_differ_still_do_the_work_once_a_run(here):
+    here.script("""
+        import launcher
+        seed = 100 + RANK
+        launcher.once_per_machine(lambda: (open("runs", "a").write("x\\n"), seed), dir="cache")
+    """)
+    here.launch("--nproc-per-node", 3, "train.py")
+    assert runs(here) == ["x"]

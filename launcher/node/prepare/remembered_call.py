@@ -1,0 +1,159 @@
+"""Whether the finished work of a `once_per_machine` call is what this call asks for, and recording new work.
+
+It is if its outputs are as it left them, and it has this call's key and project. Without a key, or in another project,
+the function and the files that it read have to be the same too. The first rank to come decides for its whole run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import sys
+import time
+from typing import Iterator
+
+from ..observe.uses import sight_of
+from ..system.digests import digest
+from ..system.procs import since_boot, stat_fields
+from ..system.wording import first_few
+from . import facts, markers, outputs, path_kinds, states
+from .claims import server_time
+from .conclusions import fact_of, is_below
+from .facts import Fact, Heading
+from .folder import SharedFolder
+from .function_outline import FunctionOutline
+from .markers import MARKER_VERSION, Decision, Marker
+from .opened_files import OpenedFiles, noting
+
+_NAME_A_RUN = ("LAUNCH_RUN_ID", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
+_accepted: set[str] = set()  # the tokens of the markers that this process has gone by
+
+
+def project() -> tuple[str, str]:
+    """Return the working folder and the script's."""
+    return os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0]))
+
+
+def started_at() -> float:
+    """Return when this process started, in seconds since the boot."""
+    # Field 19 is the process's start, in clock ticks. One tick is added to round it up.
+    return (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
+
+
+def _started_by_the_clock() -> float:
+    return time.time() - (since_boot() - started_at())
+
+
+def _this_run() -> str:
+    words = [word for word in sys.argv if not re.match("--local[-_]rank", word)]
+    return digest(os.getcwd(), words, *map(os.environ.get, _NAME_A_RUN))
+
+
+class RememberedCall:
+    """One call with a key or a folder. `output` is that folder, if there is one."""
+
+    def __init__(
+        self, folder: SharedFolder, output: str | None, name: str, outline: FunctionOutline, has_a_key: bool
+    ) -> None:
+        self._folder, self._output, self._name = folder, output and os.path.realpath(output), name
+        self._outline, self._has_a_key = outline, has_a_key
+        self._decision = os.path.join(folder.path, "decided.json")
+        # Of new work: what it opens, when it began by the file server's clock, and what earlier work had left.
+        self._opened, self._began = OpenedFiles(), 0.0
+        self._earlier: set[str] = set()
+
+    def is_decided(self, marker: Marker) -> bool:
+        """Tell whether another rank of this run has gone by a marker. Work that it uses must not be redone under it."""
+        decision = markers.read(Decision, self._decision)
+        if not decision or marker.token in _accepted:  # a second call may find that other work has replaced it
+            return False
+        if (decision.token, decision.run) != (marker.token, _this_run()) or decision.at <= _started_by_the_clock():
+            return False
+        _accepted.add(marker.token)
+        return True
+
+    def accept(self, marker: Marker) -> None:
+        _accepted.add(marker.token)
+        with contextlib.suppress(OSError):  # the folder may be another user's
+            markers.write(self._decision, Decision(marker.token, _this_run(), time.time()))
+
+    def why_stale(self, marker: Marker) -> str:
+        """Say why the marker's work has to be redone, or return ""."""
+        if marker.version != MARKER_VERSION:
+            return "its marker is another release's, which did not record what the work made"
+        heading, found = facts.read(self._folder.path)
+        if not heading or facts.fingerprint(self._folder.path) != marker.fingerprint:
+            return "the record of what it made is damaged"
+        is_other_project = (heading.folder, heading.program_folder) != project()
+        goes_by_its_key = self._has_a_key and not is_other_project
+        if not goes_by_its_key and heading.command != self._outline.digest:
+            return "the finished work is another project's" if is_other_project else "its code or its values changed"
+        present = states.Present(self._output or "/")
+        checked = [fact for fact in found if fact.kind != facts.FILE or not goes_by_its_key]
+        holding = states.in_parallel(lambda fact: present.holds(fact, present.path_of(fact)), checked)
+        if broken := [present.path_of(fact) for fact, holds in zip(checked, holding) if not holds]:
+            what = "changed" if os.path.exists(broken[0]) else "vanished"
+            return f"{first_few([facts.label(path, os.getcwd()) for path in broken], 3)} {what}"
+        return "it has run for another key since" if heading.unseen and self._may_be_overwritten() else ""
+
+    def _may_be_overwritten(self) -> bool:
+        """Tell whether a run that did not ask for this key has called the same function for another."""
+        decision = markers.read(Decision, self._decision)
+        paths = glob.glob(glob.escape(os.path.dirname(self._folder.path)) + "/*/done.json")
+        others = filter(None, (markers.read(Marker, path) for path in paths))
+        last_used = decision.at if decision else 0
+        return any(other.function == self._name and (other.began or 0) > last_used for other in others)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Call the function in this context."""
+        self._earlier = outputs.earlier_ones(self._folder.path, facts.read(self._folder.path)[1])
+        self._began = server_time(self._folder.path)
+        with noting(self._opened):
+            yield
+
+    def record(self) -> Marker:
+        """Write the facts of the work that has just succeeded, and return a marker for them."""
+        opened, began, earlier = self._opened, self._began, self._earlier
+        heading = Heading(facts.VERSION, self._outline.digest, *project())
+        if self._output:
+            made, kept = outputs.sort_out(self._output, lambda _, changed_at: changed_at >= began, earlier)
+            # If the function found all that it needed, any file there may be its result.
+            results = [*made, *kept] or outputs.sort_out(self._output, lambda *_: True, earlier)[0]
+        else:
+            results = self._outputs_anywhere()
+        present = states.Present(self._output or "/")
+        appended_to = set(map(os.path.realpath, opened.appended_to - opened.written))
+        results = [fact._replace(may_grow=present.path_of(fact) in appended_to) for fact in results]
+        if not self._output and (opened.has_started_a_process or all(fact.may_grow for fact in results)):
+            heading.unseen = "it writes through native code or other processes"
+
+        own = {*map(present.path_of, results), *map(os.path.realpath, opened.written | opened.appended_to)}
+        read = [path for path in opened.read if os.path.realpath(path) not in own and os.path.isfile(path)]
+        inputs = [fact_of(facts.label(path, heading.folder), sight_of(path)) for path in read]
+        found = (states.with_digests(each, present.path_of) for each in (inputs, results))
+        facts.write(self._folder.path, heading, (fact for each in found for fact in each))
+        self._wait_for_the_next_tick()
+        marker = self._folder.new_marker(facts.fingerprint(self._folder.path), signed=True)
+        marker.function, marker.began = self._name, _started_by_the_clock()
+        return marker
+
+    def _outputs_anywhere(self) -> list[Fact]:
+        """Return the files that were seen to be written, and new ones that the function names, as for torch.save."""
+        opened, began, earlier = self._opened, self._began, self._earlier
+        named = (text for text in self._outline.texts if os.path.isfile(text) and os.stat(text).st_ctime >= began)
+        paths = set(map(os.path.realpath, (*opened.written, *opened.appended_to, *named, *earlier)))
+        own_folder = os.path.dirname(os.path.dirname(self._folder.path))
+        return [
+            fact_of(path, sight_of(path))._replace(kind=facts.OUTPUT)
+            for path in sorted(filter(os.path.exists, paths))
+            if not (path_kinds.is_log(path) or path_kinds.is_lock(path) or is_below(path, own_folder))
+        ]
+
+    def _wait_for_the_next_tick(self) -> None:
+        """File times move in steps. Work that follows at once must not get the same ones as this."""
+        then, deadline = server_time(self._folder.path), time.monotonic() + 2
+        while server_time(self._folder.path) <= then and time.monotonic() < deadline:
+            time.sleep(0.01)
