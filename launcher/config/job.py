@@ -135,7 +135,7 @@ class Job:
         None, PREPARE, "DIR", v.path,
         "Where --prepare writes. It then runs once per storage, and is skipped once done.")
     prepare_input: tuple[str, ...] = _option(
-        (), PREPARE, "PATH", v.several(v.path), "Something that it reads, where launch cannot see that. May be repeated.")
+        (), PREPARE, "PATH", v.several(v.path), "What it reads, if launch cannot see that. May be repeated.")
     prepare_force: bool = _option(False, PREPARE, "", v.switch, "Redo finished work.")
     prepare_only: bool = _option(False, PREPARE, "", v.switch, "Stop after it, and start no rank. Needs no script.")
     prepare_timeout: float | None = _option(None, PREPARE, "TIME", v.timeout, "Fail after this long. Default: never.")

@@ -144,15 +144,23 @@ def _note_listing(folder: str, frame: "FrameType | None") -> None:
     if frame and (_package_of(frame), frame.f_code.co_name) in _LIST_FOR_MODULES:
         note("listing-for-modules", "/" + folder)
         return
-    pattern = ""
-    while frame and _package_of(frame) in ("glob", "pathlib", "fsspec") and not pattern:
-        if frame.f_code.co_name in ("_glob1", "glob"):
-            pattern = str(frame.f_locals.get("pattern") or "**")
-        if frame.f_code.co_name == "glob" and _package_of(frame) == "fsspec":  # its argument is a whole path
-            above, _, name = str(frame.f_locals.get("path")).rpartition("/")
-            pattern = name if above == folder.rstrip("/") else "**"
-        frame = frame.f_back
-    note("listing", f"{'' if '/' in pattern or '**' in pattern else pattern}/{folder}")
+    pattern = None
+    while frame and _package_of(frame) in ("glob", "pathlib", "fsspec") and pattern is None:
+        pattern, frame = _pattern_of(frame, folder), frame.f_back
+    note("listing", f"{pattern if pattern and '/' not in pattern and '**' not in pattern else ''}/{folder}")
+
+
+def _pattern_of(frame: "FrameType", folder: str) -> "str | None":
+    """Return the glob pattern that a frame is matching, "" if that is not known, or None to ask its caller."""
+    function = frame.f_code.co_name
+    if function == "glob" and _package_of(frame) == "fsspec":  # its argument is a whole path
+        above, _, name = str(frame.f_locals.get("path")).rpartition("/")
+        return name if above == folder.rstrip("/") else ""
+    if function == "select_wildcard":  # from 3.13 on, pathlib has only a regular expression by now: (?s:[^/]*\.txt)\z
+        expression = getattr(getattr(frame.f_locals.get("match"), "__self__", None), "pattern", "")
+        pattern = expression[4:-3].replace("[^/]*", "*").replace("[^/]", "?").replace("\\.", ".").replace("\\-", "-")
+        return "" if set(pattern) & set("\\[(+") else pattern
+    return str(frame.f_locals.get("pattern") or "") if function in ("_glob1", "glob") else None
 
 
 def _start() -> None:
