@@ -14,21 +14,24 @@ import struct
 from ..system.procs import libc
 
 CONTINUE, TO_NEXT_CALL, STAY_STOPPED = 7, 24, 0x4208  # PTRACE_CONT, PTRACE_SYSCALL and PTRACE_LISTEN
-_GET_MESSAGE, _GET_REGISTERS, _SET_REGISTERS, _SEIZE = 0x4201, 0x4204, 0x4205, 0x4206
+_GET_MESSAGE, _SEIZE = 0x4201, 0x4206
 # TRACESYSGOOD; TRACEFORK, -VFORK, -CLONE and -EXEC; TRACESECCOMP; and EXITKILL, since without its tracer a filtered
 # process would go on with every open failing.
 _OPTIONS = 0x1 | 0x1E | 0x80 | 0x100000
 _AT_FDCWD, _PAGE = -100, 4096
 
-# Places in struct user_regs_struct: a call's number, its first five arguments, its result, and the stack pointer.
-if os.uname().machine == "aarch64":
-    _NUMBER, _ARGUMENTS, _RESULT, _STACK, _COUNT = 8, (0, 1, 2, 3, 4), 0, 31, 34
-else:
-    _NUMBER, _ARGUMENTS, _RESULT, _STACK, _COUNT = 15, (14, 13, 12, 7, 9), 10, 19, 27
-
 _ptrace = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * 4, use_errno=True)(("ptrace", libc))
-_registers = (ctypes.c_int64 * _COUNT)()
+_registers = (ctypes.c_int64 * 34)()
 _vector = (ctypes.c_uint64 * 2)(ctypes.addressof(_registers), ctypes.sizeof(_registers))
+
+# Places in struct user_regs_struct: a call's number, its first five arguments, its result, and the stack pointer. Then
+# the requests that get and set the registers, with their address and data. User-Mode Linux has only the older pair.
+if os.uname().machine == "aarch64":
+    _NUMBER, _ARGUMENTS, _RESULT, _STACK = 8, (0, 1, 2, 3, 4), 0, 31
+    _GET, _SET, _REGISTERS = 0x4204, 0x4205, (1, ctypes.addressof(_vector))  # PTRACE_GETREGSET, of NT_PRSTATUS
+else:
+    _NUMBER, _ARGUMENTS, _RESULT, _STACK = 15, (14, 13, 12, 7, 9), 10, 19
+    _GET, _SET, _REGISTERS = 12, 13, (0, ctypes.addressof(_registers))  # PTRACE_GETREGS
 
 
 class Tracee:
@@ -56,7 +59,7 @@ class Tracee:
     # Registers
 
     def _load(self) -> ctypes.Array[ctypes.c_int64]:
-        self._request(_GET_REGISTERS, 1, ctypes.addressof(_vector))  # 1 is NT_PRSTATUS
+        self._request(_GET, *_REGISTERS)
         return _registers
 
     def call(self) -> tuple[int, list[int]]:
@@ -73,13 +76,13 @@ class Tracee:
 
     def set_stack_pointer(self, address: int) -> None:
         self._load()[_STACK] = address
-        self._request(_SET_REGISTERS, 1, ctypes.addressof(_vector))
+        self._request(_SET, *_REGISTERS)
 
     def set_arguments(self, *values: int) -> None:
         registers = self._load()
         for place, value in zip(_ARGUMENTS, values):
             registers[place] = value
-        self._request(_SET_REGISTERS, 1, ctypes.addressof(_vector))
+        self._request(_SET, *_REGISTERS)
 
     # Memory
 

@@ -82,6 +82,20 @@ class Conclusions:
         is_unchanged = now._replace(changed=0) == first._replace(changed=0)
         return fact if is_unchanged else Fact(facts.FILE, fact.path, facts.CHANGED_MEANWHILE, was_opened=is_opened)
 
+    def of_named(self, first: dict[str, Sight]) -> Iterator[Fact]:
+        """Yield facts about the files among the words of a command that was not wholly seen, such as its script.
+
+        One that has changed since it was as in `first` is taken for an output, unless it is code.
+        """
+        for word, sight in first.items():
+            path = os.path.realpath(word)
+            if path not in self._uses.seen and path not in self._outputs and not path_kinds.is_log(path):
+                fact = fact_of(self._label(os.path.abspath(word)), sight)
+                if sight == sight_of(path):
+                    yield fact
+                elif path_kinds.is_code(path):
+                    yield fact._replace(value=facts.CHANGED_MEANWHILE)
+
     def of_listings(self) -> Iterator[Fact]:
         uses = self._uses
         inputs = [path for path in uses.read if path not in self._outputs and not uses.is_own(path)]

@@ -16,11 +16,11 @@ from typing import Callable
 from ..location import NODE_FOLDER
 from ..observe import tracer
 from ..observe.tracee import Tracee
-from ..observe.uses import Sight, Uses
+from ..observe.uses import Sight, Uses, sight_of
 from ..system import procs
 from ..system.private_dir import node_dir
 from ..wire.records import loads
-from . import declared, facts, outputs, path_kinds, states, variables
+from . import declared, facts, outputs, states, variables
 from .claims import server_time
 from .conclusions import Conclusions
 from .earlier_run import EarlierRun
@@ -55,7 +55,8 @@ class Recorder:
         self._earlier = EarlierRun(assignment.state, assignment.command, self._present)
         self._began = server_time(assignment.state)
         self._declared = {pattern: self._sights_of(pattern) for pattern in assignment.inputs}
-        self._is_traced, self._is_obstructed = False, bool(assignment.obstruction)
+        self._named = {word: sight_of(word) for word in assignment.words if os.path.isfile(word)}
+        self._is_obstructed = bool(assignment.obstruction)
 
     def _sights_of(self, pattern: str) -> dict[str, Sight]:
         paths = list(declared.files(pattern, self._output))
@@ -67,11 +68,7 @@ class Recorder:
         pid = int(command.recv(16))
         if why := self._assignment.obstruction or tracer.why_impossible() or _why_not_seized(pid):
             self._uses.cannot_see(why)
-            # All that is known of an unwatched command is the files among its words, such as its script.
-            for word in filter(os.path.isfile, self._assignment.words):
-                self._uses.look(os.path.join(self._here, word), True, word.startswith("/"))
         else:
-            self._is_traced = True
             command.sendall(TRACED)
 
     def follow(self, tell_the_agent: Callable[[], object]) -> None:
@@ -93,8 +90,8 @@ class Recorder:
             uses, self._output, self._ignored(), variables.scratch_paths(assignment.env), all_outputs
         )
         inputs = [*conclusions.of_paths(has_succeeded), *conclusions.of_listings(), *conclusions.of_things_made()]
-        if not self._is_traced:  # a word whose file has changed names an output, unless that is a script
-            inputs = [each for each in inputs if each.value != facts.CHANGED_MEANWHILE or path_kinds.is_code(each.path)]
+        if uses.unseen:
+            inputs += conclusions.of_named(self._named)
         files = [self._present.path_of(fact) for fact in inputs if fact.kind == facts.FILE]
 
         heading = Heading(
