@@ -59,7 +59,7 @@ FLAGS = {
     "master_addr": _flag("HOST", "Node 0's address."),
     "master_port": _flag("PORT", "Node 0's port."),
     "local_addr": _flag("HOST", "On the first node, the ranks' MASTER_ADDR."),
-    "logs_specs": _flag("NAME", "Refused: use --log-dir."),
+    "logs_specs": _flag("NAME", "Only default. For a plug-in's files, use --log-dir."),
     "numa_binding": _flag("MODE", "node, socket, exclusive or core-complex."),
     "signals_to_handle": _flag("SIGNALS", "These stop the job, and reach the ranks as themselves."),
     "shutdown_timeout": _flag("SECONDS", "As --grace."),
@@ -83,7 +83,7 @@ def translate(typed: FlagValues, own: FlagValues, environ: Mapping[str, str]) ->
     `typed` has torchrun's flags on that line. `own` has launch's own options on it, which win.
     """
     given = {name: str(value) for name, value in {**_from_variables(environ), **typed}.items() if value != ""}
-    if "logs_specs" in given:
+    if given.get("logs_specs", "default") != "default":
         raise LaunchError("--logs-specs loads a torchrun plug-in, which launch cannot. Use --log-dir.")
     notes = [f"{flag(name)} has no effect: {_WHY_IGNORED[name]}" for name in given if name in _WHY_IGNORED]
     notes += (
@@ -116,6 +116,8 @@ def _from_variables(environ: Mapping[str, str]) -> FlagValues:
     """Read the flags that PET_ variables give, as torch/distributed/argparse_util.py does."""
     found: FlagValues = {}
     for name, option in FLAGS.items():
+        if name in ("logs_specs", "numa_binding"):  # these two have no variable
+            continue
         value = environ.get(variable := "PET_" + name.upper(), "")
         if option.metavar:
             found[name] = value
