@@ -11,13 +11,17 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from .. import schedulers
-from ..config import hidden_words
-from ..config.job import OPTIONS, Job, Option, build
+from ..config import hidden_words, spellings
+from ..config.job import OPTIONS, FlagValues, Job, Option
 from ..config.parsers import switch
+from ..config.spellings import Indirect, Spelled
 from ..errors import LaunchError
-from ..node.system import procs
+from ..node.system import launchers, procs
+from ..node.system.launchers import Call
+from ..results import Result
 from ..runtime.opening import open_session
 from ..runtime.signals import run_in_the_foreground
 from ..schedulers.base import SurplusCopy
@@ -25,12 +29,13 @@ from ..text.words import suggest
 from . import flags
 from .names import VIEW_COMMANDS
 from .project import CONFIG_OPTIONS, MergedOptions
-from .script_word import keep_out_of_ps, script_of, wants_a_python_file
+from .script_word import keep_out_of_ps, refuse_a_shell_script, script_of, wants_a_python_file
 
 CHECK_OPTIONS = {
     "deep": Option("Check", "", switch, "Also run matrix products on every device, and all-reduces between hosts."),
     "json": Option("Check", "", switch, "Print JSON, not a table."),
 }
+on_result: list[Callable[[Result], object]] = []  # each is told how a job in the foreground has ended
 
 
 def run(words: list[str]) -> int:
@@ -43,6 +48,8 @@ def run(words: list[str]) -> int:
         if owner := owner_of(error.word):
             raise LaunchError(f"{error.word} is {owner}'s option. Put launch in front: launch {owner} ...") from None
         raise
+    if line.script and (found := spellings.recognise([line.script, *line.args], "module" in line.options[0])):
+        return _other_launcher(found, line)
     # The project's default for --requeue applies only under a batch system that can requeue.
     applicable = OPTIONS.keys() - (() if schedulers.batch_system(os.environ).can_requeue else ("requeue",))
     choices = MergedOptions(*line.options, fit=applicable)
@@ -55,40 +62,58 @@ def run(words: list[str]) -> int:
             raise LaunchError(f"a command comes before its options: launch {script} ...")
         if hint := suggest(script, commands):
             raise LaunchError(f"there is no script {script}.{hint}")
-    if script.endswith(".sh") and wants_a_python_file(line):
-        raise LaunchError(f"{script} is no Python script. To run it directly: launch --no-python bash {script}")
     with choices:
-        return _launch(choices.build(script or None, line.args))
-
-
-def torchrun(words: list[str]) -> int:
-    from .dialects import torchrun
-
-    line = flags.read(words, torchrun.FLAGS, OPTIONS, torchrun.OLD_FLAGS, abbreviate=True)
-    return _launch(build(script_of(line), line.args, *torchrun.translate(line.options[0], line.options[1], os.environ)))
-
-
-def deepspeed(words: list[str]) -> int:
-    from .dialects import deepspeed
-
-    line = flags.read(words, deepspeed.FLAGS, OPTIONS, abbreviate=True)
-    job = build(script_of(line), line.args, *deepspeed.translate(line.options[0], line.options[1], os.environ))
-    with deepspeed.pid_file() if line.options[0].get("save_pid") and not job.dry_run else contextlib.nullcontext():
+        job = choices.build(script or None, line.args)
+    refuse_a_shell_script(job)
+    with choices:
         return _launch(job)
 
 
-def accelerate(words: list[str]) -> int:
-    from .dialects import accelerate
+def _other_launcher(found: Spelled | Indirect, line: flags.ParsedCommandLine) -> int:
+    """Run a command line whose script is another launcher. The options in front of that are launch's own."""
+    # Those that said how to start the launcher do not apply to its script.
+    own = {name: value for name, value in line.options[0].items() if name not in ("module", "no_python")}
+    if isinstance(found, Indirect):
+        from .wrap import command
 
-    if (
-        words
-        and words[0] in ("config", "env", "test", "estimate-memory", "merge-weights")
-        and not os.path.exists(words[0])
-    ):
-        raise LaunchError(f"launch takes only accelerate launch's command line. Run accelerate {words[0]} without it.")
-    line = flags.read(words[1:] if words[:1] == ["launch"] else words, accelerate.FLAGS, OPTIONS)
-    script = script_of(line)
-    return _launch(build(script, line.args, *accelerate.translate(line.options[0], line.options[1], os.environ)))
+        return command.run_wrapped(own, [line.script or "", *line.args])
+    for name, value in found.variables:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    hidden_words.blank_out([f"{name}={value}" for name, value in found.variables], ())
+    return _in_its_dialect(found.call, own, found.python)
+
+
+def _in_its_dialect(call: Call, own: FlagValues, python: str | None = None) -> int:
+    from .dialects import reading
+
+    job, saves_pid = reading.read(call, own, python)
+    if not saves_pid or job.dry_run:
+        return _launch(job)
+    from .dialects.deepspeed import pid_file
+
+    with pid_file():
+        return _launch(job)
+
+
+def torchrun(words: list[str]) -> int:
+    return _in_its_dialect(Call(launchers.TORCHRUN, words), {})
+
+
+def deepspeed(words: list[str]) -> int:
+    return _in_its_dialect(Call(launchers.DEEPSPEED, words), {})
+
+
+def accelerate(words: list[str]) -> int:
+    return _in_its_dialect(Call(launchers.ACCELERATE, words), {})
+
+
+def wrap(words: list[str]) -> int:
+    from .wrap import command
+
+    return command.run(words)
 
 
 def check(words: list[str]) -> int:
@@ -134,7 +159,7 @@ def each_host(words: list[str]) -> int:
 
 JOB_COMMANDS = {
     "run": run, "check": check, "sbatch": sbatch, "torchrun": torchrun, "deepspeed": deepspeed,
-    "accelerate": accelerate, "exec": each_host,
+    "accelerate": accelerate, "exec": each_host, "wrap": wrap,
 }  # fmt: skip
 
 
@@ -160,7 +185,10 @@ def _launch(job: Job) -> int:
 
             return dry_run(job).exit_code
         if not job.detach:
-            return run_in_the_foreground(open_session(job)).exit_code
+            result = run_in_the_foreground(open_session(job))
+            for listener in on_result:
+                listener(result)
+            return result.exit_code
     except SurplusCopy as surplus:
         return _wait_for_the_launcher(surplus.pid)
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the run's id alone

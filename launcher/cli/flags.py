@@ -15,6 +15,7 @@ from ..config.job import FlagValues, Option, flag
 from ..errors import LaunchError
 from ..text.words import suggest
 
+Table = Mapping[str, Option]
 # What to do instead of giving an option twice, by the kind of its value.
 _HOW_TO_JOIN = {
     "REGEX": "Join the patterns with |",
@@ -23,7 +24,11 @@ _HOW_TO_JOIN = {
 
 
 class HelpWanted(Exception):
-    """The user gave --help or -h in front of the script."""
+    """The user gave --help or -h in front of the script. `command` names its page, where the first word does not."""
+
+    def __init__(self, command: str | None = None) -> None:
+        super().__init__(command)
+        self.command = command
 
 
 class UnknownFlag(LaunchError):
@@ -50,7 +55,7 @@ class ParsedCommandLine(NamedTuple):
     args: list[str]
 
 
-def read(words: Sequence[str], *tables: Mapping[str, Option], abbreviate: bool = False) -> ParsedCommandLine:
+def read(words: Sequence[str], *tables: Table, abbreviate: bool = False) -> ParsedCommandLine:
     """Split a command line into its options, its script and the script's arguments.
 
     Of two tables with the same flag, the earlier one wins. With `abbreviate`, the first table's flags may be cut short,

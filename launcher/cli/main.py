@@ -15,7 +15,6 @@ from .. import __version__
 from ..errors import LaunchError
 from .names import VIEW_COMMANDS
 
-_COMMAND_ALIASES = {"ds": "deepspeed", "accelerate-launch": "accelerate"}
 _FOR_TYPER = (*VIEW_COMMANDS, "--install-completion", "--show-completion")
 
 
@@ -25,11 +24,16 @@ def main() -> None:
     Python's garbage collector and its own shutdown would add a quarter to the time of a short job. So the collector
     runs seldom, and the shutdown is skipped.
     """
+    os._exit(run_and_flush())
+
+
+def run_and_flush() -> int:
+    """Run the command in `sys.argv`, and return its exit status once all of its output is written."""
     gc.set_threshold(100_000)  # importing makes many objects, and no garbage
     status = _run()
     with contextlib.suppress(OSError):
         sys.stdout.flush()  # output that was printed before an error is still in the buffer
-    os._exit(status)
+    return status
 
 
 def _run() -> int:
@@ -103,15 +107,17 @@ def _dispatch(words: list[str]) -> int:
 
         restore_the_shells_path(os.environ)
         name, rest = (words[0], words[1:]) if words[0] in JOB_COMMANDS else ("run", words)
-        if name == "run" and words[0] in _COMMAND_ALIASES and not os.path.exists(words[0]):
-            name, rest = _COMMAND_ALIASES[words[0]], words[1:]
+        if "LAUNCH_WRAP" in os.environ:
+            from .wrap import environment
+
+            environment.leave()
         try:
             return JOB_COMMANDS[name](rest)
-        except HelpWanted:
+        except HelpWanted as wanted:
             from .help import first_page, page
 
             # `rest` is `words` itself if no command was named.
-            print(page(name) if rest is not words else first_page(), end="")
+            print(page(wanted.command or name) if wanted.command or rest is not words else first_page(), end="")
             return 0
     from .app import invoke
 

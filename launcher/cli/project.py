@@ -1,7 +1,8 @@
 """Reads a project's default options from `[tool.launch]` in the current folder's pyproject.toml.
 
 `launch`, `launch check`, `launch sbatch` and `launch exec` merge them with their command line through `MergedOptions`.
-The table's keys are launch's long options. The library and the other launchers' command lines never read it.
+The table's keys are launch's long options. The library, `launch wrap` and the other launchers' command lines never
+read it.
 """
 
 from __future__ import annotations

@@ -232,7 +232,6 @@ def test_a_line_of_torch_distributed_launch_and_idle_variables(here):
     job = here.launch("torchrun", "--nproc_per_node=2", "--use_env", "train.py", "--local-rank=${local_rank}", env=env)
     assert "['--local-rank=1']" in job.out
     assert "TORCHELASTIC_HEALTH_CHECK_PORT has no effect" in job.err
-    assert "launch torchrun" in here.command("python", "-m", "torch.distributed.launch", "train.py", status=2).err
 
 
 def test_a_dry_run_creates_nothing(here):
