@@ -23,6 +23,10 @@ from .job import Job
 _RUNNERS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "micromamba")
 # Each starts the program that follows its own options, once and on this machine.
 _PREFIXES = ("env", "nohup", "time", "timeout", "nice", "ionice", "stdbuf", "taskset", "numactl")
+_WITHOUT_A_VALUE = (
+    r"--|-[ilqv]|-\w\S+|--\S+=.*|--no-\S+"
+    r"|--(frozen|locked|active|offline|isolated|exact|quiet|all-\w+|live-stream|foreground|localalloc)"
+)
 
 
 class Spelled(NamedTuple):
@@ -47,7 +51,8 @@ def recognise(words: Sequence[str], is_module: bool = False) -> Spelled | Indire
     if rest and (found := _direct(rest)):
         return found._replace(variables=variables) if isinstance(found, Spelled) else found
     program = os.path.basename(rest[0]) if rest else ""
-    if program in _PREFIXES or (program in _RUNNERS and "run" in rest) or rest[:1] != list(words[:1]):
+    has_more_options_of_env = program.startswith("-") and rest != list(words)
+    if program in _PREFIXES or (program in _RUNNERS and "run" in rest) or has_more_options_of_env:
         return _further_on(rest)
     return None
 
@@ -79,7 +84,7 @@ def shell_of(script: str) -> str | None:
 
 
 def _after_env(words: Sequence[str]) -> tuple[tuple[tuple[str, str | None], ...], list[str]]:
-    """Split off a leading `env -u NAME NAME=VALUE`, and return its variables and the remaining words."""
+    """Split off a leading `env -i -u NAME NAME=VALUE`, and return its variables and the remaining words."""
     rest = list(words)
     variables: list[tuple[str, str | None]] = []
     is_env = False
@@ -94,6 +99,8 @@ def _after_env(words: Sequence[str]) -> tuple[tuple[tuple[str, str | None], ...]
             variables.append((rest.pop(1), None))
         elif is_env and (found := re.fullmatch(r"(?:-u|--unset=)(.+)", rest[0])):
             variables.append((found[1], None))
+        elif is_env and rest[0] in ("-i", "-", "--ignore-environment"):
+            variables = [(name, None) for name in os.environ]
         elif not (is_env and rest[0] == "--"):
             break
         del rest[0]
@@ -123,16 +130,21 @@ def _direct(words: Sequence[str]) -> Spelled | Indirect | None:
 
 
 def _further_on(words: Sequence[str]) -> Indirect | None:
-    """Look for a launcher among the words that follow a program such as `uv run`, as far as the first script."""
-    for place, word in enumerate(words):
-        if word == "-m" and words[place + 1 : place + 2] and words[place + 1] in launchers.NAMES:
-            return Indirect(launchers.NAMES[words[place + 1]])
-        if word.endswith((".py", ".sh")) and not launchers.module_in(word):
-            return None
-        # In `conda run -n deepspeed` and `uv run --with accelerate`, the name is that of no program.
-        is_a_value = place and re.fullmatch(r"-[new]|--(name|with|extra|group|package|environment)", words[place - 1])
-        if not is_a_value and (found := _direct(words[place:])):
-            return found if isinstance(found, Indirect) else Indirect(found.call.name)
+    """Recognise a launcher that is the program of `uv run`, `timeout 1h` or the like, and not one of its arguments.
+
+    An option that is not known to be a switch is taken to have a value, as in `conda run -n deepspeed`.
+    """
+    rest = list(words)
+    while rest:
+        if rest[0] == "-m" and rest[1:] and rest[1] in launchers.NAMES:
+            return Indirect(launchers.NAMES[rest[1]])
+        if rest[0].startswith("-"):
+            del rest[: 1 if re.fullmatch(_WITHOUT_A_VALUE, rest[0]) else 2]
+        elif os.path.basename(rest[0]) in (*_PREFIXES, *_RUNNERS) or re.fullmatch(r"run|\d\w*|\w+=.*", rest[0]):
+            del rest[0]
+        else:
+            found = _direct(rest)
+            return Indirect(found.call.name) if isinstance(found, Spelled) else found
     return None
 
 

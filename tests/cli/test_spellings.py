@@ -10,6 +10,7 @@ from harness import BIN
 
 import launcher
 from launcher.cli import commands
+from launcher.config.spellings import Indirect, recognise
 
 SHOW = "print(json.dumps([sys.executable, os.environ['WORLD_SIZE'], *sys.argv[1:]]))"
 TORCHRUN = "--nproc_per_node 2 train.py x"
@@ -72,8 +73,20 @@ def test_each_spelling_is_the_dialect_on_the_python_that_it_names(project, job_o
     assert (job.env, job.max_restarts) == (("A=1", "B=2"), 3)
     # A script of the user's own stays a script, whatever its name and its arguments.
     project.write("ds", "print('mine')")
-    for line in ("ds", "./ds", "train.py torchrun", "--no-python env A=1 python train.py --with deepspeed"):
+    for line in (
+        "ds", "./ds", "train.py torchrun", "--no-python env A=1 python -m train --strategy deepspeed",
+        "--no-python uv run --with accelerate --no-sync tool deepspeed", "--no-python conda run -n deepspeed tool",
+    ):  # fmt: skip
         assert job_of(line).dialect.allocation, line
+
+
+@pytest.mark.parametrize(
+    "front",
+    ["uv run --frozen --extra gpu", "conda run -n x --no-capture-output", "nohup timeout -s INT 1h", "env -C sub"],
+)
+def test_a_program_in_front_of_a_launcher_has_to_run_first(front):
+    for words in ("torchrun train.py", "python -m torch.distributed.run train.py"):
+        assert recognise(f"{front} {words}".split()) == Indirect("torchrun")
 
 
 def test_torch_distributed_launch_passes_the_local_rank_as_its_torch_does(project, job_of):

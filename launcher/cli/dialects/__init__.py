@@ -1,7 +1,8 @@
 """Dialects: the command lines of other launchers, which launch runs unchanged, as in `launch torchrun ...`.
 
 Each dialect has `FLAGS`, the table of that launcher's flags, and `translate`. That turns the flags into launch's own
-options, and into a `Dialect` record for the behaviour that no option of launch expresses.
+options, and into a `Dialect` record for the behaviour that no option of launch expresses. reading.py picks
+the dialect for a command line, and makes its job.
 """
 
 from __future__ import annotations
