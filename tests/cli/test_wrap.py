@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 
@@ -42,7 +43,8 @@ def test_every_launcher_of_a_script_is_replaced(project):
         cd sub
         main() { export PYTHONPATH=/reset; "$VIRTUAL_ENV/bin/torchrun" --nproc_per_node 2 train.py reset; }
         main
-        PYTHONPATH=/prefix python -m torch.distributed.launch train.py prefix | cat
+        PYTHONPATH=$(echo /prefix) B="a b" "$VIRTUAL_ENV"/bin/python -m torch.distributed.launch train.py prefix | cat
+        env PYTHONPATH=/env python -m torch.distributed.run train.py env
         unset PYTHONPATH
         accelerate launch --multi_gpu --num_processes 2 train.py background &
         deepspeed --num_gpus 1 train.py fails || echo "status $?"
@@ -59,7 +61,7 @@ def test_every_launcher_of_a_script_is_replaced(project):
     assert "warning" not in job.err
     assert (project / "report.json").exists()
     paths = {"reset": ["/reset"] * 2, "prefix": ["/prefix"], "background": [None] * 2, "own-path": ["/own"]}
-    for name, expected in {**paths, "fails": [None], "bare": [None], "left": [None]}.items():
+    for name, expected in {**paths, "env": ["/env"], "fails": [None], "bare": [None], "left": [None]}.items():
         ranks = recorded(project, name)
         assert [env.get("PYTHONPATH") for _, _, env, _ in ranks] == expected, name
         for python, _, env, hooked in ranks:
@@ -84,6 +86,8 @@ def test_programs_that_start_no_launcher_behave_as_ever(project):
         PYTHONPATH=$PYTHONPATH:/more python {show}
         export PYTHONPATH=${{PYTHONPATH:-/default}}; echo "$PYTHONPATH"
         export PYTHONPATH=site:$PYTHONPATH; python {show}
+        PYTHONPATH=/once sh -c 'echo $$ > pid; exit 6' & wait $!; echo $? $(( $(cat pid) - $! )) "$PYTHONPATH"
+        PYTHONPATH=/once sh -c 'exit 8'; echo $?; type -t sh; echo "$PYTHONPATH"
         true last; echo "$_"; false | true; echo "${{PIPESTATUS[@]}}"; which python
         inner() {{ :; }}; outer() {{ trap 'echo returned' RETURN; inner; echo after; }}; outer
         set -x; exit 5
@@ -111,6 +115,8 @@ def test_launchers_that_are_called_as_functions(hosts):
     lab = hosts(1)
     lab.script(RECORD)
     lab.script("""
+        sys.argv[1:] = "train.py", "runpy"
+        __import__("runpy").run_module("torch.distributed.run", run_name="__main__")
         from accelerate.commands.launch import launch_command, launch_command_parser
         from deepspeed.launcher import runner
         from torch.distributed import launch, run
@@ -130,10 +136,10 @@ def test_launchers_that_are_called_as_functions(hosts):
     job = lab.command("wrap", "--env", "A=1", "--", sys.executable, "tool.py", status=3)
     assert "caught 0 3" in job.out
     assert "Traceback" not in job.err
-    ranks = {name: recorded(lab, name) for name in ("torch", "old", "deepspeed", "accelerate")}
+    ranks = {name: recorded(lab, name) for name in ("torch", "old", "runpy", "deepspeed", "accelerate")}
     assert {name: [argv[1:-1] for _, argv, _, _ in each] for name, each in ranks.items()} == {
         "torch": [["-x"], ["-x"]], "old": [["--local-rank=0"]], "deepspeed": [["--local_rank=0"], ["--local_rank=1"]],
-        "accelerate": [[], []],
+        "accelerate": [[], []], "runpy": [[]],
     }  # fmt: skip
     assert {env["A"] for each in ranks.values() for _, _, env, _ in each} == {"1"}
     assert ranks["torch"][0][2]["ROLE_NAME"] == "r"
@@ -184,6 +190,18 @@ def test_what_the_command_leaves_idle_is_ended_and_named(here):
     assert "ending what the command has left running: sleep" in job.err
     assert job.err.count("ending") == 1
     here.assert_clean()
+
+
+def test_a_node_whose_peers_are_started_by_ssh_keeps_its_launcher(project):
+    project.write("fake/torch/distributed/run.py", "print('the original')")
+    shutil.copy(shutil.which("sleep"), project / "ssh")
+    line = """
+        ./ssh 999 & until grep -q ssh /proc/$!/comm; do :; done
+        PYTHONPATH=fake env/bin/python -m torch.distributed.run --nnodes 2 train.py; kill $!
+    """
+    job = project.command("wrap", "--", "bash", "-c", line)
+    assert job.out == "the original\n"
+    assert job.err.count("warning") == job.err.count("other nodes are started out of wrap's reach") == 1
 
 
 def test_srun_in_a_batch_script_starts_one_job(slurm):

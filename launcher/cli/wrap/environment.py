@@ -19,7 +19,7 @@ from ...errors import LaunchError
 from ...node.errands.run_files import state_dir
 from ...node.system import launchers
 from ...node.wrapped import variables
-from ...node.wrapped.takeover import MARKS, Settings
+from ...node.wrapped.takeover import MARKS, Settings, view_of_the_files
 
 STOPPING = "stopping"  # a file in the folder, which holds the signal's number once wrap has been asked to stop
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
@@ -50,7 +50,8 @@ def for_the_command(folder: str, options: list[str]) -> dict[str, str]:
     with contextlib.suppress(OSError):
         os.makedirs(_at_home(folder), 0o700)
     marks = {name: os.environ.get(name) for name in MARKS}
-    settings = Settings(sys.executable, [os.path.abspath(each) for each in sys.path], options, marks, os.getpid())
+    path = [os.path.abspath(each) for each in sys.path]
+    settings = Settings(sys.executable, path, options, marks, os.getpid(), view_of_the_files())
     env = {
         **os.environ,
         variables.SETTINGS: json.dumps(settings._asdict()),

@@ -171,7 +171,9 @@ class Family:
     def _look_for_launchers(self, now: float) -> None:
         """Say so if a launcher runs as itself, because wrap's variables have not reached it."""
         launches = environment.launches_in(self._folder)
-        self._sighted.update({seen.pid: (seen.name, now) for seen in self._lookout.look(skip=launches)})
+        for seen in self._lookout.look(skip=launches):
+            if not any(map(_is_a_guardian, lineage(seen.pid))):  # else a rank of the library's has started it
+                self._sighted[seen.pid] = seen.name, now
         for pid, (name, since) in list(self._sighted.items()):
             if pid in launches:
                 del self._sighted[pid]

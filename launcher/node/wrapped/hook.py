@@ -50,8 +50,8 @@ def install() -> None:
         return run_in_place_of(describe(), start, settings)
 
     launcher_calls.intercept(handle)
-    once_imported("subprocess", lambda module: _follow_into_children(module.Popen, settings))
-    once_imported("subprocess", lambda module: _let_launch_finish_after_ctrl_c(module.Popen))
+    sys.meta_path.insert(0, _ForRunpy())
+    once_imported("subprocess", lambda module: _patch_subprocess(module, settings))
 
 
 def _own_arguments() -> list[str]:
@@ -67,6 +67,34 @@ def _own_arguments() -> list[str]:
 
 def _has_a_hint(command: str) -> bool:
     return any(hint in command for hint in _HINTS) or "/ds " in command or command.startswith("ds ")
+
+
+class _ForRunpy:
+    """An entry for sys.meta_path, for a launcher that `runpy.run_module` runs, as under `python -m cProfile -m`.
+
+    runpy executes a module's code without importing it. This gives it code that imports the launcher and calls it.
+    """
+
+    def find_spec(self, name: str, *more: Any) -> Any:
+        if not _has_a_hint(name):
+            return None
+        frame: Any = sys._getframe()
+        for _ in range(3):  # past importlib's `_find_spec` and `find_spec`
+            frame = frame and frame.f_back
+        if not frame or frame.f_globals.get("__name__") != "runpy":
+            return None
+        from ..system import launchers
+
+        spec = name in launchers.NAMES and sys.modules["_frozen_importlib_external"].PathFinder.find_spec(name, *more)
+        if spec:
+            spec.loader.get_code = lambda _: compile(f"from {name} import main; main()", spec.origin, "exec")
+        return spec or None
+
+
+def _patch_subprocess(module: Any, settings: str) -> None:
+    if hasattr(getattr(module, "Popen", None), "_execute_child"):  # a project may have its own subprocess.py
+        _follow_into_children(module.Popen, settings)
+        _let_launch_finish_after_ctrl_c(module.Popen)
 
 
 def _follow_into_children(popen: Any, settings: str) -> None:

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     options: list[str]  # launch's options, as words
     marks: dict[str, str | None]  # the values that wrap itself has for MARKS
     pid: int
+    view: str  # its `view_of_the_files`
 
 
 def replace_this_process(call: Call, settings: str) -> None:
@@ -72,7 +73,7 @@ def _command_for(call: Call, text: str) -> list[str] | None:
     """Return the command that starts launch, or None where it must not take this launcher's place."""
     settings = Settings(**json.loads(text))
     changed = {name for name in MARKS if os.environ.get(name) not in (None, settings.marks[name])}
-    if changed - {"OMPI_COMM_WORLD_SIZE"} or not os.path.exists(settings.python):
+    if changed - {"OMPI_COMM_WORLD_SIZE"} or not _can_run_here(settings):
         return None
     # launch and the original cannot be nodes of one job. Neither ssh nor Open MPI passes wrap's variables on.
     is_spread_by_mpi = changed and os.environ["OMPI_COMM_WORLD_SIZE"] != os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -82,8 +83,27 @@ def _command_for(call: Call, text: str) -> list[str] | None:
             " Give launch wrap --hosts and start only this one, or put launch wrap on each node.",
             file=sys.stderr,
         )
+        with contextlib.suppress(OSError):  # wrap then treats it as it would a launch, and does not warn again
+            open(os.path.join(os.environ.get(variables.FOLDER, os.devnull), str(os.getpid())), "w").close()
         return None
     return [settings.python, "-I", "-c", _PROGRAM, call.name]  # the name is for ps and pgrep
+
+
+def _can_run_here(settings: Settings) -> bool:
+    """Tell whether launch's Python starts. In a container, or on another machine, it may lack its files."""
+    if view_of_the_files() == settings.view:
+        return True
+    try:
+        return not subprocess.call(
+            [settings.python, "-I", "-c", ""], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+    except OSError:
+        return False
+
+
+def view_of_the_files() -> str:
+    """Return a name that differs between machines, and between a machine and its containers."""
+    return f"{os.uname().nodename} {os.path.realpath('/proc/self/ns/mnt').rpartition('/')[2]}"
 
 
 def _is_logged_in_elsewhere(wrap: int) -> bool:
@@ -133,7 +153,8 @@ def _stopping_on_a_signal(process: subprocess.Popen[bytes]) -> Iterator[None]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if received and handlers[received[0]] is signal.default_int_handler:
-        raise KeyboardInterrupt
+        # It is a SystemExit too, so that no traceback follows the verdict.
+        raise type("KeyboardInterrupt", (SystemExit, KeyboardInterrupt), {})(128 + signal.SIGINT)
     if received:
         signal.raise_signal(received[0])
 
