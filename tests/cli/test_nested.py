@@ -5,12 +5,15 @@ import sys
 import pytest
 from harness import BIN
 
+from launcher.config.job import build
+from launcher.control.stages.doubling import Doubling
 from launcher.node.agent.nested_job import describe
 from launcher.node.system.lookout import Sighting
+from launcher.node.wire.from_agent import StartsLauncher
 
 RUNS = "touch(f'ran-{os.getpid()}')"
 # It is as slow to start as the real one, which is what the agent counts on, and costs no CPU.
-STAND_IN = "import subprocess, sys, time; time.sleep(1); subprocess.run([sys.executable, *sys.argv[1:]])"
+STAND_IN = "import subprocess, sys, time; time.sleep(1.5); subprocess.run([sys.executable, *sys.argv[1:]])"
 TORCHRUN = "[sys.executable, '-m', 'torch.distributed.run', 'train.py'"
 
 
@@ -69,7 +72,7 @@ def test_one_ranks_evaluation_and_a_job_for_each_rank_are_left_alone(here):
         if RANK == 0: started.append(subprocess.Popen({TORCHRUN}, "evaluate"]))
         assert not any([each.wait() for each in started])
     """, "outer.py")  # fmt: skip
-    here.launch("--nproc-per-node", 2, "outer.py")
+    assert here.launch("--nproc-per-node", 2, "outer.py").err.count("for jobs that differ") == 1
     assert runs(here) == 5
 
 
@@ -86,3 +89,22 @@ def test_which_launchers_are_one_job():
     assert {words: news(words).copies_that_join for words in joining} == joining
     assert news("t.py", PET_NNODES="3").copies_that_join == 3
     assert news("launch --num_processes 1 t.py", "accelerate") is None
+
+
+@pytest.mark.parametrize(
+    ("hosts_of_the_ranks", "starting", "copies_that_join", "is_doubled"),
+    [
+        ("aabb", (0, 1), 1, True),
+        ("aabb", (0, 2), 1, False),  # once on each host
+        ("aabb", (0, 0), 1, False),  # rank 0 evaluates twice
+        ("ab", (0, 1), 1, True),
+        ("ab", (0, 1), 2, False),  # the two nodes of one job
+        ("ab", (0, 1), 0, False),  # they may be that
+        ("aabb", (0, 2, 1), 2, True),
+    ],
+)
+def test_which_ranks_double_a_job(hosts_of_the_ranks, starting, copies_that_join, is_doubled):
+    doubling = Doubling(build("train.py", (), {}), len(hosts_of_the_ranks))
+    for rank in starting:
+        doubling.hear(hosts_of_the_ranks[rank], StartsLauncher(rank, "torchrun", "job", copies_that_join))
+    assert bool(doubling.verdict()) == is_doubled

@@ -24,16 +24,28 @@ class Doubling:
         self._hosts: dict[
             str, dict[int, str]
         ] = {}  # by the job that it would run: each rank that started it, and where
+        self._starters: dict[int, str] = {}  # each rank that has started any, and where
         self.found: StartsLauncher | None = None  # the first that would run its job more than once
 
-    def hear(self, host: str, news: StartsLauncher) -> None:
-        """Note a launcher. One on each host is in order, unless that means every rank: it may prepare that host."""
+    def hear(self, host: str, news: StartsLauncher) -> str | None:
+        """Note a launcher, and return a warning if one is due.
+
+        The same one on each host is in order, since it may prepare that host, unless that means on every rank.
+        """
         hosts = self._hosts.setdefault(news.job, {})
         shares_a_host = host in (each for rank, each in hosts.items() if rank != news.rank)
         hosts[news.rank] = host
         is_everywhere = len(hosts) == self._world and news.copies_that_join
         if len(hosts) > max(news.copies_that_join, 1) and (shares_a_host or is_everywhere):
             self.found = self.found or news
+        is_the_last = news.rank not in self._starters and len(self._starters) == self._world - 1
+        self._starters[news.rank] = host
+        # With one on each host, or with --nnodes, they may well be the nodes of one job.
+        may_join = len(set(self._starters.values())) == self._world or news.copies_that_join > 1
+        if self.found or may_join or not is_the_last:
+            return None
+        instead = " ".join(line.strip() for line in self._instead(news.launcher))
+        return f"every rank has started {news.launcher}, for jobs that differ, so all run. Was one job meant? {instead}"
 
     def verdict(self) -> Verdict | None:
         if not self.found:

@@ -10,12 +10,12 @@ from __future__ import annotations
 import os
 import re
 import time
-from typing import Mapping, Sequence
+from typing import Mapping
 
 from ..checks.own_variables import is_set_by_launch
 from ..system import launchers, procs
 from ..system.digests import digest
-from ..system.lookout import Sighting
+from ..system.lookout import Sighting, lineage
 from ..wire.from_agent import StartsLauncher
 
 _PICKED_ANEW = r"(master|main.process).port|rdzv.(id|endpoint)"
@@ -38,16 +38,17 @@ def describe(
         if name.endswith("_VISIBLE_DEVICES") or re.fullmatch(r"\d{1,3}(,\d{1,3})*", value)
     }
     folder = procs.read_link(f"/proc/{seen.pid}/cwd")
-    job = digest(seen.name, _without_chance(seen.words), sorted(chosen.items()), folder)
+    job = digest(seen.name, _without_chance(seen), sorted(chosen.items()), folder)
     return StartsLauncher(rank, seen.name, job, _copies_that_join(seen, flags, env))
 
 
-def _without_chance(words: Sequence[str]) -> list[str]:
-    """Drop the values of the flags for ports and ids, and the present time where it is part of a word."""
+def _without_chance(seen: Sighting) -> list[str]:
+    """Drop the values of the flags for ports and ids, and from each word the present time and a shell's $$."""
     today = time.strftime("%Y-?%m-?%d([-_T:.]?[0-9][0-9]){0,3}").replace("-?", "[-_]?")
     now = f"{today}|{str(int(time.time()))[:5]}[0-9]{{5,}}|/tmp\\.\\w{{10}}"  # the last is a name from mktemp
+    now += "".join(rf"|(?<=[-_/.]){pid}(?!\d)" for pid in lineage(seen.pid) if pid >= 1000)  # a small one may be a rank
     kept = []
-    for before, word in zip(["", *words], words):
+    for before, word in zip(["", *seen.words], seen.words):
         if not (re.fullmatch(f"--({_PICKED_ANEW})", before) or re.match(f"--({_PICKED_ANEW})=", word)):
             kept.append(re.sub(now, "", word))
     return kept

@@ -28,8 +28,10 @@ from ..wire.outbox import Outbox
 from . import nested_job
 
 _HOLD_SECONDS = 3.0  # the time for the other ranks to get as far, and for the controller to answer
-# Seconds between looks: soon after the start, when nearly all such launchers come, and from then on.
-_EARLY_PERIOD, _EARLY_SECONDS, _LATE_PERIOD = 0.1, 120.0, 0.5
+_SIGNAL_SECONDS = 0.5  # the time for a stop's signal to reach a rank
+# Seconds between looks. A program without the shim may call torchrun as a function, which shows only very late.
+# So such ranks get quick looks for their first minutes, when nearly all of those calls come.
+_PERIOD, _QUICK_PERIOD, _QUICK_SECONDS = 0.5, 0.1, 120.0
 
 
 class _Held(NamedTuple):
@@ -54,6 +56,7 @@ class NestedLaunchers:
         self._held: list[_Held] = []
         self._started_by: dict[str, set[int]] = {}  # by job, the ranks that have started it
         self._doubled: set[str] = set()  # the jobs that this host's ranks alone would run more than once
+        self._stopped_at = float("inf")  # when a rank was first seen to be stopping
         self._is_over = False
         self._listener = socket.socket(socket.AF_UNIX)
 
@@ -74,14 +77,15 @@ class NestedLaunchers:
         self._is_over = True
 
     def _follow(self) -> None:
-        began, callers = time.monotonic(), select.poll()
+        quick_until = time.monotonic() + (0 if all(child.shimmed for child in self._ranks) else _QUICK_SECONDS)
+        callers = select.poll()
         if self._listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             callers.register(self._listener, select.POLLIN)
         with self._listener:
             while not self._is_over:
-                is_early = self._held or time.monotonic() < began + _EARLY_SECONDS
+                period = _QUICK_PERIOD if self._held or time.monotonic() < quick_until else _PERIOD
                 with contextlib.suppress(OSError, ValueError, TypeError):  # a caller that went away, or sent garbage
-                    if callers.poll(1000 * (_EARLY_PERIOD if is_early else _LATE_PERIOD)):
+                    if callers.poll(1000 * period):
                         self._hear(self._listener.accept()[0])
                     for seen in [] if self._is_over else self._lookout.look():
                         pairs = (
@@ -124,10 +128,14 @@ class NestedLaunchers:
         """End a launcher or let it go on, if the time for either has come, and return whether it has."""
         has_rank_ended = held.rank.returncode is not None
         is_doubled = held.job in self._doubled
-        # It is ended only after its rank has been told to stop, so that the rank's script does not go on without it.
-        must_end = held.rank.stopped or (is_doubled and has_rank_ended)
+        now = time.monotonic()
+        if held.rank.stopped:
+            self._stopped_at = min(self._stopped_at, now)
+        # Its rank has to have had the stop's signal first, or the rank's script would go on without it.
+        is_unwanted = is_doubled or held.rank.stopped
+        must_end = is_unwanted and (has_rank_ended or now > self._stopped_at + _SIGNAL_SECONDS)
         # What an ended rank has left behind would be taken for idle if it were held, and killed.
-        may_go_on = not is_doubled and (has_rank_ended or time.monotonic() > held.until)
+        may_go_on = not is_unwanted and (has_rank_ended or now > held.until)
         if not (must_end or may_go_on):
             return False
         if held.line:
