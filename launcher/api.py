@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from .config.job import OPTIONS, Job, build
+from .config.spellings import refuse_a_launcher
 from .errors import JobFailed, LaunchError
 from .events import Event
 from .node.wire.evidence import RankStack
@@ -177,7 +178,9 @@ def start(
     """Start a script or a function on every rank, and return at once. `on_event` is called on another thread."""
     if target is None and not options.get("prepare_only"):
         raise LaunchError("expected a script to run, or a function.")
-    return RunningJob(build(target, args, options, by_the_library=True), check, on_event)
+    job = build(target, args, options, by_the_library=True)
+    refuse_a_launcher(job)
+    return RunningJob(job, check, on_event)
 
 
 def run(

@@ -17,6 +17,7 @@ from .commands import CHECK_OPTIONS
 from .dialects import accelerate, deepspeed, torchrun
 from .each_host import EXEC_OPTIONS
 from .project import CONFIG_OPTIONS
+from .wrap.command import WRAP_OPTIONS
 
 Table = Mapping[str, Option]
 _HELP_COLUMN, _MAX_PAGE_WIDTH = 24, 100  # the column at which an option's help starts, and the greatest width of a page
@@ -41,6 +42,7 @@ _COMMANDS = {
     "check, exec": "Check the hosts; run a command once on each.",
     "sbatch": "Submit the job to Slurm.",
     "torchrun, deepspeed, accelerate": "Run their command lines, unchanged.",
+    "wrap": "Run a script or tool that starts one of those.",
     "explain": "Give the verdict for a run, or for any launcher's log.",
     "ps, logs, attach": "List jobs; show their output; follow one to its end.",
     "top, stacks": "Show each rank's step and rate; where it is.",
@@ -72,6 +74,12 @@ JOB_COMMANDS = {
         "[OPTIONS] SCRIPT [ARGS...]", "Submit the job to Slurm.", (BATCH_OPTIONS,), (OPTIONS, CONFIG_OPTIONS)
     ),
     "exec": Command("[OPTIONS] -- COMMAND...", "Run a command once on each host.", (EXEC_OPTIONS, CONFIG_OPTIONS)),
+    "wrap": Command(
+        "[OPTIONS] -- COMMAND...",
+        "Run a command once. Wherever it starts torchrun, deepspeed or accelerate,\nlaunch takes that one's place.",
+        (),
+        (WRAP_OPTIONS,),
+    ),
     **{
         name: Command("[OPTIONS] SCRIPT [ARGS...]", f"Run {whose} command line, unchanged.", tables, (OPTIONS,))
         for name, whose, tables in (

@@ -16,13 +16,14 @@ from ..schedulers.slurm import batch, follow, request
 from ..views.catalogue import reported_end
 from . import flags
 from .project import CONFIG_OPTIONS, MergedOptions
-from .script_word import keep_out_of_ps, script_of
+from .script_word import keep_out_of_ps, refuse_a_shell_script, script_of
 
 _SAME_MEANING = {"nodes": "nnodes", "nodelist": "hosts"}  # Slurm's option, and launch's own
 
 
 def run(words: list[str]) -> int:
     job, composed, for_slurm = _read(words)
+    refuse_a_shell_script(job, is_submitted=True)
     keep_out_of_ps(job)
     if job.dry_run:
         sys.stdout.buffer.write(os.fsencode(composed.script))

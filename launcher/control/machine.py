@@ -134,6 +134,9 @@ class Machine:
             case from_agent.Matched():
                 if attempt:
                     attempt.heard_match(node, message)
+            case from_agent.StartsLauncher():
+                if attempt and message.rank in node.ranks and (doubt := attempt.doubling.hear(node.label, message)):
+                    exchange.say(doubt, warning=True)
             case from_agent.Ready():
                 checking.receive_facts(node, message)
                 exchange.answer(node, message)

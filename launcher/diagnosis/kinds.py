@@ -298,6 +298,11 @@ HOST_LOST_DESPITE_SPARES = HOST_LOST.variant(fix=_CHECK_THE_HOST)  # for a job t
 BAD_OPTION = _kind(
     "bad-option", "", exit_status=2, restart_helps=False,
     meaning="an option names a rank that the hosts turned out not to have")
+NESTED_LAUNCHER = _kind(
+    "nested-launcher", "",
+    "If each rank is meant to run a job of its own, give those different arguments, or a variable such as PART=$RANK.",
+    exit_status=2, restart_helps=False,
+    meaning="several ranks started the same torchrun, deepspeed, accelerate or launch")
 PREPARE_REFUSED = _kind(
     "prepare-refused", "cannot run the job", exit_status=125, restart_helps=False,
     meaning="the folder of --prepare-dir is in use, or cannot be used")

@@ -187,6 +187,9 @@ class Frontend(abc.ABC):
         """Handle Ctrl-Z: tell the agents not to take our silence for a loss, and then stop this process."""
         if self._suspending is None:
             waiting = self._suspending = set(self.links.values())
+            # A script or `launch wrap` above us stops at once, so `fg` may come before we have. We then go on.
+            continued: list[int] = []
+            self.loop.on_signal(signal.SIGCONT, continued.append)
             for link in waiting:
                 link.lease.asked_to_pause()
                 link.channel.send(to_agent.Pause())
@@ -196,8 +199,9 @@ class Frontend(abc.ABC):
                 if waiting and self.loop.now < deadline:
                     self.loop.later(0.01, when_confirmed)
                     return
-                self.console.suspend()
-                os.kill(os.getpid(), signal.SIGSTOP)
+                if not continued:
+                    self.console.suspend()
+                    os.kill(os.getpid(), signal.SIGSTOP)
                 self._suspending, self.resumed_at = None, self.loop.now
                 self._take_keyboard()
 

@@ -18,6 +18,7 @@ from ..events import Event
 from ..links.connector import Connector
 from ..links.direct import Direct
 from ..node.wire.loop import Loop
+from .nesting import ask_the_outer_job
 from .planning import make_plan, with_schedulers_options
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 def open_session(job: Job, on_event: Callable[[Event], object] | None = None) -> Session:
     job = with_schedulers_options(job)
     plan = make_plan(job)
+    ask_the_outer_job(job, plan)
     with contextlib.ExitStack() as undo:
         loop = Loop()
         undo.callback(loop.close)

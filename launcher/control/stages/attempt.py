@@ -24,6 +24,7 @@ from ..outcomes import Outcomes, judged
 from ..pace import Pace
 from ..restarts import Failure, failure_of
 from ..roster import Node
+from .doubling import Doubling
 from .warning import Warnings
 
 _SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
@@ -45,6 +46,7 @@ class Attempt:
         self.outcomes = Outcomes([Outcome(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.pace = Pace(job, len(self.outcomes.each))
         self.warnings = Warnings(exchange, job, self.pace, self.outcomes)
+        self.doubling = Doubling(job, len(self.outcomes.each))
         self.lost: list[Node] = []
         self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end
         self.may_have_saved = False
@@ -98,6 +100,8 @@ class Attempt:
         """Wait until the attempt has succeeded, has failed and the evidence is in, or is to make way for hosts."""
         exchange, outcomes = self._exchange, self.outcomes
         while not (outcomes.failures or self.lost or outcomes.exited == len(outcomes.each)):
+            if self.doubling.found:
+                return
             # If a rank has raised or exited, the attempt is about to end anyway.
             if is_to_grow() and outcomes.silent == len(outcomes.each):
                 self.makes_way = True
@@ -186,13 +190,15 @@ class Attempt:
 
     @property
     def failed(self) -> bool:
-        return bool(self.outcomes.failures or self.lost or self._hung)
+        return bool(self.outcomes.failures or self.lost or self._hung or self.doubling.found)
 
     def verdict(self) -> Verdict | None:
         """Return why the attempt failed, or None if it did not."""
         everyone = self.outcomes.each
         if not self.failed:
             return None
+        if self.doubling.found:
+            return self.doubling.verdict()
         gone = {rank for node in self.lost for rank in node.ranks}
         # A machine that goes down signals its ranks first, so a rank that was killed on a lost host is not to blame.
         own_failures = (

@@ -27,6 +27,7 @@ from ..wire import from_agent, to_agent
 from ..wire.progress import Reading
 from . import rank_command
 from .cautions import Cautions
+from .nested_launchers import NestedLaunchers
 
 
 class Starter:
@@ -43,6 +44,7 @@ class Starter:
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
         self._handler_check: HandlerCheck | None = None
+        self._nested: NestedLaunchers | None = None
         self.cautions = Cautions(self._outbox, survey)
         self._first_rank = 0
         # About when the last attempt began to train. A file written before then came from its set-up, so it is not
@@ -77,6 +79,9 @@ class Starter:
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             starts.append((child, rank_command.command(survey, layout, local, child.error_file)))
+        if layout.world > 1 and not spec.each_host:
+            ranks = {child: command.env for child, command in starts}
+            self._nested = NestedLaunchers(self._outbox, ranks, survey.upkeep.scratch)
         self._outbox.loop.background(
             lambda: self._restore_code_and_warn(layout), lambda trouble: self._spawn(starts, trouble)
         )
@@ -105,6 +110,8 @@ class Starter:
             # The agent hears of the first progress up to a second late, so go back 2 s to be safe.
             self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
         self._watch = None
+        if self._nested:
+            self._nested.end()
 
     def take_readings(self, done: Callable[[list[Reading]], object]) -> None:
         """Call `done` with the ranks' rows for `launch top`."""
@@ -159,6 +166,8 @@ class Starter:
         except NodeError as error:
             return from_agent.Trouble(error.cause, error.fix)
         self.cautions.before_an_attempt(layout)
+        if self._nested:
+            self._nested.begin()
         return None
 
     def _spawn(self, starts: list[tuple[Child, Command]], trouble: from_agent.Trouble | None) -> None:

@@ -223,7 +223,10 @@ class Survey:
                 if self.spec.sync:
                     fix = "Check the name. --sync copies only the current folder, less .gitignore and .launchignore."
                 if "." not in target and (self.spec.args or programs.which(target, self.env)):
-                    fix = f"If {target} is a program, not a Python file, add --no-python."
+                    fix = (
+                        f"If {target} is a program, not a Python file, add --no-python. If it starts torchrun,"
+                        f" deepspeed or accelerate itself, write instead: launch wrap -- {target} ..."
+                    )
                 self.trouble.append(NodeError(f"{cause}: {os.path.join(self.spec.cwd, target)}", fix))
         return ""
 

@@ -77,6 +77,15 @@ class Matched(Record):
     line: str
 
 
+class StartsLauncher(Record):
+    """A rank is starting a launcher of its own, such as torchrun."""
+
+    rank: int
+    launcher: str  # its name
+    job: str  # a digest, which is equal for launchers that would run the same job
+    copies_that_join: int  # so many equal launchers are the nodes of one job. 0 if that is not known
+
+
 class Readings(Record):
     """The answer to `TakeReadings`: each rank's row of `launch top`."""
 
@@ -322,6 +331,7 @@ News = Union[
     Reached,
     HasTorch,
     Matched,
+    StartsLauncher,
     Readings,
     Handlers,
     AtWork,

@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from ...config.job import OPTIONS, FlagValues, Job, build
+from ...config.spellings import refuse_a_launcher
 from ...errors import LaunchError
 from ...text.words import suggest
 from . import batch
@@ -27,6 +28,7 @@ def compose(target: object, args: Sequence[object], keywords: Mapping[str, objec
             raise LaunchError(f"there is no option {name}.{hint}")
     options = {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS}
     job = build(target, args, options, by_the_library=True)
+    refuse_a_launcher(job)
     own = {name: _as_typed(name, getattr(job, name)) for name in OPTIONS if name in job.given}
     for_slurm: FlagValues = {
         name: _as_typed_for_slurm(name, value)

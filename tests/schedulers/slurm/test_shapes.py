@@ -55,7 +55,8 @@ def test_the_variables_of_enroots_hook_do_not_split_the_job(slurm):
 
 def test_a_launch_within_a_rank_stays_on_its_node(slurm):
     lab = slurm()
-    lab.script(f"subprocess.run([{LAUNCH!r}, '--no-prefix', {lab.script(SHOW_SIZE, 'inner.py')!r}], check=True)")
+    inner = lab.script(SHOW_SIZE, "inner.py")
+    lab.script(f"subprocess.run([{LAUNCH!r}, '--no-prefix', {inner!r}, str(RANK)], check=True)")
     assert lab.spawn("salloc", "-N2", LAUNCH, "train.py").ends().said() == {0: ["1"], 1: ["1"]}
 
 
