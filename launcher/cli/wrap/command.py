@@ -70,9 +70,11 @@ def _runnable(command: list[str]) -> list[str]:
         return ["bash", "-c", program]
     if re.match(r"[A-Za-z_]\w*=", program):
         return ["env", *command]
+    if os.path.isfile(program) and os.access(program, os.X_OK):
+        return [os.path.join(".", program), *command[1:]]
     if os.path.isfile(program):
         interpreter = spellings.shell_of(program) or ("python" if program.endswith(".py") else None)
-        fix = f"Put {interpreter} in front of it" if interpreter else "Give its path, as in ./NAME, and chmod +x it"
+        fix = f"Put {interpreter} in front of it" if interpreter else "Make it executable with chmod +x"
         raise LaunchError(f"{program} cannot be run as a program. {fix}.")
     raise LaunchError(f"there is no program {program}. Check its name, and that its environment is active.")
 
