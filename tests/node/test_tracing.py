@@ -199,3 +199,11 @@ def test_what_outlives_the_command_can_still_open_files(here):
     here.write("raw.txt", "b")
     assert "since raw.txt changed" in here.launch(*words).err
     here.assert_clean()
+
+
+@pytest.mark.torch
+def test_torchs_store_is_no_daemon(here):
+    """It listens through libuv, which waits for its sockets by io_uring where the kernel allows that."""
+    project = Project(here, work="import torch.distributed as d; d.TCPStore('127.0.0.1', 0, 1, True).set('a', 'b')")
+    assert project.redone()
+    assert project.is_skipped()

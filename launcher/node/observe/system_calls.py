@@ -23,7 +23,7 @@ _STOPPED_AT = {
     "symlink": (88, None), "symlinkat": (266, 36), "mkdir": (83, None), "mkdirat": (258, 34),
     "mknod": (133, None), "mknodat": (259, 33), "unlink": (87, None), "unlinkat": (263, 35), "rmdir": (84, None),
     "truncate": (76, 45), "utimensat": (280, 88), "connect": (42, 203), "listen": (50, 201),
-    "ptrace": (101, 117), "clone": (56, 220), "io_uring_setup": (425, 425),
+    "ptrace": (101, 117), "clone": (56, 220), "io_uring_setup": (425, 425), "io_uring_enter": (426, 426),
     "mount": (165, 40), "move_mount": (429, 429), "chroot": (161, 51), "pivot_root": (155, 41), "setns": (308, 268),
 }  # fmt: skip
 _NOT_STOPPED_AT = {

@@ -16,6 +16,7 @@ from . import stand_in, system_calls, tracee
 from .connections import Connections
 from .file_calls import AtReturn, FileCalls
 from .pythons import Pythons
+from .rings import Rings
 from .tracee import Tracee
 from .uses import Uses
 
@@ -53,6 +54,7 @@ class Tracer:
         self._pythons = Pythons(uses, redo_maps)
         self._files = FileCalls(uses, self._pythons)
         self._connections = Connections(uses, env)
+        self._rings = Rings()
         self._at_return: dict[int, AtReturn] = {}  # by thread
         self._has_own_view = False  # the command has mounted something, so its paths may not be ours
 
@@ -102,8 +104,9 @@ class Tracer:
         name = system_calls.NAMES.get(number, "")
         if name in ("ptrace", "clone"):  # the filter stops only at a clone that would escape the tracer
             return False
-        if name == "io_uring_setup":
-            self._uses.cannot_see("it uses io_uring")
+        if name.startswith("io_uring"):
+            if not self._uses.unseen and self._rings.hides_something(thread, name, arguments):
+                self._uses.cannot_see("it opens files through io_uring")
         elif name in _CHANGE_WHAT_PATHS_MEAN:
             # Its paths are left alone from now on. One could lead to a FUSE server that is stopped, waiting for us.
             self._uses.cannot_see("it mounts a file system, or enters a container")
