@@ -1,7 +1,8 @@
-"""Keeping Hugging Face datasets from answering `map` out of its cache, in a command whose inputs may have changed.
+"""Keeping Hugging Face datasets from answering for a user's function out of its cache, once inputs may have changed.
 
-datasets keys that cache by the function's own code and arguments. After an edit to a file, a module or a variable that
-the function reads, it serves the old result, and the function does not run. Nor could launch then see what it reads.
+datasets keys the results of `map` and `from_generator` by the function's own code and arguments. After an edit to a
+file, a module or a variable that it reads, the old result is served, and the function does not run. Nor could launch
+then see what it reads. A result that comes out the same stays in place: another job may have it mapped, over NFS.
 """
 
 import os
@@ -10,12 +11,31 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    Note = Callable[[str, str], None]  # tells the tracer something
+
 _CACHE_ARGUMENT = 10  # the place of load_from_cache_file among the arguments of map
 
 
-def redo_maps(module: "Any", note: "Callable[[str, str], None]") -> None:
-    """Patch datasets.arrow_dataset. `note` tells the tracer something."""
+def _with_shutil(module: "Any", **functions: object) -> None:
+    """Give a module a `shutil` of its own, in which these functions are replaced."""
+    import shutil
+
+    module.shutil = type(shutil)(shutil.__name__)
+    vars(module.shutil).update(vars(shutil), **functions)
+
+
+def _keep_if_the_same(pairs: "list[tuple[str, str]]", note: "Note") -> bool:
+    """Tell whether each new file equals its cached one. If so, tell the tracer that the command has made those."""
     import filecmp
+
+    if not all(os.path.isfile(cached) and filecmp.cmp(new, cached, shallow=False) for new, cached in pairs):
+        return False
+    for _, cached in pairs:
+        note("written", "/" + os.path.abspath(cached))
+    return True
+
+
+def _redo_maps(module: "Any", note: "Note") -> None:
     import functools
     import shutil
 
@@ -30,13 +50,40 @@ def redo_maps(module: "Any", note: "Callable[[str, str], None]") -> None:
         return plain_map(dataset, *arguments, **options)
 
     def move(new: str, cached: str) -> object:
-        """Put a result into the cache, unless it is there. Another job may have the old file mapped, over NFS."""
-        if not (os.path.isfile(cached) and filecmp.cmp(new, cached, shallow=False)):
-            return shutil.move(new, cached)
-        os.unlink(new)
-        note("written", "/" + os.path.abspath(cached))
-        return cached
+        return os.unlink(new) if _keep_if_the_same([(new, cached)], note) else shutil.move(new, cached)
 
     module.Dataset.map = map
-    module.shutil = type(shutil)(shutil.__name__)
-    vars(module.shutil).update(vars(shutil), move=move)
+    _with_shutil(module, move=move)
+
+
+def _redo_generators(module: "Any", note: "Note") -> None:
+    """A builder writes to FOLDER.incomplete, removes FOLDER, and moves the one to the other."""
+    import functools
+    import shutil
+
+    if not hasattr(module, "DatasetBuilder"):
+        return
+    plain_prepare = module.DatasetBuilder.download_and_prepare
+
+    @functools.wraps(plain_prepare)
+    def download_and_prepare(builder: object, *arguments: object, **options: object) -> object:
+        if type(builder).__name__ == "Generator" and not arguments and not options.get("download_mode"):
+            options["download_mode"] = "reuse_cache_if_exists"  # that is, the downloads and not the table
+        return plain_prepare(builder, *arguments, **options)
+
+    def rmtree(folder: str, **options: "Any") -> None:
+        if not os.path.isdir(f"{folder}.incomplete"):  # or else `move` comes next
+            shutil.rmtree(folder, **options)
+
+    def move(new: str, cached: str) -> object:
+        if new == f"{cached}.incomplete" and os.path.isdir(cached):
+            if _keep_if_the_same([(f"{new}/{name}", f"{cached}/{name}") for name in os.listdir(new)], note):
+                return shutil.rmtree(new)
+            shutil.rmtree(cached)
+        return shutil.move(new, cached)
+
+    module.DatasetBuilder.download_and_prepare = download_and_prepare
+    _with_shutil(module, rmtree=rmtree, move=move)
+
+
+PATCHES = {"datasets.arrow_dataset": _redo_maps, "datasets.builder": _redo_generators}  # by the module that each takes

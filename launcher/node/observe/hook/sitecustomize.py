@@ -141,6 +141,8 @@ def _on_audit_event(event: str, arguments: "Any") -> None:
 
 def _note_listing(folder: str, frame: "FrameType | None") -> None:
     """Say what a folder is listed for: modules and their metadata, a glob pattern, or any name."""
+    while frame and frame.f_code.co_filename.startswith(_LAUNCH):  # it serves frozen code
+        frame = frame.f_back
     if frame and (_package_of(frame), frame.f_code.co_name) in _LIST_FOR_MODULES:
         note("listing-for-modules", "/" + folder)
         return
@@ -166,7 +168,7 @@ def _pattern_of(frame: "FrameType", folder: str) -> "str | None":
 def _start() -> None:
     after_import = {}
     if os.environ.pop("_LAUNCH_REDO_MAPS", ""):
-        after_import["datasets.arrow_dataset"] = __import__("_launch_datasets").redo_maps
+        after_import = __import__("_launch_datasets").PATCHES
         del sys.modules["_launch_datasets"]
     sys.path[:] = [entry for entry in sys.path if entry != _HOOK]
     sys.path_importer_cache.pop(_HOOK, None)
