@@ -133,7 +133,7 @@ def test_keys_with_files_of_their_own_are_each_remembered_until_the_file_is_gone
 def test_two_projects_with_one_key(here, options):
     script = f"""
         import launcher
-        def build(): open("../cache/data", "w").write(open("corpus").read())
+        def build(): os.system("cp corpus ../cache/data")
         launcher.once_per_machine(build, key="v1", {options})
         print(open("../cache/data").read())
     """
@@ -167,3 +167,39 @@ def test_ranks_whose_values_differ_still_do_the_work_once_a_run(here):
     """)
     here.launch("--nproc-per-node", 3, "train.py")
     assert runs(here) == ["x"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    ["os.system('mkdir -p made')", "os.path.exists('made') or open('made', 'w')"],
+    ids=["by a child", "in place"],
+)
+def test_without_a_folder_an_output_that_was_not_seen_being_written_is_missed_too(here, work):
+    here.script(f"import launcher\nlauncher.once_per_machine(lambda: {work}, key='k'); assert os.path.exists('made')")
+    if "exists" in work:
+        here.write("made", "")
+    for _ in range(2):
+        here.spawn(sys.executable, "train.py").ends()
+        here.spawn("rm", "-r", "made").ends()
+
+
+def test_a_function_that_keeps_another_keys_file_gets_a_warning(here):
+    build = "lambda: os.path.exists('c/data') or open('c/data', 'w')"
+    here.script(f"import launcher\nlauncher.once_per_machine({build}, key=sys.argv[1], dir='c')")
+    warned = ["work of another key" in here.spawn(sys.executable, "train.py", key).ends().err for key in "ab"]
+    assert warned == [False, True]
+
+
+def test_a_folder_alone_goes_by_what_the_function_reads_and_holds(here):
+    here.script("""
+        import launcher, numpy, pathlib
+        lora_rank, table = int(sys.argv[1]), numpy.array([int(sys.argv[2])])
+        def build(): print(lora_rank, table, len([path.read_text() for path in pathlib.Path("corpus").iterdir()]))
+        launcher.once_per_machine(build, dir="cache")
+    """)
+    here.write("corpus/a", "")
+    printed = [here.spawn(sys.executable, "train.py", *words).ends().out for words in ("11", "11", "21", "22")]
+    here.write("corpus/b", "")
+    assert [*printed, here.spawn(sys.executable, "train.py", 2, 2).ends().out] == [
+        "1 [1] 1\n", "", "2 [1] 1\n", "2 [2] 1\n", "2 [2] 2\n",
+    ]  # fmt: skip

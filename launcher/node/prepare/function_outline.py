@@ -7,6 +7,7 @@ names, so that another learning rate is no other work.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -17,7 +18,10 @@ from typing import Any, Iterator, Mapping
 from ..system.digests import digest
 from . import path_kinds
 
-_OF_ONE_RANK = re.compile(r"(?i)(.*_)?(rank|device|gpu|pid|process_index|is_main(_process)?|is_master)")
+_OF_ONE_RANK = re.compile(
+    r"(?i)_?((local|global|world|node|group|ddp|dp|tp|pp|my)_)?(rank|process_index)|(.*_)?(device|gpu|pid)(_id)?"
+    r"|is_(local_)?(main|master)(_process)?"
+)
 _MOST_DEPTH, _MOST_VALUES = 8, 100_000
 
 
@@ -51,7 +55,7 @@ class FunctionOutline:
             return value.co_code, value.co_names, self._describe(value.co_consts, depth)
         if isinstance(value, types.FunctionType):
             return self._describe_function(value, depth)
-        return self._describe_fields(self._fields(value), depth + 1), type(value).__name__
+        return self._describe_fields(self._fields(value), depth + 1), type(value).__name__, _native_state(value)
 
     def _describe_fields(self, fields: Iterator[tuple[object, object]], depth: int) -> object:
         shared = ((name, value) for name, value in fields if not _OF_ONE_RANK.fullmatch(str(name)))
@@ -89,6 +93,17 @@ class FunctionOutline:
             own = getattr(value, "__dict__", None)
             fields = {**vars(type(value)), **(own if isinstance(own, Mapping) else {})}
             yield from ((name, each) for name, each in fields.items() if name in self._names or name == "__call__")
+
+
+def _native_state(value: Any) -> str:
+    """Return a digest of a small array, or of a native object that pickles as one text, as a tokenizer does."""
+    with contextlib.suppress(Exception):
+        if type(value).__module__ == "numpy" and value.nbytes < 1 << 20 and not value.dtype.hasobject:
+            return digest(value.tobytes())
+        if isinstance(getattr(type(value), "__getstate__", None), types.MethodDescriptorType):
+            state = value.__getstate__()
+            return digest(state) if isinstance(state, (str, bytes)) else ""
+    return ""
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -22,6 +22,7 @@ class OpenedFiles:
 
     def __init__(self) -> None:
         self.read: set[str] = set()
+        self.listed: set[str] = set()
         self.written: set[str] = set()
         self.appended_to: set[str] = set()
         self.has_started_a_process = False
@@ -33,6 +34,8 @@ class OpenedFiles:
             _add(self.read if is_read else self.appended_to if flags & os.O_APPEND else self.written, arguments[0])
         elif event in ("os.rename", "os.link", "os.symlink"):
             _add(self.written, arguments[1])
+        elif event in ("os.listdir", "os.scandir") and "importlib" not in sys._getframe(2).f_code.co_filename:
+            _add(self.listed, arguments[0] or ".")
         elif event == "sqlite3.connect":
             _add(self.written, arguments[0])
         elif event in _STARTS_A_PROCESS:

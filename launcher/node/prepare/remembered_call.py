@@ -1,7 +1,7 @@
 """Whether the finished work of a `once_per_machine` call is what this call asks for, and recording new work.
 
-It is if its outputs are as it left them, and it has this call's key and project. Without a key, or in another project,
-the function and the files that it read have to be the same too. The first rank to come decides for its whole run.
+It is if it has this call's key and project, and its outputs are as it left them. Without a key, the function and the
+files that it read have to be the same too. The first rank to come decides for its whole run.
 """
 
 from __future__ import annotations
@@ -63,6 +63,7 @@ class RememberedCall:
         # Of new work: what it opens, when it began by the file server's clock, and what earlier work had left.
         self._opened, self._began = OpenedFiles(), 0.0
         self._earlier: set[str] = set()
+        self.doubt = ""  # a warning about it
 
     def is_decided(self, marker: Marker) -> bool:
         """Tell whether another rank of this run has gone by a marker. Work that it uses must not be redone under it."""
@@ -86,22 +87,21 @@ class RememberedCall:
         heading, found = facts.read(self._folder.path)
         if not heading or facts.fingerprint(self._folder.path) != marker.fingerprint:
             return "the record of what it made is damaged"
-        is_other_project = (heading.folder, heading.program_folder) != project()
-        goes_by_its_key = self._has_a_key and not is_other_project
-        if not goes_by_its_key and heading.command != self._outline.digest:
-            return "the finished work is another project's" if is_other_project else "its code or its values changed"
+        if (heading.folder, heading.program_folder) != project():
+            return f"the finished work is that of the project in {heading.folder}"
+        if not self._has_a_key and heading.command != self._outline.digest:
+            return "its code or its values changed"
         present = states.Present(self._output or "/")
-        checked = [fact for fact in found if fact.kind != facts.FILE or not goes_by_its_key]
-        holding = states.in_parallel(lambda fact: present.holds(fact, present.path_of(fact)), checked)
-        if broken := [present.path_of(fact) for fact, holds in zip(checked, holding) if not holds]:
+        holding = states.in_parallel(lambda fact: present.holds(fact, present.path_of(fact)), found)
+        if broken := [present.path_of(fact) for fact, holds in zip(found, holding) if not holds]:
             what = "changed" if os.path.exists(broken[0]) else "vanished"
             return f"{first_few([facts.label(path, os.getcwd()) for path in broken], 3)} {what}"
-        return "it has run for another key since" if heading.unseen and self._may_be_overwritten() else ""
+        return "it has run for another key or project since" if heading.unseen and self._may_be_overwritten() else ""
 
     def _may_be_overwritten(self) -> bool:
-        """Tell whether a run that did not ask for this key has called the same function for another."""
+        """Tell whether a run that did not ask for this key has called the same function, in any project."""
         decision = markers.read(Decision, self._decision)
-        paths = glob.glob(glob.escape(os.path.dirname(self._folder.path)) + "/*/done.json")
+        paths = glob.glob(glob.escape(os.path.dirname(os.path.dirname(self._folder.path))) + "/*/*/done.json")
         others = filter(None, (markers.read(Marker, path) for path in paths))
         last_used = decision.at if decision else 0
         return any(other.function == self._name and (other.began or 0) > last_used for other in others)
@@ -116,23 +116,11 @@ class RememberedCall:
 
     def record(self) -> Marker:
         """Write the facts of the work that has just succeeded, and return a marker for them."""
-        opened, began, earlier = self._opened, self._began, self._earlier
-        heading = Heading(facts.VERSION, self._outline.digest, *project())
-        if self._output:
-            made, kept = outputs.sort_out(self._output, lambda _, changed_at: changed_at >= began, earlier)
-            # If the function found all that it needed, any file there may be its result.
-            results = [*made, *kept] or outputs.sort_out(self._output, lambda *_: True, earlier)[0]
-        else:
-            results = self._outputs_anywhere()
-        present = states.Present(self._output or "/")
-        appended_to = set(map(os.path.realpath, opened.appended_to - opened.written))
+        heading, present = Heading(facts.VERSION, self._outline.digest, *project()), states.Present(self._output or "/")
+        results = self._outputs_in(self._output) if self._output else self._outputs_anywhere(heading)
+        appended_to = set(map(os.path.realpath, self._opened.appended_to - self._opened.written))
         results = [fact._replace(may_grow=present.path_of(fact) in appended_to) for fact in results]
-        if not self._output and (opened.has_started_a_process or all(fact.may_grow for fact in results)):
-            heading.unseen = "it writes through native code or other processes"
-
-        own = {*map(present.path_of, results), *map(os.path.realpath, opened.written | opened.appended_to)}
-        read = [path for path in opened.read if os.path.realpath(path) not in own and os.path.isfile(path)]
-        inputs = [fact_of(facts.label(path, heading.folder), sight_of(path)) for path in read]
+        inputs = [] if self._has_a_key else self._inputs(set(map(present.path_of, results)))
         found = (states.with_digests(each, present.path_of) for each in (inputs, results))
         facts.write(self._folder.path, heading, (fact for each in found for fact in each))
         self._wait_for_the_next_tick()
@@ -140,17 +128,55 @@ class RememberedCall:
         marker.function, marker.began = self._name, _started_by_the_clock()
         return marker
 
-    def _outputs_anywhere(self) -> list[Fact]:
-        """Return the files that were seen to be written, and new ones that the function names, as for torch.save."""
-        opened, began, earlier = self._opened, self._began, self._earlier
-        named = (text for text in self._outline.texts if os.path.isfile(text) and os.stat(text).st_ctime >= began)
-        paths = set(map(os.path.realpath, (*opened.written, *opened.appended_to, *named, *earlier)))
+    def _inputs(self, outputs: set[str]) -> list[Fact]:
+        """Return facts about what the function has opened or listed, and the files that it names for native code."""
+        opened, here = self._opened, os.getcwd()
+        own = outputs.union(map(os.path.realpath, opened.written | opened.appended_to))
+        files = {path for path in opened.read.union(map(os.path.abspath, self._outline.texts)) if os.path.isfile(path)}
+        found = [
+            fact_of(facts.label(path, here), sight_of(path))._replace(was_opened=True)
+            for path in sorted(files)
+            if os.path.realpath(path) not in own and not path_kinds.is_log(path)
+        ]
+        for folder in sorted(opened.listed & set(map(os.path.dirname, files)) - {here, self._output}):
+            fact = Fact(facts.LISTING, facts.label(folder, here))
+            names = states.names_that_count(fact, folder, states.names_in(folder))
+            found.append(fact._replace(value=states.names_digest(names)))
+        return found
+
+    def _outputs_in(self, output: str) -> list[Fact]:
+        made, kept = outputs.sort_out(output, lambda _, changed_at: changed_at >= self._began, self._earlier)
+        if made:
+            return [*made, *kept]
+        # The function has found all that it needed, so any file there may be its result.
+        found = kept or outputs.sort_out(output, lambda *_: True, set())[0]
+        if found and len(glob.glob(glob.escape(os.path.dirname(self._folder.path)) + "/once-*")) > 1:
+            self.doubt = f"{self._name} wrote nothing, so {output} may hold the work of another key. If so, empty it"
+        return found
+
+    def _outputs_anywhere(self, heading: Heading) -> list[Fact]:
+        """Return the files that were seen to be written, and new ones that the function names, as for torch.save.
+
+        If it may have written others, `heading` gets to say so, and all that is new in the working folder counts too.
+        """
+        opened = self._opened
+        named = {os.path.abspath(text) for text in self._outline.texts if os.path.isfile(text)} - opened.appended_to
+        written = {*filter(os.path.exists, opened.written), *filter(self._is_new, named)}
+        if opened.has_started_a_process or not written:
+            heading.unseen = "it writes through native code or other processes"
+            names = (name for name in states.names_in(".") if not (name.startswith(".") or path_kinds.is_noise(name)))
+            written.update(set(filter(self._is_new, map(os.path.abspath, names))) - opened.appended_to)
+        # A function that has written nothing may have found its result in place.
+        paths = set(map(os.path.realpath, (*(written or named - opened.read), *opened.appended_to, *self._earlier)))
         own_folder = os.path.dirname(os.path.dirname(self._folder.path))
         return [
             fact_of(path, sight_of(path))._replace(kind=facts.OUTPUT)
             for path in sorted(filter(os.path.exists, paths))
             if not (path_kinds.is_log(path) or path_kinds.is_lock(path) or is_below(path, own_folder))
         ]
+
+    def _is_new(self, path: str) -> bool:
+        return sight_of(path).changed >= self._began * 1e9 - 1000  # a float is not exact to the nanosecond
 
     def _wait_for_the_next_tick(self) -> None:
         """File times move in steps. Work that follows at once must not get the same ones as this."""
