@@ -1,9 +1,11 @@
 """Finished preprocessing is skipped exactly when it is up to date."""
 
+import contextlib
 import json
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 
@@ -143,9 +145,57 @@ def test_an_output_that_was_cut_is_made_again_by_a_command_that_skips_what_exist
     here.write("c/data", "")
     assert project.is_redone_since("c/data changed")
     assert (here / "c/data").read_text() == "whole"
-    here.write("c/data", "who")
-    assert project.is_redone_since("c/data changed")
-    assert "left c/data, which the latest did not write again" in project.said
+
+
+def test_what_a_command_has_wrongly_skipped_is_said_at_every_job(here):
+    work = "[ -e c/done ] && exit; [ -e c/data ] || { echo $V >c/data; [ -z $FAIL ] || exit 1; }; touch c/done"
+    project = Project(here, f"sh -c 'echo x >>runs; {work}'")
+
+    def is_doubted(words):
+        for expected in (True, False):
+            assert project.redone() == expected
+            assert words in project.said
+        project.redone("--prepare-force")
+        assert project.is_skipped()
+        return "warning" not in project.said
+
+    project.start(env={"FAIL": "1"}).ends(1)
+    assert is_doubted("a try that failed was writing c/data, which may be cut short, and --prepare kept it")
+    project.env = {"V": "2"}
+    assert is_doubted("the variable V changed, but --prepare kept c/data and c/done of an earlier run")
+    here.write("c/data", "damaged")
+    assert is_doubted("c/data changed after it was made, and --prepare kept it")
+    (here / "c/data").unlink()
+    assert is_doubted("c/data vanished, and --prepare did not make it again")
+
+
+def test_inputs_and_outputs_that_are_easily_missed(here):
+    work = """
+import sqlite3, contextlib
+with contextlib.closing(sqlite3.connect("rows.db")) as rows: rows.execute("select * from t").fetchall()
+os.path.getmtime("dated"), print(os.environ.get("PBS_JOBID")), open("c/linked/data", "w").write("x")
+os.system("cat ~/at-home >$TMPDIR/left; cat $TMPDIR/left")
+"""
+    for name in ("dated", "home1/at-home", "home2/at-home", "big/.keep", "job1/.keep", "job2/.keep", "project/c/.keep"):
+        here.write(name, "")
+    for name in ("dated", "runs", "mk.py"):
+        (here / "project" / name).symlink_to(f"../{name}")
+    (here / "project/c/linked").symlink_to("../../big")
+    rows = sqlite3.connect(here / "project/rows.db", isolation_level=None)
+    rows.executescript("pragma journal_mode=wal; create table t(a)")
+    rows.close()
+    env = {"HOME": str(here / "home1"), "TMPDIR": str(here / "job1"), "PBS_JOBID": "41"}
+    project = Project(here, "mk.py", "--cwd", "project", work=work, env=env)
+    assert project.redone()
+    project.env |= {"TMPDIR": str(here / "job2"), "PBS_JOBID": "42"}
+    assert project.is_skipped()
+    (here / "big/data").unlink()
+    assert project.is_redone_since(f"{here / 'big/data'} vanished")
+    project.env["HOME"] = str(here / "home2")
+    os.utime(here / "dated", (1, 1))
+    with contextlib.closing(sqlite3.connect(here / "project/rows.db", isolation_level=None)) as rows:
+        rows.execute("insert into t values(1)")
+        assert project.is_redone_since(f"the variable HOME, rows.db-wal and {here / 'dated'} changed")
 
 
 def test_old_shards_are_named_until_they_are_removed(here):
@@ -172,7 +222,7 @@ open("stage1"); sys.exit(os.path.exists("fail"))
     (here / "fail").unlink()
     assert project.redone()
     assert project.notices("raw.txt")
-    doubt = "raw.txt changed, and --prepare did not read that again: it used stage1 of an earlier run"
+    doubt = "raw.txt changed, but --prepare kept stage1 of an earlier run"
     assert doubt in project.said
     assert project.is_skipped()
     assert doubt in project.said
@@ -337,7 +387,9 @@ def clean(row):
     unwanted = open("stopwords").read().split()
     return {"text": " ".join(word for word in row["text"].split() if word not in unwanted) + helper.END}
 rows = datasets.load_dataset("text", data_files="cache/corpus/*.txt", split="train").map(clean, num_proc=2)
-open("cache/out/text", "w").write(json.dumps(list(rows["text"])))
+def generate(): yield {"text": open("stopwords").read()}
+made = datasets.Dataset.from_generator(generate)
+open("cache/out/text", "w").write(json.dumps([*rows["text"], *made["text"]]))
 """
 
 
@@ -355,11 +407,11 @@ def test_the_map_of_real_datasets(here):
         return json.loads(here.spawn("cat", "cache/out/text").ends().out)
 
     def cached_files():
-        return here.spawn("sh", "-c", "find cache/hf -name 'cache-*.arrow' -printf '%i\\n' | sort").ends().out
+        return here.spawn("sh", "-c", "find cache/hf -name '*.arrow' -printf '%i\\n' | sort").ends().out
 
     elsewhere("mkdir -p cache/corpus; printf 'the cat\\na dog\\n' >cache/corpus/a.txt")
     assert project.redone()
-    assert result() == ["cat", "a dog"]
+    assert result() == ["cat", "a dog", "the"]
     elsewhere("touch cache/corpus/notes.md")
     here.write("slurm-1.out", "")
     assert project.is_skipped(env=NOT_ABOUT_DATA | {"SLURM_ARRAY_TASK_ID": "3"})
@@ -367,7 +419,7 @@ def test_the_map_of_real_datasets(here):
     here.write("stopwords", "a")
     here.write("helper.py", "END = '!'")
     assert project.is_redone_since("helper.py and stopwords changed")
-    assert result() == ["the cat!", "dog!"]
+    assert result() == ["the cat!", "dog!", "a"]
     assert project.is_skipped()
 
     before = cached_files()
@@ -377,5 +429,5 @@ def test_the_map_of_real_datasets(here):
 
     elsewhere("echo 'a bird' >cache/corpus/b.txt; echo 'an ant' >>cache/corpus/a.txt")
     assert project.redone()
-    assert result() == ["the cat!", "dog!", "an ant!", "bird!"]
+    assert result() == ["the cat!", "dog!", "an ant!", "bird!", "a"]
     assert project.is_skipped()

@@ -122,6 +122,7 @@ class FileCalls:
             if is_moved:
                 uses.write(old, follow=False)
             real = uses.write(new, follow=False)
+            uses.put_in_place.add(real)
             if os.path.islink(real) or os.path.isdir(real):
                 uses.moved_folders.add(real)
                 uses.names_have_moved()

@@ -55,6 +55,7 @@ class Uses:
         self.written: set[str] = set()  # made, changed or removed by the command
         self.read_before_written: set[str] = set()
         self.wanted_folders: set[str] = set()  # those that it made, or would have made had they been missing
+        self.put_in_place: set[str] = set()  # whole, by a rename or a link
         self.moved_folders: set[str] = set()  # by their new names
 
         self.names_in: dict[str, list[str]] = {}  # the folders that were listed, as they first were

@@ -64,6 +64,8 @@ class Conclusions:
         if uses.is_own(path):
             if path in uses.read_before_written:
                 return fact_of(self._label(path), now)._replace(was_opened=True)
+            if path.endswith("-wal") and path[:-4] in uses.read:  # SQLite keeps the latest rows there
+                return fact_of(self._label(path), now)._replace(was_opened=True)
             is_read_back = is_opened and now.kind == stat.S_IFREG and not is_below(path, self._output)
             return fact_of(self._label(path), now)._replace(is_own=True) if is_read_back and now.size else None
         if path_kinds.is_in_a_cache(path):  # what is there may go, and more may come. Only an edit counts
@@ -135,7 +137,8 @@ class Conclusions:
                 own.add(path)
             if path not in own or path in first:
                 is_unchanged = path in own or now._replace(changed=0) == first.get(path, Sight())._replace(changed=0)
-                found.append(fact_of(path, now) if is_unchanged else Fact(facts.FILE, path, facts.CHANGED_MEANWHILE))
+                fact = fact_of(path, now) if is_unchanged else Fact(facts.FILE, path, facts.CHANGED_MEANWHILE)
+                found.append(fact._replace(was_opened=True))
         consumed = {path for path in first if self._uses.is_own(self._uses.resolve(os.path.join(self._here, path)))}
         is_whole = first.keys() - consumed <= set(paths)
         value = states.names_digest(set(paths) - own) if is_whole else facts.CHANGED_MEANWHILE
@@ -144,7 +147,8 @@ class Conclusions:
 
     def of_things_made(self) -> Iterator[Fact]:
         """Yield the files that the command has left outside its folder, such as a library's cache."""
-        for path in self._uses.written - self._uses.read_before_written:
+        moved_here = filter(self._uses.is_own, self._uses.seen)
+        for path in self._uses.written.union(moved_here) - self._uses.read_before_written:
             is_worthless = path_kinds.is_lock(path) or path_kinds.is_log(path) or not self._counts(path)
             is_a_download = "--" in path and path_kinds.is_in_a_cache(path)
             if not (is_worthless or is_a_download or is_below(path, self._output)) and os.path.isfile(path):

@@ -10,9 +10,10 @@ import os
 
 from ..observe.uses import Uses, sight_of
 from ..system.procs import read_link
-from . import facts, outputs, path_kinds, states
+from ..system.wording import listed
+from . import doubts, facts, outputs, path_kinds, states
 from .conclusions import fact_of
-from .facts import Fact, Heading
+from .facts import Doubt, Fact
 
 _CARRIED_OVER = (facts.FILE, facts.ABSENT, facts.PRESENT, facts.LINK, facts.LISTING, facts.MODULES, facts.MADE)
 _OF_ONE_PATH = (facts.FILE, facts.ABSENT, facts.PRESENT)
@@ -30,10 +31,10 @@ class EarlierRun:
         heading, found = facts.read(state)
         self.outputs = outputs.earlier_ones(state, found)
         self._outputs = {fact.path: fact for fact in found if fact.kind == facts.OUTPUT}
+        self.doubts = heading.doubts if heading else ()
         if not heading or heading.command != command:
             heading, found = None, []
         self.variables = heading.variables if heading else None
-        self._not_read_again = set(heading.not_read_again if heading else ())
         self._facts = [fact for fact in found if fact.kind in _CARRIED_OVER and not fact.declared_by]
 
     def was_altered(self, output: Fact) -> bool:
@@ -43,36 +44,47 @@ class EarlierRun:
     def _holds(self, fact: Fact) -> bool:
         return self._present.holds(fact, self._present.path_of(fact))
 
-    def carry_over(
-        self, new: list[Fact], uses: Uses, outputs: set[str], heading: Heading, has_succeeded: bool
-    ) -> list[Fact]:
-        """Return a run's facts together with the earlier ones. `outputs` has whole paths.
+    def vanished(self) -> list[str]:
+        """Return the whole paths of the outputs that are gone."""
+        return [path for path in map(self._present.path_of, self._outputs.values()) if not os.path.exists(path)]
 
-        This fills in the heading's `not_read_again` and `reused`. After a failure the earlier facts stay as they were,
-        so that the next run still sees what has changed.
+    def _standing(self, uses: Uses, outputs: set[str]) -> tuple[list[Fact], list[Fact]]:
+        """Return the facts that are not about the new run's own files, and those of files that it has not read again.
+
+        `outputs` has whole paths.
         """
-        path_of, subjects = self._present.path_of, set(map(_subject, new))
-        earlier = [fact for fact in self._facts if path_of(fact) not in outputs and not uses.is_own(path_of(fact))]
-        unread = [fact for fact in earlier if fact.was_opened and fact.stamp and path_of(fact) not in uses.read]
-        if not has_succeeded:
-            heading.not_read_again = sorted(self._not_read_again)
-            return list({_subject(fact): fact for fact in (*earlier, *new, *unread)}.values())
+        path_of = self._present.path_of
+        standing = [fact for fact in self._facts if path_of(fact) not in outputs and not uses.is_own(path_of(fact))]
+        return standing, [
+            fact for fact in standing if fact.was_opened and fact.stamp and path_of(fact) not in uses.read
+        ]
 
-        made_before = outputs.union(path_of(fact) for fact in earlier if fact.kind == facts.MADE)
-        if reused := sorted(path for path in made_before if path in uses.seen and not uses.is_own(path)):
-            heading.not_read_again = [fact.path for fact in unread if self._is_ignored_change(fact)]
-            heading.reused = [facts.label(path, heading.folder) for path in reused if heading.not_read_again]
-        unread_paths = {fact.path for fact in unread}
-        others = [fact for fact in earlier if _subject(fact) not in subjects]
+    def carry_over(self, new: list[Fact], uses: Uses, outputs: set[str], has_succeeded: bool) -> list[Fact]:
+        """Return a run's facts together with the earlier ones.
+
+        After a failure those stay as they were, so that the next run still sees what has changed.
+        """
+        standing, unread = self._standing(uses, outputs)
+        if not has_succeeded:
+            return list({_subject(fact): fact for fact in (*standing, *new, *unread)}.values())
+        subjects, unread_paths = set(map(_subject, new)), {fact.path for fact in unread}
+        others = [fact for fact in standing if _subject(fact) not in subjects]
         carried = filter(None, states.in_parallel(self._as_it_is_now, others))
         return [*(fact._replace(was_opened=True) if fact.path in unread_paths else fact for fact in new), *carried]
 
-    def _is_ignored_change(self, unread: Fact) -> bool:
-        """Tell whether a file that was not read again is data that has changed. Modules have a cache."""
-        path = self._present.path_of(unread)
-        if path_kinds.is_code(path) or path_kinds.is_installed(path) or not os.path.exists(path):
-            return False
-        return unread.path in self._not_read_again or not self._holds(unread)
+    def doubt_its_caches(self, uses: Uses, outputs: set[str]) -> list[Doubt]:
+        """Doubt the earlier results that a run has used, if it has not read the data again that has changed since."""
+        standing, unread = self._standing(uses, outputs)
+        made_before = outputs.union(self._present.path_of(fact) for fact in standing if fact.kind == facts.MADE)
+        reused = [facts.label(path, os.getcwd()) for path in made_before if path in uses.seen and not uses.is_own(path)]
+        ignored = [fact.path for fact in unread if reused and self._is_changed_data(fact)]
+        return doubts.raise_one(doubts.STALE, reused, listed(ignored)) if ignored else []
+
+    def _is_changed_data(self, fact: Fact) -> bool:
+        """Code is left out, since Python reads a module from its own cache."""
+        path = self._present.path_of(fact)
+        is_data = not (path_kinds.is_code(path) or path_kinds.is_installed(path))
+        return is_data and os.path.exists(path) and not self._holds(fact)
 
     def _as_it_is_now(self, fact: Fact) -> Fact | None:
         """Return an earlier fact in its present form, or None if its subject is gone."""

@@ -57,6 +57,15 @@ class Variables(Record):
     found_by: Dict[str, List[str]]  # for PATH and its kin: the names that were looked up in it
 
 
+class Doubt(Record):
+    """A sign that the command has kept something that it should have made anew. doubts.py has the kinds."""
+
+    kind: str
+    paths: List[str]
+    cause: str  # what had changed, in words for the user
+    lasts: bool  # later jobs hear of it too
+
+
 class Heading(Record):
     """What the facts are of."""
 
@@ -68,10 +77,7 @@ class Heading(Record):
     looks_upwards: bool = False  # the command has named a path through "..", from the working folder
     unseen: str = ""  # why not all that the command read is known, or ""
     obstructs_tracing: bool = False  # the command does what a traced process cannot
-    # Inputs that had changed, and that the command did not read again, while it used these results of an earlier run.
-    not_read_again: Sequence[str] = ()
-    reused: Sequence[str] = ()
-    kept: Sequence[str] = ()  # earlier outputs that may be stale, and that the command has seen and not written again
+    doubts: Sequence[Doubt] = ()
 
 
 def label(path: str, folder: str) -> str:

@@ -13,9 +13,9 @@ from typing import Iterator, Sequence
 from ..system.digests import digest
 from ..system.private_dir import NodeError
 from ..system.programs import which
-from ..system.wording import first_few
+from ..system.wording import listed
 from ..wire.spec import PrepareSpec
-from . import declared, facts, path_kinds, states, variables
+from . import declared, doubts, facts, path_kinds, states, variables
 from .facts import Fact
 from .folder import SharedFolder
 from .markers import MARKER_VERSION
@@ -40,6 +40,7 @@ class Freshness:
         self._heading, self._facts = facts.read(folder.path)
         # What `why_stale` has found.
         self._inputs_have_changed = False
+        self._edits: list[str] = []  # those that are to the user's own code, settings or data
         self._altered_outputs: list[Fact] = []
 
     def check_inputs(self) -> None:
@@ -57,7 +58,7 @@ class Freshness:
         if not self._heading or facts.fingerprint(self._folder.path) != self.marker.fingerprint:
             return "the record of what it read is damaged"
         if self._heading.command != digest(self._task.words):
-            self._inputs_have_changed = True
+            self._inputs_have_changed, self._edits = True, ["its command"]
             return "its command changed"
         patterns = self._task.inputs
         checked = [
@@ -67,10 +68,13 @@ class Freshness:
         self._altered_outputs = [fact for fact in broken if fact.kind == facts.OUTPUT]
         # The user's own files come first, since an upgrade of one package changes hundreds.
         inputs = sorted((fact for fact in broken if fact.kind != facts.OUTPUT), key=self._is_installed)
-        changed = list(dict.fromkeys([*self._changed_surroundings(), *map(self._describe, inputs)]))
+        surroundings = list(self._changed_surroundings())
+        changed = list(dict.fromkeys([*surroundings, *map(self._describe, inputs)]))
+        edited = (fact.path for fact in inputs if fact.kind == facts.FILE and not self._is_installed(fact))
+        self._edits = list(dict.fromkeys([*surroundings, *filter(os.path.exists, edited)]))
         self._inputs_have_changed = bool(changed)
         if changed:
-            return f"{_listed(changed)} changed"
+            return f"{listed(changed)} changed"
         if new := sorted(set(patterns).difference(fact.declared_by for fact in checked)):
             return f"--prepare-input {new[0]} is new"
         return self._describe_outputs(self._altered_outputs)
@@ -123,8 +127,8 @@ class Freshness:
     def _describe_outputs(self, outputs: list[Fact]) -> str:
         paths = self._shown([fact.path for fact in outputs])
         if gone := [path for path in paths if not os.path.exists(path)]:
-            return f"{_listed(gone)} vanished"
-        return f"{_listed(paths)} changed after it was made" if paths else ""
+            return f"{listed(gone)} vanished"
+        return f"{listed(paths)} changed after it was made" if paths else ""
 
     def _shown(self, outputs: Sequence[str]) -> list[str]:
         return [facts.label(os.path.join(self._output, path), os.getcwd()) for path in outputs]
@@ -145,7 +149,7 @@ class Freshness:
         redo_maps = bool(task.folder or task.inputs) and not (is_the_same and self._altered_outputs)
         return Assignment(
             self._folder.path, self._output, digest(task.words), self._program_folder, [self._program, *task.words],
-            self._env, task.inputs, self._inputs_have_changed, redo_maps, obstruction,
+            self._env, task.inputs, listed(self._edits) if self._edits else "", task.force, redo_maps, obstruction,
         )  # fmt: skip
 
     # What the user has to know of finished work
@@ -158,24 +162,10 @@ class Freshness:
         if unsure := self.why_unsure():
             outcome = "is redone each time" if is_new else "could not be checked"
             yield f"preprocessing {outcome}, since {unsure}. {_DECLARE}"
-        if heading.not_read_again and (reused := [path for path in heading.reused if os.path.exists(path)]):
-            yield (
-                f"{_listed(heading.not_read_again)} changed, and --prepare did not read that again: it used"
-                f" {_listed(reused)} of an earlier run. If that is stale, remove it, and add --prepare-force"
-            )
-            return
+        yield from doubts.warnings(heading.doubts, is_new)
         left_over = [fact.path for fact in self._facts if fact.kind == facts.LEFT_OVER]
-        if old := [
-            path for path in self._shown([*left_over, *(heading.kept if is_new else ())]) if os.path.exists(path)
-        ]:
+        if old := [path for path in self._shown(left_over) if os.path.exists(path)]:
             yield (
-                f"earlier preprocessing left {_listed(sorted(old))}, which the latest did not write again."
+                f"earlier preprocessing left {listed(sorted(old))}, which the latest did not write again."
                 " Remove what training should not read"
             )
-
-
-def _listed(names: Sequence[str]) -> str:
-    """Join names as in "a, b and c", or as in "a, b, c and 7 more"."""
-    if len(names) > 4:
-        return first_few(names, 3)
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from ..observe.uses import sight_of
 from . import facts, markers, path_kinds, states
@@ -23,20 +23,27 @@ def earlier_ones(state: str, earlier: list[Fact]) -> set[str]:
     return {fact.path for fact in earlier if fact.kind in (facts.OUTPUT, facts.LEFT_OVER)}
 
 
-def sort_out(output: str, is_new: Callable[[str, float], bool], earlier: set[str]) -> tuple[list[Fact], list[Fact]]:
+def sort_out(
+    output: str, is_new: Callable[[str, float], bool], earlier: set[str], elsewhere: Iterable[str] = ()
+) -> tuple[list[Fact], list[Fact]]:
     """Return facts about the files that the work has just made, and about those of `earlier` that it has not.
 
     `is_new` is asked with a file's whole path and its ctime. Any other file, such as a checkpoint, may come and go.
+    `elsewhere` has the whole paths of further files that may be outputs.
     """
-    paths = list(_files(output))
+    paths = [*_files(output), *{*elsewhere, *(path for path in earlier if path.startswith("/"))}]
     made, kept = [], []
-    for path, (sight, changed) in zip(paths, states.in_parallel(lambda path: _look(f"{output}/{path}"), paths)):
+    for path, (sight, changed) in zip(paths, states.in_parallel(lambda path: _look(os.path.join(output, path)), paths)):
         fact = Fact(facts.OUTPUT, path, stamp=sight[1:] if sight[0] == stat.S_IFREG else ())
-        if sight[0] and is_new(f"{output}/{path}", changed):
+        if sight[0] and is_new(os.path.join(output, path), changed):
             made.append(fact)
         elif sight[0] and path in earlier:
             kept.append(fact)
     return made, kept
+
+
+def is_a_result(path: str) -> bool:
+    return not (path_kinds.is_lock(path) or path.endswith(".log"))
 
 
 def _look(path: str) -> tuple[tuple[int, ...], float]:
@@ -61,5 +68,5 @@ def _files(output: str) -> Iterator[str]:
                 return
             if entry.is_dir(follow_symlinks=False):
                 folders.append(f"{folder}{entry.name}/")
-            elif not (path_kinds.is_lock(entry.name) or entry.name.endswith(".log")):
+            elif is_a_result(entry.name):
                 yield folder + entry.name

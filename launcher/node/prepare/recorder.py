@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 import sys
-from typing import Callable
+from typing import Callable, Iterable
 
 from ..location import NODE_FOLDER
 from ..observe import tracer
@@ -20,12 +20,14 @@ from ..observe.uses import Sight, Uses, sight_of
 from ..system import procs
 from ..system.private_dir import node_dir
 from ..wire.records import loads
-from . import declared, facts, outputs, states, variables
+from . import declared, doubts, facts, outputs, states, variables
 from .claims import server_time
-from .conclusions import Conclusions
+from .conclusions import Conclusions, is_below
 from .earlier_run import EarlierRun
-from .facts import Fact, Heading
+from .facts import Doubt, Fact, Heading
 from .recording import OBSTRUCTED, SUCCEEDED, TRACED, Assignment
+
+_LAST_MOMENTS = 2 * 10**9  # nanoseconds before a failed try's last write, in which a file counts as being written
 
 
 def main() -> None:
@@ -84,25 +86,26 @@ class Recorder:
     def write_facts(self, has_succeeded: bool) -> None:
         """A failed try has facts too: a cache that it has filled may keep the next from reading the same inputs."""
         assignment, uses, earlier = self._assignment, self._uses, self._earlier
-        made, kept = outputs.sort_out(self._output, self._is_new, earlier.outputs)
-        all_outputs = {f"{self._output}/{fact.path}" for fact in (*made, *kept)}
+        made, kept = outputs.sort_out(self._output, self._is_new, earlier.outputs, self._written_behind_links())
+        all_outputs = set(map(self._present.path_of, (*made, *kept)))
         conclusions = Conclusions(
             uses, self._output, self._ignored(), variables.scratch_paths(assignment.env), all_outputs
         )
         inputs = [*conclusions.of_paths(has_succeeded), *conclusions.of_listings(), *conclusions.of_things_made()]
         if uses.unseen:
             inputs += conclusions.of_named(self._named)
-        files = [self._present.path_of(fact) for fact in inputs if fact.kind == facts.FILE]
+        files = [self._present.path_of(fact) for fact in inputs if fact.kind == facts.FILE and not fact.is_own]
 
         heading = Heading(
             facts.VERSION, assignment.command, self._here, assignment.program_folder,
             variables.conclude(uses, files, assignment.env, earlier.variables),
             looks_upwards=uses.looks_upwards, unseen=uses.unseen, obstructs_tracing=self._is_obstructed,
         )  # fmt: skip
-        inputs = earlier.carry_over(inputs, uses, all_outputs, heading, has_succeeded)
         rewritten = {os.path.dirname(fact.path) for fact in made}
         in_use = [fact for fact in kept if os.path.dirname(fact.path) not in rewritten or self._is_in_use(fact)]
-        heading.kept = [fact.path for fact in in_use if assignment.inputs_have_changed or earlier.was_altered(fact)]
+        of_caches = earlier.doubt_its_caches(uses, all_outputs) if has_succeeded else []
+        heading.doubts = [*of_caches, *self._doubts(made, in_use, has_succeeded)]
+        inputs = earlier.carry_over(inputs, uses, all_outputs, has_succeeded)
         left_over = {fact.path for fact in kept} - {fact.path for fact in in_use}
         results = [*made, *in_use, *(Fact(facts.LEFT_OVER, path) for path in sorted(left_over))]
         if has_succeeded:
@@ -110,6 +113,42 @@ class Recorder:
                 inputs += conclusions.of_declared(pattern, first)
             inputs, results = (states.with_digests(each, self._present.path_of) for each in (inputs, results))
         facts.write(assignment.state, heading, [*inputs, *results])
+
+    def _doubts(self, made: list[Fact], in_use: list[Fact], has_succeeded: bool) -> list[Doubt]:
+        """Return the doubts about the outputs. `in_use` are those of earlier runs that the command has kept."""
+        assignment, earlier, uses = self._assignment, self._earlier, self._uses
+        if assignment.is_forced and has_succeeded:
+            return []
+
+        def names(chosen: Iterable[Fact]) -> list[str]:
+            return [facts.label(self._present.path_of(fact), self._here) for fact in chosen]
+
+        rewritten, kept = set(names(made)), set(names(in_use))
+
+        def is_settled(doubt: Doubt, path: str) -> bool:
+            if doubt.kind == doubts.MISSING:
+                return bool(made)
+            is_dropped = doubt.kind == doubts.UNFINISHED and path not in kept
+            return is_dropped or path in rewritten or uses.is_own(os.path.join(self._here, path))
+
+        found = [*doubts.still_open(earlier.doubts, is_settled)]
+        found += doubts.raise_one(doubts.ALTERED, names(filter(earlier.was_altered, in_use)))
+        if not has_succeeded:
+            in_place = [fact for fact in made if fact.stamp and self._present.path_of(fact) not in uses.put_in_place]
+            last_write = max((fact.stamp[1] for fact in in_place), default=0)
+            lately = (fact for fact in in_place if fact.stamp[1] > last_write - _LAST_MOMENTS)
+            return found + doubts.raise_one(doubts.UNFINISHED, names(lately))
+        if assignment.cause:  # a command that has made something may rightly have kept the rest
+            return found + doubts.raise_one(doubts.STALE, sorted(kept), assignment.cause, lasts=not made)
+        gone = [] if made else [facts.label(path, self._here) for path in earlier.vanished()]
+        return found + doubts.raise_one(doubts.MISSING, gone)
+
+    def _written_behind_links(self) -> list[str]:
+        """Return the files that the command has written where a link in its folder leads, as to a larger disk."""
+        links = (path for path in self._uses.links if is_below(path, self._output))
+        targets = tuple(os.path.realpath(path) + "/" for path in links if os.path.isdir(path))
+        written = (path for path in self._uses.written if path.startswith(targets) and not is_below(path, self._output))
+        return [path for path in written if os.path.isfile(path) and outputs.is_a_result(path)]
 
     def _ignored(self) -> list[str]:
         """Return launch's own folders, and the files in which Hugging Face's client keeps its login and its notes."""

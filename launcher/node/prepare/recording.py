@@ -31,7 +31,8 @@ class Assignment(Record):
     words: List[str]
     env: Dict[str, str]
     inputs: List[str]
-    inputs_have_changed: bool
+    cause: str  # in words: the edits that should lead to another result, if there are any
+    is_forced: bool
     redo_maps: bool
     obstruction: str  # why the command is not to be traced, or ""
 

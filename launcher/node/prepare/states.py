@@ -57,13 +57,18 @@ def _is_software(path: str) -> bool:
     return path_kinds.is_library(path) or path_kinds.is_system_program(path)
 
 
+def _goes_by_content(fact: Fact) -> bool:
+    """Tell whether a file's content is all that matters. If it was only asked about, its time may."""
+    is_code = path_kinds.is_code(fact.path) or path_kinds.is_installed(fact.path)  # Python opens its byte code instead
+    return fact.was_opened or fact.is_own or fact.kind == facts.OUTPUT or is_code
+
+
 def with_digests(files: list[Fact], path_of: Callable[[Fact], str]) -> list[Fact]:
     """Return facts about files with the digests filled in, for the smallest ones and for all software."""
     chosen: list[int] = []  # their places in `files`
     total = 0
-    for size, place in sorted(
-        (fact.stamp[0], place) for place, fact in enumerate(files) if fact.stamp and not fact.value
-    ):
+    places = (place for place, fact in enumerate(files) if fact.stamp and not fact.value and _goes_by_content(fact))
+    for size, place in sorted((files[place].stamp[0], place) for place in places):
         total += size
         is_small = size <= _MOST_BYTES_OF_A_FILE and total <= _MOST_BYTES and len(chosen) < _MOST_FILES
         if is_small or _is_software(files[place].path):

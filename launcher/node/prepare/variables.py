@@ -10,6 +10,7 @@ import os
 import re
 from typing import Iterable
 
+from ..location import NODE_FOLDER
 from ..observe.uses import Uses
 from ..system.digests import digest
 from . import facts, path_kinds, states
@@ -30,6 +31,8 @@ _ALWAYS = {
 _NEVER = re.compile(r"_?LAUNCH_.*|_|(OLD)?PWD|SHLVL")
 # These count only if an input lies there.
 _SCRATCH = re.compile(r"(\w+_)?TE?MP(_?DIR)?|XDG_RUNTIME_DIR")
+# These count only if an input is named after them. They are new with each job, and mostly read for a log.
+_JOB_ID = re.compile(r"(SLURM_(ARRAY_)?|PBS_|LSB_)?JOB_?ID")
 # These describe a login, a machine, a job or a way of logging, and libraries read them all the time. One counts only if
 # the user's own code or settings ask for it.
 _ROUTINE = re.compile(
@@ -62,10 +65,9 @@ def conclude(uses: Uses, inputs: list[str], env: dict[str, str], earlier: Variab
     """Decide which variables count, given the whole paths of the files that do. The `earlier` ones still do."""
     own = [path for path in inputs if not path_kinds.is_installed(path)]
     names, any_may_count = _names_read(uses, own)
-    for name in filter(_SCRATCH.fullmatch, list(names)):
-        place = os.path.realpath(env.get(name, "/tmp")) + "/"
-        if name not in env or (os.getcwd() + "/").startswith(place) or not any(path.startswith(place) for path in own):
-            names.remove(name)
+    names = {name for name in names if _leads_to_an_input(name, env, own)}
+    if _reads_from_home(uses, own, env):
+        names.add("HOME")
 
     salt = earlier.salt if earlier else os.urandom(16).hex()
     read = {_of_name(salt, name) for name in names}.union(earlier.read if earlier else ())
@@ -83,6 +85,25 @@ def conclude(uses: Uses, inputs: list[str], env: dict[str, str], earlier: Variab
     variables = Variables(salt, sorted(read), any_may_count, {}, sought if uses.was_traced else {})
     variables.values = _values(variables, env)
     return variables
+
+
+def _leads_to_an_input(name: str, env: dict[str, str], own_files: list[str]) -> bool:
+    """Tell whether a scratch folder or a job's id is part of an input's path. For any other variable, return True."""
+    if not (_SCRATCH.fullmatch(name) or _JOB_ID.fullmatch(name)):
+        return True
+    value = os.path.realpath(env[name]) if env.get(name, "").startswith("/") else env.get(name)
+    in_a_path = re.compile(rf"(?<![0-9a-z]){re.escape(value or '')}(?![0-9a-z])")
+    return bool(value) and any(in_a_path.search(facts.label(path, os.getcwd())) for path in own_files)
+
+
+def _reads_from_home(uses: Uses, own_files: list[str], env: dict[str, str]) -> bool:
+    """Tell whether a shell or a library may have found an input by "~". Hidden files there are the tools' own."""
+    home, here = os.path.realpath(env.get("HOME", "/nowhere")) + "/", os.getcwd() + "/"
+    at_home = (path for path in own_files if path.startswith(home) and not path.startswith(here))
+    return any(
+        "/." not in path[len(home) - 1 :] and path in uses.by_whole_path and not path_kinds.is_library(path)
+        for path in at_home
+    )
 
 
 def _names_read(uses: Uses, own_files: list[str]) -> tuple[set[str], bool]:
@@ -147,7 +168,7 @@ def _where_found(variable: str, sought: set[str], env: dict[str, str]) -> list[t
     """Pair each name with the first folder of a search path that has it. Only that matters of such a variable."""
     found: dict[str, str] = {}
     for folder in map(os.path.realpath, env[variable].split(":") if env.get(variable) else ()):
-        names = states.names_in(folder)
+        names = [] if folder.startswith(os.path.realpath(NODE_FOLDER)) else states.names_in(folder)
         if variable == "PYTHONPATH":
             modules = states.names_that_count(facts.Fact(facts.MODULES, folder, names=[*sought]), folder, names)
             names = [name.partition(".")[0] for name in modules]
