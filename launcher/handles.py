@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, overload
 from .archive import store
 from .diagnosis import kinds
 from .errors import JobFailed
+from .freeze import submitting
 from .options import Path, SubmitOptions
 from .results import Result
 from .schedulers.slurm import batch, keywords
@@ -155,7 +156,7 @@ def submit(
         run_id = store.new_run_id()
         return RunHandle(Run(run_id), check, dry_run=Result(run_id))
     batch.check_files(job)
-    run = Run(batch.submit(composed, job).run_id)
+    run = Run(submitting.submit(composed, job).run_id)
     handle = RunHandle(run, check, arrays.meant_by(None, run))
     if options.get("wait"):
         handle.wait()

@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     cwd: Path | None
     sync: bool
     sync_force: bool
+    no_freeze: bool
     setup: str | None
     preload: str | Sequence[str]
     bind: Literal["cores", "node", "socket", "exclusive", "core-complex"] | None

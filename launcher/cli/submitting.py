@@ -10,8 +10,10 @@ import contextlib
 import os
 import sys
 
-from ..config.job import OPTIONS, FlagValues, Job
+from ..config import interpreter
+from ..config.job import OPTIONS, Job
 from ..errors import LaunchError
+from ..freeze import submitting as freeze
 from ..schedulers.slurm import batch, follow, request
 from ..views.catalogue import reported_end
 from . import flags
@@ -22,23 +24,26 @@ _SAME_MEANING = {"nodes": "nnodes", "nodelist": "hosts"}  # Slurm's option, and 
 
 
 def run(words: list[str]) -> int:
-    job, composed, for_slurm = _read(words)
-    refuse_a_shell_script(job, is_submitted=True)
+    return submit(*_read(words))
+
+
+def submit(job: Job, composed: batch.Batch) -> int:
+    """Submit a job, or print its script for --dry-run. Return the exit status."""
     keep_out_of_ps(job)
     if job.dry_run:
         sys.stdout.buffer.write(os.fsencode(composed.script))
         return 0
     batch.check_files(job)
-    job_id = batch.submit(composed, job).job_id
+    job_id = freeze.submit(composed, job).job_id
     try:
-        return _announce_and_wait(job_id, waits="wait" in for_slurm, is_parsable="parsable" in for_slurm)
+        return _announce_and_wait(job_id, waits="wait" in composed.given, is_parsable="parsable" in composed.given)
     except KeyboardInterrupt:
         print(f"\nlaunch: detached, and job {job_id} goes on. To end it: {follow.how_to_end(job_id)}", file=sys.stderr)
         return 130
 
 
-def _read(words: list[str]) -> tuple[Job, batch.Batch, FlagValues]:
-    """Return the job, its batch script, and the options for Slurm. The project's defaults count for both sets."""
+def _read(words: list[str]) -> tuple[Job, batch.Batch]:
+    """Return the job and its batch script. The project's defaults count for both sets of options."""
     try:
         line = flags.read(words, OPTIONS, request.BATCH_OPTIONS, CONFIG_OPTIONS)
     except flags.UnknownFlag as error:
@@ -55,7 +60,7 @@ def _read(words: list[str]) -> tuple[Job, batch.Batch, FlagValues]:
             for table in (OPTIONS, request.BATCH_OPTIONS)
         )
         job = choices.build(script_of(line._replace(options=[own])), line.args)
-        return job, batch.compose(job, own, for_slurm), for_slurm
+        return job, batch.compose(job, own, for_slurm)
 
 
 def _announce_and_wait(job_id: str, waits: bool, is_parsable: bool) -> int:

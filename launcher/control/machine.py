@@ -180,6 +180,8 @@ class Machine:
                 pass  # these concern the link alone
             case from_agent.Wanted() | from_agent.Received() | from_agent.Synced() | from_agent.CodeListed():
                 pass  # the controller hands these to `sync/`
+            case from_agent.WantsFrozen() | from_agent.Wrote() | from_agent.Packages():
+                pass  # and these to `freeze/`
             case from_agent.Signalled() | from_agent.Leaving():
                 pass  # the controller turns these into `request_stop` and `hear_that_it_leaves`
             case _:

@@ -23,6 +23,8 @@ from ..control.lives.each_host import EachHost
 from ..control.lives.training import TrainingLife
 from ..control.machine import Machine
 from ..events import Event, Notice
+from ..freeze.freezer import Freezer
+from ..freeze.relay import Relay
 from ..links.connector import Connector
 from ..node.wire.loop import Loop
 from ..results import Result
@@ -53,6 +55,7 @@ def assemble(
     with contextlib.ExitStack() as undo:
         console = Console(job, run_id, loop, on_event, logs=not job.detach)
         undo.callback(console.close)
+        freezer = Freezer(job, plan, record, loop) if record else Relay(loop)
         if connector:
             life = EachHost if job.each_host else CheckingForALead if job.detach else TrainingLife
             machine = Machine(job, plan, run_id, life)
@@ -60,12 +63,12 @@ def assemble(
                 job, machine, connector, loop, warn=lambda text: console.emit(Notice(text, warning=True))
             )
             code = _code_keeper(job, plan, snapshot, loop)
-            controller = Controller(job, plan, loop, console, keeper, connector, machine, ending, code)
+            controller = Controller(job, plan, loop, console, keeper, connector, machine, ending, code, freezer)
             session = Session(controller, warnings, hand_over)
         else:
             from .follower import Follower  # here, since it loads OpenSSL
 
-            session = Session(Follower(job, plan, loop, console, keeper), warnings)
+            session = Session(Follower(job, plan, loop, console, keeper, freezer), warnings)
         undo.pop_all()
     return session
 

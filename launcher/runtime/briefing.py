@@ -15,6 +15,7 @@ from ..config.hosts.hostfile import Host
 from ..config.job import Job, working_folder
 from ..config.plan import Plan
 from ..console import terminals
+from ..freeze.relay import Relay
 from ..node.checks.own_variables import is_set_by_launch
 from ..node.wire.channel import Channel
 from ..node.wire.frames import PAYLOAD, PREPARE
@@ -37,9 +38,10 @@ def window(plan: Plan) -> int:
 class Briefing:
     """Makes each host's spec, and sends it. The environment and the functions are captured once, for all hosts."""
 
-    def __init__(self, job: Job, plan: Plan, terminal: Terminal) -> None:
-        self._job, self._plan = job, plan
+    def __init__(self, job: Job, plan: Plan, terminal: Terminal, freezer: Relay) -> None:
+        self._job, self._plan, self._freezer = job, plan, freezer
         self._terminal = terminal
+        self._first_hosts = plan.hosts if plan.rendezvous else [plan.hosts[0], *plan.hosts[plan.size :]]
         self._environ = dict(os.environ)  # a copy, since a caller of the library may change the environment later
         self._needs_cwd = not job.each_host or job.cwd != working_folder()
         self._payloads: dict[int, bytes] = {}  # the pickled functions: the ranks' under 0, and `prepare=` under PREPARE
@@ -67,6 +69,7 @@ class Briefing:
         for rank, payload in self._payloads.items():
             for start in range(0, len(payload), _FRAME_BYTES):
                 channel.send_frame(PAYLOAD, rank, memoryview(payload)[start : start + _FRAME_BYTES])
+        self._freezer.briefed(channel)
 
     @functools.cached_property
     def _forwarded(self) -> dict[str, str]:
@@ -104,6 +107,8 @@ class Briefing:
             needs_cwd=self._needs_cwd,
             sync=job.syncs,
             sync_force=job.sync_force,
+            freeze=self._freezer.mode(),
+            lists_packages=self._freezer.wants_packages() and host in self._first_hosts,
             python=job.interpreter,
             python_given=bool(job.python),
             python_follows_the_shell=job.default_python.follows_the_shell,

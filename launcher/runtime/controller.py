@@ -22,6 +22,7 @@ from ..control.roster import Node
 from ..diagnosis import hosts, kinds
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Event, Notice, StageStarted
+from ..freeze.relay import Relay
 from ..links.connector import Arrival, Connector
 from ..node.wire import from_agent, to_agent
 from ..node.wire.frames import MESSAGE, STDOUT
@@ -58,9 +59,9 @@ class Controller(Frontend):
 
     def __init__(
         self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper, connector: Connector,
-        machine: Machine, ending: EndingHandler, code: CodeKeeper,
+        machine: Machine, ending: EndingHandler, code: CodeKeeper, freezer: Relay,
     ) -> None:  # fmt: skip
-        super().__init__(job, plan, loop, console, keeper)
+        super().__init__(job, plan, loop, console, keeper, freezer)
         self.connector, self.machine, self.ending, self._code = connector, machine, ending, code
         self.listeners: list[Callable[[Event], object]] = []  # each is called with every event of the job
         code.say = self._emit

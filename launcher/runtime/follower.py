@@ -18,6 +18,7 @@ from ..control.stages.stopping import LOST_HOST_MARGIN
 from ..diagnosis import group_oom, hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, Finished, Notice, RankExited
+from ..freeze.relay import Relay
 from ..links.connector import Arrival
 from ..links.direct import Direct
 from ..links.rendezvous import NO_LISTENER_FIX, RendezvousClient
@@ -40,8 +41,8 @@ from .run_keeper import RunKeeper
 class Follower(Frontend):
     """Relays between this node's agent and the first node's controller, to which `_upstream` is the channel."""
 
-    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
-        super().__init__(job, plan, loop, console, keeper)
+    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper, freezer: Relay) -> None:
+        super().__init__(job, plan, loop, console, keeper, freezer)
         assert plan.rendezvous
         self._address, self._shares_output = plan.rendezvous.address, plan.rendezvous.shares_output
         self._has_the_leaders_result = False

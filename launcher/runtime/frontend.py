@@ -28,6 +28,7 @@ from ..control.exchange import StopRequest
 from ..control.lease import Lease
 from ..diagnosis import own_errors
 from ..events import Finished, Notice
+from ..freeze.relay import Relay
 from ..node.wire import frames, from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
@@ -70,11 +71,13 @@ class AgentLink:
 class Frontend(abc.ABC):
     """The part of a session that drives the job. Its methods run on the loop: other threads use `loop.post`."""
 
-    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper) -> None:
+    def __init__(self, job: Job, plan: Plan, loop: Loop, console: Console, keeper: RunKeeper, freezer: Relay) -> None:
         self.job, self.plan, self.loop, self.console, self.keeper = job, plan, loop, console, keeper
+        self.freezer = freezer
+        freezer.say, freezer.on_commit, keeper.on_start = console.emit, keeper.take_commit, freezer.recording
         self.links: dict[int, AgentLink] = {}
         self.returned: dict[int, bytearray] = {}  # what function ranks sent back
-        self._briefing = Briefing(job, plan, console.ranks_see)
+        self._briefing = Briefing(job, plan, console.ranks_see, freezer)
         # By request number, what collects the answers.
         self._requests: dict[int, Callable[[AgentLink, _ByRank], object]] = {}
         self._awaiting_credit: set[AgentLink] = set()
@@ -222,6 +225,8 @@ class Frontend(abc.ABC):
     def _send(self, link: AgentLink, message: to_agent.Order) -> None:
         if isinstance(message, to_agent.Start | to_agent.Prepare | to_agent.Stop):
             self._ending = isinstance(message, to_agent.Stop)
+        if isinstance(message, to_agent.Start | to_agent.Prepare):
+            self.freezer.before_a_start(link.channel)
         if isinstance(message, to_agent.Start):
             link.first_rank = message.first_rank
             self.returned.clear()
@@ -266,6 +271,12 @@ class Frontend(abc.ABC):
                 self._ending = True
             case from_agent.Exited():
                 self.console.end_of(link.label, message.rank)
+            case from_agent.Wrote():  # a follower passes it on, for the other nodes
+                self.freezer.hear(link.channel, message)
+            case from_agent.WantsFrozen() | from_agent.Packages():
+                if link.trusted:
+                    self.freezer.hear(link.channel, message)
+                return None
             case from_agent.WantsInput():
                 if link.trusted and self.job.debug_rank is not None:
                     self._debugged = link if os.isatty(0) else None

@@ -42,6 +42,9 @@ class RunKeeper:
         self.run_id = run_id
         self.is_kept_elsewhere = False  # the launcher on the first node writes the run's folder, which this node shares
         self.recorder: Recorder | None = None
+        self.on_start: Callable[[str], object] = lambda _: (
+            None
+        )  # gets the run's id, once this process writes its folder
         self._close: Callable[[], object] = lambda: None
         # Output is held here until it is decided whether this process writes the run's folder. After that it is None.
         self._early_lines: list[tuple[bytes, bytes]] | None = [] if record else None
@@ -69,6 +72,7 @@ class RunKeeper:
             lines, self._early_lines = self._early_lines, None
             for each in lines:
                 self.recorder.add(*each)
+            self.on_start(self.run_id)
             self.ask_git()
             self._loop.later(_PRUNING_DELAY, lambda: self._loop.background(pruning.prune_if_due, lambda _: None))
 
@@ -96,12 +100,20 @@ class RunKeeper:
 
         def learn(commit: str | None) -> None:
             self._is_asking_git = False
-            if commit and self.recorder:
+            if commit and self.recorder and self._code:
                 self.recorder.update(commit=commit)
 
         if code := self._code:
             self._is_asking_git = True
             self._loop.background(lambda: git.commit_of(code), learn)
+
+    def take_commit(self, commit: str | None) -> None:
+        """Record the commit of an earlier command, whose code the job runs, in place of what is checked out."""
+        self._code = None
+        if self.recorder:
+            self.recorder.update(commit=commit)
+        elif self._record:
+            self._record.commit = commit
 
     def plan_the_next_run(self) -> None:
         """Put in the record the id that a requeued job's next run will have."""

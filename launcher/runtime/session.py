@@ -61,6 +61,7 @@ class Session:
             for notice in self._warnings:
                 console.emit(notice)
             result = frontend.run()
+            frontend.freezer.finish()
             if result.ok and self._hand_over:
                 result = self._hand_over(self)
             result = self._conclude(result)
@@ -114,8 +115,9 @@ class Session:
         self.stop()
 
     def _hear(self, event: Event) -> None:
-        if isinstance(event, StageStarted) and event.stage == "train" and event.attempt and not self.job.syncs:
-            self._keeper.ask_git()  # a restart runs the files as they are by then
+        if isinstance(event, StageStarted) and event.stage == "train" and event.attempt:
+            if self.job.no_freeze and not self.job.syncs:
+                self._keeper.ask_git()  # a restart then runs the files as they are by that time
         elif isinstance(event, AttemptFailed):
             self._notify_of_trouble("failure", event.verdict.summary, event)
         elif isinstance(event, StallWarning):

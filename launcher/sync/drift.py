@@ -21,6 +21,7 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.loop import Loop
 from ..text.ranges import fold
+from .ignoring import IgnoreRules
 from .keeper import CodeKeeper
 
 MOST_HOSTS = 64  # no more are asked, since they may all read from one file server
@@ -147,8 +148,6 @@ class DriftCheck(CodeKeeper):
 
     def _not_ignored(self, paths: set[str]) -> set[str]:
         with contextlib.suppress(Exception):  # a broken ignore file must not end the job
-            from .ignoring import IgnoreRules  # here, since it loads pathspec, which most jobs never need
-
             rules = IgnoreRules(self._folder)
             return {path for path in paths if not rules.skips_file(path)}
         return paths

@@ -1,4 +1,4 @@
-"""Deciding which files are a project's code, for `--sync` and for the warning that hosts have other code.
+"""Deciding which files are a project's code, for `--sync`, for its frozen copy, and for comparing it with the hosts'.
 
 `.launchignore` has the first say. Then launch leaves out environments and caches, git's ignore files apply to all that
 git does not track, and what usually holds credentials is left out too. This runs on the launching machine. pathspec
@@ -11,14 +11,16 @@ import functools
 import os
 import re
 from collections.abc import Collection, Iterable
-
-import pathspec
+from typing import TYPE_CHECKING
 
 from ..archive import git
 from ..node.sync.listing import is_an_environment
 from ..node.system.paths import folders_above
 from ..node.wire.manifest import STATE
 from ..text.files import read_lines
+
+if TYPE_CHECKING:
+    import pathspec
 
 LAUNCHIGNORE = ".launchignore"
 _IGNORED_BY_DEFAULT = ("__pycache__", ".ssh")
@@ -60,6 +62,8 @@ def _spec_of(lines: tuple[str, ...], for_folders: bool) -> pathspec.GitIgnoreSpe
     git judges each step of a path by itself, and pathspec the whole path. So a folder is asked about as if it were a
     file: the patterns for folders lose their final slash, and are left out when asking about files.
     """
+    import pathspec  # here, since every job asks these rules, and few have a path that a pattern could match
+
     fitting = (_ONLY_FOLDERS.sub("", line) for line in lines if for_folders or not _ONLY_FOLDERS.search(line))
     return pathspec.GitIgnoreSpec.from_lines(filter(_is_a_pattern, fitting))
 
@@ -84,6 +88,9 @@ class IgnoreRules:
         self._on_the_way = {folder for path in (*self._tracked, *asked_for) for folder in folders_above(path)}
         self._passed_through: set[str] = set()  # ignored folders that hold an exception
         self._taken_back: set[str] = set()  # folders that a `!` line has taken back from git's rules
+
+    def is_tracked(self, path: str) -> bool:
+        return path in self._tracked
 
     def is_asked_for(self, path: str) -> bool:
         """Tell whether a `!` line of `.launchignore` names this path."""
@@ -155,6 +162,8 @@ class IgnoreRules:
 
 def _is_a_pattern(line: str) -> bool:
     """Tell whether a line is well formed. One that is not is passed over, as git does."""
+    import pathspec
+
     try:
         pathspec.GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):

@@ -1,38 +1,24 @@
 """One line for a job that would run, but not as it was meant to."""
 
-import re
-import subprocess
+import sys
 
 import pytest
 from harness import wait_until
 from samples import IDLE
 
 
-def commit(place):
-    for words in ("init -q", "add train.py", "-c user.name=t -c user.email=t@example.invalid commit -qm t"):
-        subprocess.run(["git", *words.split()], cwd=place.path, check=True)
-
-
-def test_code_that_is_edited_before_a_restart(here):
-    here.script(
-        "if ATTEMPT == 1: open('train.py', 'a').write('#')\nopen('out.json', 'a').write('1')\nexit(ATTEMPT < 2)"
-    )
-    commit(here)
-    job = here.launch("--max-restarts", 2, "train.py", "--out", here.write("out.json", ""))
-    assert re.findall(r"restarting \((\d)|: (\S+) changed since", job.err) == [("1", ""), ("2", ""), ("", "train.py")]
-    assert job.report["commit"].endswith("-dirty")
-
-
-def test_code_that_is_edited_while_the_job_is_queued(slurm):
-    lab = slurm()
-    lab.write("model.py", "")
-    lab.script("import model")
-    commit(lab)
-    job = lab.start("sbatch", "--hold", "--wait", "train.py").sees("Submitted")
-    lab.write("model.py", "# edited")
-    lab.sh("head", "scontrol release 1")
-    assert "warning: model.py changed since the job was submitted" in job.ends().out
-    assert job.report["commit"]
+@pytest.mark.slow
+def test_an_active_environment_that_is_not_launchs(here):
+    here.spawn(sys.executable, "-m", "venv", "--without-pip", "project").ends()
+    python, env = str(here / "project/bin/python"), {"VIRTUAL_ENV": str(here / "project")}
+    job = here.launch(here.script("import only_there"), env=env, status=1)
+    for said in (job.err.splitlines()[0], *job.verdict["advice"]):
+        assert (str(sys.prefix) in said, f"--python {python}" in said) == (True, True)
+    here.script("")
+    assert "warning" not in here.launch("--python", python, "train.py", env=env).err
+    assert "warning" not in here.launch("train.py", env={"VIRTUAL_ENV": sys.prefix}).err
+    base = {"CONDA_PREFIX": str(here / "project"), "CONDA_DEFAULT_ENV": "base"}
+    assert "warning" not in here.launch("train.py", env=base).err
 
 
 @pytest.mark.torch

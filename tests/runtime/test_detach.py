@@ -218,10 +218,10 @@ def test_the_warnings_of_its_start_reach_the_terminal_even_before_a_long_preproc
     lab = hosts(2)
     other = detach(lab, "--hosts", "node[1-2]:2", lab.script(IDLE))
     lab.spawn(LAUNCH, "attach", other).sees("] up", 4)
-    lab.script("os.environ.get('MY_DATA')", "second.py")
+    lab.script("", "second.py")
     words = "--detach", "--hosts", "node[1-2]:2", "--prepare", lab.script("wait_for('go')", "make.py"), "second.py"
-    job = lab.command(*words, env={"MY_DATA": "1"})
-    warnings = f"run {other} is already using slots 0,1", "MY_DATA", "share the working folder"
-    assert [job.err.count(text) > 0 for text in warnings] == [True] * 3, job.err
+    job = lab.command(*words)
+    warnings = f"run {other} is already using slots 0,1", "share the working folder"
+    assert [job.err.count(text) > 0 for text in warnings] == [True] * 2, job.err
     (lab / "go").touch()
     assert lab.command("attach", job.out.strip()).err.count("share the working folder") == 1

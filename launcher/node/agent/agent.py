@@ -41,6 +41,7 @@ from .starter import Starter
 if TYPE_CHECKING:
     from ..prepare.preparer import Preparer
     from ..wire.handshake import Connection
+    from .freezing import Freezing
 
 _SURVEY_TIMEOUT = 120.0  # the survey takes milliseconds on a healthy host
 _OBEYED_WHILE_LEAVING = (
@@ -85,6 +86,7 @@ class Agent:
         self._payloads: dict[int, int] = {}
         self._payload_bytes_due = 0  # how much of those has yet to arrive
         self._sync: Inbox | None = None  # takes the code that --sync sends, until the survey is done
+        self._freezing: Freezing | None = None  # holds back the files that have changed, if the job needs that
         self._may_rejoin = False
         self._lease_ends_at = 0.0  # after this the agent stops its processes, unless the launcher is paused
         self._signalled_at: dict[int, float] = {}  # when the agent itself last got SIGUSR1 and SIGUSR2
@@ -184,6 +186,8 @@ class Agent:
                 cleaner.join(2)
             self._finish()
 
+        if self._freezing:
+            self._freezing.call_off_preparing()
         if self._preparer:
             self._preparer.cancel()
         if self._survey:
@@ -206,6 +210,8 @@ class Agent:
         elif kind == frames.SYNC and self._spec.sync:
             if self._sync:  # otherwise the survey has failed, and the frames still arriving are dropped
                 self._sync.put(body)
+        elif kind == frames.FROZEN and self._freezing:
+            self._freezing.holder.receive(rank, body)
         else:
             self._obey(to_agent.decode(body))
 
@@ -241,8 +247,11 @@ class Agent:
             self._queries.answer(message)
         elif isinstance(message, to_agent.Rejoin):
             self._rejoin(message)
+        elif isinstance(message, to_agent.JobWrote):
+            if self._freezing:
+                self._freezing.holder.hear(message.writes)
         elif isinstance(message, to_agent.Prepare):
-            self._preparer_for(message).prepare(message.run_id, message.accept)
+            self._prepare(message)
         elif isinstance(message, to_agent.Verify):
             self._preparer_for(message).verify(message.token)
         elif isinstance(message, to_agent.Start):
@@ -255,6 +264,13 @@ class Agent:
             self._stop(message)
         else:
             unreachable(message)
+
+    def _prepare(self, order: to_agent.Prepare) -> None:
+        prepare = functools.partial(self._preparer_for(order).prepare, order.run_id, order.accept)
+        if self._freezing:
+            self._freezing.before_preparing(prepare)
+        else:
+            prepare()
 
     def _preparer_for(self, message: to_agent.Message) -> Preparer:
         if not (self._survey and self._preparer):
@@ -276,6 +292,10 @@ class Agent:
         """Take the spec. Heartbeats start at once, since a function job's pickled payload may take long to follow."""
         self._spec, self._payload_bytes_due, self._silence_timeout = spec, spec.payload_bytes, spec.node_timeout
         self._sync, self._may_rejoin = Inbox() if spec.sync else None, spec.detach
+        if spec.freeze != "off":
+            from .freezing import Freezing  # only where needed: a check and --no-freeze do without
+
+            self._freezing = Freezing(spec, self._outbox)
         self._outbox.grant(spec.window)
         self._outbox.send(from_agent.Hello(self._id))
         self._beat()
@@ -286,6 +306,8 @@ class Agent:
         self._outbox.beat(self._paused, self._supervisor.expects_output(), self._kill_group.reading())
         if self._starter:
             self._starter.pulse()
+        if self._freezing:
+            self._freezing.holder.report()
 
     def _keep_payload(self, rank: int, piece: bytes) -> None:
         if rank not in self._payloads:
@@ -317,8 +339,9 @@ class Agent:
                 from ..sync.receiver import Receiver  # imported late, since it loads OpenSSL
 
                 Receiver(self._sync, self._outbox.post).run(spec.cwd, spec.sync_force)
-            survey = Survey(spec, self._id, self._show_setup)
-            self._outbox.surroundings = Surroundings(survey.python, survey.withheld)
+            survey = Survey(spec, self._id, self._show_setup, self._freezing.holder if self._freezing else None)
+            if survey.packages:
+                self._outbox.post(from_agent.Packages(survey.packages))
             for text in survey.notes:
                 self._outbox.note(text)
             if spec.grows:
@@ -347,7 +370,7 @@ class Agent:
             self._grace_if_lost = survey.spec.grace
             procs.give_back_memory()
             self._tester = tester.Tester(self._outbox, survey)
-            self._starter = Starter(self._supervisor, survey, self._payloads.get(0))
+            self._starter = Starter(self._supervisor, survey, self._payloads.get(0), self._freezing)
             self._queries.survey, self._queries.starter = survey, self._starter
 
     def _renew_lease(self, until: float) -> None:
@@ -366,6 +389,8 @@ class Agent:
         def dial() -> Connection | str:
             from .dial_back import dial_the_lead  # only where needed: it loads OpenSSL
 
+            if self._freezing:
+                self._freezing.holder.decide(may_wait=True)  # the lead has no copy to send later
             if self._starter and not order.is_a_spare:
                 warnings.extend(self._starter.cautions.ahead_of_detaching(order.run_id))
             return dial_the_lead(order)
@@ -415,6 +440,8 @@ class Agent:
         self._loop.later(0.5 if self._under_slurm else 0, relay)
 
     def _stop(self, message: to_agent.Stop) -> None:
+        if self._freezing:
+            self._freezing.call_off_preparing()
         if self._preparer:
             self._preparer.cancel()
         if self._tester:

@@ -11,6 +11,7 @@ import re
 
 from ..checks.survey import Survey
 from ..processes.command import Command, python_command
+from ..rank import frozen
 from ..system import network
 from ..wire.to_agent import Start
 
@@ -21,6 +22,8 @@ def node_environment(survey: Survey) -> dict[str, str]:
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if survey.spec.mode == "program":
         env.setdefault("PYTHONUNBUFFERED", "1")
+        if frozen.STARTUP_FOLDER not in env.get("PYTHONPATH", ""):  # no file is held back, and no shim takes it out
+            env.pop(frozen.VARIABLE, None)
     elif survey.spec.watch and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:
         # Turn on the flight recorder, torch's log of collectives, which up to torch 2.10 is off without this variable.
         # The size is torch 2.13's default, from c10d/FlightRecorder.hpp.

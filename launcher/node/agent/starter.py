@@ -11,11 +11,10 @@ import functools
 import os
 import select
 import time
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..checks.survey import Survey
 from ..processes.child import Child
-from ..processes.command import Command
 from ..processes.preload import Preloader
 from ..processes.supervisor import Supervisor
 from ..system import forensics
@@ -29,17 +28,20 @@ from . import rank_command
 from .cautions import Cautions
 from .nested_launchers import NestedLaunchers
 
+if TYPE_CHECKING:
+    from .freezing import Freezing
+
 
 class Starter:
     """Starts the ranks, as children of the `Supervisor`, and holds what belongs to the current attempt.
 
     `survey` is what the agent found when it checked this node, such as its Python and its number of ranks. `payload` is
-    a file with a function job's pickled function.
+    a file with a function job's pickled function. `freezing` holds back the files that have changed.
     """
 
-    def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None) -> None:
+    def __init__(self, supervisor: Supervisor, survey: Survey, payload: int | None, freezing: Freezing | None) -> None:
         self._supervisor, self._survey, self._payload = supervisor, survey, payload
-        self._outbox = supervisor.outbox
+        self._outbox, self._freezing = supervisor.outbox, freezing
         self._debug_stdin: int | None = None  # our end of the stdin of --debug-rank's rank, if that runs here
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
@@ -60,7 +62,7 @@ class Starter:
         """
         forensics.gauges.reset()
         self.trained_since = time.time()
-        survey, spec, starts = self._survey, self._survey.spec, []
+        survey, spec, children = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, layout.world)
         if spec.requeue_signal:
             self._handler_check = HandlerCheck(self._outbox, spec.requeue_signal, is_python=spec.mode != "program")
@@ -78,12 +80,9 @@ class Starter:
             child.responder.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
-            starts.append((child, rank_command.command(survey, layout, local, child.error_file)))
-        if layout.world > 1 and not spec.each_host:
-            ranks = {child: command.env for child, command in starts}
-            self._nested = NestedLaunchers(self._outbox, ranks, survey.upkeep.scratch)
+            children.append((child, child.error_file))
         self._outbox.loop.background(
-            lambda: self._restore_code_and_warn(layout), lambda trouble: self._spawn(starts, trouble)
+            lambda: self._restore_code_and_warn(layout), lambda trouble: self._spawn(layout, children, trouble)
         )
 
     def pulse(self) -> None:
@@ -154,7 +153,7 @@ class Starter:
         self._outbox.loop.background(write, ask_for_more)
 
     def _restore_code_and_warn(self, layout: to_agent.Start) -> from_agent.Trouble | None:
-        """In a thread: put back the agent's files if /tmp was cleaned, and send the warnings of cautions.py.
+        """In a thread: put back the agent's files if /tmp was cleaned, hold back changed code, and send warnings.
 
         Return the problem that keeps the ranks from starting, if there is one.
         """
@@ -165,17 +164,24 @@ class Starter:
             return from_agent.Trouble(f"cannot put back its agent's code: {error}", fix)
         except NodeError as error:
             return from_agent.Trouble(error.cause, error.fix)
+        if self._freezing:
+            self._freezing.before_an_attempt()
         self.cautions.before_an_attempt(layout)
         if self._nested:
             self._nested.begin()
         return None
 
-    def _spawn(self, starts: list[tuple[Child, Command]], trouble: from_agent.Trouble | None) -> None:
+    def _spawn(
+        self, layout: to_agent.Start, children: list[tuple[Child, str]], trouble: from_agent.Trouble | None
+    ) -> None:
         if trouble:
             self._outbox.send(from_agent.Unable(trouble))
             return
+        if self._freezing:
+            self._freezing.ranks_start()
         try:
-            for child, command in starts:
+            for local, (child, error_file) in enumerate(children):
+                command = rank_command.command(self._survey, layout, local, error_file)
                 if self._preloader:
                     self._preloader.start(child, command)
                 elif child.returncode is None:  # a stop may have ended the child before it could start

@@ -13,8 +13,12 @@ import re
 import resource
 import socket
 import sys
-from typing import Callable
+import threading
+import time
+from typing import TYPE_CHECKING, Callable
 
+from ..freeze import packages
+from ..rank.journal import canonical
 from ..system import folder_use, forensics, network, programs
 from ..system.digests import digest, file_digest
 from ..system.private_dir import NodeError, node_dir
@@ -28,6 +32,9 @@ from .gpus import Gpus
 from .health import HealthCheck
 from .versions import read_versions
 
+if TYPE_CHECKING:
+    from ..freeze.holder import Holder
+
 _FILES_PER_RANK = {"program": 2, "script": 5, "module": 5, "function": 6}  # the agent's ends of a rank's pipes
 _FILES_OF_THE_AGENT = 32
 _NO_PAGERS = dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat")  # a pager waits for a key
@@ -38,9 +45,12 @@ class Survey:
 
     Building one may block, and raises NodeError for a problem that rules out every other check. Problems that do not
     are collected in `trouble`, and remarks for the user in `notes`. `show` gets the output of `--setup`.
+
+    `holder` holds back the files that have changed since the command was typed. `held_back` then maps the live path of
+    each to its frozen copy on this node. It and `env` are brought up to date before preprocessing and each attempt.
     """
 
-    def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object]) -> None:
+    def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object], holder: Holder | None) -> None:
         self.spec = spec
         self.upkeep = TmpKeeper(agent_id)  # puts the agent's files back if /tmp is cleaned
         self.trouble: list[NodeError] = []
@@ -52,7 +62,14 @@ class Survey:
         self._enter_folder()
         _check_patterns(spec)
         environment.raise_limits()
+        setup_began = time.time()
         self.env, self.python = self._build_environment(agent_id, show)
+        self.packages: dict[str, str] = {}  # the versions that the ranks' Python has, if they were asked for
+        lister = threading.Thread(target=self._list_packages, args=(dict(self.env),), daemon=True)
+        lister.start()
+        self.held_back = holder.held_back if holder else {}
+        if holder:
+            holder.begin(self.env, self.upkeep.scratch, setup_began)
         self._gpus = Gpus(self.env)
         self.devices: list[str] = []  # the ranks' GPUs, as CUDA_VISIBLE_DEVICES would name them
         self._slots = self._choose_slots()
@@ -66,6 +83,16 @@ class Survey:
         if spec.detach:
             detaching.check_logout()
             self.facts.lead_python = detaching.python_for_the_lead(self.python)
+        lister.join()
+
+    def _list_packages(self, env: dict[str, str]) -> None:
+        if self.spec.lists_packages and self.python:
+            with contextlib.suppress(OSError, NodeError):
+                self.packages = packages.versions(*packages.ask(self.python, env))
+
+    def as_typed(self, path: str) -> str:
+        """Return the path at which a file can be read as it was when the command was typed."""
+        return self.held_back.get(canonical(os.path.abspath(path)), path) if self.held_back else path
 
     def _enter_folder(self) -> None:
         try:
@@ -216,7 +243,8 @@ class Survey:
             self.trouble.append(NodeError(f"no such program: {target}", fix))
         elif mode == "script" and target and not os.path.isdir(target):
             try:
-                return file_digest(target) if os.path.isfile(target) or not os.path.exists(target) else ""
+                script = self.as_typed(target)
+                return file_digest(script) if os.path.isfile(script) or not os.path.exists(script) else ""
             except OSError as error:
                 cause = "no such script" if isinstance(error, FileNotFoundError) else "cannot read the script"
                 fix = "Check the name, and that the file is on every host. --sync copies the current folder there."

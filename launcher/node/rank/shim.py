@@ -14,7 +14,7 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import arguments, descriptors, exceptions, gloo, nesting, responder
+from . import arguments, descriptors, exceptions, frozen, gloo, responder
 from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
@@ -40,17 +40,17 @@ def run(mode: str, target: str, args: list[str]) -> None:
     crashes = CrashReporter()
     crashes.arm()
     descriptors.guard(crashes.recheck)
+    frozen.join(target if mode == "script" else "", is_the_shim=True)
     under_slurm = "SLURM_JOB_ID" in os.environ
     if under_slurm:
         from . import loader_workers
 
         loader_workers.shield()
-    if under_slurm or sys.version_info >= (3, 14):
+    reports_crashes = under_slurm or sys.version_info >= (3, 14)
+    if reports_crashes or frozen.table_path():
         from . import spawned_workers
 
-        spawned_workers.set_up_when_spawned(shields=under_slurm)
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        nesting.ask_before_each_launcher()
+        spawned_workers.set_up_when_spawned(reports_crashes, shields=under_slurm)
     atexit.register(gloo.let_threads_rest)  # registered first, so that it runs last, after our threads end
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()

@@ -3,15 +3,16 @@
 From Python 3.14 on, multiprocessing does so by default. A forked worker inherits the pipe through which the agent holds
 and examines a crashing process (crashes.py). A fresh one has to be told of it, so an object that sets it up is added to
 the data that multiprocessing sends it: see `get_preparation_data` in multiprocessing/spawn.py. Under Slurm, the same
-object has the worker survive SIGTERM (loader_workers.py).
+object has the worker survive SIGTERM (loader_workers.py). It also has the worker run the frozen code (frozen.py).
 """
 
 from __future__ import annotations
 
 import os
+import sys
 
 from ..location import NODE_FOLDER
-from . import descriptors
+from . import descriptors, frozen
 from .crashes import LOADER_SIGNALS_MODULE, CrashReporter
 from .importing import once_imported
 
@@ -26,7 +27,8 @@ import _signal, sys
 try:
     shielded_by and _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
     sys.modules.setdefault("_launch_node", type(sys)("_launch_node")).__path__ = [folder]
-    from _launch_node.rank import loader_workers, spawned_workers
+    from _launch_node.rank import frozen, loader_workers, spawned_workers
+    table and frozen.join(script, table)
     shielded_by and loader_workers.join(shielded_by)
     pipe and spawned_workers.join(pipe, known_as)
 except Exception:
@@ -37,19 +39,24 @@ except Exception:
 class _WorkerSetUp:
     """An object whose unpickling, in the worker, runs `_IN_THE_WORKER`."""
 
-    def __init__(self, shielded_by: int) -> None:
+    def __init__(self, reports_crashes: bool, shielded_by: int) -> None:
+        self._reports_crashes = reports_crashes
         self._shielded_by = shielded_by  # the rank's pid if workers are to survive SIGTERM, or else 0
 
     def __reduce__(self) -> tuple[object, ...]:
-        fd = descriptors.find("crash")
+        fd = descriptors.find("crash") if self._reports_crashes else None
         pipe, known_as = ("", "") if fd is None else (f"/proc/{os.getpid()}/fd/{fd}", descriptors.identity(fd))
         variables = {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as, "shielded_by": self._shielded_by}
-        return exec, (_IN_THE_WORKER, variables)
+        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""  # which the worker runs again
+        return exec, (_IN_THE_WORKER, {**variables, "table": frozen.table_path(), "script": script})
 
 
-def set_up_when_spawned(shields: bool) -> None:
-    """In a rank: have each worker that starts afresh call `join`, and with `shields`, `loader_workers.join` too."""
-    set_up = _WorkerSetUp(shielded_by=os.getpid() if shields else 0)
+def set_up_when_spawned(reports_crashes: bool, shields: bool) -> None:
+    """In a rank: set up each worker that starts afresh.
+
+    With `reports_crashes` it calls `join`, and with `shields`, `loader_workers.join`.
+    """
+    set_up = _WorkerSetUp(reports_crashes, shielded_by=os.getpid() if shields else 0)
 
     def extend_what_is_sent(spawn: Any) -> None:
         plain = spawn.get_preparation_data

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # it loads OpenSSL, which would take a fifth of the memory of an agent that needs no seals
     from .seal import Seal
 
-VERSION = 6  # of the protocol. Two ends that dial each other must have the same
+VERSION = 7  # of the protocol. Two ends that dial each other must have the same
 MARKER = b"\0launch-agent\0"  # whatever a login script prints comes before this
 NO_SPEC = "launch-agent: the launcher did not answer its login"  # what an agent prints if it is never told its job
 NO_PYTHON_FIX = "Name one that it has with --python, or have --setup install or activate one."
 ERRAND = "LAUNCH_ERRAND"  # set for a login that starts no agent, and serves `errands.py` instead
 MAX_FRAME = 16 << 20
 # The kinds of frame. VALUE is a function's result, PAYLOAD a pickled function or a fetched file, SYNC the code.
-MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD, SYNC = range(1, 8)
+# FROZEN has the code as it was when the command was typed.
+MESSAGE, STDOUT, STDERR, VALUE, STDIN, PAYLOAD, SYNC, FROZEN = range(1, 9)
 PREPARE, PRELOAD, SETUP = -1, -2, -3  # in place of a rank's number, for a node's other processes
 
 _HEADER = struct.Struct("!BiI")  # kind, rank, length
@@ -49,7 +50,7 @@ class Decoder:
         if len(self._buffer) < _HEADER.size:
             return None
         kind, rank, length = _HEADER.unpack_from(self._buffer)
-        if not MESSAGE <= kind <= SYNC:
+        if not MESSAGE <= kind <= FROZEN:
             raise ProtocolError(f"a malformed frame: {bytes(self._buffer[:40])!r}")
         if length > self.limit:
             raise ProtocolError(f"an oversized frame: {length} bytes, and the limit is {self.limit}")

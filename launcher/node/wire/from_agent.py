@@ -1,7 +1,8 @@
 """Every message that the agent on a node sends to the controller.
 
 An `Answer` replies to a message of `to_agent.py`, and the controller waits for it. `News` may come at any time.
-`AboutCode` belongs to `--sync`, and to the comparison of the hosts' code. In the comments, "it" is the agent.
+`AboutCode` belongs to `--sync`, and to the comparison of the hosts' code, and `AboutFrozenCode` to the code as it was
+when the command was typed. In the comments, "it" is the agent.
 """
 
 from typing import Dict, List, Optional, Sequence, Union, cast
@@ -9,6 +10,7 @@ from typing import Dict, List, Optional, Sequence, Union, cast
 from . import messages
 from .evidence import Evidence, GroupMemory, RankStack
 from .facts import Facts, Health
+from .frozen import Writes
 from .progress import Profile, RankProgress, Reading
 from .records import Record
 from .trials import Trials
@@ -300,6 +302,24 @@ class CodeListed(Record):
     checksums: Dict[str, int]
 
 
+class WantsFrozen(Record):
+    """The contents that the agent needs of the frozen code, since their files have changed on its node."""
+
+    digests: List[str]
+
+
+class Wrote(Record):
+    """What the job has written on this node of code and settings, since the last such message."""
+
+    writes: Writes
+
+
+class Packages(Record):
+    """The versions of the packages that the ranks' interpreter has, and that of Python itself."""
+
+    versions: Dict[str, str]
+
+
 class Rejoined(Record):
     """The answer to `Rejoin`, sent on the old link."""
 
@@ -308,6 +328,7 @@ class Rejoined(Record):
 
 
 AboutCode = Union[Wanted, Received, Synced, CodeListed]
+AboutFrozenCode = Union[WantsFrozen, Wrote, Packages]
 Answer = Union[
     Ready,
     Examined,
@@ -347,7 +368,7 @@ News = Union[
     Leaving,
     Rejoined,
 ]
-Message = Union[Answer, News, AboutCode]
+Message = Union[Answer, News, AboutCode, AboutFrozenCode]
 
 
 def decode(body: bytes) -> Message:

@@ -25,6 +25,7 @@ class Outbox:
         self.loop = loop
         self.surroundings: Surroundings | None = None  # sent with the evidence of each failure
         self._channel = channel
+        self.before_sending: Callable[[from_agent.Message], object] = lambda _: None  # it may send another first
         self._credit = 0  # bytes. It is negative if more was sent than granted
         self._ignores_credit = False  # set by `stop_holding_up`
         self._last_activity_at = loop.now  # the ranks count as quiet from this time on
@@ -36,6 +37,7 @@ class Outbox:
         self.grant(credit)
 
     def send(self, message: from_agent.Message) -> None:
+        self.before_sending(message)
         self._channel.send(message)
 
     def post(self, message: from_agent.Message) -> None:

@@ -9,6 +9,9 @@ from typing import Dict, List, Literal, Optional, Union
 from .records import Record
 
 Mode = Literal["script", "module", "program", "function"]
+# What an agent does about files that have changed since the command was typed: nothing; hold them back from its first
+# process on; or do so without ever delaying the first, since the command was typed a moment ago.
+Freeze = Literal["off", "now", "later"]
 
 
 class Setting(Record):
@@ -61,6 +64,8 @@ class Spec(Record):
     needs_cwd: bool  # if False, a host that lacks `cwd` runs the command in another folder
     sync: bool  # SYNC frames follow
     sync_force: bool
+    freeze: Freeze  # unless it is "off", FROZEN frames follow
+    lists_packages: bool  # send the packages of the ranks' interpreter
     python: str
     python_given: bool  # the user named the interpreter, so one that --setup activates does not replace it
     python_follows_the_shell: bool  # it was found on the user's PATH, so one that --setup puts there replaces it

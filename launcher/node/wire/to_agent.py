@@ -7,6 +7,7 @@ message has a `number` that comes back, the sender uses it to match the answer t
 from typing import Dict, List, Optional, Union, cast
 
 from . import messages
+from .frozen import Writes
 from .records import Record, Word
 from .spec import Grace
 from .trials import AllReducePart
@@ -115,6 +116,12 @@ class Rejoin(Record):
     is_a_spare: bool
 
 
+class JobWrote(Record):
+    """What this job on any host, or another run, has written. None of that is to be held back as frozen code."""
+
+    writes: Writes
+
+
 class Prepare(Record):
     """Run the preprocessing, unless its folder has a marker of finished work that is up to date."""
 
@@ -205,6 +212,7 @@ Order = Union[
     FindFile,
     FindSaves,
     ListCode,
+    JobWrote,
     Prepare,
     Verify,
     Start,

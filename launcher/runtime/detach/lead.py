@@ -16,6 +16,7 @@ from ...control.lives.training import TrainingLife
 from ...control.machine import Machine
 from ...errors import LaunchError
 from ...events import Event, Notice
+from ...freeze.relay import Relay
 from ...links.dialled import Dialled
 from ...node.agent.link import leave_the_login
 from ...node.wire import messages
@@ -88,7 +89,9 @@ def _new_controller(brief: Brief, loop: Loop, dialled: Dialled) -> Controller:
         node.take_over(facts)
     machine.assembly.changes += brief.changes
     console = Console(job, run_id, loop, None)
-    return Controller(job, plan, loop, console, keeper, dialled, machine, EndingHandler(machine), CodeKeeper())
+    return Controller(
+        job, plan, loop, console, keeper, dialled, machine, EndingHandler(machine), CodeKeeper(), Relay(loop)
+    )
 
 
 def main() -> None:

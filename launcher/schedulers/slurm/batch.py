@@ -19,10 +19,11 @@ from typing import NamedTuple
 from ...archive import record as records
 from ...archive import store
 from ...archive.record import BatchJob
-from ...config import hidden_words, interpreter, queued_code
+from ...config import hidden_words, queued_variables
 from ...config.command_line import words_for
 from ...config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, flag, working_folder
 from ...config.recording import QUEUED_RUN, record_of
+from ...config.repeating import settings_from_files
 from ...config.variables import VALUE_PREFIX
 from ...errors import LaunchError
 from ...node.checks.own_variables import is_set_by_launch
@@ -37,6 +38,7 @@ class Batch(NamedTuple):
     script: str
     env: dict[str, str]
     directives: list[request.Directive]
+    given: FlagValues  # the options for Slurm, as they were typed
 
 
 class Submission(NamedTuple):
@@ -82,13 +84,15 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     if job.target is not None:
         lines.append(shlex.join([*end_of_options, job.title, *map(hidden_if_secret, job.args)]))
     directives = request.directives(job, given)
+    if job.env_file and not (job.no_freeze or request.waits_for_another(directives)):
+        env |= queued_variables.carrying(job.env_file, settings_from_files(job))
     # With SBATCH_WAIT, sbatch would give the job's id too late.
     for name in ("SBATCH_WAIT", *request.overruled_variables(directives)):
         env.pop(name, None)
     named = [] if "job_name" in given else [request.default_name(job)]
     script = ["#!/bin/bash", *(each.line for each in (*named, *directives)), ""]
     if any(name.startswith(VALUE_PREFIX) for name in env):
-        script.append(f"# Values for --env travel in sbatch's environment, as {VALUE_PREFIX}NAME.")
+        script.append(f"# Values for --env and --env-file travel in sbatch's environment, as {VALUE_PREFIX}NAME.")
     if any(name.startswith(hidden_words.PREFIX) for name in env):
         script.append(f"# So that no secret stands here, each @{hidden_words.PREFIX}N travels in sbatch's environment.")
     for option, origin in job.origins:
@@ -97,7 +101,7 @@ def compose(job: Job, options: FlagValues, given: FlagValues) -> Batch:
     if job.default_python.path != sys.executable:
         script.append(f"# The default Python is that of the shell which submits this: {job.default_python.path!r}")
     script.append("# exec, so that Slurm's signals reach the launcher.")
-    return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives)
+    return Batch("\n".join([*script, "exec " + " \\\n  ".join(lines)]) + "\n", env, directives, given)
 
 
 def _launch_program() -> list[str]:
@@ -124,7 +128,7 @@ def check_files(job: Job) -> None:
         elif first.endswith(".py") or ("/" in first and not os.path.isabs(first)):
             needed.append(("--prepare script", first))
     for what, name in needed if not job.setup else ():
-        if not os.path.exists(path := os.path.join(folder, name)):
+        if not job.code_from and not os.path.exists(path := os.path.join(folder, name)):
             hint = " To run a program, add --no-python." if what == "script" and "." not in name else ""
             raise LaunchError(f"there is no {what} {path}.{hint} Nothing was submitted.")
 
@@ -137,9 +141,11 @@ def _make_log_folders(directives: list[request.Directive]) -> None:
                 os.makedirs(folder, exist_ok=True)
 
 
-def submit(batch: Batch, job: Job) -> Submission:
-    """Hand a batch script to Slurm, and write the record of its run, so that commands know it while it waits."""
-    run_id = store.new_run_id()
+def submit(batch: Batch, job: Job, run_id: str, more_env: dict[str, str], can_record: bool) -> Submission:
+    """Hand a batch script to Slurm, and write the record of its run, so that commands know it while it waits.
+
+    `can_record` is False if the disk with the records is known to be full, or to hang.
+    """
     script = os.fsencode(batch.script)
     if b"\r\n" in script:  # sbatch refuses CR LF anywhere in a script, so empty quotes go between the two
         script = script.replace(b"\r\n", b"\r''\n")
@@ -149,7 +155,7 @@ def submit(batch: Batch, job: Job) -> Submission:
             # The directives are given as arguments too, since SBATCH_* variables outrank a script's lines.
             ["sbatch", *(word for each in batch.directives for word in each.words), "--parsable", "--export=ALL"],
             input=script,
-            env={**batch.env, QUEUED_RUN: run_id, **queued_code.remember(job)},
+            env={**batch.env, QUEUED_RUN: run_id, **more_env},
             capture_output=True,
         )
     except OSError as error:
@@ -163,11 +169,16 @@ def submit(batch: Batch, job: Job) -> Submission:
         print(said, file=sys.stderr)
     record = record_of(job, run_id, [], 0, BatchJob(Slurm.name, found[1].decode()))
     record.queued = True
+    if can_record:
+        _write_unless_started(record)
+    return Submission(run_id, found[1].decode())
+
+
+def _write_unless_started(record: records.RunRecord) -> None:
     # The job may have started already and written its own record. link() fails then, and does not overwrite it.
     with contextlib.suppress(OSError):
-        store.write_private(run_id, "queued", records.encode(record))
+        store.write_private(record.run_id, "queued", records.encode(record))
         try:
-            os.link(run_path(run_id, "queued"), run_path(run_id, RECORD))
+            os.link(run_path(record.run_id, "queued"), run_path(record.run_id, RECORD))
         finally:
-            os.unlink(run_path(run_id, "queued"))
-    return Submission(run_id, found[1].decode())
+            os.unlink(run_path(record.run_id, "queued"))

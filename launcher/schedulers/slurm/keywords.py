@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import datetime
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 
 from ...config.job import OPTIONS, FlagValues, Job, build
-from ...config.spellings import refuse_a_launcher
+from ...config.repeating import as_typed
 from ...errors import LaunchError
 from ...text.words import suggest
 from . import batch
@@ -26,30 +25,14 @@ def compose(target: object, args: Sequence[object], keywords: Mapping[str, objec
     for name in keywords.keys() - OPTIONS.keys() - BATCH_OPTIONS.keys():
         if hint := suggest(name, BATCH_OPTIONS):
             raise LaunchError(f"there is no option {name}.{hint}")
-    options = {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS}
-    job = build(target, args, options, by_the_library=True)
-    refuse_a_launcher(job)
-    own = {name: _as_typed(name, getattr(job, name)) for name in OPTIONS if name in job.given}
+    job = build(target, args, {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS})
+    own = {name: as_typed(name, getattr(job, name)) for name in OPTIONS if name in job.given}
     for_slurm: FlagValues = {
         name: _as_typed_for_slurm(name, value)
         for name, value in keywords.items()
         if name in BATCH_OPTIONS and value is not None and value is not False
     }
     return job, batch.compose(job, own, for_slurm)
-
-
-def _as_typed(name: str, checked: object) -> str | bool | list[str]:
-    """Write one of launch's own options, from the value that `Job` has for it."""
-    if isinstance(checked, bool):
-        return checked
-    if isinstance(checked, float):
-        return f"{checked:f}".rstrip("0").rstrip(".")
-    if not isinstance(checked, tuple | frozenset):
-        return str(checked)
-    words = [str(each) for each in checked]
-    if OPTIONS[name].repeats:
-        return words
-    return shlex.join(words) if name == "prepare" else (":" if name == "nnodes" else ",").join(words)
 
 
 def _as_typed_for_slurm(name: str, value: object) -> str | bool | list[str]:

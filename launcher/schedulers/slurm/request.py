@@ -143,6 +143,10 @@ def overruled_variables(found: list[Directive]) -> list[str]:
     return [*gres, "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GPUS_PER_TASK"]
 
 
+def waits_for_another(found: list[Directive]) -> bool:
+    return any(each.flag == "-d" or each.flag.startswith("--dep") for each in found)
+
+
 def default_name(job: Job) -> Directive:
     return Directive("--job-name", re.sub(r"[^\w.-]", "_", job.name or os.path.basename(job.title).removesuffix(".py")))
 

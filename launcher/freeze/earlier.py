@@ -1,0 +1,76 @@
+"""Finding the frozen copy that a job is bound to from an earlier command, and what other runs have written since.
+
+That is the case for a job that has waited in a queue, one that is requeued, and a `launch rerun`. All here may block.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+
+from ..archive import copies, store
+from ..archive import record as records
+from ..archive.copies import StoredCopy
+from ..archive.record import RunRecord
+from ..archive.recorder import HEARTBEAT
+from ..config.job import Job
+from ..errors import LaunchError
+from ..node.errands.run_files import RECORD, REPORT
+from ..node.wire.frozen import ANY_JSON, LIKELY_SETTINGS, Span, Writes
+
+QUEUED_CODE = "LAUNCH_QUEUED_CODE"  # holds the folder of the copy that was taken when the job was submitted
+_MOST_RUNS = 1000
+
+
+def named_copy(job: Job) -> str:
+    """Return the folder of the copy that a job was given, or ""."""
+    return job.code_from or os.environ.get(QUEUED_CODE, "")
+
+
+def copy_before_the_requeue(record: RunRecord) -> str:
+    """Return the folder of the copy with which a batch job first ran the same script, or ""."""
+    before = (
+        earlier
+        for earlier in _records(store.holding(RECORD, json.dumps(record.own_job_id).encode()))
+        if (earlier.own_job_id, earlier.program, earlier.cwd) == (record.own_job_id, record.program, record.cwd)
+        and earlier.requeues < record.requeues
+        and copies.exists(copies.folder_of(earlier.run_id))
+    )
+    latest = max(before, key=lambda each: each.started, default=None)
+    return copies.folder_of(latest.run_id) if latest else ""
+
+
+def commit_of(copy: StoredCopy) -> str | None:
+    """Return the commit that was checked out when a copy was taken."""
+    owner = os.path.basename(os.path.dirname(copy.folder))
+    return copy.index.origin.commit or next((record.commit for record in _records([owner])), None)
+
+
+def _records(run_ids: list[str]) -> Iterator[RunRecord]:
+    for run_id in run_ids:
+        with contextlib.suppress(LaunchError):
+            if record := records.read(run_id):
+                yield record
+
+
+def writes_since(copy: StoredCopy, own: RunRecord) -> Iterator[Writes]:
+    """Yield what runs may have written in the project since a copy was taken: the copy's own runs, and any others."""
+    yield from copies.read_writes(copy.folder).values()
+    # A run touches its folder while it lives, and its report is the last that it writes.
+    alive_at = {run_id: at + HEARTBEAT for run_id, at in store.times_of("", store.run_ids()).items()}
+    recent = sorted(
+        (run_id for run_id, at in alive_at.items() if at > copy.index.origin.taken), key=alive_at.__getitem__
+    )
+    ended_at = alive_at | store.times_of(REPORT, recent)
+    folder = own.cwd + "/"
+    for record in _records(recent[-_MOST_RUNS:]):
+        is_nearby = folder.startswith(record.cwd + "/") or (record.cwd + "/").startswith(folder)
+        if record.run_id == own.run_id or record.queued or ended_at[record.run_id] < copy.index.origin.taken:
+            continue
+        seen = copies.read_writes(copies.folder_of(record.run_id)).get(record.run_id)
+        # Another job's helpers are not taken to have written this one's code, or what surely are its settings.
+        spans = [Span(each.began, each.ended, max(each.reach, LIKELY_SETTINGS)) for each in seen.spans] if seen else []
+        spans.append(Span(record.started, ended_at[record.run_id], ANY_JSON if seen else LIKELY_SETTINGS))
+        yield Writes(seen.paths if seen else [], spans if is_nearby else [])
