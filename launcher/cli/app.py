@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..config.job import Option, flag
-from . import explaining, following, jobs
+from . import diffing, explaining, following, jobs
 from . import fetch as fetch_command
 from . import top as top_command
 from .help import JOB_COMMANDS
@@ -115,6 +115,16 @@ def fetch(
 ) -> None:
     """Copy a file or folder from every host of a run to DIR/HOST/PATH."""
     raise typer.Exit(fetch_command.fetch(words, to))
+
+
+@app.command()
+def diff(
+    first: Annotated[str, typer.Argument(metavar="RUN", help="The earlier run, such as the one that worked.")],
+    second: Annotated[str, typer.Argument(metavar="RUN", help="The later one.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how two runs differ: code, arguments, options, packages, variables' names, hosts and rate."""
+    diffing.diff(first, second, as_json)
 
 
 @app.command()

@@ -45,6 +45,7 @@ _COMMANDS = {
     "wrap": "Run a script or tool that starts one of those.",
     "explain": "Give the verdict for a run, or for any launcher's log.",
     "ps, logs, attach": "List jobs; show their output; follow one to its end.",
+    "rerun, diff": "Run a job again as it was; show how two runs differ.",
     "top, stacks": "Show each rank's step and rate; where it is.",
     "stop, signal, fetch": "Stop a job; signal its ranks; copy its files here.",
 }
@@ -72,6 +73,12 @@ JOB_COMMANDS = {
     ),
     "sbatch": Command(
         "[OPTIONS] SCRIPT [ARGS...]", "Submit the job to Slurm.", (BATCH_OPTIONS,), (OPTIONS, CONFIG_OPTIONS)
+    ),
+    "rerun": Command(
+        "RUN [OPTIONS] [-- ARGS...]",
+        "Run a job again, with its code, options and arguments. Options override, and ARGS are added.",
+        (),
+        (OPTIONS, BATCH_OPTIONS),
     ),
     "exec": Command("[OPTIONS] -- COMMAND...", "Run a command once on each host.", (EXEC_OPTIONS, CONFIG_OPTIONS)),
     "wrap": Command(

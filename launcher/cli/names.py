@@ -3,4 +3,4 @@
 app.py defines those commands. Their names are here so that main.py and commands.py know them without importing typer.
 """
 
-VIEW_COMMANDS = ("explain", "ps", "stacks", "stop", "top", "logs", "attach", "fetch", "signal")
+VIEW_COMMANDS = ("explain", "ps", "stacks", "stop", "top", "logs", "attach", "fetch", "signal", "diff")
