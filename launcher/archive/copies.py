@@ -106,7 +106,9 @@ class StoredCopy:
 
 def save(folder: str, listing: Listing, contents: Mapping[str, bytes], origin: Origin) -> StoredCopy:
     """Write a copy. If that raises OSError, nothing of it is left, so that a full disk has its room back."""
-    pointer = os.path.join(state_dir(), "projects", digest(listing.folder))  # holds the folder of the latest copy
+    # This file names the project's latest copy. One that is kept outside the state folder does not depend on that.
+    top = os.path.join(state_dir(), "projects") if folder.startswith(run_path("")) else os.path.dirname(folder)
+    pointer = os.path.join(top, digest(listing.folder))
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         previous, places = _share_the_previous(pointer, folder, contents)

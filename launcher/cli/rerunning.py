@@ -58,6 +58,10 @@ def _repeat(
     overrides = {name: _counted_from_here(name, value) for name, value in overrides.items()}
     _go_to(record.route.folder)
     job, options = repeating.repeated(earlier, overrides, args)
+    # The interpreter may have come from the shell of that time. This shell may have another environment active.
+    python = record.route.python
+    if python != job.interpreter and not job.given & {"python", "setup"} and os.path.isfile(python):
+        job, options = repeating.repeated(earlier, overrides | {"python": python}, args)
     if not job.no_freeze:
         job = dataclasses.replace(job, code_from=_copy_of(run_id))
     if "notify" in earlier.options and not job.notify:

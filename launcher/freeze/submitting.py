@@ -22,7 +22,7 @@ from ..schedulers.slurm import batch, request
 from . import roots, taking
 from .earlier import QUEUED_CODE
 
-_DISK_TIMEOUT = 20.0
+_DISK_TIMEOUT = 10.0
 _IN_THE_PROJECT, _KEPT_THERE = ".launch/code", 60 * 86400.0
 
 

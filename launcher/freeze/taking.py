@@ -16,6 +16,7 @@ from ..config.job import Job, working_folder
 from ..errors import LaunchError
 from ..node.freeze import naming
 from ..node.freeze.selection import NoRules, Rules, Selection, TooLarge
+from ..node.rank.journal import canonical
 from ..node.system.paths import is_home_or_root
 from ..node.wire.frozen import MAYBE_OUTPUT, SETTINGS, UNSERVED, Listing
 from ..sync.ignoring import LAUNCHIGNORE, IgnoreRules
@@ -43,7 +44,9 @@ def take(job: Job, folder: str, search_path: list[str]) -> Taken:
     if not folder:
         return Taken(Listing("", [], {}, {}), {}, origin, [])
     named = naming.named_in(_words_of(job), folder)
-    selection = Selection(folder, named, left_out={roots.OWN_PACKAGE})
+    selection = Selection(
+        folder, named, left_out={roots.OWN_PACKAGE, *map(canonical, map(os.path.abspath, job.env_file))}
+    )
     script = ""
     if job.mode == "script" and job.target:
         script = os.path.join(folder, job.title.removeprefix(job.cwd + "/"))
@@ -52,7 +55,7 @@ def take(job: Job, folder: str, search_path: list[str]) -> Taken:
     top = git.top_of(folder)
     others = [
         *([os.path.realpath(script if os.path.isdir(script) else os.path.dirname(script))] if script else []),
-        *named.settings,
+        *(() if job.syncs else named.settings),
         *roots.editable_installs(search_path),
         *roots.python_path(job, folder),
     ]
@@ -71,7 +74,7 @@ def take(job: Job, folder: str, search_path: list[str]) -> Taken:
             warnings += [f"{root} is too large to freeze, since {why}. {then}. {fix}, or add --no-freeze."] * (
                 root in wanted
             )
-    selection.add_named_files()
+    selection.add_named_files(anywhere=not job.syncs)  # what --sync leaves out must not reach a host this way
     return Taken(selection.listing, selection.contents, origin, warnings)
 
 

@@ -142,7 +142,7 @@ def _files(copy: StoredCopy, written: set[str]) -> dict[str, FrozenFile]:
 
 def _code(old: StoredCopy, new: StoredCopy) -> list[dict[str, Any]]:
     written = {path for copy in (old, new) for each in copies.read_writes(copy.folder).values() for path in each.paths}
-    changes = []
+    changes, exported = [], secrets.Secrets(environ=os.environ)
     for path, (before, after) in _differences(_files(old, written), _files(new, written)).items():
         if before and after and before.digest and before.digest == after.digest:
             continue
@@ -154,7 +154,9 @@ def _code(old: StoredCopy, new: StoredCopy) -> list[dict[str, Any]]:
             2:
         ]  # less the files' names
         change = "added" if not before else "removed" if not after else "changed"
-        changes.append({"path": path, "change": change, "lines": [_masked(line, path) for line in differing]})
+        changes.append(
+            {"path": path, "change": change, "lines": [exported.mask(_masked(line, path)) for line in differing]}
+        )
     return changes
 
 

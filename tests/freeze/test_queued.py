@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import pytest
 from harness import wait_until
 from requeueing import await_the_next_second
 
@@ -96,3 +97,19 @@ def test_a_requeued_job_keeps_its_code_and_finds_what_it_wrote(slurm):
     drain(lab)
     assert said_in(lab, "slurm-1.out") == said_in(lab, "slurm-2.out") == [["old", None, None, "job", "old"]]
     assert "did not submit" in lab.command("rerun", "2", status=2).err
+
+
+@pytest.mark.slow
+def test_a_hung_state_folder_neither_holds_up_a_submission_nor_loses_its_code(slurm):
+    lab = slurm()
+    lab.freezable("head").touch()
+    lab.write("project/model.py", "X = 'old'")
+    lab.script(SHOWS, "project/train.py")
+    job = lab.start("sbatch", "--hold", "--cwd", "project", "train.py", env={"XDG_STATE_HOME": str(lab / "nfs")})
+    job.sees("Submitted")
+    (lab / "frozen").unlink()  # unlike NFS, FUSE does not let a process exit while a thread waits for it
+    job.ends()
+    lab.write("project/model.py", "X = 'newer'")
+    lab.sh("head", "scontrol release 1")
+    drain(lab)
+    assert said_in(lab, "slurm-1.out") == [["old", None, None]]

@@ -140,6 +140,7 @@ def test_the_workers_of_a_real_dataloader_run_the_frozen_code(here):
     assert here.command("rerun", "a", "--", "fork", "spawn").said() == {0: [1, 1]}
 
 
+@pytest.mark.torch  # Hydra is installed with the other frameworks
 def test_hydra_composes_the_frozen_settings_and_writes_where_it_always_did(here):
     here.write("conf/config.yaml", "defaults: [{data: small}, {optional extra: local}, _self_]\nlr: 0.001")
     here.write("conf/data/small.yaml", "rows: 1")

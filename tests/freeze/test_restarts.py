@@ -313,7 +313,7 @@ def test_a_spare_gets_the_frozen_code_and_hears_what_other_hosts_wrote(hosts):
 
 def test_hosts_without_a_shared_folder_and_a_detached_job(hosts):
     lab = hosts(1)
-    lab.write("model.py", "X = 'old'")
+    lab.write("model.py", "X = 'old'\n")
     lab.write("config.json", "old")
     lab.script(AGAIN + SHOWS_THE_MODEL)
     words = "--hosts", "node1,", "--max-restarts", 1, "--cwd", "/tmp/project"
@@ -321,11 +321,12 @@ def test_hosts_without_a_shared_folder_and_a_detached_job(hosts):
     def edit_and_go_on():
         lab.sh("node1", "cd /tmp/project; echo \"X += ' edited'\" >>model.py; touch go")
 
-    run_id = lab.command("--detach", "--sync", *words, "train.py").out.strip()
+    lab.write("secrets.yaml", "key: hush")
+    run_id = lab.command("--detach", "--sync", *words, "train.py", "--config", "secrets.yaml").out.strip()
     job = lab.spawn("launch", "attach", run_id).sees("] up")
-    lab.sh("node1", "echo >>/tmp/project/model.py")
     edit_and_go_on()
     assert job.ends().said() == {0: ["old", "old"]}
+    assert named(job, "held back") == [["model.py"]]  # and not what --sync has left out
     # Without --sync, the host's own files are the job's, whether this machine has the folder or not.
     for expected in ("old edited", "old edited edited"):
         lab.sh("node1", "rm /tmp/project/go")

@@ -17,6 +17,7 @@ from ..system import mounts
 from ..system.paths import folders_above
 from ..system.private_dir import anonymous_file
 from ..wire.frozen import CODE, MAYBE_OUTPUT, SETTINGS, FrozenFile, Listing
+from ..wire.spec import Spec
 from . import naming, selection
 
 _TICK = 0.02  # a file's times come from a clock that may lag by this much
@@ -37,10 +38,10 @@ class Baseline:
     """The files of a `listing`, at their paths on this node, where its folder is the current one.
 
     `typed_at` is when the command was typed. With `is_binding`, the listing is of an earlier command, and any file that
-    differs from it has changed. With `keeps_all`, the launcher will not be there to send contents later.
+    differs from it has changed. Of the job's `spec`, --sync and --detach matter.
     """
 
-    def __init__(self, listing: Listing, typed_at: float, is_binding: bool, keeps_all: bool) -> None:
+    def __init__(self, listing: Listing, typed_at: float, is_binding: bool, spec: Spec) -> None:
         self._folder, self._here = listing.folder + "/", os.getcwd() + "/"
         self._typed_at, self._shared_devices = typed_at, mounts.network_devices()
         self._is_on_a_server = os.stat(".").st_dev in self._shared_devices
@@ -50,8 +51,8 @@ class Baseline:
         self._files = {self._local(path): file for path, file in listing.files.items() if not path.startswith(lacking)}
         self._others = {self._local(folder): set(names) for folder, names in listing.others.items()}
         if not is_binding:
-            self._adopt_own_files()
-        if keeps_all:
+            self._adopt_own_files(were_alike=spec.sync or os.stat(".").st_ino == listing.inode)
+        if spec.detach:  # the launcher will not be there to send contents later
             for path, file in self._files.items():
                 content = selection.read(path)[1] if file.doubt < MAYBE_OUTPUT else None
                 if content is not None and selection.digest_of(content) == file.digest:
@@ -61,11 +62,11 @@ class Baseline:
         is_inside = (path + "/").startswith(self._folder) and self._folder != "/"
         return (self._here + path[len(self._folder) :]).rstrip("/") if is_inside else path
 
-    def _adopt_own_files(self) -> None:
-        """Take this host's version of each file that was different before the command was typed."""
+    def _adopt_own_files(self, were_alike: bool) -> None:
+        """Take this host's version of each file that differs, unless the folders `were_alike` and it changed since."""
         for change in self.changes():
             path, was = change.path, change.was
-            if not was.stamp or (change.latest > self._typed_at and was.digest):
+            if not was.stamp or (were_alike and change.latest > self._typed_at and was.digest):
                 continue
             stamp, content = selection.read(path) if was.digest else (change.stamp, None)
             digest = "" if content is None else selection.digest_of(content)

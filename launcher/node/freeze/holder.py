@@ -162,7 +162,7 @@ class Holder:
             contents: dict[str, bytes] = {}
             if not listing.folder:
                 (listing, contents), typed_at, is_binding = self._list_here(), time.time(), True
-            baseline = Baseline(listing, typed_at, is_binding, keeps_all=self._spec.detach)
+            baseline = Baseline(listing, typed_at, is_binding, self._spec)
             for digest, content in contents.items():
                 baseline.keep(digest, content)
             self._baseline, self._modules, paths = baseline, baseline.paths(up_to=CODE), baseline.paths(up_to=UNSERVED)

@@ -16,7 +16,7 @@ from typing import Collection, Protocol
 from ..rank.journal import CODE_ENDING, SETTINGS_ENDINGS, canonical, stamp_in, stamp_of
 from ..system.digests import sha256
 from ..system.paths import is_home_or_root
-from ..wire.frozen import ANY_JSON, MAYBE_OUTPUT, SCRIPT, SETTINGS, UNSERVED, FrozenFile, Listing
+from ..wire.frozen import ANY_JSON, CODE, MAYBE_OUTPUT, SCRIPT, SETTINGS, UNSERVED, FrozenFile, Listing
 from . import naming
 from .naming import ENDINGS, OF_DATA, OF_OUTPUTS, OF_SETTINGS, PLAIN, Named
 
@@ -65,11 +65,11 @@ def read(path: str, largest: int = _LARGEST_CODE) -> tuple[str, bytes | None]:
 class Selection:
     """Collects the files of a job that works in `folder`. `listing` describes them, and `contents` has them by digest.
 
-    `named` are the paths on its command line. Folders in `left_out` are not entered.
+    `named` are the paths on its command line. The files and folders in `left_out` are not taken.
     """
 
     def __init__(self, folder: str, named: Named, left_out: Collection[str] = ()) -> None:
-        self.listing = Listing(folder, [], {}, {})
+        self.listing = Listing(folder, [], {}, {}, os.stat(folder).st_ino)
         self.contents: dict[str, bytes] = {}
         self._named, self._left_out = named, left_out
         self._read_ahead: dict[str, tuple[str, bytes | None]] = {}
@@ -86,8 +86,8 @@ class Selection:
         paths = [os.path.join(folder, name) for name in islice(names, _MOST_READ_AHEAD)]
         self._read_ahead = {path: read(path, _LARGEST_SETTINGS) for path in paths}
 
-    def add_named_files(self) -> None:
-        """Add the files that the command line names, wherever they lie, and even if they are ignored."""
+    def add_named_files(self, anywhere: bool = True) -> None:
+        """Take note of the files that the command line names. With `anywhere`, add those that no walk has found."""
         for path in (*self._named.settings, *self._named.others):
             is_settings = path in self._named.settings
             if not os.path.isfile(path) or (path in self.listing.files and not is_settings):
@@ -97,7 +97,7 @@ class Selection:
             if is_settings and doubt == MAYBE_OUTPUT and kind != OF_OUTPUTS:
                 doubt = SETTINGS
             known = self.listing.files.get(path)
-            if not known or (known.doubt == MAYBE_OUTPUT and doubt == SETTINGS):
+            if known.doubt == MAYBE_OUTPUT and doubt == SETTINGS if known else anywhere:
                 self._add(path, doubt, bool(known and known.is_tracked))
 
     def _kind_of(self, folder: str) -> int:
@@ -146,8 +146,8 @@ class Selection:
                 continue
             entries = _entries_in(folder)
             budget -= len(entries) + 10  # opening a folder counts as ten entries
-            if budget < 0 or len(files) > MOST_FILES:
-                raise TooLarge(f"it has over {MOST_FILES if budget >= 0 else _MOST_ENTRIES // 10:,} files")
+            if budget < 0:
+                raise TooLarge("it has too many files and folders to look through")
             if folder in self._named.settings:
                 kind = OF_SETTINGS
             elif relative:
@@ -171,6 +171,8 @@ class Selection:
                     is_tracked = rules.is_tracked(below)
                     doubt = naming.doubt_of(name, kind, is_tracked or entry.path in vouched_for)
                     files[entry.path] = MAYBE_OUTPUT if entry.path in outputs else doubt, is_tracked
+            if len(files) > MOST_FILES:
+                raise TooLarge(f"it has over {MOST_FILES:,} files of code and settings")
             is_complete = len(entries) < _MOST_ENTRIES_PER_FOLDER
             counts = is_complete and (kind == OF_SETTINGS or not relative or _has_code(entries))
             # A dot marks a folder of settings, where a new file of settings counts too. No file has that name.
@@ -178,6 +180,8 @@ class Selection:
         return files, others
 
     def _add(self, path: str, doubt: int, is_tracked: bool) -> None:
+        if path in self._left_out:
+            return
         stamp, content = self._read_ahead.get(path, ("", None))
         if doubt == MAYBE_OUTPUT or path.endswith(".so"):
             stamp, content = stamp_of(path), None
@@ -185,6 +189,8 @@ class Selection:
             stamp, content = read(path, _LARGEST_CODE if doubt < SETTINGS else _LARGEST_SETTINGS)
         # JSON that is a list, or an object on each line, is data.
         if content and path.endswith(".json") and re.match(rb"\s*\[|\{.*\}\r?\n\{", content):
+            content = None
+        if content and doubt > CODE and b"PRIVATE KEY-----" in content:
             content = None
         digest = "" if content is None else digest_of(content)
         if content is not None:

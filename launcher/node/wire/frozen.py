@@ -33,6 +33,7 @@ class Listing(NamedTuple):
     roots: List[str]
     files: Dict[str, FrozenFile]
     others: Dict[str, List[str]]  # for each folder in which a new file would count: those names that are not in `files`
+    inode: int = 0  # of `folder`, by which a host knows that it shares that
 
 
 class Span(Record):
@@ -56,5 +57,5 @@ def pack(value: object) -> bytes:
 
 def listing_from(rows: list) -> Listing:  # type: ignore[type-arg]
     """Rebuild a listing from its parsed JSON."""
-    folder, roots, files, others = rows
-    return Listing(folder, roots, {path: FrozenFile(*row) for path, row in files.items()}, others)
+    folder, roots, files, others, inode = rows
+    return Listing(folder, roots, {path: FrozenFile(*row) for path, row in files.items()}, others, inode)
