@@ -21,10 +21,8 @@ from ..config.job import Job
 from ..config.plan import Plan
 from ..config.recording import QUEUED_RUN
 from ..config.repeating import invocation_of
-from ..errors import LaunchError
 from ..events import Notice
 from ..node.freeze import packages
-from ..node.system.private_dir import NodeError
 from ..node.wire import from_agent
 from ..node.wire import frozen as wire
 from ..node.wire.channel import Channel
@@ -120,7 +118,7 @@ class Freezer(Relay):
             added = set(taking.named_by(self._job, self._source)).difference(copy.index.origin.named)
             writes = [*earlier.writes_since(copy, self._record), Writes(sorted(added), [])]
             return _Opened(copy, writes, earlier.commit_of(copy), self._look_at_the_interpreter()[0])
-        except (OSError, Unreadable, LaunchError) as error:
+        except Exception as error:  # whatever it is, the job must not fail for it
             return str(error)
 
     def _opened(self, found: _Opened | str | None) -> None:
@@ -149,7 +147,7 @@ class Freezer(Relay):
         try:
             versions, search_path = self._look_at_the_interpreter()
             return taking.take(self._job, "" if self._job.no_freeze else self._source, search_path), versions
-        except (OSError, NodeError) as error:
+        except Exception as error:
             origin = Origin(time.time(), self._job.title, [])
             return taking.Taken(Listing("/", [], {}, {}), {}, origin, [f"cannot freeze the code: {error}"]), {}
 

@@ -10,11 +10,11 @@ DOUBTS = {
     "cursor.json": ANY_JSON, "train.json": MAYBE_OUTPUT, "best_params.json": MAYBE_OUTPUT, "run.sh": UNSERVED,
     "conf/checkpoint/last.yaml": SETTINGS, "conf/data/c4.yaml": SETTINGS, "mine/db/a.yaml": SETTINGS,
     "data/loader.py": CODE, "data/info.yaml": MAYBE_OUTPUT, "checkpoint/__init__.py": CODE, "rows.json": MAYBE_OUTPUT,
-    "given.json": MAYBE_OUTPUT, "args.txt": SETTINGS, "out/config.json": MAYBE_OUTPUT,
+    "given.json": MAYBE_OUTPUT, "args.txt": SETTINGS, "out/config.json": MAYBE_OUTPUT, "metrics/f1.py": CODE,
     # These are not even listed.
     "wandb/run-1/files/code/train.py": None, "outputs/a/.hydra/config.yaml": None, "exp/config.json": None,
     "exp/model.safetensors": None, "llama-7b/args.yaml": None, "env/pyvenv.cfg": None, "env/lib/a.py": None,
-    "dataset/a.json": None, ".env": None, "notes.txt": None,
+    "dataset/a.json": None, "out/generated.py": None, ".env": None, "notes.txt": None,
 }  # fmt: skip
 WORDS = "--deepspeed ds.json --config-dir=mine --output_dir llama-7b data=given.json @args.txt --config out/config.json"
 

@@ -46,6 +46,19 @@ def test_a_dialect_reruns_as_one(here):
     assert here.command("rerun", "t").said() == {0: ["old", str(here.path), "2", None]}
 
 
+def test_the_python_that_a_program_starts_is_served_and_its_shell_script_is_named(here):
+    here.write("model.py", "X = 'old'")
+    here.write("run.sh", "python train.py")
+    here.script(SHOWS)
+    here.launch("--name", "a", "--no-python", "--prepare", "sh -c 'python -c \"import model\"'", "sh", "run.sh")
+    for name in ("model.py", "train.py"):
+        here.write(name, "raise SystemExit('edited')")
+    here.write("run.sh", "python -u train.py live")
+    job = here.command("rerun", "a")
+    assert job.said() == {0: ["old", str(here.path), "1", None, "live"]}
+    assert "run.sh changed since the command was typed, and a shell" in job.err
+
+
 def test_a_secret_is_asked_for_again_and_a_function_is_refused(here):
     here.script("print(json.dumps([os.environ['PROJECT'], os.environ['HF_TOKEN'], *sys.argv[1:]]))")
     env = "--env", "PROJECT=SECRET-1", "--env", "HF_TOKEN=SECRET-2"

@@ -8,6 +8,7 @@ content is then put in the agent's folder, and named in the table that the job's
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import marshal
 import os
@@ -100,6 +101,8 @@ class Holder:
     def begin(self, env: dict[str, str], scratch: str, setup_began: float) -> None:
         """Start to compare this node's files with the listing. `env` is that of the job's processes, and is updated."""
         self._env, self._scratch = env, scratch
+        with contextlib.suppress(OSError):  # systemd-tmpfiles leaves a locked folder alone: see tmpfiles.d(5)
+            fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         if self._spec.setup:  # it may do anything, such as git pull
             writes = Writes([], [Span(setup_began, time.time(), SCRIPT)])
             self.hear(writes)
@@ -121,7 +124,7 @@ class Holder:
                     self._write_stamps(baseline)
                 self._publish()
                 self._set_the_variables()
-            except (OSError, NodeError) as error:
+            except Exception as error:
                 self._give_up(error)
                 self.held_back.clear()
                 self._env.pop(frozen.VARIABLE, None)
@@ -139,7 +142,7 @@ class Holder:
                         self._hold(self._baseline, [change], spans)
                     else:
                         self._answers[canonical(change.path)] = frozen.FOR_GOOD
-            except (OSError, NodeError) as error:
+            except Exception as error:
                 self._give_up(error)
             with contextlib.suppress(OSError):
                 self._publish()
@@ -169,7 +172,7 @@ class Holder:
             folders = set(map(os.path.dirname, paths))
             self._known = {*paths, *folders, *(above for folder in folders for above in folders_above(folder))}
             self._write_stamps(baseline)
-        except (OSError, NodeError) as error:
+        except Exception as error:
             self._give_up(error)
         finally:
             self._adopted.set()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Iterable, NamedTuple, Sequence
+from typing import Collection, Iterable, NamedTuple, Sequence
 
 from ..rank.journal import CODE_ENDING, SETTINGS_ENDINGS
 from ..wire.frozen import ANY_JSON, CODE, LIKELY_SETTINGS, MAYBE_OUTPUT, SETTINGS, UNSERVED
@@ -31,6 +31,8 @@ _OF_OUTPUTS = _set(
     " history summary report cache step steps epoch meta metadata index manifest runs wandb mlruns multirun artifacts"
     " snapshot snapshots tmp temp work workdir"
 )
+# Of those, the names that nobody gives to a folder of code, unless it is a package.
+_NOT_OF_CODE = _set("out output outputs checkpoint checkpoints ckpt ckpts results logs cache runs wandb artifacts tmp")
 _OF_DATA = _set("data dataset datasets corpus shard shards vocab tokenizer labels annotations samples")
 _OF_A_SPLIT = _set("train val valid validation test dev eval")
 _NOT_THE_PROJECT = ("__pycache__", "site-packages", "dist-packages", "node_modules")
@@ -60,6 +62,11 @@ def kind_of_folder(name: str, above: int, holds: Iterable[str] = ()) -> int:
     if words & (_OF_OUTPUTS | _OF_STATE):
         return OF_OUTPUTS
     return OF_DATA if words & _OF_DATA else above
+
+
+def may_hold_code(name: str, holds: Collection[str]) -> bool:
+    """Tell whether the Python files in a folder of outputs may be the user's, as in metrics/, and not a saved copy."""
+    return "__init__.py" in holds or not (_words(name) & _NOT_OF_CODE or "config.json" in holds)
 
 
 def doubt_of(name: str, folder_kind: int, is_vouched_for: bool) -> int:

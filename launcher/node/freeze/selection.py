@@ -205,8 +205,10 @@ def _is_worth_entering(folder: str, kind: int, entries: Collection[str], rules: 
     if "pyvenv.cfg" in entries or "conda-meta" in entries or rules.skips(folder, entries):
         return False
     if kind == OF_OUTPUTS:
-        code = (os.path.join(folder, name) for name in entries if name.endswith(CODE_ENDING))
-        return "__init__.py" in entries or any(map(rules.is_tracked, code))
+        code = [os.path.join(folder, name) for name in entries if name.endswith(CODE_ENDING)]
+        return bool(code) and (
+            naming.may_hold_code(os.path.basename(folder), entries) or any(map(rules.is_tracked, code))
+        )
     return _has_code(entries) or not (kind == OF_DATA or len(entries) >= _MOST_ENTRIES_PER_FOLDER)
 
 

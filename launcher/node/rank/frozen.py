@@ -46,15 +46,19 @@ class _Member:
         self.journal.watch()
         self._look_at_each_import(sys.modules["_frozen_importlib_external"].SourceFileLoader)
 
-    def read_the_table(self) -> None:
-        _, self._written_at, table, self._answers = _load(self.path) or (None, 0.0, None, {})
+    def read_the_table(self) -> bool:
+        """Serve what the table has by now, and tell whether it is still there."""
+        if not (found := _load(self.path)):
+            return False
+        _, self._written_at, table, self._answers = found
         if table and not self.held:
             from . import held_files
 
             self.held = held_files.HeldFiles()
             self.held.install()
-        if self.held and table is not None:
+        if self.held:
             self.held.use(table)
+        return True
 
     def _look_at_each_import(self, loader_class: Any) -> None:
         """Wrap the method by which a loader asks for a source's time, which is the first thing that it does.
@@ -83,13 +87,13 @@ class _Member:
         if path not in self._stamps or (stamp := stamp_of(path)) == self._stamps[path]:
             return
         deadline, has_asked = monotonic() + _ANSWER_TIMEOUT, False
-        self.read_the_table()
-        while self._answers.get(path) not in (stamp, FOR_GOOD) and monotonic() < deadline and stamp_of(path) == stamp:
+        while self.read_the_table() and self._answers.get(path) not in (stamp, FOR_GOOD):
+            if monotonic() > deadline or stamp_of(path) != stamp:
+                return
             if not has_asked:
                 self.journal.add(journal.ASKS, path)
             has_asked = True
             sleep(0.02)
-            self.read_the_table()
 
 
 def _load(path: str) -> Any:
