@@ -151,6 +151,13 @@ def sbatch(words: list[str]) -> int:
     return submitting.run(words)
 
 
+def rerun(words: list[str]) -> int:
+    from . import rerunning, submitting
+
+    job, batch = rerunning.read(words)
+    return submitting.submit(job, batch) if batch else _launch(job)
+
+
 def each_host(words: list[str]) -> int:
     from . import each_host
 
@@ -159,7 +166,7 @@ def each_host(words: list[str]) -> int:
 
 JOB_COMMANDS = {
     "run": run, "check": check, "sbatch": sbatch, "torchrun": torchrun, "deepspeed": deepspeed,
-    "accelerate": accelerate, "exec": each_host, "wrap": wrap,
+    "accelerate": accelerate, "exec": each_host, "wrap": wrap, "rerun": rerun,
 }  # fmt: skip
 
 

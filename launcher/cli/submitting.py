@@ -10,7 +10,6 @@ import contextlib
 import os
 import sys
 
-from ..config import interpreter
 from ..config.job import OPTIONS, Job
 from ..errors import LaunchError
 from ..freeze import submitting as freeze
@@ -29,6 +28,7 @@ def run(words: list[str]) -> int:
 
 def submit(job: Job, composed: batch.Batch) -> int:
     """Submit a job, or print its script for --dry-run. Return the exit status."""
+    refuse_a_shell_script(job, is_submitted=True)
     keep_out_of_ps(job)
     if job.dry_run:
         sys.stdout.buffer.write(os.fsencode(composed.script))

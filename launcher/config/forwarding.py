@@ -53,12 +53,17 @@ _OF_ONE_CLUSTER = (
 _OF_A_SERVICE = r".*_SERVICE_(HOST|PORT(_\w+)?)=.*|.*_PORT_\d+_(TCP|UDP|SCTP)(_\w+)?=.*|.*_PORT=(tcp|udp|sctp)://.*"
 
 
+def is_portable(name: str) -> bool:
+    """Tell whether a variable could mean the same on another host, or in another job."""
+    return not (re.fullmatch(_NEVER_SENT, name) or is_set_by_launch(name) or is_set_by_slurm(name))
+
+
 def pick(environ: Mapping[str, str], in_a_batch_job: bool, with_secrets: bool = False) -> dict[str, str]:
     """Return the variables that are sent. A batch job's nodes get its secrets too, as they would from its scheduler."""
     in_a_pod = in_kubernetes(environ)
 
     def is_sent(name: str, value: str) -> bool:
-        if re.fullmatch(_NEVER_SENT, name) or is_set_by_launch(name) or is_set_by_slurm(name):
+        if not is_portable(name):
             return False
         if in_a_batch_job:
             return True

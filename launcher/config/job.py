@@ -18,7 +18,7 @@ from ..node.wire.spec import Grace, Mode, Setting
 from ..text import secrets
 from ..text.secrets import Secrets
 from ..text.words import show_size, suggest
-from . import command_line, forwarding, interpreter, variables
+from . import command_line, forwarding, interpreter, queued_variables, variables
 from . import parsers as v
 from .dialect import Dialect
 from .interpreter import Choice
@@ -77,6 +77,7 @@ class Job:
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
     secrets: Secrets = field(default=Secrets())
     origins: tuple[tuple[str, str], ...] = ()  # each option as it was given, and where
+    code_from: str = ""  # for `launch rerun`: the folder of the frozen copy that it runs
 
     # fmt: off
     hosts: str | tuple[str, ...] | None = _option(
@@ -121,6 +122,7 @@ class Job:
     cwd: str = _option("", PROGRAM, "DIR", v.path, "The working folder on the nodes. Default: the current one.")
     sync: bool = _option(False, PROGRAM, "", v.switch, "Copy the current folder's code to each node first.")
     sync_force: bool = _option(False, PROGRAM, "", v.switch, "--sync, and set aside files that were edited there.")
+    no_freeze: bool = _option(False, PROGRAM, "", v.switch, "Each attempt runs the code as it then is on disk.")
     setup: str | None = _option(None, PROGRAM, "SHELL", v.text, "Run on each node first, in a login bash.")
     preload: tuple[str, ...] = _option(
         (), PROGRAM, "MODULES", v.modules, "Import these once per node and fork the ranks from that.")
@@ -295,7 +297,7 @@ def build(
     if isinstance(target, str) and target.startswith(here + "/") and (given.get("sync") or given.get("sync_force")):
         target = os.path.join(given["cwd"], os.path.relpath(target, here))  # the copy that --sync makes of it
     dialect = dialect or Dialect()
-    settings = [*dialect.settings, *(each for path in given.get("env_file", ()) for each in variables.from_file(path))]
+    settings = [*dialect.settings, *queued_variables.from_files(given.get("env_file", ()))]
     settings += variables.from_options(given.get("env", ()), os.environ)
     typed = {flag(aliases.get(key, key)): value for key, value in options.items() if value is not None}
     program = [target, *map(str, args)] if isinstance(target, str) else [getattr(target, "__name__", "") + "()"]

@@ -14,11 +14,10 @@ from typing import Any
 
 from ..archive.invocation import VERSION, Invocation, Variable
 from ..errors import LaunchError
-from ..node.checks.own_variables import is_set_by_launch
 from ..node.system.digests import digest
 from ..node.wire.spec import Setting
 from ..text.secrets import MASK
-from . import command_line, queued_variables, variables
+from . import command_line, forwarding, queued_variables, variables
 from .dialect import Dialect
 from .job import OPTIONS, FlagValues, Job, build, flag
 
@@ -56,7 +55,7 @@ def invocation_of(job: Job, batch: FlagValues | None = None) -> Invocation:
     masked = [name for name in typed if options[name] != typed[name]]
     masked += (str(place) for place, word in enumerate(args) if word != job.args[place])
     from_files = len(settings_from_files(job))
-    inherited = (name for name in os.environ if variables.is_portable(name) and not is_set_by_launch(name))
+    inherited = (name for name in os.environ if forwarding.is_portable(name))
     return Invocation(
         version=VERSION,
         target=job.title if job.target else None,

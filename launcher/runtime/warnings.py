@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 
 from .. import schedulers
-from ..config import interpreter
 from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, flag
 from ..config.plan import Plan
@@ -21,8 +20,6 @@ def warnings_for(job: Job, plan: Plan) -> list[Notice]:
 
 def _warnings(job: Job, plan: Plan) -> Iterator[str]:
     batch_system = schedulers.batch_system(os.environ)
-    if job.active_python:
-        yield interpreter.advice(job.interpreter, job.active_python)
     for word in job.prepare if isinstance(job.prepare, tuple) else ():
         # A word that a shell would expand, such as ~/data, $HOME or --out=${SCRATCH}/x.
         if re.fullmatch(r"(\S+=)?(~/|\$\{?[A-Z_]{2})\S*", word):

@@ -1,24 +1,8 @@
 """One line for a job that would run, but not as it was meant to."""
 
-import sys
-
 import pytest
 from harness import wait_until
 from samples import IDLE
-
-
-@pytest.mark.slow
-def test_an_active_environment_that_is_not_launchs(here):
-    here.spawn(sys.executable, "-m", "venv", "--without-pip", "project").ends()
-    python, env = str(here / "project/bin/python"), {"VIRTUAL_ENV": str(here / "project")}
-    job = here.launch(here.script("import only_there"), env=env, status=1)
-    for said in (job.err.splitlines()[0], *job.verdict["advice"]):
-        assert (str(sys.prefix) in said, f"--python {python}" in said) == (True, True)
-    here.script("")
-    assert "warning" not in here.launch("--python", python, "train.py", env=env).err
-    assert "warning" not in here.launch("train.py", env={"VIRTUAL_ENV": sys.prefix}).err
-    base = {"CONDA_PREFIX": str(here / "project"), "CONDA_DEFAULT_ENV": "base"}
-    assert "warning" not in here.launch("train.py", env=base).err
 
 
 @pytest.mark.torch

@@ -342,6 +342,7 @@ class Agent:
             survey = Survey(spec, self._id, self._show_setup, self._freezing.holder if self._freezing else None)
             if survey.packages:
                 self._outbox.post(from_agent.Packages(survey.packages))
+            self._outbox.surroundings = Surroundings(survey.python, survey.withheld)
             for text in survey.notes:
                 self._outbox.note(text)
             if spec.grows:

@@ -47,6 +47,7 @@ class Starter:
         self._watch: NodeWatch | None = None
         self._handler_check: HandlerCheck | None = None
         self._nested: NestedLaunchers | None = None
+        self._variables: dict[Child, dict[str, str]] = {}  # those that each rank of the attempt starts with
         self.cautions = Cautions(self._outbox, survey)
         self._first_rank = 0
         # About when the last attempt began to train. A file written before then came from its set-up, so it is not
@@ -81,6 +82,9 @@ class Starter:
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             children.append((child, child.error_file))
+        self._variables = {child: {} for child, _ in children}
+        if layout.world > 1 and not spec.each_host:
+            self._nested = NestedLaunchers(self._outbox, self._variables, survey.upkeep.scratch)
         self._outbox.loop.background(
             lambda: self._restore_code_and_warn(layout), lambda trouble: self._spawn(layout, children, trouble)
         )
@@ -182,6 +186,7 @@ class Starter:
         try:
             for local, (child, error_file) in enumerate(children):
                 command = rank_command.command(self._survey, layout, local, error_file)
+                self._variables[child] = command.env
                 if self._preloader:
                     self._preloader.start(child, command)
                 elif child.returncode is None:  # a stop may have ended the child before it could start

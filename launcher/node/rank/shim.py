@@ -14,7 +14,7 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import arguments, descriptors, exceptions, frozen, gloo, responder
+from . import arguments, descriptors, exceptions, frozen, gloo, nesting, responder
 from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
@@ -51,6 +51,8 @@ def run(mode: str, target: str, args: list[str]) -> None:
         from . import spawned_workers
 
         spawned_workers.set_up_when_spawned(reports_crashes, shields=under_slurm)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        nesting.ask_before_each_launcher()
     atexit.register(gloo.let_threads_rest)  # registered first, so that it runs last, after our threads end
     responder.start(crashes.recheck, Watcher)
     keeper = StoreKeeper()

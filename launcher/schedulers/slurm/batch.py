@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ...archive import record as records
 from ...archive import store
 from ...archive.record import BatchJob
-from ...config import hidden_words, queued_variables
+from ...config import hidden_words, interpreter, queued_variables
 from ...config.command_line import words_for
 from ...config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, flag, working_folder
 from ...config.recording import QUEUED_RUN, record_of

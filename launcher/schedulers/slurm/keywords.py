@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from ...config.job import OPTIONS, FlagValues, Job, build
 from ...config.repeating import as_typed
+from ...config.spellings import refuse_a_launcher
 from ...errors import LaunchError
 from ...text.words import suggest
 from . import batch
@@ -25,7 +26,9 @@ def compose(target: object, args: Sequence[object], keywords: Mapping[str, objec
     for name in keywords.keys() - OPTIONS.keys() - BATCH_OPTIONS.keys():
         if hint := suggest(name, BATCH_OPTIONS):
             raise LaunchError(f"there is no option {name}.{hint}")
-    job = build(target, args, {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS})
+    options = {name: value for name, value in keywords.items() if name not in BATCH_OPTIONS}
+    job = build(target, args, options, by_the_library=True)
+    refuse_a_launcher(job)
     own = {name: as_typed(name, getattr(job, name)) for name in OPTIONS if name in job.given}
     for_slurm: FlagValues = {
         name: _as_typed_for_slurm(name, value)

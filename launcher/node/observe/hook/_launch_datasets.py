@@ -50,7 +50,10 @@ def _redo_maps(module: "Any", note: "Note") -> None:
         return plain_map(dataset, *arguments, **options)
 
     def move(new: str, cached: str) -> object:
-        return os.unlink(new) if _keep_if_the_same([(new, cached)], note) else shutil.move(new, cached)
+        if not _keep_if_the_same([(new, cached)], note):
+            return shutil.move(new, cached)
+        os.unlink(new)
+        return cached
 
     module.Dataset.map = map
     _with_shutil(module, move=move)
@@ -78,7 +81,8 @@ def _redo_generators(module: "Any", note: "Note") -> None:
     def move(new: str, cached: str) -> object:
         if new == f"{cached}.incomplete" and os.path.isdir(cached):
             if _keep_if_the_same([(f"{new}/{name}", f"{cached}/{name}") for name in os.listdir(new)], note):
-                return shutil.rmtree(new)
+                shutil.rmtree(new)
+                return cached
             shutil.rmtree(cached)
         return shutil.move(new, cached)
 
