@@ -170,3 +170,20 @@ def test_hydra_composes_the_frozen_settings_and_writes_where_it_always_did(here)
     shutil.rmtree(here / "conf/data")
     assert here.command("rerun", "a", "--", "hydra.run.dir=outputs/again").said() == {0: [0.001, 1, False]}
     assert (here / "outputs/again/model.pt").exists()
+
+
+def test_preprocessing_is_of_the_code_that_ran_and_not_of_that_on_the_disk(here):
+    here.write("cfg.yaml", "old")
+    here.script("import glob; glob.glob('*.txt'); open('c/data', 'w').write('old ' + open('cfg.yaml').read())", "mk.py")
+    words = "--prepare", "mk.py --config cfg.yaml", "--prepare-dir", "c", here.script("print(open('c/data').read())")
+    here.launch("--name", "first", *words)
+    here.write("cfg.yaml", "new")
+    here.script("open('c/data', 'w').write('new ' + open('cfg.yaml').read())", "mk.py")
+    assert "was skipped" in here.command("rerun", "first").err
+    assert here.launch(*words).out.endswith("] new new\n")
+
+    (here / "mk.py").rename(here / "aside")
+    assert here.command("rerun", "first").out.endswith("] old old\n")
+    assert "was skipped" in here.command("rerun", "first").err
+    (here / "aside").rename(here / "mk.py")
+    assert here.launch(*words).out.endswith("] new new\n")

@@ -46,8 +46,8 @@ class Survey:
     Building one may block, and raises NodeError for a problem that rules out every other check. Problems that do not
     are collected in `trouble`, and remarks for the user in `notes`. `show` gets the output of `--setup`.
 
-    `holder` holds back the files that have changed since the command was typed. `held_back` then maps the live path of
-    each to its frozen copy on this node. It and `env` are brought up to date before preprocessing and each attempt.
+    `holder` holds back the files that have changed since the command was typed. It brings `env` up to date before
+    preprocessing and each attempt.
     """
 
     def __init__(self, spec: Spec, agent_id: str, show: Callable[[bytes], object], holder: Holder | None) -> None:
@@ -67,7 +67,7 @@ class Survey:
         self.packages: dict[str, str] = {}  # the versions that the ranks' Python has, if they were asked for
         lister = threading.Thread(target=self._list_packages, args=(dict(self.env),), daemon=True)
         lister.start()
-        self.held_back = holder.held_back if holder else {}
+        self._held_back = holder.held_back if holder else {}
         if holder:
             holder.begin(self.env, self.upkeep.scratch, setup_began)
         self._gpus = Gpus(self.env)
@@ -92,7 +92,7 @@ class Survey:
 
     def as_typed(self, path: str) -> str:
         """Return the path at which a file can be read as it was when the command was typed."""
-        return self.held_back.get(canonical(os.path.abspath(path)), path) if self.held_back else path
+        return self._held_back.get(canonical(os.path.abspath(path)), path) if self._held_back else path
 
     def _enter_folder(self) -> None:
         try:

@@ -153,3 +153,24 @@ class Conclusions:
             is_a_download = "--" in path and path_kinds.is_in_a_cache(path)
             if not (is_worthless or is_a_download or is_below(path, self._output)) and os.path.isfile(path):
                 yield Fact(facts.MADE, self._label(path))
+
+
+def as_served(found: list[Fact], uses: Uses, present: states.Present) -> list[Fact]:
+    """Correct the facts about files that frozen code has held back. The work is that of the copies that it read."""
+    by_other_programs = set().union(*uses.files_by_program.values())
+    folders = set(map(os.path.dirname, present.frozen))
+
+    def corrected(fact: Fact) -> Fact:
+        path = present.path_of(fact)
+        if fact.value == facts.CHANGED_MEANWHILE:
+            return fact
+        if fact.kind in (facts.LISTING, facts.MODULES) and path in folders:
+            return fact._replace(value=present.names_of(fact))
+        if fact.kind not in (facts.FILE, facts.ABSENT) or (copy := present.frozen.get(path)) is None:
+            return fact
+        if path in by_other_programs or uses.is_own(path) or (copy and copy not in uses.seen):
+            return fact._replace(is_live=True)
+        served = fact_of(fact.path, sight_of(copy))
+        return fact._replace(kind=served.kind, stamp=served.stamp, was_opened=copy in uses.read)
+
+    return list(map(corrected, found)) if present.frozen else found

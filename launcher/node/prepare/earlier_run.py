@@ -39,10 +39,7 @@ class EarlierRun:
 
     def was_altered(self, output: Fact) -> bool:
         """Tell whether something else has changed an output since the earlier run."""
-        return output.path in self._outputs and not self._holds(self._outputs[output.path])
-
-    def _holds(self, fact: Fact) -> bool:
-        return self._present.holds(fact, self._present.path_of(fact))
+        return output.path in self._outputs and not self._present.holds(self._outputs[output.path])
 
     def vanished(self) -> list[str]:
         """Return the whole paths of the outputs that are gone."""
@@ -84,13 +81,13 @@ class EarlierRun:
         """Code is left out, since Python reads a module from its own cache."""
         path = self._present.path_of(fact)
         is_data = not (path_kinds.is_code(path) or path_kinds.is_installed(path))
-        return is_data and os.path.exists(path) and not self._holds(fact)
+        return is_data and os.path.exists(path) and not self._present.holds(fact)
 
     def _as_it_is_now(self, fact: Fact) -> Fact | None:
         """Return an earlier fact in its present form, or None if its subject is gone."""
-        path = self._present.path_of(fact)
+        path = self._present.source_of(fact)
         if fact.kind in (facts.LISTING, facts.MODULES):
-            return fact._replace(value=states.names_digest(states.names_that_count(fact, path, states.names_in(path))))
+            return fact._replace(value=self._present.names_of(fact))
         if fact.kind == facts.LINK:
             return fact._replace(value=read_link(path))
         now = fact_of(fact.path, sight_of(path))

@@ -44,6 +44,7 @@ class Fact(NamedTuple):
     is_own: bool = False  # the work made this file, and then read it
     by_whole_path: bool = False  # so another checkout may read this very file, and not its own
     declared_by: str = ""  # the --prepare-input that it comes from
+    is_live: bool = False  # frozen code held this file back, but the command read it from the disk, as a shell does
     may_grow: bool = False  # the work has only appended to this output, as other work may
 
 

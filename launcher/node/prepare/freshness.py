@@ -10,6 +10,7 @@ import contextlib
 import os
 from typing import Iterator, Sequence
 
+from ..rank import frozen
 from ..system.digests import digest
 from ..system.private_dir import NodeError
 from ..system.programs import which
@@ -35,7 +36,7 @@ class Freshness:
         self._task, self._env, self._output, self._folder = task, env, output, folder
         self._program = which(program, env)
         self._program_folder = facts.label(os.path.realpath(os.path.dirname(self._program)), os.getcwd())
-        self._present = states.Present(os.path.realpath(output))
+        self._present = states.Present(os.path.realpath(output), frozen.copies(env))
         self.marker = folder.marker()
         self._heading, self._facts = facts.read(folder.path)
         # What `why_stale` has found.
@@ -70,8 +71,8 @@ class Freshness:
         inputs = sorted((fact for fact in broken if fact.kind != facts.OUTPUT), key=self._is_installed)
         surroundings = list(self._changed_surroundings())
         changed = list(dict.fromkeys([*surroundings, *map(self._describe, inputs)]))
-        edited = (fact.path for fact in inputs if fact.kind == facts.FILE and not self._is_installed(fact))
-        self._edits = list(dict.fromkeys([*surroundings, *filter(os.path.exists, edited)]))
+        edited = (fact.path for fact in inputs if self._is_an_edit(fact))
+        self._edits = list(dict.fromkeys([*surroundings, *edited]))
         self._inputs_have_changed = bool(changed)
         if changed:
             return f"{listed(changed)} changed"
@@ -101,7 +102,7 @@ class Freshness:
         theirs = os.path.join(self._heading.folder, fact.path) if fact.by_whole_path else path
         if theirs != path and os.path.exists(theirs) and not self._present.holds(fact, theirs):
             return False
-        return self._present.holds(fact, path)
+        return self._present.holds(fact)
 
     def _changed_surroundings(self) -> Iterator[str]:
         heading = self._heading
@@ -115,6 +116,10 @@ class Freshness:
 
     def _is_installed(self, fact: Fact) -> bool:
         return path_kinds.is_installed(self._present.path_of(fact))
+
+    def _is_an_edit(self, broken: Fact) -> bool:
+        is_there = broken.kind == facts.FILE and os.path.exists(self._present.source_of(broken))
+        return is_there and not self._is_installed(broken)
 
     def _describe(self, fact: Fact) -> str:
         if package := path_kinds.package_of(self._present.path_of(fact)):

@@ -77,7 +77,7 @@ class Preparer:
                 fix = "It runs without a shell. One in the working folder needs ./ and execute permission."
                 raise NodeError(f"no such --prepare program: {words[0]}", fix)
             return list(words)
-        if not os.path.exists(words[0]):
+        if not os.path.exists(self._survey.as_typed(words[0])):
             raise NodeError(f"no such --prepare script: {os.path.abspath(words[0])}", "Check the name on every host.")
         return python_command(python, "shim", "script", *words)
 

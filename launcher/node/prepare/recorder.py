@@ -17,12 +17,13 @@ from ..location import NODE_FOLDER
 from ..observe import tracer
 from ..observe.tracee import Tracee
 from ..observe.uses import Sight, Uses, sight_of
+from ..rank import frozen
 from ..system import procs
 from ..system.private_dir import node_dir
 from ..wire.records import loads
 from . import declared, doubts, facts, outputs, states, variables
 from .claims import server_time
-from .conclusions import Conclusions, is_below
+from .conclusions import Conclusions, as_served, is_below
 from .earlier_run import EarlierRun
 from .facts import Doubt, Fact, Heading
 from .recording import OBSTRUCTED, SUCCEEDED, TRACED, Assignment
@@ -86,6 +87,7 @@ class Recorder:
     def write_facts(self, has_succeeded: bool) -> None:
         """A failed try has facts too: a cache that it has filled may keep the next from reading the same inputs."""
         assignment, uses, earlier = self._assignment, self._uses, self._earlier
+        self._present.frozen = frozen.copies(assignment.env)  # a module may have been held back since the start
         made, kept = outputs.sort_out(self._output, self._is_new, earlier.outputs, self._written_behind_links())
         all_outputs = set(map(self._present.path_of, (*made, *kept)))
         conclusions = Conclusions(
@@ -94,6 +96,7 @@ class Recorder:
         inputs = [*conclusions.of_paths(has_succeeded), *conclusions.of_listings(), *conclusions.of_things_made()]
         if uses.unseen:
             inputs += conclusions.of_named(self._named)
+        inputs = as_served(inputs, uses, self._present)
         files = [self._present.path_of(fact) for fact in inputs if fact.kind == facts.FILE and not fact.is_own]
 
         heading = Heading(
@@ -110,8 +113,8 @@ class Recorder:
         results = [*made, *in_use, *(Fact(facts.LEFT_OVER, path) for path in sorted(left_over))]
         if has_succeeded:
             for pattern, first in self._declared.items():
-                inputs += conclusions.of_declared(pattern, first)
-            inputs, results = (states.with_digests(each, self._present.path_of) for each in (inputs, results))
+                inputs += as_served(conclusions.of_declared(pattern, first), uses, self._present)
+            inputs, results = (states.with_digests(each, self._present.source_of) for each in (inputs, results))
         facts.write(assignment.state, heading, [*inputs, *results])
 
     def _doubts(self, made: list[Fact], in_use: list[Fact], has_succeeded: bool) -> list[Doubt]:

@@ -92,7 +92,7 @@ class RememberedCall:
         if not self._has_a_key and heading.command != self._outline.digest:
             return "its code or its values changed"
         present = states.Present(self._output or "/")
-        holding = states.in_parallel(lambda fact: present.holds(fact, present.path_of(fact)), found)
+        holding = states.in_parallel(present.holds, found)
         if broken := [present.path_of(fact) for fact, holds in zip(found, holding) if not holds]:
             what = "changed" if os.path.exists(broken[0]) else "vanished"
             return f"{first_few([facts.label(path, os.getcwd()) for path in broken], 3)} {what}"
@@ -140,8 +140,7 @@ class RememberedCall:
         ]
         for folder in sorted(opened.listed & set(map(os.path.dirname, files)) - {here, self._output}):
             fact = Fact(facts.LISTING, facts.label(folder, here))
-            names = states.names_that_count(fact, folder, states.names_in(folder))
-            found.append(fact._replace(value=states.names_digest(names)))
+            found.append(fact._replace(value=states.Present("/").names_of(fact)))
         return found
 
     def _outputs_in(self, output: str) -> list[Fact]:

@@ -116,16 +116,32 @@ def names_digest(names: Iterable[str]) -> str:
 
 
 class Present:
-    """The files as they are now, even where an NFS client remembers otherwise. `output` is the output folder."""
+    """The files as they are now, even where an NFS client remembers otherwise. `output` is the output folder.
 
-    def __init__(self, output: str) -> None:
-        self._output, self._here = output, os.getcwd()
+    `frozen` has the files that the job's Python is served in place of the live ones, as `rank/frozen.py` gives them.
+    """
+
+    def __init__(self, output: str, frozen: dict[str, str] | None = None) -> None:
+        self._output, self._here, self.frozen = output, os.getcwd(), frozen or {}
         self._is_on_nfs: dict[str, bool] = {}  # by folder, for those that have been refreshed
         self._devices: dict[int, bool] = {}
 
     def path_of(self, fact: Fact) -> str:
         folder = self._output if fact.kind in (facts.OUTPUT, facts.LEFT_OVER) else self._here
         return folder if fact.path == "." else os.path.join(folder, fact.path)
+
+    def source_of(self, fact: Fact) -> str:
+        """Return the path from which this job would read a fact's file."""
+        path = self.path_of(fact)
+        return path if fact.is_live else self.frozen.get(path, path)
+
+    def names_of(self, fact: Fact) -> str:
+        """Return the value that a LISTING or a MODULES has for this job."""
+        folder = self.path_of(fact)
+        self._refresh(folder)
+        held = {os.path.basename(path): copy for path, copy in self.frozen.items() if os.path.dirname(path) == folder}
+        names = (name for name in {*names_in(folder), *held} if held.get(name) != "")
+        return names_digest(names_that_count(fact, folder, names))
 
     def sight_of(self, path: str) -> Sight:
         if self._refresh(path.rpartition("/")[0]):
@@ -148,13 +164,13 @@ class Present:
             self._is_on_nfs[folder] = self._devices[device]
         return self._is_on_nfs[folder]
 
-    def holds(self, fact: Fact, path: str) -> bool:
-        """Tell whether a fact is true of a path."""
+    def holds(self, fact: Fact, path: str | None = None) -> bool:
+        """Tell whether a fact is true of its own path, or of this one."""
         if fact.kind == facts.DECLARED:
             return fact.value == names_digest(set(declared.files(fact.path, self._output)).difference(fact.names))
         if fact.kind in (facts.LISTING, facts.MODULES):
-            self._refresh(path)
-            return fact.value == names_digest(names_that_count(fact, path, names_in(path)))
+            return fact.value == self.names_of(fact)
+        path = path or self.source_of(fact)
         now = self.sight_of(path)
         if fact.kind == facts.LINK:
             return fact.value == read_link(path)

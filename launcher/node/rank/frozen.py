@@ -104,6 +104,12 @@ def _load(path: str) -> Any:
         return None
 
 
+def copies(env: dict[str, str]) -> dict[str, str]:
+    """Return what a process with these variables is served by now: for each live path a copy, or "" if it is hidden."""
+    table: dict[str, tuple[str, str]] = (_load(env[VARIABLE]) or (None, 0.0, {}))[2] if VARIABLE in env else {}
+    return {os.path.realpath(path): copy for path, (copy, _) in table.items()}
+
+
 _member: _Member | None = None
 
 
