@@ -57,8 +57,9 @@ class Briefing:
         self._prepare = None
         if words or job.prepare_dir:
             self._prepare = PrepareSpec(
-                list(words or ()), job.prepare_dir, list(job.prepare_input), job.prepare_force, callable(job.prepare)
-            )
+                list(words or ()), job.prepare_dir, list(job.prepare_input), job.prepare_force, callable(job.prepare),
+                keeps_using=job.trains or len(plan.hosts) > 1,
+            )  # fmt: skip
 
     def send(self, channel: Channel, host: Host, missing: dict[str, str] | None) -> None:
         """Send a host's spec, and then any pickled functions.

@@ -39,7 +39,7 @@ def test_the_command_does_what_it_does_unwatched(here):
     here.write("own/sitecustomize.py", "print('its own sitecustomize')")
     here.write("run.sh", "python show.py; PYTHONPATH=own python show.py; PYTHONPATH= python show.py; yes | head -1")
     plain = here.spawn("sh", "run.sh", env={"PYTHONUNBUFFERED": "1"}).ends().out
-    words = "--prepare", "sh run.sh", "--prepare-dir", "c", "--prepare-only", "--no-prefix"
+    words = "--prepare", "sh run.sh", "--prepare-dir", "c", "--prepare-only", "--no-prefix", "--no-freeze"
     watched = here.launch(*words, env={"PYTHONUNBUFFERED": "1"})
     assert watched.out == plain
     assert plain.count("by a thread") == 3

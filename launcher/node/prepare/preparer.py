@@ -181,8 +181,7 @@ class Preparer:
             unsure = freshness.why_unsure() if is_remembered and not is_of_this_moment else ""
         if marker and not (why or unsure) and (marker.token in accept or may_reuse or is_of_this_moment):
             self._warn(freshness, is_new=False)
-            folder.claims.make("use")
-            folder.unlock()
+            self._go_on_to_use(folder)
             return marker.token
         if users:
             since = f", since {why or unsure}" if why or unsure else ""
@@ -193,6 +192,11 @@ class Preparer:
             self._outbox.note(f"preprocessing is redone, since {why}", False)
         self._assignment = freshness.begin_work()
         return ""
+
+    def _go_on_to_use(self, folder: SharedFolder) -> None:
+        if self._task.keeps_using:
+            folder.claims.make("use")
+        folder.unlock()
 
     def _assess(self, folder: SharedFolder) -> Freshness:
         return Freshness(self._task, self.command[0], self._survey.env, self.output, folder)
@@ -267,8 +271,7 @@ class Preparer:
         marker = folder.new_marker(facts.fingerprint(folder.path))
         folder.mark(marker)
         self._warn(self._assess(folder), is_new=True)
-        folder.claims.make("use")
-        folder.unlock()
+        self._go_on_to_use(folder)
         return marker.token
 
     def _await_marker(self, token: str) -> str:

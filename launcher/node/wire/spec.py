@@ -30,6 +30,7 @@ class PrepareSpec(Record):
     inputs: List[str]
     force: bool
     is_function: bool
+    keeps_using: bool  # the job has ranks or other hosts that need the result, so others must not redo it meanwhile
 
 
 class Terminal(Record):
