@@ -116,7 +116,7 @@ def test_every_flag_and_the_variables_of_many_lines(lab):
         ("--config_file fsdp.yaml --num_machines 2 --machine_rank NODE --main_process_ip node1 train.py",
          "MASTER_PORT"),
         ("--config_file zero.yaml --num_machines 2 --main_process_ip node1 --main_process_port 29511 train.py",
-         ""),
+         "XDG_STATE_HOME"),  # it is one machine's, and accelerate sends it all the same
     ],
     ids=["multi", "fsdp", "pdsh"],
 )  # fmt: skip
