@@ -67,8 +67,8 @@ def once_per_machine(
             folder.mark(marker)
             if remembered:
                 remembered.accept(marker)
-                if remembered.doubt:
-                    _say(remembered.doubt, True)
+                if remembered.caveat:
+                    _say(remembered.caveat, True)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(_call_file(folder))
 

@@ -11,9 +11,9 @@ import os
 from ..observe.uses import Uses, sight_of
 from ..system.procs import read_link
 from ..system.wording import listed
-from . import doubts, facts, outputs, path_kinds, states
+from . import caveats, facts, outputs, path_kinds, states
 from .conclusions import fact_of
-from .facts import Doubt, Fact
+from .facts import Caveat, Fact
 
 _CARRIED_OVER = (facts.FILE, facts.ABSENT, facts.PRESENT, facts.LINK, facts.LISTING, facts.MODULES, facts.MADE)
 _OF_ONE_PATH = (facts.FILE, facts.ABSENT, facts.PRESENT)
@@ -31,7 +31,7 @@ class EarlierRun:
         heading, found = facts.read(state)
         self.outputs = outputs.earlier_ones(state, found)
         self._outputs = {fact.path: fact for fact in found if fact.kind == facts.OUTPUT}
-        self.doubts = heading.doubts if heading else ()
+        self.caveats = heading.caveats if heading else ()
         if not heading or heading.command != command:
             heading, found = None, []
         self.variables = heading.variables if heading else None
@@ -69,13 +69,13 @@ class EarlierRun:
         carried = filter(None, states.in_parallel(self._as_it_is_now, others))
         return [*(fact._replace(was_opened=True) if fact.path in unread_paths else fact for fact in new), *carried]
 
-    def doubt_its_caches(self, uses: Uses, outputs: set[str]) -> list[Doubt]:
-        """Doubt the earlier results that a run has used, if it has not read the data again that has changed since."""
+    def caveats_of_its_caches(self, uses: Uses, outputs: set[str]) -> list[Caveat]:
+        """Name the earlier results that a run has used, if it has not read the data again that has changed since."""
         standing, unread = self._standing(uses, outputs)
         made_before = outputs.union(self._present.path_of(fact) for fact in standing if fact.kind == facts.MADE)
         reused = [facts.label(path, os.getcwd()) for path in made_before if path in uses.seen and not uses.is_own(path)]
         ignored = [fact.path for fact in unread if reused and self._is_changed_data(fact)]
-        return doubts.raise_one(doubts.STALE, reused, listed(ignored)) if ignored else []
+        return caveats.raise_one(caveats.STALE, reused, listed(ignored)) if ignored else []
 
     def _is_changed_data(self, fact: Fact) -> bool:
         """Code is left out, since Python reads a module from its own cache."""

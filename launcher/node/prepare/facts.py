@@ -58,8 +58,8 @@ class Variables(Record):
     found_by: Dict[str, List[str]]  # for PATH and its kin: the names that were looked up in it
 
 
-class Doubt(Record):
-    """A sign that the command has kept something that it should have made anew. doubts.py has the kinds."""
+class Caveat(Record):
+    """A sign that the command has kept something that it should have made anew. caveats.py has the kinds."""
 
     kind: str
     paths: List[str]
@@ -78,7 +78,7 @@ class Heading(Record):
     looks_upwards: bool = False  # the command has named a path through "..", from the working folder
     unseen: str = ""  # why not all that the command read is known, or ""
     obstructs_tracing: bool = False  # the command does what a traced process cannot
-    doubts: Sequence[Doubt] = ()
+    caveats: Sequence[Caveat] = ()
 
 
 def label(path: str, folder: str) -> str:

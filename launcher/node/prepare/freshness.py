@@ -16,7 +16,7 @@ from ..system.private_dir import NodeError
 from ..system.programs import which
 from ..system.wording import listed
 from ..wire.spec import PrepareSpec
-from . import declared, doubts, facts, path_kinds, states, variables
+from . import caveats, declared, facts, path_kinds, states, variables
 from .facts import Fact
 from .folder import SharedFolder
 from .markers import MARKER_VERSION
@@ -160,14 +160,14 @@ class Freshness:
     # What the user has to know of finished work
 
     def warnings(self, is_new: bool) -> Iterator[str]:
-        """Yield the doubts about the work. `is_new` says that this job has just done it."""
+        """Yield the caveats about the work. `is_new` says that this job has just done it."""
         heading = self._heading
         if not heading or not (self._task.folder or self._task.inputs):
             return
         if unsure := self.why_unsure():
             outcome = "is redone each time" if is_new else "could not be checked"
             yield f"preprocessing {outcome}, since {unsure}. {_DECLARE}"
-        yield from doubts.warnings(heading.doubts, is_new)
+        yield from caveats.warnings(heading.caveats, is_new)
         left_over = [fact.path for fact in self._facts if fact.kind == facts.LEFT_OVER]
         if old := [path for path in self._shown(left_over) if os.path.exists(path)]:
             yield (

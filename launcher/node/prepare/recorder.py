@@ -21,11 +21,11 @@ from ..rank import frozen
 from ..system import procs
 from ..system.private_dir import node_dir
 from ..wire.records import loads
-from . import declared, doubts, facts, outputs, states, variables
+from . import caveats, declared, facts, outputs, states, variables
 from .claims import server_time
 from .conclusions import Conclusions, as_served, is_below
 from .earlier_run import EarlierRun
-from .facts import Doubt, Fact, Heading
+from .facts import Caveat, Fact, Heading
 from .recording import OBSTRUCTED, SUCCEEDED, TRACED, Assignment
 
 _LAST_MOMENTS = 2 * 10**9  # nanoseconds before a failed try's last write, in which a file counts as being written
@@ -106,8 +106,8 @@ class Recorder:
         )  # fmt: skip
         rewritten = {os.path.dirname(fact.path) for fact in made}
         in_use = [fact for fact in kept if os.path.dirname(fact.path) not in rewritten or self._is_in_use(fact)]
-        of_caches = earlier.doubt_its_caches(uses, all_outputs) if has_succeeded else []
-        heading.doubts = [*of_caches, *self._doubts(made, in_use, has_succeeded)]
+        of_caches = earlier.caveats_of_its_caches(uses, all_outputs) if has_succeeded else []
+        heading.caveats = [*of_caches, *self._caveats(made, in_use, has_succeeded)]
         inputs = earlier.carry_over(inputs, uses, all_outputs, has_succeeded)
         left_over = {fact.path for fact in kept} - {fact.path for fact in in_use}
         results = [*made, *in_use, *(Fact(facts.LEFT_OVER, path) for path in sorted(left_over))]
@@ -117,8 +117,8 @@ class Recorder:
             inputs, results = (states.with_digests(each, self._present.source_of) for each in (inputs, results))
         facts.write(assignment.state, heading, [*inputs, *results])
 
-    def _doubts(self, made: list[Fact], in_use: list[Fact], has_succeeded: bool) -> list[Doubt]:
-        """Return the doubts about the outputs. `in_use` are those of earlier runs that the command has kept."""
+    def _caveats(self, made: list[Fact], in_use: list[Fact], has_succeeded: bool) -> list[Caveat]:
+        """Return the caveats about the outputs. `in_use` are those of earlier runs that the command has kept."""
         assignment, earlier, uses = self._assignment, self._earlier, self._uses
         if assignment.is_forced and has_succeeded:
             return []
@@ -128,23 +128,23 @@ class Recorder:
 
         rewritten, kept = set(names(made)), set(names(in_use))
 
-        def is_settled(doubt: Doubt, path: str) -> bool:
-            if doubt.kind == doubts.MISSING:
+        def is_settled(caveat: Caveat, path: str) -> bool:
+            if caveat.kind == caveats.MISSING:
                 return bool(made)
-            is_dropped = doubt.kind == doubts.UNFINISHED and path not in kept
+            is_dropped = caveat.kind == caveats.UNFINISHED and path not in kept
             return is_dropped or path in rewritten or uses.is_own(os.path.join(self._here, path))
 
-        found = [*doubts.still_open(earlier.doubts, is_settled)]
-        found += doubts.raise_one(doubts.ALTERED, names(filter(earlier.was_altered, in_use)))
+        found = [*caveats.still_open(earlier.caveats, is_settled)]
+        found += caveats.raise_one(caveats.ALTERED, names(filter(earlier.was_altered, in_use)))
         if not has_succeeded:
             in_place = [fact for fact in made if fact.stamp and self._present.path_of(fact) not in uses.put_in_place]
             last_write = max((fact.stamp[1] for fact in in_place), default=0)
             lately = (fact for fact in in_place if fact.stamp[1] > last_write - _LAST_MOMENTS)
-            return found + doubts.raise_one(doubts.UNFINISHED, names(lately))
+            return found + caveats.raise_one(caveats.UNFINISHED, names(lately))
         if assignment.cause:  # a command that has made something may rightly have kept the rest
-            return found + doubts.raise_one(doubts.STALE, sorted(kept), assignment.cause, lasts=not made)
+            return found + caveats.raise_one(caveats.STALE, sorted(kept), assignment.cause, lasts=not made)
         gone = [] if made else [facts.label(path, self._here) for path in earlier.vanished()]
-        return found + doubts.raise_one(doubts.MISSING, gone)
+        return found + caveats.raise_one(caveats.MISSING, gone)
 
     def _written_behind_links(self) -> list[str]:
         """Return the files that the command has written where a link in its folder leads, as to a larger disk."""

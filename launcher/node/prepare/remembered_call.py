@@ -63,7 +63,7 @@ class RememberedCall:
         # Of new work: what it opens, when it began by the file server's clock, and what earlier work had left.
         self._opened, self._began = OpenedFiles(), 0.0
         self._earlier: set[str] = set()
-        self.doubt = ""  # a warning about it
+        self.caveat = ""  # a warning about it
 
     def is_decided(self, marker: Marker) -> bool:
         """Tell whether another rank of this run has gone by a marker. Work that it uses must not be redone under it."""
@@ -150,7 +150,7 @@ class RememberedCall:
         # The function has found all that it needed, so any file there may be its result.
         found = kept or outputs.sort_out(output, lambda *_: True, set())[0]
         if found and len(glob.glob(glob.escape(os.path.dirname(self._folder.path)) + "/once-*")) > 1:
-            self.doubt = f"{self._name} wrote nothing, so {output} may hold the work of another key. If so, empty it"
+            self.caveat = f"{self._name} wrote nothing, so {output} may hold the work of another key. If so, empty it"
         return found
 
     def _outputs_anywhere(self, heading: Heading) -> list[Fact]:
