@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -167,6 +168,18 @@ def test_what_a_command_has_wrongly_skipped_is_said_at_every_job(here):
     assert is_doubted("c/data changed after it was made, and --prepare kept it")
     (here / "c/data").unlink()
     assert is_doubted("c/data vanished, and --prepare did not make it again")
+
+
+def test_so_is_a_file_that_was_being_written_when_all_was_killed(here):
+    work = "if not os.path.exists('c/data'): touch('c/data'); print('half'); time.sleep(999)"
+    project = Project(here, work=work)
+    project.start().sees("half")
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in here.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+    assert project.redone()
+    assert "a try that failed was writing c/data, which may be cut short" in project.said
 
 
 def test_inputs_and_outputs_that_are_easily_missed(here):

@@ -10,13 +10,14 @@ import os
 from typing import Callable, Iterator, Sequence
 
 from ..system.wording import listed
-from .facts import Caveat
+from .facts import Caveat, Fact
 
 STALE = "stale"  # they are of an earlier run, and what they were made from has changed
 ALTERED = "altered"  # something else has changed these outputs
 UNFINISHED = "unfinished"  # a try failed just as it wrote them
 MISSING = "missing"  # they had vanished, and the command made nothing
 _MOST_PATHS = 50
+_LAST_MOMENTS = 2 * 10**9  # nanoseconds before a try's last write, in which a file counts as being written
 _IF_NOT = "If that is wrong, remove it; if not, run once with --prepare-force"
 _WORDING = {
     STALE: "{cause} changed, but --prepare kept {paths} of an earlier run",
@@ -29,6 +30,13 @@ _WORDING = {
 def raise_one(kind: str, paths: list[str], cause: str = "", lasts: bool = True) -> list[Caveat]:
     """Return a list with that caveat, or an empty one if it is about no path."""
     return [Caveat(kind, sorted(paths)[:_MOST_PATHS], cause, lasts)] if paths else []
+
+
+def of_a_failed_try(written: list[Fact], name_of: Callable[[Fact], str]) -> list[Caveat]:
+    """Return a caveat about the files that a try wrote last, of those that it has `written` in place."""
+    files = [fact for fact in written if fact.stamp]
+    last_write = max((fact.stamp[1] for fact in files), default=0)
+    return raise_one(UNFINISHED, [name_of(fact) for fact in files if fact.stamp[1] > last_write - _LAST_MOMENTS])
 
 
 def still_open(earlier: Sequence[Caveat], is_settled: Callable[[Caveat, str], bool]) -> Iterator[Caveat]:

@@ -6,9 +6,11 @@ run still count. If one has changed and is not read again, the result is probabl
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from ..observe.uses import Uses, sight_of
+from ..system.private_dir import write_whole
 from ..system.procs import read_link
 from ..system.wording import listed
 from . import caveats, facts, outputs, path_kinds, states
@@ -26,16 +28,30 @@ def _subject(fact: Fact) -> tuple[str, ...]:
 class EarlierRun:
     """The facts in a folder, before new work replaces them. Of another command's, only the outputs matter."""
 
-    def __init__(self, state: str, command: str, present: states.Present) -> None:
+    def __init__(self, state: str, output: str, command: str, present: states.Present) -> None:
         self._present = present
         heading, found = facts.read(state)
         self.outputs = outputs.earlier_ones(state, found)
         self._outputs = {fact.path: fact for fact in found if fact.kind == facts.OUTPUT}
-        self.caveats = heading.caveats if heading else ()
+        self.caveats = [*heading.caveats] if heading else []
+        # This file is there from a run's start until its facts are written, so one that is found was a killed run's.
+        self._sign = os.path.join(state, "at-work")
+        if os.path.exists(self._sign):
+            began = os.stat(self._sign).st_mtime
+            left = outputs.sort_out(output, lambda _, changed_at: changed_at >= began, set())[0]
+            self.outputs.update(fact.path for fact in left)
+            self.caveats += caveats.of_a_failed_try(left, present.name_of)
+        else:
+            write_whole(self._sign, b"")
         if not heading or heading.command != command:
             heading, found = None, []
         self.variables = heading.variables if heading else None
         self._facts = [fact for fact in found if fact.kind in _CARRIED_OVER and not fact.declared_by]
+
+    def note_the_end(self) -> None:
+        """Call this once the new run's facts are written."""
+        with contextlib.suppress(FileNotFoundError):  # the command may have removed the whole folder
+            os.unlink(self._sign)
 
     def was_altered(self, output: Fact) -> bool:
         """Tell whether something else has changed an output since the earlier run."""

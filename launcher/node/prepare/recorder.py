@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 import sys
-from typing import Callable, Iterable
+from typing import Callable
 
 from ..location import NODE_FOLDER
 from ..observe import tracer
@@ -27,8 +27,6 @@ from .conclusions import Conclusions, as_served, is_below
 from .earlier_run import EarlierRun
 from .facts import Caveat, Fact, Heading
 from .recording import OBSTRUCTED, SUCCEEDED, TRACED, Assignment
-
-_LAST_MOMENTS = 2 * 10**9  # nanoseconds before a failed try's last write, in which a file counts as being written
 
 
 def main() -> None:
@@ -55,7 +53,7 @@ class Recorder:
         self._assignment, self._uses = assignment, Uses()
         self._output, self._here = os.path.realpath(assignment.output), os.getcwd()
         self._present = states.Present(self._output)
-        self._earlier = EarlierRun(assignment.state, assignment.command, self._present)
+        self._earlier = EarlierRun(assignment.state, self._output, assignment.command, self._present)
         self._began = server_time(assignment.state)
         self._declared = {pattern: self._sights_of(pattern) for pattern in assignment.inputs}
         self._named = {word: sight_of(word) for word in assignment.words if os.path.isfile(word)}
@@ -116,17 +114,15 @@ class Recorder:
                 inputs += as_served(conclusions.of_declared(pattern, first), uses, self._present)
             inputs, results = (states.with_digests(each, self._present.source_of) for each in (inputs, results))
         facts.write(assignment.state, heading, [*inputs, *results])
+        earlier.note_the_end()
 
     def _caveats(self, made: list[Fact], in_use: list[Fact], has_succeeded: bool) -> list[Caveat]:
         """Return the caveats about the outputs. `in_use` are those of earlier runs that the command has kept."""
-        assignment, earlier, uses = self._assignment, self._earlier, self._uses
+        assignment, earlier, uses, name_of = self._assignment, self._earlier, self._uses, self._present.name_of
         if assignment.is_forced and has_succeeded:
             return []
 
-        def names(chosen: Iterable[Fact]) -> list[str]:
-            return [facts.label(self._present.path_of(fact), self._here) for fact in chosen]
-
-        rewritten, kept = set(names(made)), set(names(in_use))
+        rewritten, kept = set(map(name_of, made)), set(map(name_of, in_use))
 
         def is_settled(caveat: Caveat, path: str) -> bool:
             if caveat.kind == caveats.MISSING:
@@ -135,12 +131,10 @@ class Recorder:
             return is_dropped or path in rewritten or uses.is_own(os.path.join(self._here, path))
 
         found = [*caveats.still_open(earlier.caveats, is_settled)]
-        found += caveats.raise_one(caveats.ALTERED, names(filter(earlier.was_altered, in_use)))
+        found += caveats.raise_one(caveats.ALTERED, [name_of(fact) for fact in in_use if earlier.was_altered(fact)])
         if not has_succeeded:
-            in_place = [fact for fact in made if fact.stamp and self._present.path_of(fact) not in uses.put_in_place]
-            last_write = max((fact.stamp[1] for fact in in_place), default=0)
-            lately = (fact for fact in in_place if fact.stamp[1] > last_write - _LAST_MOMENTS)
-            return found + caveats.raise_one(caveats.UNFINISHED, names(lately))
+            in_place = [fact for fact in made if self._present.path_of(fact) not in uses.put_in_place]
+            return found + caveats.of_a_failed_try(in_place, name_of)
         if assignment.cause:  # a command that has made something may rightly have kept the rest
             return found + caveats.raise_one(caveats.STALE, sorted(kept), assignment.cause, lasts=not made)
         gone = [] if made else [facts.label(path, self._here) for path in earlier.vanished()]

@@ -130,6 +130,10 @@ class Present:
         folder = self._output if fact.kind in (facts.OUTPUT, facts.LEFT_OVER) else self._here
         return folder if fact.path == "." else os.path.join(folder, fact.path)
 
+    def name_of(self, fact: Fact) -> str:
+        """Return a fact's path as the user would name it."""
+        return facts.label(self.path_of(fact), self._here)
+
     def source_of(self, fact: Fact) -> str:
         """Return the path from which this job would read a fact's file."""
         path = self.path_of(fact)
