@@ -207,3 +207,17 @@ def test_torchs_store_is_no_daemon(here):
     project = Project(here, work="import torch.distributed as d; d.TCPStore('127.0.0.1', 0, 1, True).set('a', 'b')")
     assert project.redone()
     assert project.is_skipped()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "function"), [("observe/file_calls.py", "on_call"), ("prepare/facts.py", "write")])
+def test_a_bug_in_the_watching_costs_only_the_next_skip(here, file, function):
+    launch = here.broken_launch(f"node/{file}", function)
+    project = Project(here)
+    project.start = lambda: here.spawn(*launch, "--prepare-only", *project.words)
+    assert project.redone()
+    (here / "broken").touch()
+    project.edit("mk.py")
+    assert project.redone()
+    assert "KeyError" in project.said
+    assert project.redone()

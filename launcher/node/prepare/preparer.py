@@ -257,20 +257,22 @@ class Preparer:
 
         self._step(refuse if idle.cut_files else self._finish, skipped=False)
 
-    def _end_recording(self, has_succeeded: bool) -> None:
+    def _end_recording(self, has_succeeded: bool) -> str:
         recording, self._recording = self._recording, None
-        if recording:
-            recording.finish(has_succeeded)
+        return recording.finish(has_succeeded) if recording else ""
 
     def _finish(self) -> str:
         """Write the facts and the marker of the work that has just succeeded, and return its token."""
         folder = self._folder
         assert folder
         folder.end_work()
-        self._end_recording(has_succeeded=True)
-        marker = folder.new_marker(facts.fingerprint(folder.path))
+        trouble = self._end_recording(has_succeeded=True)
+        marker = folder.new_marker("" if trouble else facts.fingerprint(folder.path))
         folder.mark(marker)
-        self._warn(self._assess(folder), is_new=True)
+        if trouble:
+            self._outbox.note(f"cannot record what preprocessing has read, so it will be redone: {trouble}", True)
+        else:
+            self._warn(self._assess(folder), is_new=True)
         self._go_on_to_use(folder)
         return marker.token
 

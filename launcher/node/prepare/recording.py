@@ -12,7 +12,6 @@ from ..processes.child import Child
 from ..processes.command import Command, memory_file
 from ..processes.supervisor import Supervisor
 from ..system import strays
-from ..system.private_dir import NodeError
 from ..wire.frames import SETUP
 from ..wire.records import Record, dumps
 
@@ -41,7 +40,7 @@ class Recording:
     """One recorder, which making this starts. `on_obstructed` has to end the command, and may start it unwatched."""
 
     def __init__(self, supervisor: Supervisor, assignment: Assignment, on_obstructed: Callable[[], object]) -> None:
-        self._loop, self._on_obstructed, self._state = supervisor.outbox.loop, on_obstructed, assignment.state
+        self._loop, self._on_obstructed = supervisor.outbox.loop, on_obstructed
         self._socket, for_recorder = socket.socketpair()
         self._for_command, to_command = socket.socketpair()
         with open(memory_file(dumps(assignment).encode()), "rb") as file, for_recorder, to_command:
@@ -76,18 +75,13 @@ class Recording:
         if self._socket.fileno() >= 0:
             self._loop.watch(self._socket.fileno())
 
-    def finish(self, has_succeeded: bool) -> None:
-        """Have the facts written, and wait for that. The command's processes must be gone.
-
-        After a success, this raises NodeError if the facts could not be written.
-        """
+    def finish(self, has_succeeded: bool) -> str:
+        """Have the facts written, and return why they were not, or "". The command's processes must be gone."""
         answer = b""
         with self._socket, contextlib.suppress(OSError):
             with contextlib.suppress(BrokenPipeError):
                 self._socket.sendall(SUCCEEDED if has_succeeded else b"-")
             while more := self._socket.recv(4096):
                 answer += more
-        if has_succeeded and (answer := answer.lstrip(OBSTRUCTED)) != SUCCEEDED:
-            why = answer.decode(errors="replace") or "the process that watched it has died"
-            cause = f"cannot record in {self._state} what the preprocessing has read: {why}"
-            raise NodeError(cause, "Check that there is space there, and memory on that host.")
+        answer = answer.lstrip(OBSTRUCTED)
+        return "" if answer == SUCCEEDED else answer.decode(errors="replace") or "the process that watched it has died"
