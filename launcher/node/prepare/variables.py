@@ -24,7 +24,6 @@ _ALWAYS = {
     "LC_COLLATE",
     "LC_CTYPE",
     "LC_NUMERIC",
-    "PYTHONHASHSEED",
     "PYTHONOPTIMIZE",
     "PYTHONUTF8",
 }
