@@ -15,6 +15,7 @@ from ..archive.record import RunRecord
 from ..config import repeating
 from ..config.job import OPTIONS, FlagValues, Job, flag
 from ..errors import LaunchError
+from ..node.system.wording import first_few
 from ..schedulers.slurm import batch
 from ..schedulers.slurm.request import BATCH_OPTIONS
 from ..views import catalogue
@@ -23,13 +24,18 @@ from . import flags
 _USAGE = "Usage: launch rerun RUN [OPTIONS] [-- ARGS...]"
 # These said when the first submission was to start, and how the command was to wait for it.
 _OF_ONE_SUBMISSION = ("dependency", "begin", "hold", "wait", "parsable")
+_MOST_NAMES = 20
 
 
 def read(words: list[str]) -> tuple[Job, batch.Batch | None]:
     """Return the job that the words ask for, and its batch script if it is to be submitted."""
     own, args = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    before = flags.read(own, OPTIONS, BATCH_OPTIONS)
-    after = flags.read(before.args, OPTIONS, BATCH_OPTIONS)
+    try:
+        before = flags.read(own, OPTIONS, BATCH_OPTIONS)
+        after = flags.read(before.args, OPTIONS, BATCH_OPTIONS)
+    except flags.UnknownFlag as error:
+        hint = error.suggestion or " Arguments for the script go after --."
+        raise LaunchError(f"there is no option {error.word}.{hint}") from None
     if before.script is None:
         raise LaunchError(f"there is no run to repeat. {_USAGE}")
     if after.script is not None:
@@ -66,6 +72,9 @@ def _repeat(
         job = dataclasses.replace(job, code_from=_copy_of(run_id))
     if "notify" in earlier.options and not job.notify:
         print("launch: warning: its --notify may hold a secret, and was not kept. Give it again.", file=sys.stderr)
+    if differing := repeating.other_variables(earlier, job):
+        names, fix = first_few(differing, _MOST_NAMES), "If the job reads one, give its old value with --env"
+        print(f"launch: warning: your shell's variables differ from the run's: {names}. {fix}.", file=sys.stderr)
     if earlier.batch is None:
         return job, None
     kept = {name: value for name, value in earlier.batch.items() if name not in _OF_ONE_SUBMISSION}

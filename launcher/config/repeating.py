@@ -119,6 +119,8 @@ def repeated(earlier: Invocation, overrides: FlagValues, more_args: Sequence[str
     if earlier.is_a_function:
         raise LaunchError("it ran a function, which only its caller has. Run that program again.")
     options = {name: value for name, value in earlier.options.items() if name not in _NOT_REPEATED}
+    if overrides or more_args:  # the name has to go on meaning what it meant
+        options.pop("name", None)
     options |= {"sync": True} if earlier.options.get("sync_force") else {}
     for name in (options.keys() & set(earlier.masked)) - overrides.keys():
         if name != "notify":
@@ -149,6 +151,13 @@ def repeated(earlier: Invocation, overrides: FlagValues, more_args: Sequence[str
         job = dataclasses.replace(job, env_file=tuple(files), given=job.given | {"env_file"})
         options["env_file"] = files
     return job, options
+
+
+def other_variables(earlier: Invocation, job: Job) -> list[str]:
+    """Name the exported variables that are not as they were for an earlier run, whose values were not kept."""
+    then, now, given = earlier.environment, invocation_of(job).environment, {each.name for each in job.settings}
+    differing = sorted(name for name in {*then, *now} - given if then.get(name) != now.get(name))
+    return [name + (" (not set now)" if name not in now else "" if name in then else " (new)") for name in differing]
 
 
 def _as_list(value: str | bool | list[str]) -> list[str]:
