@@ -1,6 +1,7 @@
 """A restarted job runs the code and settings that it had when the command was typed, and reads what it has written."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -9,6 +10,9 @@ import sys
 
 import pytest
 from harness import ROOT, wait_until
+
+from launcher.node.freeze.writes import WriteWatch
+from launcher.node.processes.command import memory_file
 
 # The first attempt waits for the test's edits, and fails.
 AGAIN = "if not ATTEMPT: print('up'); wait_for('go'); os._exit(1)\n"
@@ -334,3 +338,21 @@ def test_hosts_without_a_shared_folder_and_a_detached_job(hosts):
         edit_and_go_on()
         assert job.ends().said() == {0: [expected, "old"]}
         lab.sh("head", "mkdir -p /tmp/project; cp *.py config.json /tmp/project")
+
+
+@pytest.mark.parametrize(
+    ("start", "counts"), [("subprocess.run('true')", True), ("subprocess.Popen('true').wait()", False)]
+)
+def test_all_the_time_of_a_long_program_counts_if_its_rank_does_nothing_but_wait(here, start, counts):
+    """The process's clock jumps while the program runs."""
+    journal = memory_file()
+    watch = WriteWatch(journal)
+    here.python(f"""
+        from launcher.node.rank import journal
+        journal.time = iter((1000, 1600)).__next__
+        subprocess._USE_POSIX_SPAWN = False
+        journal.Journal(*{watch.address!r}).watch()
+        {start}
+    """)
+    assert any(span.began < 1300 < span.ended for span in watch.take_news().spans) == counts
+    os.close(journal)

@@ -14,7 +14,8 @@ from ..rank import descriptors, journal
 from ..system.procs import libc
 from ..wire.frozen import ANY_JSON, CODE, LIKELY_SETTINGS, Span, Writes
 
-# A program that a rank leaves running for longer is a service, such as a logger, and only its start counts.
+# A program that a rank leaves running for longer, while it goes on itself, is a service such as a logger. Only the
+# start and the end of that count.
 _LONGEST_HELPER, _START_OF_A_SERVICE = 60.0, 2.0
 _MOST_PATHS, _MOST_SPANS = 50_000, 2000
 _PUNCH_A_HOLE = 3  # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE, of fallocate(2)
@@ -58,6 +59,8 @@ class WriteWatch:
         self._questions: set[str] = set()  # edited modules that a process waits to import
         self._news = Writes([], [])
         self._programs: dict[str, float] = {}  # when each began that has not ended
+        self._awaited: set[str] = set()  # those of them for which their starter does nothing but wait
+        self.has_begun = False
         self._began = 0.0  # when the stage began, or 0 between stages
         self._is_preparing = self._is_watched = False
         self._reach = ANY_JSON
@@ -65,6 +68,7 @@ class WriteWatch:
     def begin(self, reach: int, is_preparing: bool = False) -> None:
         """Note that processes are about to start. `reach` is what they may write unseen."""
         self.end()
+        self.has_begun = True
         self._began, self._reach, self._is_preparing, self._is_watched = time.time(), reach, is_preparing, False
 
     def end(self, has_run: bool = True) -> None:
@@ -84,8 +88,10 @@ class WriteWatch:
     def spans_so_far(self) -> list[Span]:
         """Return the times that have not ended yet: that of the stage, and those of the programs that still run."""
         now, reach = time.time(), ANY_JSON if self._is_preparing and self._is_watched else self._reach
-        longest = float("inf") if self._is_preparing else _LONGEST_HELPER
-        programs = [Span(began, min(now, began + longest), CODE) for began in self._programs.values()]
+        programs = [
+            Span(began, now if self._counts_whole(program) else min(now, began + _LONGEST_HELPER), CODE)
+            for program, began in self._programs.items()
+        ]
         return [Span(self._began or now, now, reach), *programs]
 
     def take_questions(self) -> set[str]:
@@ -113,14 +119,23 @@ class WriteWatch:
                 self._questions.add(text)
             elif kind == journal.WATCHED:
                 self._is_watched = True
-            elif kind == journal.BEGAN:
+            elif kind in (journal.BEGAN, journal.AWAITS):
                 if self._programs.get(program, float("inf")) < float(moment) - _START_OF_A_SERVICE:
                     self._end_program(program, float(moment), was_waited_for=False)  # another has taken its name
                 self._programs.setdefault(program, float(moment))
+                if kind == journal.AWAITS:
+                    self._awaited.add(program)
             elif kind == journal.ENDED and program in self._programs:
                 self._end_program(program, float(moment), was_waited_for=True)
 
+    def _counts_whole(self, program: str) -> bool:
+        return self._is_preparing or program in self._awaited
+
     def _end_program(self, program: str, now: float, was_waited_for: bool) -> None:
         began = self._programs.pop(program)
-        is_a_service = not self._is_preparing and (not was_waited_for or now - began > _LONGEST_HELPER)
-        self._news.spans.append(Span(began, min(now, began + _START_OF_A_SERVICE) if is_a_service else now, CODE))
+        if self._counts_whole(program) or (was_waited_for and now - began <= _LONGEST_HELPER):
+            self._news.spans.append(Span(began, now, CODE))
+        else:
+            self._news.spans.append(Span(began, min(now, began + _START_OF_A_SERVICE), CODE))
+            self._news.spans += [Span(now - _START_OF_A_SERVICE, now, CODE)] * was_waited_for
+        self._awaited.discard(program)
