@@ -18,10 +18,13 @@ from ..archive.recorder import HEARTBEAT
 from ..config.job import Job
 from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, REPORT
+from ..node.freeze import naming
+from ..node.system import mounts
 from ..node.wire.frozen import ANY_JSON, LIKELY_SETTINGS, Span, Writes
 
 QUEUED_CODE = "LAUNCH_QUEUED_CODE"  # holds the folder of the copy that was taken when the job was submitted
 _MOST_RUNS = 1000
+_TICK, _SKEW = 0.02, 2.0  # by which a file's times may differ from our clock, on a local disk and on a server
 
 
 def named_copy(job: Job) -> str:
@@ -55,9 +58,13 @@ def _records(run_ids: list[str]) -> Iterator[RunRecord]:
                 yield record
 
 
-def writes_since(copy: StoredCopy, own: RunRecord) -> Iterator[Writes]:
-    """Yield what runs may have written in the project since a copy was taken: the copy's own runs, and any others."""
-    yield from copies.read_writes(copy.folder).values()
+def writes_since(copy: StoredCopy, own: RunRecord, is_a_rerun: bool) -> Iterator[Writes]:
+    """Yield what runs may have written in the project since a copy was taken: the copy's own runs, and any others.
+
+    To a rerun, its original is one of the others.
+    """
+    for writes in copies.read_writes(copy.folder).values():
+        yield Writes([] if is_a_rerun else writes.paths, writes.spans)
     # A run touches its folder while it lives, and its report is the last that it writes.
     alive_at = {run_id: at + HEARTBEAT for run_id, at in store.times_of("", store.run_ids()).items()}
     recent = sorted(
@@ -73,4 +80,22 @@ def writes_since(copy: StoredCopy, own: RunRecord) -> Iterator[Writes]:
         # Another job's helpers are not taken to have written this one's code, or what surely are its settings.
         spans = [Span(each.began, each.ended, max(each.reach, LIKELY_SETTINGS)) for each in seen.spans] if seen else []
         spans.append(Span(record.started, ended_at[record.run_id], ANY_JSON if seen else LIKELY_SETTINGS))
-        yield Writes(seen.paths if seen else [], spans if is_nearby else [])
+        paths = (path for path in (seen.paths if seen else []) if _is_its_output(path, copy, spans[-1]))
+        yield Writes(list(paths), spans if is_nearby else [])
+
+
+def _is_its_output(path: str, copy: StoredCopy, lifetime: Span) -> bool:
+    """Tell whether a file that another run has written is to be read as it now is.
+
+    It is not if it has been edited since, or is plainly settings, which many scripts save back as they have read them.
+    """
+    if path not in copy.listing.files:
+        return True
+    if naming.is_called_settings(path):
+        return False
+    try:
+        found = os.stat(path)
+    except OSError:
+        return True
+    skew = _SKEW if found.st_dev in mounts.network_devices() else _TICK
+    return lifetime.began - skew <= found.st_ctime <= lifetime.ended + skew

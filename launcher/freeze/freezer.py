@@ -116,7 +116,7 @@ class Freezer(Relay):
                 return ""
             # A file that a rerun's added arguments name is meant as it now is.
             added = set(taking.named_by(self._job, self._source)).difference(copy.index.origin.named)
-            writes = [*earlier.writes_since(copy, self._record), Writes(sorted(added), [])]
+            writes = [*earlier.writes_since(copy, self._record, bool(self._job.code_from)), Writes(sorted(added), [])]
             return _Opened(copy, writes, earlier.commit_of(copy), self._look_at_the_interpreter()[0])
         except Exception as error:  # whatever it is, the job must not fail for it
             return str(error)

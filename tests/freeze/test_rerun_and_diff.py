@@ -187,3 +187,34 @@ def test_preprocessing_is_of_the_code_that_ran_and_not_of_that_on_the_disk(here)
     assert "was skipped" in here.command("rerun", "first").err
     (here / "aside").rename(here / "mk.py")
     assert here.launch(*words).out.endswith("] new new\n")
+
+
+def test_a_rerun_says_which_variables_differ_and_leaves_the_name_to_the_original(here):
+    here.launch("--name", "good", here.script(SHOWS), here.write("model.py", "X = 1"), env={"LR": "1", "SEED": "1"})
+    job = here.command("rerun", "good", "--", "more", env={"SEED": "2"})
+    assert "your shell's variables differ from the run's: LR (not set now), SEED. " in job.err
+    job = here.command("rerun", "good", env={"LR": "1", "SEED": "1"})
+    assert job.said()[0][3:] == ["1", "model.py"]
+    assert "warning" not in job.err
+    assert "go after --" in here.command("rerun", "good", "--vocabulary", 2, status=2).err
+
+
+def test_settings_that_a_script_saves_back_are_held_back_all_the_same_and_no_edit_is_lost(here):
+    here.script("""
+        import gen
+        print(json.dumps([text := open("config.yaml").read(), gen.N]))
+        open("config.yaml", "w").write(text)
+    """)
+    here.write("gen.py", "N = 0")
+    for rate in "12":
+        here.write("config.yaml", rate)
+        here.launch("--name", f"rate{rate}", "train.py")
+    here.launch(here.script("open('gen.py', 'w').write('N = 11')", "generate.py"))
+    here.write("config.yaml", "my edit")
+    job = here.command("rerun", "rate1")
+    assert job.said() == {0: ["1", 11]}
+    assert "gen.py was written by a job since the command was typed" in job.err
+    [saved] = here.path.glob("config.yaml.edited-*")
+    assert (saved.read_text(), f"Your edit is in {saved.name}" in job.err) == ("my edit", True)
+    here.write("gen.py", "N = 222")
+    assert here.command("rerun", "rate2").said() == {0: ["2", 0]}

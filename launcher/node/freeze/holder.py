@@ -25,7 +25,7 @@ from ..system.private_dir import NodeError, node_dir, write_whole
 from ..system.wording import first_few
 from ..wire import from_agent
 from ..wire import frozen as wire
-from ..wire.frozen import CODE, LIKELY_SETTINGS, MAYBE_OUTPUT, SCRIPT, UNSERVED, Listing, Span, Writes
+from ..wire.frozen import CODE, LIKELY_SETTINGS, MAYBE_OUTPUT, SCRIPT, SETTINGS, UNSERVED, Listing, Span, Writes
 from ..wire.outbox import Outbox
 from ..wire.spec import Spec
 from . import naming, selection
@@ -37,6 +37,7 @@ _MOST_NAMES, _MOST_OTHER_WRITES = 8, 500
 _TABLE = "frozen-table"  # in the agent's folder
 _HELD = "held back what has changed since the command was typed, and the job runs as it was then: {}"
 _UNSURE = "{} changed since the command was typed, and may be a job's output or data, so it is read as it now is"
+_REWRITTEN = "{} was written by a job since the command was typed, so it is read as it now is"
 _UNSERVED = "{} changed since the command was typed, and a shell or native code cannot be given the old version"
 
 
@@ -218,14 +219,18 @@ class Holder:
             names = sorted(_shown(each) for each in told if (message, each.path) not in self._told)
             self._told.update((message, each.path) for each in told)
             if message and names:
-                self._outbox.note(message.format(first_few(names, _MOST_NAMES)), warning=message != _HELD)
+                self._outbox.note(
+                    message.format(first_few(names, _MOST_NAMES)), warning=message not in (_HELD, _REWRITTEN)
+                )
 
     def _judge(self, change: Change, open_spans: list[Span]) -> str:
         """Return the message for a change, which says what is done about it, or "" if it is the job's own."""
         path, doubt = canonical(change.path), change.was.doubt
         with self._writes_lock:
             if not self._writes.paths.isdisjoint((path, os.path.realpath(path), *folders_above(path))):
-                return ""
+                # Before this job has started anything, that was another run, of which the user has to hear.
+                is_anothers = not self.watch.has_begun and change.was.digest and doubt <= SETTINGS
+                return _REWRITTEN if is_anothers else ""
             spans = [*self._writes.spans, *((each.began, each.ended, each.reach) for each in open_spans)]
             reaches = [reach for began, ended, reach in spans if began <= change.latest and change.earliest <= ended]
         if doubt == UNSERVED:

@@ -6,6 +6,7 @@ is seen to write settles that. These rules are for what was written unseen, so i
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from typing import Collection, Iterable, NamedTuple, Sequence
@@ -85,6 +86,16 @@ def doubt_of(name: str, folder_kind: int, is_vouched_for: bool) -> int:
     if words & _OF_OUTPUTS or (is_json and words & (_OF_DATA | _OF_A_SPLIT)):
         return MAYBE_OUTPUT
     return SETTINGS if is_vouched_for else ANY_JSON if is_json else LIKELY_SETTINGS
+
+
+def is_called_settings(path: str) -> bool:
+    """Tell whether a file's own name, or that of a folder near it, says that it is settings and no job's state."""
+    folder, name = os.path.split(path)
+    kind = PLAIN
+    with contextlib.suppress(OSError):
+        above = OF_SETTINGS if _words(os.path.basename(os.path.dirname(folder))) & _OF_SETTINGS else PLAIN
+        kind = kind_of_folder(os.path.basename(folder), above, os.listdir(folder))
+    return doubt_of(name, kind if kind != OF_DATA else PLAIN, is_vouched_for=False) == SETTINGS
 
 
 class Named(NamedTuple):

@@ -56,6 +56,7 @@ class _Member:
 
             self.held = held_files.HeldFiles()
             self.held.install()
+            self.journal.before_a_change = self.held.save_the_edit
         if self.held:
             self.held.use(table)
         return True

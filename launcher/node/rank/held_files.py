@@ -10,6 +10,7 @@ import errno
 import io
 import os
 import sys
+import time
 
 from .journal import canonical, stamp_of
 
@@ -132,6 +133,19 @@ class HeldFiles:
             return None
         copy, stamp = self.table[name]
         return copy if stamp_of(name, afresh=True) == stamp else None
+
+    def save_the_edit(self, path: str) -> None:
+        """Keep the user's version of a file that is held back, beside it, since the job is about to write over it."""
+        if self.copy_of(path) is None or not (stamp := stamp_of(path)):
+            return
+        with io.FileIO(path) as live:  # which is not replaced
+            content, found = live.readall(), os.fstat(live.fileno())
+        saved = f"{path}.edited-{time.strftime('%m%d-%H%M%S', time.localtime(found.st_mtime))}"
+        if stamp_of(path) == stamp and not os.path.exists(saved):  # or else another rank has been quicker
+            with io.FileIO(_open_descriptor(saved, os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode), "w") as copy:
+                copy.write(content)
+            said = f"launch: the job opens {path} for writing, so it is no longer held back. Your edit is in {saved}\n"
+            os.write(2, os.fsencode(said))
 
     def _resolved(self, resolve: Callable[[str], str], path: str) -> str:
         thread = sys.modules["_thread"].get_ident()

@@ -21,12 +21,15 @@ from .importing import once_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 CODE_ENDING = ".py"
-SETTINGS_ENDINGS = (".json", ".json5", ".jsonc", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
-# A path was written; a program has begun; that program has ended; the shim runs the process; it asks about a path.
-WROTE, BEGAN, ENDED, WATCHED, ASKS = "w", "b", "e", "s", "a"
+SETTINGS_ENDINGS = (
+    ".json", ".json5", ".jsonc", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jinja", ".j2",
+)  # fmt: skip
+# A path was written; a program has begun; it has, and the process waits for it; that program has ended; the shim runs
+# the process; it asks about a path.
+WROTE, BEGAN, AWAITS, ENDED, WATCHED, ASKS = "w", "b", "r", "e", "s", "a"
 _ENDINGS = (CODE_ENDING, *SETTINGS_ENDINGS)
 # The events that change a path, with the places of such paths among their arguments.
 _CHANGES = {
@@ -46,6 +49,7 @@ class Journal:
 
     def __init__(self, path: str, known_as: str) -> None:
         self._path, self._known_as = path, known_as
+        self.before_a_change: Callable[[str], object] | None = None  # gets the path
         self._noted: set[str] = set()
         self._reads: dict[str, tuple[int, int]] = {}  # by name: how often it was read, and its time at the first
 
@@ -90,14 +94,18 @@ class Journal:
         if event in _STARTS:
             starter = sys._getframe(2)  # `Popen` raises its event, and may go on to call posix_spawn
             is_popen = starter.f_globals.get("__name__") == "subprocess"
-            self.add(BEGAN, f"{getpid()}.{id(starter.f_locals['self']) if is_popen else 0} {time()}")
+            caller = starter.f_back and starter.f_back.f_back if is_popen else None  # that of `Popen(...)`
+            waits = event == "os.system" or bool(caller and caller.f_globals is starter.f_globals)  # as `run` does
+            self.add(
+                AWAITS if waits else BEGAN, f"{getpid()}.{id(starter.f_locals['self']) if is_popen else 0} {time()}"
+            )
         elif event != "open":
             for name in (os.fsdecode(arguments[place]) for place in _CHANGES[event]):
                 if name.endswith(_ENDINGS) or (event != "os.remove" and os.path.isdir(arguments[0])):
-                    self._note(name)
+                    self._note_a_change(name)
         elif not isinstance(arguments[0], int) and (name := os.fsdecode(arguments[0])).endswith(_ENDINGS):
             if arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                self._note(name)
+                self._note_a_change(name)
                 self._note(os.path.realpath(name))
             elif not name.endswith(CODE_ENDING):
                 self._count_a_read(name)
@@ -110,6 +118,11 @@ class Journal:
             self._reads[name] = count + 1, at_first
             if count + 1 >= _READS_THAT_POLL and changed_at != at_first:
                 self._note(name)
+
+    def _note_a_change(self, name: str) -> None:
+        if self.before_a_change:
+            self.before_a_change(name)
+        self._note(name)
 
     def _note(self, name: str) -> None:
         path = os.path.join(os.getcwd(), name)
