@@ -36,6 +36,13 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(autouse=True)
+def quick_torch(request, monkeypatch):
+    """See support/quick_torch.pth. The tests of what runs inside a rank keep Python's garbage collection as it is."""
+    if request.node.get_closest_marker("torch") and request.path.parent.name != "node":
+        monkeypatch.setenv("PYTHON_TEST_QUICK_TORCH", "1")
+
+
 @pytest.fixture(scope="session")
 def machines(request):
     """`machines()` returns four hosts that share NFS, and new ones once a test has broken those."""

@@ -85,7 +85,6 @@ def test_a_host_lost_while_preparing_is_replaced(hosts):
 
 @pytest.mark.torch
 @pytest.mark.slow
-@pytest.mark.timeout(600)  # three whole trainings, each with its own deadline
 @pytest.mark.timeout(600)  # three trainings, one after another
 def test_the_example_ends_with_the_same_weights_after_a_killed_rank_and_a_crashed_host(hosts):
     lab = hosts(3)

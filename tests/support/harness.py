@@ -144,7 +144,7 @@ class Place:
     def __init__(self):
         self.path = Path(tempfile.mkdtemp(prefix="launch-test-", dir="/var/tmp"))  # hosts have their own /tmp
         self._started = []
-        kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+        kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHON_TEST_QUICK_TORCH")
         self.env = {name: os.environ[name] for name in kept if name in os.environ}
         self.env |= {
             "PATH": f"{PROGRAMS}:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin",
