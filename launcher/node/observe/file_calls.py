@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
 import struct
 from typing import Callable
 
+from ..system import mounts
 from .pythons import NOTE_PREFIX, Pythons, is_python
 from .tracee import Tracee
 from .uses import Uses, is_no_file, sight_of
@@ -39,6 +41,9 @@ class FileCalls:
 
     def __init__(self, uses: Uses, pythons: Pythons) -> None:
         self._uses, self._pythons = uses, pythons
+        self._network_devices = mounts.network_devices()
+        self._folders: set[str] = set()  # those in which a call has been seen to return
+        self._local_folders: set[str] = set()
 
     def on_call(self, thread: Tracee, name: str, arguments: list[int]) -> AtReturn | None:
         """Take in a call at its entry. Return what to do when it returns, or None if that is of no interest."""
@@ -74,10 +79,23 @@ class FileCalls:
             if result in _INTERRUPTED:
                 return
             real = self._uses.look(path, is_opened and result >= 0, is_whole)
-            if is_opened and result >= 0 and real in self._uses.seen:
+            self._note_if_local(path.rpartition("/")[0])
+            if is_opened and real in self._uses.read:
                 self._on_read(thread, real)
 
-        return at_return if self._uses.is_news(path, is_opened) else None
+        if "/__pycache__/" in path or not self._uses.is_news(path, is_opened):
+            return None
+        if path.rpartition("/")[0] not in self._local_folders:
+            return at_return
+        at_return(0)  # no server is waited for, so the second stop can be saved
+        return None
+
+    def _note_if_local(self, folder: str) -> None:
+        if folder not in self._folders:
+            self._folders.add(folder)
+            with contextlib.suppress(OSError):
+                if os.stat(folder + "/").st_dev not in self._network_devices:
+                    self._local_folders.add(folder)
 
     def _on_read(self, thread: Tracee, real: str) -> None:
         kind = self._uses.seen[real].kind

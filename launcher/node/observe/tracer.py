@@ -1,7 +1,7 @@
 """The tracer: the loop that follows a command and all its descendants from stop to stop, and fills in a `Uses`.
 
-Most calls are noted when they return. The process has then waited for the file server itself, beside its siblings, and
-the tracer's own look at the path is answered from the kernel's cache. Nothing has been read from the file by then.
+On a network file system a call is noted when it returns. The process has then waited for the server itself, beside its
+siblings, and the tracer's own look at the path is answered from the kernel's cache. Nothing has been read by then.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import signal
+import time
 from typing import Callable
 
 from . import stand_in, system_calls, tracee
@@ -23,6 +24,7 @@ from .uses import Uses
 _EXEC, _SECCOMP, _STOP = 4, 7, 128  # PTRACE_EVENT_...
 _AT_A_CALL = signal.SIGTRAP | 0x80
 _WAIT_FOR_THREADS_TOO = 0x40000000  # __WALL
+_BUSY_WAIT = 0.0003  # seconds
 _CHANGE_WHAT_PATHS_MEAN = ("mount", "move_mount", "chroot", "pivot_root", "setns")
 
 
@@ -40,6 +42,16 @@ def why_impossible() -> str:
             os._exit(0)
         os._exit(1)
     return "seccomp is not allowed here" if os.waitpid(child, 0)[1] else ""
+
+
+def _next_event() -> tuple[int, int]:
+    """Wait for a stop or an exit. Stops come in bursts, and waking an idle CPU for each would double their cost."""
+    deadline = time.perf_counter() + _BUSY_WAIT
+    while time.perf_counter() < deadline:
+        if (event := os.waitpid(-1, _WAIT_FOR_THREADS_TOO | os.WNOHANG))[0]:
+            return event
+        os.sched_yield()
+    return os.waitpid(-1, _WAIT_FOR_THREADS_TOO)
 
 
 class Tracer:
@@ -62,7 +74,7 @@ class Tracer:
         """Return once no traced process is left."""
         while True:
             try:
-                tid, status = os.waitpid(-1, _WAIT_FOR_THREADS_TOO)
+                tid, status = _next_event()
             except ChildProcessError:
                 self._pythons.finish()
                 return

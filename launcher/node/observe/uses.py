@@ -94,7 +94,7 @@ class Uses:
                 self.seen[real] = sight_of(real)
             if self.seen[real].kind:
                 self._known[path] = is_opened
-            if is_opened:
+            if is_opened and self.seen[real].kind:
                 self.read.add(real)
             if is_whole:
                 self.by_whole_path.add(real)

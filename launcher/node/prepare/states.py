@@ -10,6 +10,7 @@ import fnmatch
 import hashlib
 import os
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Iterable, Sequence, TypeVar
 
@@ -26,15 +27,21 @@ _MOST_BYTES_OF_A_FILE = 64 << 20  # of those that are hashed: corpora are too la
 _MOST_BYTES, _MOST_FILES = 1 << 30, 200_000  # that are hashed in all, of the inputs and again of the outputs
 _ENDS_OF_SOFTWARE = 1 << 20  # a library or a program is known by its size and this many bytes at each end
 _THREADS, _BATCH = 16, 256
+_LONG_WAIT = 50e-6  # seconds for each item
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Map a function that waits for a file server."""
+    """Map a function that may wait for a file server. Threads begin once it does: on a local disk they only slow it."""
     batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
-    if len(batches) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return [result for results in pool.map(lambda batch: list(map(function, batch)), batches) for result in results]
+    results: list[R] = []
+    for done, batch in enumerate(batches, 1):
+        began, computed = time.perf_counter(), time.thread_time()
+        results += map(function, batch)
+        if time.perf_counter() - began > time.thread_time() - computed + _LONG_WAIT * _BATCH:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                rest = pool.map(lambda batch: list(map(function, batch)), batches[done:])
+                return results + [result for each in rest for result in each]
+    return results
 
 
 def content_digest(path: str, size: int) -> str:

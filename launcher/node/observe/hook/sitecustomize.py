@@ -110,7 +110,8 @@ def _watch_imports(after_import: "dict[str, Any]") -> None:
     plain_find = finder.find_spec
 
     def find_spec(self: "Any", fullname: str, target: object = None) -> "Any":
-        if self.path.startswith("/"):
+        # An installed package gains a module only by an upgrade, which shows in its other files.
+        if self.path.startswith("/") and not ("." in fullname and "-packages/" in self.path):
             _note_once("module", f"{fullname.rpartition('.')[2]}/{self.path}")
         if "." not in fullname:
             _note_once("top-module", fullname)
