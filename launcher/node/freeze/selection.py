@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import stat
+import sys
 from collections import deque
 from itertools import islice
 from typing import Collection, Protocol
@@ -48,7 +49,8 @@ class NoRules:
 
 
 def digest_of(content: bytes) -> str:
-    return str(sha256(content).hexdigest()[:32])
+    # OpenSSL's is far faster, and lets other threads run. An agent hashes little, and saves the memory.
+    return str(getattr(sys.modules.get("hashlib"), "sha256", sha256)(content).hexdigest()[:32])
 
 
 def read(path: str, largest: int = _LARGEST_CODE) -> tuple[str, bytes | None]:
