@@ -50,6 +50,7 @@ subprocess.run([sys.executable, "-c", "import os; os.environ.get('IN_A_CHILD')"]
     ("command", "variable", "others_count"),
     [
         ("bash -c 'python mk.py ${vocab:-100}'", "vocab", False),
+        ("sh site-packages/tool", "VOCAB", False),
         ("sh run.sh", "SLURM_ARRAY_TASK_ID", False),
         ("bash -c 'python mk.py; n=VO; n+=CAB; echo ${!n}'", "VOCAB", True),
         ("python -I mk.py", "VOCAB", True),
@@ -58,6 +59,7 @@ subprocess.run([sys.executable, "-c", "import os; os.environ.get('IN_A_CHILD')"]
 )
 def test_variables_that_are_read_unseen(here, command, variable, others_count):
     here.write("run.sh", "python mk.py $SLURM_ARRAY_TASK_ID")
+    here.write("site-packages/tool", "#!/bin/sh\npython mk.py $VOCAB $TERM")
     project = Project(here, command)
     assert project.redone()
     others = {name: value for name, value in NOT_ABOUT_DATA.items() if not (others_count and name == "UNRELATED")}

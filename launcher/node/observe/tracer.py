@@ -115,6 +115,7 @@ class Tracer:
         number, arguments = thread.call()
         name = system_calls.NAMES.get(number, "")
         if name in ("ptrace", "clone"):  # the filter stops only at a clone that would escape the tracer
+            self._uses.cannot_see("it traces another process")
             return False
         if name.startswith("io_uring"):
             if not self._uses.unseen and self._rings.hides_something(thread, name, arguments):

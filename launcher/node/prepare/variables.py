@@ -111,6 +111,8 @@ def _names_read(uses: Uses, own_files: list[str]) -> tuple[set[str], bool]:
     texts = list(uses.command_lines)
     for program, paths in uses.files_by_program.items():
         texts += (_content(path, _MOST_BYTES_OF_TEXT) for path in paths & own if path != program)
+        scripts = (_content(path, _MOST_BYTES_OF_TEXT) for path in paths - own if path_kinds.is_installed(path))
+        in_software |= _names_in(text for text in scripts if text.startswith(b"#!"))
     texts = [text for text in texts if not text.startswith(b"\x7fELF")]
     any_may_count = uses.may_read_any_variable or any(map(_READS_ANY.search, texts))
     here = os.getcwd() + "/"
