@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from preprocessing import Project
+from preprocessing import MAPS, Project
 from samples import IDLE
 
 pytestmark = pytest.mark.slow  # each starts many jobs
@@ -396,18 +396,6 @@ def test_any_change_to_what_it_read_redoes_the_work_and_no_other_does(here, seed
         assert project.redone() == (step in changes), ((changes + harmless).index(step), project.said)
 
 
-MAPS = """
-import datasets, helper
-def clean(row):
-    unwanted = open("stopwords").read().split()
-    return {"text": " ".join(word for word in row["text"].split() if word not in unwanted) + helper.END}
-rows = datasets.load_dataset("text", data_files="cache/corpus/*.txt", split="train").map(clean, num_proc=2)
-def generate(): yield {"text": open("stopwords").read()}
-made = datasets.Dataset.from_generator(generate)
-open("cache/out/text", "w").write(json.dumps([*rows["text"], *made["text"]]))
-"""
-
-
 def test_the_map_of_real_datasets(here):
     """The function's result is in the library's cache, which does not know what the function reads."""
     here.env |= {"HF_HOME": str(here / "cache/hf"), "HF_HUB_OFFLINE": "1"}
@@ -415,8 +403,8 @@ def test_the_map_of_real_datasets(here):
     here.write("stopwords", "the")
     here.write("helper.py", "END = ''")
 
-    def elsewhere(script):
-        here.sh("node2", script) if hasattr(here, "sh") else here.spawn("sh", "-c", script).ends()
+    def shell(script):
+        here.spawn("sh", "-c", script).ends()
 
     def result():
         return json.loads(here.spawn("cat", "cache/out/text").ends().out)
@@ -424,10 +412,10 @@ def test_the_map_of_real_datasets(here):
     def cached_files():
         return here.spawn("sh", "-c", "find cache/hf -name '*.arrow' -printf '%i\\n' | sort").ends().out
 
-    elsewhere("mkdir -p cache/corpus; printf 'the cat\\na dog\\n' >cache/corpus/a.txt")
+    shell("mkdir -p cache/corpus; printf 'the cat\\na dog\\n' >cache/corpus/a.txt")
     assert project.redone()
     assert result() == ["cat", "a dog", "the"]
-    elsewhere("touch cache/corpus/notes.md")
+    shell("touch cache/corpus/notes.md")
     here.write("slurm-1.out", "")
     assert project.is_skipped(env=NOT_ABOUT_DATA | {"SLURM_ARRAY_TASK_ID": "3"})
 
@@ -442,7 +430,7 @@ def test_the_map_of_real_datasets(here):
     assert cached_files() == before != ""  # another job may have them mapped
     assert "warning" not in project.said
 
-    elsewhere("echo 'a bird' >cache/corpus/b.txt; echo 'an ant' >>cache/corpus/a.txt")
+    shell("echo 'a bird' >cache/corpus/b.txt; echo 'an ant' >>cache/corpus/a.txt")
     assert project.redone()
     assert result() == ["the cat!", "dog!", "an ant!", "bird!", "a"]
     assert project.is_skipped()

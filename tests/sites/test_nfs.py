@@ -1,10 +1,12 @@
 """What only a real NFS shows. Run with --nfs."""
 
 import json
+import random
 import re
 import sys
 
 import pytest
+from preprocessing import MAPS, Project
 
 from launcher.node.prepare.visibility import MOST_ENTRIES
 
@@ -153,3 +155,46 @@ def test_a_mapped_file_that_another_host_takes_away(lab, change):
     verdict = job.ends(135).verdict
     assert (verdict["kind"], verdict["measured"]) == ("sigbus-mapped-file", True)
     assert "/data was replaced or removed on the file server" in verdict["evidence"][0]
+
+
+@pytest.mark.timeout(900)
+def test_the_map_of_real_datasets_is_redone_for_any_change_that_another_host_makes_and_for_no_other(lab):
+    chance, corpus, unwanted = random.Random(0), {"a": "the cat", "b": "a dog"}, ["the"]
+    lab.env |= {"HF_HOME": str(lab / "cache/hf"), "HF_HUB_OFFLINE": "1"}
+    project = Project(lab, "mk.py", "--hosts", "node1,", folder="cache/out", work=MAPS)
+    lab.write("helper.py", "END = ''")
+    (lab / "stopwords").symlink_to("cache/stopwords")
+
+    def put(name, text):
+        corpus[name] = text
+        lab.sh("node2", f"echo {text} >cache/corpus/{name}.txt")
+
+    def remove():
+        lab.sh("node2", f"rm cache/corpus/{(name := chance.choice(sorted(corpus)))}.txt")
+        del corpus[name]
+
+    def stop_another_word():
+        unwanted.append(corpus[chance.choice(sorted(corpus))].split()[-1])
+        lab.sh("node2", f"printf '{' '.join(unwanted)}' >cache/stopwords")
+
+    changes = [
+        lambda: put(chance.choice(sorted(corpus)), "an owl"),
+        lambda: put("c", "the ant"),
+        remove,
+        stop_another_word,
+        lambda: lab.sh("node2", ": >cache/out/text"),
+    ]
+    harmless = [
+        lambda: lab.sh("node2", "touch cache/stopwords cache/corpus/*.txt"),
+        lambda: lab.sh("node2", "echo >cache/corpus/notes.md; echo >cache/out/checkpoint"),
+        lambda: project.env.update(WANDB_NAME="other", PBS_JOBID="7"),
+    ]
+    lab.sh("node2", "mkdir cache/corpus; printf the >cache/stopwords")
+    for name, text in corpus.items():
+        put(name, text)
+    assert project.redone()
+    for step in chance.sample(changes + harmless, 8):
+        step()
+        assert project.redone() == (step in changes), ((changes + harmless).index(step), project.said)
+        rows = [" ".join(word for word in corpus[name].split() if word not in unwanted) for name in sorted(corpus)]
+        assert json.loads(lab.sh("node3", "cat cache/out/text")) == [*rows, " ".join(unwanted)]

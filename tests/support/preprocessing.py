@@ -6,6 +6,18 @@ os.makedirs(out := os.environ['LAUNCH_PREPARE_DIR'] + '/shards', exist_ok=True)
 open(out + '/0.bin', 'w').write(os.urandom(8).hex())
 """
 
+# Work for a `Project` whose folder is cache/out.
+MAPS = """
+import datasets, helper
+def clean(row):
+    unwanted = open("stopwords").read().split()
+    return {"text": " ".join(word for word in row["text"].split() if word not in unwanted) + helper.END}
+rows = datasets.load_dataset("text", data_files="cache/corpus/*.txt", split="train").map(clean, num_proc=2)
+def generate(): yield {"text": open("stopwords").read()}
+made = datasets.Dataset.from_generator(generate)
+open("cache/out/text", "w").write(json.dumps([*rows["text"], *made["text"]]))
+"""
+
 
 class Project:
     """`mk.py` writes a shard, and then does `work`. `said` is what launch printed at the last `redone`."""
