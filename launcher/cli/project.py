@@ -16,7 +16,7 @@ from typing import Any
 
 from ..config import variables
 from ..config.dialect import Dialect
-from ..config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, Option, build, flag, parse_option
+from ..config.job import COMMAND_LINE, OPTIONS, FlagValues, Job, Option, as_list, build, flag, parse_option
 from ..config.parsers import switch
 from ..errors import LaunchError
 from ..schedulers.slurm.request import BATCH_OPTIONS
@@ -42,13 +42,13 @@ class MergedOptions:
     def __init__(self, typed: FlagValues, switches: FlagValues, *, fit: Collection[str] = OPTIONS) -> None:
         in_file = {} if switches.get("no_config") else _read_defaults()
         defaults = {name: value for name, value in in_file.items() if name in fit}
-        self._dialect = self._let_env_files_win(defaults, _as_list(typed.get("env_file", [])))
+        self._dialect = self._let_env_files_win(defaults, as_list(typed.get("env_file", [])))
         self.options = {**defaults, **typed}
         self._from_file = [name for name in defaults if name not in typed]
         self._origins = {**dict.fromkeys(defaults, FILE), **dict.fromkeys(typed, COMMAND_LINE)}
         for name in defaults.keys() & typed.keys():
             if isinstance(file_values := defaults[name], list):
-                typed_values = _as_list(typed[name])
+                typed_values = as_list(typed[name])
                 # The command line comes last, to win. But ssh takes the first value that it gets (ssh_config(5)).
                 self.options[name] = typed_values + file_values if name == "ssh_option" else file_values + typed_values
                 self._origins[name] = f"{FILE} and {COMMAND_LINE}"
@@ -63,10 +63,10 @@ class MergedOptions:
         --env-file win.
         """
         if "env" in defaults and not all(map(os.path.isfile, files)):  # a pipe can be read only once
-            return Dialect(settings=tuple(variables.from_options(tuple(_as_list(defaults.pop("env"))), os.environ)))
+            return Dialect(settings=tuple(variables.from_options(tuple(as_list(defaults.pop("env"))), os.environ)))
         if "env" in defaults:
             overruled = {setting.name for path in files for setting in variables.from_file(path)}
-            defaults["env"] = [each for each in _as_list(defaults["env"]) if each.partition("=")[0] not in overruled]
+            defaults["env"] = [each for each in as_list(defaults["env"]) if each.partition("=")[0] not in overruled]
         return Dialect()
 
     def __enter__(self) -> MergedOptions:
@@ -89,10 +89,6 @@ class MergedOptions:
         own = {name: value for name, value in self.options.items() if name in OPTIONS}
         origins = {name: origin for name, origin in self._origins.items() if name in OPTIONS}
         return build(target, args, {**own, **forced}, self._dialect, origins)
-
-
-def _as_list(value: str | bool | list[str]) -> list[str]:
-    return value if isinstance(value, list) else [str(value)]
 
 
 def _read_defaults() -> FlagValues:

@@ -255,6 +255,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_list(value: str | bool | list[str]) -> list[str]:
+    """Return the values that a flag was given, whether or not it may be repeated."""
+    return value if isinstance(value, list) else [str(value)]
+
+
 def parse_option(name: str, parse: Callable[[Any], T], value: object, secret: bool = False) -> T:
     """Parse one option's value. A bad one raises a LaunchError that names the flag, and the value unless `secret`."""
     try:

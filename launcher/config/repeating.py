@@ -19,7 +19,7 @@ from ..node.wire.spec import Setting
 from ..text.secrets import MASK
 from . import command_line, forwarding, queued_variables, variables
 from .dialect import Dialect
-from .job import OPTIONS, FlagValues, Job, build, flag
+from .job import OPTIONS, FlagValues, Job, as_list, build, flag
 
 _NOT_REPEATED = ("dry_run", "prepare_force", "sync_force")  # these were meant for that one time
 
@@ -128,18 +128,18 @@ def repeated(earlier: Invocation, overrides: FlagValues, more_args: Sequence[str
         del options[name]
     if unknown := options.keys() - OPTIONS.keys():
         raise LaunchError(f"it had {flag(min(unknown))}, which this launch lacks. Upgrade it.")
-    old_files, new_files = _as_list(options.pop("env_file", [])), _as_list(overrides.get("env_file", []))
+    old_files, new_files = as_list(options.pop("env_file", [])), as_list(overrides.get("env_file", []))
     given = queued_variables.from_files(new_files) + variables.from_options(
-        tuple(_as_list(overrides.get("env", []))), os.environ
+        tuple(as_list(overrides.get("env", []))), os.environ
     )
     kept = _restored_variables(earlier.variables, old_files, {setting.name for setting in given})
     for name, value in overrides.items():
         # The values of an option that may be repeated add up. ssh takes the first of a name, and all else the last.
-        before = _as_list(options.get(name, [])) if isinstance(value, list) else []
+        before = as_list(options.get(name, [])) if isinstance(value, list) else []
         options[name] = (
             value if not isinstance(value, list) else value + before if name == "ssh_option" else before + value
         )
-    options["env"] = [f"{each.name}={each.value}" for each, is_an_option in kept if is_an_option] + _as_list(
+    options["env"] = [f"{each.name}={each.value}" for each, is_an_option in kept if is_an_option] + as_list(
         overrides.get("env", [])
     )
     fields = {name: _decoded(value) for name, value in earlier.dialect.items() if name in Dialect._fields}
@@ -158,10 +158,6 @@ def other_variables(earlier: Invocation, job: Job) -> list[str]:
     then, now, given = earlier.environment, invocation_of(job).environment, {each.name for each in job.settings}
     differing = sorted(name for name in {*then, *now} - given if then.get(name) != now.get(name))
     return [name + (" (not set now)" if name not in now else "" if name in then else " (new)") for name in differing]
-
-
-def _as_list(value: str | bool | list[str]) -> list[str]:
-    return value if isinstance(value, list) else [str(value)]
 
 
 def _restored_variables(stored: list[Variable], files: list[str], overridden: set[str]) -> list[tuple[Setting, bool]]:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 from ...config import hidden_words, spellings
-from ...config.job import OPTIONS, FlagValues, build, flag
+from ...config.job import OPTIONS, FlagValues, as_list, build, flag
 from ...config.wrap_line import REFUSED_BY_WRAP
 from ...errors import LaunchError
 from ...node.system.private_dir import NodeError, node_dir
@@ -39,7 +39,7 @@ def run_wrapped(options: FlagValues, command: list[str]) -> int:
     if refused := [flag(name) for name in options if name not in WRAP_OPTIONS]:
         raise LaunchError(f"{refused[0]} says how to start a rank, and under wrap the command decides that. Drop it.")
     # Check the options now, and not after hours of the command's own work. It may yet set the variables of --env.
-    assigned = [each for each in _as_list(options.get("env", [])) if "=" in each]
+    assigned = [each for each in as_list(options.get("env", [])) if "=" in each]
     checked = build(command[0], command[1:], {**options, "env": assigned, "env_file": None})
     keep_out_of_ps(checked)
     hidden_words.blank_out((), set(secrets.in_text(" ".join(command))))
@@ -55,10 +55,6 @@ def run_wrapped(options: FlagValues, command: list[str]) -> int:
         return keeper.run(command, env, folder, checked)
     finally:
         environment.remove(folder)
-
-
-def _as_list(value: str | bool | list[str]) -> list[str]:
-    return value if isinstance(value, list) else [str(value)]
 
 
 def _runnable(command: list[str]) -> list[str]:
@@ -86,7 +82,7 @@ def _as_words(options: FlagValues, folder: str) -> list[str]:
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
             continue
-        for each in _as_list(value):
+        for each in as_list(value):
             words.append(f"{flag(name)}={_lasting_path(name, each, folder) if name in _PATHS else each}")
     return words
 
