@@ -20,6 +20,7 @@ from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, REPORT
 from ..node.freeze import naming
 from ..node.system import mounts
+from ..node.system.paths import is_below
 from ..node.wire.frozen import ANY_JSON, LIKELY_SETTINGS, Span, Writes
 
 QUEUED_CODE = "LAUNCH_QUEUED_CODE"  # holds the folder of the copy that was taken when the job was submitted
@@ -71,9 +72,8 @@ def writes_since(copy: StoredCopy, own: RunRecord, is_a_rerun: bool) -> Iterator
         (run_id for run_id, at in alive_at.items() if at > copy.index.origin.taken), key=alive_at.__getitem__
     )
     ended_at = alive_at | store.times_of(REPORT, recent)
-    folder = own.cwd + "/"
     for record in _records(recent[-_MOST_RUNS:]):
-        is_nearby = folder.startswith(record.cwd + "/") or (record.cwd + "/").startswith(folder)
+        is_nearby = is_below(own.cwd, record.cwd) or is_below(record.cwd, own.cwd)
         if record.run_id == own.run_id or record.queued or ended_at[record.run_id] < copy.index.origin.taken:
             continue
         seen = copies.read_writes(copies.folder_of(record.run_id)).get(record.run_id)

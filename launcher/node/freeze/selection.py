@@ -16,7 +16,7 @@ from typing import Collection, Protocol
 
 from ..rank.journal import CODE_ENDING, SETTINGS_ENDINGS, canonical, stamp_in, stamp_of
 from ..system.digests import sha256
-from ..system.paths import is_home_or_root
+from ..system.paths import is_below, is_home_or_root
 from ..wire.frozen import ANY_JSON, CODE, MAYBE_OUTPUT, SCRIPT, SETTINGS, UNSERVED, FrozenFile, Listing
 from . import naming
 from .naming import ENDINGS, OF_DATA, OF_OUTPUTS, OF_SETTINGS, PLAIN, Named
@@ -104,7 +104,7 @@ class Selection:
 
     def _kind_of(self, folder: str) -> int:
         """Return the kind of a folder that the walk may not have entered."""
-        if any((folder + "/").startswith(each + "/") for each in self._outputs()):
+        if any(is_below(folder, each) for each in self._outputs()):
             return OF_OUTPUTS
         kind, path = PLAIN, os.path.commonpath([folder, self.listing.folder or folder])
         for name in filter(None, folder[len(path) :].split("/")):
@@ -114,7 +114,7 @@ class Selection:
 
     def _outputs(self) -> list[str]:
         """List the outputs that the command line names, but for folders that hold the whole project."""
-        return [each for each in self._named.outputs if not (self.listing.folder + "/").startswith(each + "/")]
+        return [each for each in self._named.outputs if not is_below(self.listing.folder, each)]
 
     def add_root(self, root: str, rules: Rules) -> None:
         """Add all below a folder, or raise TooLarge and add nothing."""

@@ -11,13 +11,9 @@ import stat
 from typing import Iterator
 
 from ..observe.uses import Sight, Uses, sight_of
-from ..system.paths import folders_above
+from ..system.paths import folders_above, is_below
 from . import declared, facts, path_kinds, states
 from .facts import Fact
-
-
-def is_below(path: str, folder: str) -> bool:
-    return (path + "/").startswith(folder + "/")
 
 
 def fact_of(path: str, sight: Sight) -> Fact:

@@ -9,6 +9,7 @@ import os
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
 from ..system.digests import file_digest
+from ..system.paths import is_below
 from ..system.private_dir import write_whole
 from ..wire.records import Record, dumps, loads
 
@@ -83,7 +84,7 @@ class Heading(Record):
 
 def label(path: str, folder: str) -> str:
     """Return a whole path as it is stored: relative if it is in the folder."""
-    return path[len(folder) + 1 :] or "." if (path + "/").startswith(folder + "/") else path
+    return path[len(folder) + 1 :] or "." if is_below(path, folder) else path
 
 
 def fingerprint(state: str) -> str:

@@ -19,11 +19,12 @@ from ..observe.tracee import Tracee
 from ..observe.uses import Sight, Uses, sight_of
 from ..rank import frozen
 from ..system import procs
+from ..system.paths import is_below
 from ..system.private_dir import node_dir
 from ..wire.records import loads
 from . import caveats, declared, facts, outputs, states, variables
 from .claims import server_time
-from .conclusions import Conclusions, as_served, is_below
+from .conclusions import Conclusions, as_served
 from .earlier_run import EarlierRun
 from .facts import Caveat, Fact, Heading
 from .recording import OBSTRUCTED, SUCCEEDED, TRACED, Assignment

@@ -16,11 +16,12 @@ from typing import Iterator
 
 from ..observe.uses import sight_of
 from ..system.digests import digest
+from ..system.paths import is_below
 from ..system.procs import since_boot, stat_fields
 from ..system.wording import first_few
 from . import facts, markers, outputs, path_kinds, states
 from .claims import server_time
-from .conclusions import fact_of, is_below
+from .conclusions import fact_of
 from .facts import Fact, Heading
 from .folder import SharedFolder
 from .function_outline import FunctionOutline

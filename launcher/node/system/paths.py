@@ -21,6 +21,11 @@ def is_home_or_root(folder: str) -> bool:
     return os.path.realpath(folder) in ("/", os.path.realpath(os.path.expanduser("~")))
 
 
+def is_below(path: str, folder: str) -> bool:
+    """Tell whether a whole path is a folder or lies below it, by their text alone."""
+    return (path + "/").startswith(folder + "/")
+
+
 def is_within(path: str, folder: str) -> bool:
     """Tell whether a path is a folder or lies below it, once symbolic links are followed."""
-    return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")
+    return is_below(os.path.realpath(path), os.path.realpath(folder).rstrip("/"))
