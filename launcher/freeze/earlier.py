@@ -25,7 +25,6 @@ from ..node.wire.frozen import ANY_JSON, LIKELY_SETTINGS, Span, Writes
 
 QUEUED_CODE = "LAUNCH_QUEUED_CODE"  # holds the folder of the copy that was taken when the job was submitted
 _MOST_RUNS = 1000
-_TICK, _SKEW = 0.02, 2.0  # by which a file's times may differ from our clock, on a local disk and on a server
 
 
 def named_copy(job: Job) -> str:
@@ -97,5 +96,5 @@ def _is_its_output(path: str, copy: StoredCopy, lifetime: Span) -> bool:
         found = os.stat(path)
     except OSError:
         return True
-    skew = _SKEW if found.st_dev in mounts.network_devices() else _TICK
+    skew = mounts.SKEW if found.st_dev in mounts.network_devices() else mounts.TICK
     return lifetime.began - skew <= found.st_ctime <= lifetime.ended + skew

@@ -20,9 +20,6 @@ from ..wire.frozen import CODE, MAYBE_OUTPUT, SETTINGS, FrozenFile, Listing
 from ..wire.spec import Spec
 from . import naming, selection
 
-_TICK = 0.02  # a file's times come from a clock that may lag by this much
-_SKEW = 2.0  # by which a file server's clock may differ from ours
-
 
 class Change(NamedTuple):
     """A file that is not as it was. `was` has no stamp if the file is new, and `stamp` is "" if it is gone."""
@@ -133,8 +130,8 @@ class Baseline:
             with contextlib.suppress(OSError, ValueError):
                 found = os.stat(each)
                 moment = max(found.st_ctime, os.lstat(each).st_ctime)
-                margin = _SKEW if found.st_dev in self._shared_devices else 0
-                return moment - margin, moment + margin + _TICK
+                margin = mounts.SKEW if found.st_dev in self._shared_devices else 0
+                return moment - margin, moment + margin + mounts.TICK
         return 0, time.time()
 
     def _new_files(self) -> Iterator[tuple[str, int]]:
