@@ -88,8 +88,7 @@ class Freshness:
 
     def what_vanished(self) -> str:
         """Say which outputs are gone or empty, or return "". That is all that a restart of the job asks."""
-        present = states.Present(os.path.realpath(self._output))
-        outputs = [fact for fact in facts.read(self._folder.path)[1] if fact.kind == facts.OUTPUT]
+        present, outputs = self._present, [fact for fact in self._facts if fact.kind == facts.OUTPUT]
         sights = states.in_parallel(lambda fact: present.sight_of(present.path_of(fact)), outputs)
         return self._describe_outputs(
             [fact for fact, now in zip(outputs, sights) if not now.kind or (any(fact.stamp[:1]) and not now.size)]
