@@ -15,9 +15,9 @@ import time
 from typing import Iterator
 
 from ..observe.uses import sight_of
+from ..system import procs
 from ..system.digests import digest
 from ..system.paths import is_below
-from ..system.procs import since_boot, stat_fields
 from ..system.wording import first_few
 from . import facts, markers, outputs, path_kinds, states
 from .claims import server_time
@@ -39,12 +39,11 @@ def project() -> tuple[str, str]:
 
 def started_at() -> float:
     """Return when this process started, in seconds since the boot."""
-    # Field 19 is the process's start, in clock ticks. One tick is added to round it up.
-    return (int(stat_fields("self")[19]) + 1) / os.sysconf("SC_CLK_TCK")
+    return procs.started_at("self") + 1 / os.sysconf("SC_CLK_TCK")  # one clock tick is added to round it up
 
 
 def _started_by_the_clock() -> float:
-    return time.time() - (since_boot() - started_at())
+    return time.time() - (procs.since_boot() - started_at())
 
 
 def _this_run() -> str:

@@ -95,7 +95,7 @@ def read_link(path: str) -> str:
         return ""
 
 
-def started_at(pid: int) -> float:
+def started_at(pid: int | str) -> float:
     """Return when a process started, in seconds since the boot, or 0 if it is gone."""
     return int((stat_fields(pid)[19:20] or ["0"])[0]) / os.sysconf("SC_CLK_TCK")
 
