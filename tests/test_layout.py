@@ -111,7 +111,7 @@ def test_the_tests_mirror_the_source():
     def folders(top):
         return {path.parent.name for path in top.glob("*/*.py")}
 
-    assert folders(ROOT / "tests") == folders(PACKAGE) | {"support", "released", "sites"}
+    assert folders(ROOT / "tests") == folders(PACKAGE) | {"support", "released", "sites", "gpu"}
 
 
 def test_the_manuals_table_has_every_folder():
