@@ -68,10 +68,10 @@ class StepCounter:
                 return
             if key in self._known:
                 if self._uncount_shared_steps(key) or key in self._have_stepped:
-                    self._begin_a_step()
+                    self.begin_a_step()
             elif after_a_forward_pass:
                 self._newcomers.append(key)
-                self._begin_a_step()
+                self.begin_a_step()
             if len(self._known) > _MOST_OPTIMIZERS:
                 self._known.clear()
                 self._newcomers.clear()
@@ -93,7 +93,7 @@ class StepCounter:
         newcomers.clear()
         return shared
 
-    def _begin_a_step(self) -> None:
+    def begin_a_step(self) -> None:
         self._have_stepped.clear()
         self.last_at = monotonic()
         self.first_at = self.first_at or self.last_at
