@@ -79,7 +79,7 @@ def entry(name, number, pg_id=0):
 )
 def test_how_far_a_trace_says_that_a_rank_is(monkeypatch, counts, gloo, nccl, reached):
     monkeypatch.setattr(torch_adapter, "counts", lambda: counts)
-    monkeypatch.setattr(torch_adapter, "recorded", lambda _: {"gloo": gloo, "nccl": nccl})
+    monkeypatch.setattr(torch_adapter, "recorded", lambda *_, **__: {"gloo": gloo, "nccl": nccl})
     trace = json.loads(traces.trace({"0": dict.fromkeys(range(4)), "1": {2: 0, 3: 1}}, ending=True))
     assert {group["name"]: group["reached"] for group in trace["groups"]} == reached
 

@@ -21,7 +21,7 @@ from os import getpid, read, write  # bound now, since a script may patch `os`
 
 from . import descriptors, exceptions
 from .gc_pause import CollectorPause
-from .native_calls import PYTHON, native_call
+from .native_calls import native_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 # Makes faulthandler dump the stacks, and is sent only to a rank that is about to be killed. It is a real-time signal,
 # since USR1 and USR2 belong to the script.
 STACK_SIGNAL = 41
-# Requests from the agent. The first byte says whether to watch. AT_THE_END means that the rank is about to be stopped.
+# Requests from the agent. The first byte says whether to watch. AT_THE_END means that the attempt has failed.
 WATCH, NO_WATCH, ASK, ASK_AT_THE_END, TRACE, TRACE_AT_THE_END, RECHECK = b"w", b"n", b"s", b"e", b"t", b"u", b"r"
 HOLD_STILL, GO_ON = b"h", b"g"  # sent during and after a crash: see `_listen`
 END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent. STILL confirms a HOLD_STILL
@@ -198,7 +198,7 @@ def _describe(main: int, ours: set[int], ending: bool) -> str:
     innermost = frames.pop(main, None)
     others = "".join(_one_thread(ident, frame) + "\n" for ident, frame in frames.items() if ident not in ours)
     call = native_call(innermost) if innermost else ""
-    calling = f"{CALLING}{call}\n" if call not in ("", PYTHON) else ""
+    calling = f"{CALLING}{call}\n" if call else ""
     return others + (_exception_being_handled(main) if ending else "") + _one_thread(main, innermost) + calling
 
 

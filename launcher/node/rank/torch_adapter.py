@@ -7,6 +7,7 @@ recorder*, torch's log of recent collectives. Nothing here imports a module: it 
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 C10D_MODULE = "torch.distributed.distributed_c10d"
 _NATIVE_MODULE = "torch._C._distributed_c10d"
+_STAGES = ("enqueued", "started", "completed")
 
 
 def _optional(call: Callable[[], T]) -> T | None:
@@ -122,12 +124,68 @@ def gloo_status() -> dict[str, tuple[str, str]] | None:
     return _optional(read)
 
 
-def recorded(ending: bool) -> dict[str, list[dict[str, Any]]]:
+def labels() -> dict[str, str]:
+    """Return what the script calls each group, by its name."""
+    return _optional(lambda: {name: str(each.group_desc) for each, name in _world().pg_names.copy().items()}) or {}
+
+
+def nccl_has_no_watchdog() -> bool:
+    """Tell whether NCCL is in blocking mode, in which torch runs no watchdog and so keeps no status."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")  # as getCvarBool in c10d/Utils.hpp reads it
+
+
+def nccl_status() -> dict[str, tuple[int, int, int]]:
+    """Return the numbers of the last call that each of NCCL's groups has enqueued, started and completed, or -1.
+
+    The watchdog keeps these, so reading them does not touch CUDA. torch reads them without its lock, which is a risk
+    while a thread makes a group's first call. So they are read only once a rank has come to a standstill. On ROCm they
+    are never read, since some builds ask RCCL for a dump of each communicator along with them.
+    """
+
+    def read() -> dict[str, tuple[int, int, int]]:
+        torch, on_gloo = sys.modules["torch"], on_gloo_alone()
+        if torch.version.hip or nccl_has_no_watchdog():
+            return {}
+        dump = sys.modules["json"].loads(sys.modules[_NATIVE_MODULE]._dump_nccl_trace_json(False, False))
+        if not dump["pg_config"] and not dump["pg_status"]:  # the recorder is off
+            return {}
+        found = {}
+        for group, name in _world().pg_names.copy().items():
+            # The status is kept by a number that is local to the rank. A group that has made no call has none.
+            number = None if name in on_gloo else _optional(lambda: group._get_backend(torch.device("cuda")).uid)  # noqa: B023
+            if number is not None:
+                status = dump["pg_status"].get(str(number), {})
+                enqueued, started, completed = (int(status.get(f"last_{each}_collective", -1)) for each in _STAGES)
+                found[name] = enqueued, started, completed
+        return found
+
+    return _optional(read) or {}
+
+
+def own_gpu() -> int | None:
+    """Return the index of the GPU that the rank works on, without making a context on any.
+
+    Ranks often have a stray context on GPU 0 beside their own, so the last one with a context is taken.
+    """
+
+    def read() -> int | None:
+        native = sys.modules["torch._C"]
+        if not sys.modules["torch.cuda"]._initialized:
+            return None
+        used = [index for index in range(native._cuda_getDeviceCount()) if native._cuda_hasPrimaryContext(index)]
+        local = int(os.environ.get("LOCAL_RANK", -1))
+        return local if local in used else used[-1]
+
+    return _optional(read)
+
+
+def recorded(ending: bool, with_nccl: bool) -> dict[str, list[dict[str, Any]]]:
     """Return the entries of gloo's flight recorder, and of NCCL's, which is a separate one.
 
-    NCCL's asks CUDA about its events, which may block, or break a graph's capture. So it is read only when `ending`.
-    The entries' stack frames are slow to fetch, and asking for them imports torch._inductor. So they are fetched only
-    when `ending`, and if that module is loaded already.
+    NCCL's asks CUDA about its events, which may block. So it is for a rank whose attempt has failed. The entries' stack
+    frames are slow to fetch, and asking for them imports torch._inductor. So they are fetched only when `ending`, and
+    if that module is loaded already.
     """
     with_frames = ending and "torch._inductor" in sys.modules
 
@@ -136,4 +194,4 @@ def recorded(ending: bool) -> dict[str, list[dict[str, Any]]]:
         return list(sys.modules["pickle"].loads(dump)["entries"])
 
     gloo = _optional(lambda: read("_dump_fr_trace")) or []
-    return {"gloo": gloo, "nccl": (_optional(lambda: read("_dump_nccl_trace")) or []) if ending else []}
+    return {"gloo": gloo, "nccl": (_optional(lambda: read("_dump_nccl_trace")) or []) if with_nccl else []}

@@ -5,7 +5,7 @@ those glances. The agent sums samples up for the controller. A `Trace` holds a r
 flight recorder.
 """
 
-from typing import Dict, List, Literal, Optional
+from typing import Dict, List, Literal, Optional, Sequence
 
 from .records import Record
 
@@ -27,6 +27,12 @@ class Sample(Record):
     resumed_at: Optional[int] = None  # the optimizer's step count at the start, if that shows a resumed run
     collectives: int = 0  # counted only until the first optimizer step
     is_last: bool = False  # the rank is ending, and sends no further sample
+    runs_ahead: bool = False  # it uses a GPU, which may be many steps behind its CPU
+    waits_for_its_gpu: int = 0  # how many glances found it doing so
+    has_open_calls: Optional[bool] = None  # only while it makes no progress: whether NCCL has work of its unfinished
+    # Only before its first progress, and as of the latest glance: "meeting" while it is making a process group, and
+    # "connecting" once all ranks have met and NCCL builds the group's communicator.
+    joining: Literal["", "meeting", "connecting"] = ""
 
 
 class RankProgress(Record):
@@ -46,6 +52,7 @@ class Profile(Record):
     glances: int
     busy: List[float]  # the share of glances that found it busy, in each quarter of that time
     busy_at: Dict[str, float]  # the lines with the largest shares
+    waits_for_its_gpu: Optional[float] = None  # the share of glances that found it doing so. None without a GPU
 
 
 class Reading(Record):
@@ -71,6 +78,7 @@ class Call(Record):
     dtype: str
     complete: bool  # it has ended, by success or by failure
     at: str  # the line of code that called it
+    has_left_the_gpu: bool = False  # it has, even if NCCL's watchdog has not noticed. An abort ends a call too
 
 
 class Group(Record):
@@ -79,7 +87,14 @@ class Group(Record):
     name: str  # torch's, then its lowest rank and its backend, with slashes between
     label: str  # what the script called it
     members: List[int]  # empty if they are not known, or are very many
-    reached: int  # the number of this rank's last collective in it
+    reached: int  # the number of this rank's last collective in it, or -1 if a dump does not tell
+    # The rest is known only under NCCL, where a call is *open* from when the CPU enqueues it until the GPU has done it.
+    is_open: Optional[bool] = None  # a collective, a send or a receive is open
+    completed: int = -1  # the number of its last complete collective, where that is known
+    # These are known only from the recorder's entries:
+    peers: Sequence[int] = ()  # the ranks with which a send or a receive is open
+    holds_the_oldest: bool = False  # the rank's oldest open call is in this group
+    oldest_peers: Optional[List[int]] = None  # if that call is no collective, the ranks at its other end
 
 
 class Trace(Record):
@@ -90,3 +105,8 @@ class Trace(Record):
 
     groups: List[Group]
     calls: List[Call]
+    on_a_gpu: bool = False
+    gpu_is_before_its_calls: bool = False  # it has started none of those that are open
+    # Only once the attempt has failed, from rank/gpu_probe.py:
+    gpu_answers: Optional[bool] = None
+    gpu_error: str = ""
