@@ -17,6 +17,7 @@ from ..node.wire.progress import Profile
 # rank that is 25% slower has an excess of 0.2.
 _LEAST_EXCESS = 0.09
 _LEAST_IN_EACH_QUARTER = 0.04
+_MOST_WAITING_FOR_THE_GPU = 0.05
 _FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy job, however large and long
 
 
@@ -41,8 +42,14 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
         Slow(sorted(each.ranks), _where_its_time_goes(each, usual), _busy(each) - _busy(usual))
         for each in busiest
         if _busy(each) - _busy(usual) >= max(_LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
+        and not _may_be_hidden(each)
         and all(own - theirs >= _LEAST_IN_EACH_QUARTER for own, theirs in zip(each.busy, usual.busy, strict=False))
     ]
+
+
+def _may_be_hidden(profile: Profile) -> bool:
+    """Tell whether a rank's extra work may cost nothing, since its CPU does it while its GPU has enough to do."""
+    return (profile.waits_for_its_gpu or 0) > _MOST_WAITING_FOR_THE_GPU
 
 
 def _busy(profile: Profile) -> float:

@@ -15,11 +15,16 @@ if TYPE_CHECKING:
 
 # What a rank is doing, by its innermost frame. BACKWARD is apart because DDP may wait for other ranks in a backward
 # pass, and only torch's flight recorder, its log of collectives, can tell whether it does.
-WAITING, BACKWARD, ON_THE_CPU, COMPUTING = range(4)
+WAITING, BACKWARD, ON_THE_CPU, COMPUTING, READING_A_RESULT = range(5)
 # torch's files in which a rank waits for others, and then the packages and the native calls that use no GPU.
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py", "nn/parallel/distributed.py")
 _OFF_THE_GPU = ("/torch/utils/data/", "/numpy/", "/PIL/", "/datasets/", "/pyarrow/", "/tokenization_utils")
 _CPU_CALLS = (PYTHON, "sleep", "read", "readline", "readinto", "write", "open", "recv", "stat", "fsync", "collect")
+# The native calls that wait for the GPU, if they are given one of its tensors.
+READS_A_RESULT = ("item", "cpu", "tolist", "numpy", "float", "int", "bool", "to", "synchronize", "_cuda_synchronize")
+# The functions of torch.distributed that make a group, and the native calls in which NCCL then connects its ranks.
+_MAKES_A_GROUP = ("init_process_group", "new_group", "split_group")
+_CONNECTS = ("eager_connect_single_device", "perform_nocolor_split", "split_group")
 _CACHE_SIZE = 4096
 
 
@@ -59,12 +64,22 @@ class Places:
         return describe(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
     def doing(self, frame: FrameType) -> int:
-        """Return WAITING, BACKWARD, ON_THE_CPU, or COMPUTING, which may be on a GPU."""
+        """Return WAITING, BACKWARD, ON_THE_CPU, READING_A_RESULT, or COMPUTING, which may be on a GPU."""
         key = frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
         if key not in self._doing:
             _make_room(self._doing)
             self._doing[key] = _doing(frame)
         return self._doing[key]
+
+
+def joining(innermost: FrameType) -> str:
+    """Return "meeting" or "connecting" if the rank is making a process group, as for a `Sample`, or else ""."""
+    frame: FrameType | None = innermost
+    while frame and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_name in _MAKES_A_GROUP and frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            return "connecting" if native_call(innermost) in _CONNECTS else "meeting"
+        frame = frame.f_back
+    return ""
 
 
 def _make_room(known: dict[str, bool] | dict[tuple[str, int, int], int]) -> None:
@@ -83,4 +98,6 @@ def _doing(frame: FrameType) -> int:
     call = native_call(frame)
     if call == "wait":
         return WAITING
+    if call in READS_A_RESULT:
+        return READING_A_RESULT
     return ON_THE_CPU if call in _CPU_CALLS and "/torch/" not in file else COMPUTING

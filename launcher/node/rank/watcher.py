@@ -2,7 +2,8 @@
 
 It runs on a thread of responder.py. Up to 30 times a second it *glances* at the main thread, to see which line that is
 at, and whether it is busy or waits for other ranks. Twice a second it sums that up with the count of steps, as a
-`Sample` of wire/progress.py, which goes to the agent. It never imports torch, and never touches CUDA.
+`Sample` of wire/progress.py, which goes to the agent. It never imports torch, and while the job goes on it never
+touches CUDA.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from _thread import get_ident
 from time import monotonic, thread_time
 
 from . import places, torch_adapter, traces
+from .graphs import GraphCounter
 from .steps import StepCounter
 
 _GLANCE_PERIOD, _SAMPLE_PERIOD, _IDLE_PERIOD = 0.033, 0.5, 0.1  # seconds
@@ -20,6 +22,7 @@ _GOLDEN_RATIO = 0.618034  # its multiples spread evenly, so the glances do not f
 _WARM_UP_STEPS = 10  # steps that a script may take before it makes its process group
 # A backward pass is not taken to wait for a process group whose last collective is this much older than the newest.
 _STALE_SECONDS = 60.0
+_STANDSTILL_SECONDS = 2.0  # after this long without progress, NCCL's status is read with each sample
 
 
 class Watcher:
@@ -28,16 +31,20 @@ class Watcher:
     def __init__(self, main: int) -> None:
         self._main = main
         self._counter, self._places = StepCounter(), places.Places()
+        self._graphs = GraphCounter(self._counter)
         self._counter.hook_in(on_the_main_thread=True)  # after --preload, torch is there already
-        self._phase = self._last_collective_at = self._sampled_at = 0.0
+        self._graphs.hook_in()
+        self._phase = self._last_collective_at = self._sampled_at = self._moved_at = 0.0
         # Seconds of this thread's CPU time. The first is a moving average, and includes the cost of sampling.
         self._cpu_per_glance = self._cpu_so_far = 0.0
         self._members: dict[str, dict[int, int]] = {}  # each process group's ranks, by its name
         self._collective_counts: dict[str, int] | None = {}  # by group. None while optimizer steps show the progress
         self._status: dict[str, tuple[str, float]] = {}  # each group's last collective, and when it was first seen
-        self._calls_at_last_sample = self._glances = 0
+        self._nccl_status: dict[str, tuple[int, int, int]] = {}  # as of the last sample, during a standstill
+        self._calls_at_last_sample = self._replays_at_last_sample = self._glances = self._waits_for_its_gpu = 0
         self._busy_at: dict[str, int] = {}  # by line, the glances since the last sample that found the rank busy
-        self._current_line = ""
+        self._current_line = self._joining = ""
+        self._last_spot = (0, 0, 0)  # the frame, instruction and count of the optimizers' turns at the latest glance
         self._on_a_gpu = self._lacks_gloo_status = self._has_moved = False
 
     def pause(self) -> float:
@@ -53,6 +60,7 @@ class Watcher:
         if "torch" not in sys.modules:
             return None
         self._counter.hook_in()
+        self._graphs.hook_in()
         self._glance()
         # Send a sample at the first step, so that even a short attempt tells at which step it resumed.
         has_begun = self._counter.calls and not self._calls_at_last_sample
@@ -62,14 +70,11 @@ class Watcher:
         """Sum up what has happened since the last sample. `ending` says that this is the rank's last."""
         if "torch" not in sys.modules:
             return None
-        counter = self._counter
-        if moved := counter.calls > self._calls_at_last_sample:
-            self._collective_counts = None  # the step shows progress, so collectives need not be counted
-        else:
-            moved = self._began_a_collective()
+        counter, moved = self._counter, self._has_moved_on()
         # Keep the last known groups, which a trace may need after they are destroyed.
         self._members = torch_adapter.members() or self._members
         self._on_a_gpu = torch_adapter.uses_a_gpu()
+        status = self._nccl_status.values()
         sample = {
             "moved": moved,
             "steps": counter.steps,
@@ -84,6 +89,10 @@ class Watcher:
             "resumed_at": counter.resumed_at,
             "collectives": sum((self._collective_counts or {}).values()),
             "is_last": ending,
+            "runs_ahead": self._on_a_gpu,
+            "waits_for_its_gpu": self._waits_for_its_gpu,
+            "has_open_calls": any(each[0] != each[2] for each in status) if status else None,
+            "joining": "" if moved else self._joining,
         }
         self._has_moved |= moved
         before, self._cpu_so_far = self._cpu_so_far, thread_time()
@@ -92,10 +101,28 @@ class Watcher:
             min((self._cpu_so_far - before) / max(self._glances, 1), 0.001) - self._cpu_per_glance
         ) / 4
         self._calls_at_last_sample, self._glances, self._busy_at, self._sampled_at = counter.calls, 0, {}, monotonic()
+        self._waits_for_its_gpu = 0
         return sample
 
     def trace(self, ending: bool) -> str:
         return traces.trace(torch_adapter.members() or self._members, ending)
+
+    def _has_moved_on(self) -> bool:
+        """Tell whether the rank has made progress since the last sample."""
+        replays_before, self._replays_at_last_sample = self._replays_at_last_sample, self._graphs.replays
+        if self._counter.calls > self._calls_at_last_sample or self._replays_at_last_sample > replays_before:
+            self._collective_counts = None  # that shows progress, so collectives need not be counted
+        elif not self._began_a_collective():
+            return self._nccl_has_moved_on()
+        self._moved_at, self._nccl_status = monotonic(), {}
+        return True
+
+    def _nccl_has_moved_on(self) -> bool:
+        """Tell whether the GPU has completed calls that were enqueued long ago, or a send or a receive has begun."""
+        if not (self._on_a_gpu and self._has_moved and monotonic() > self._moved_at + _STANDSTILL_SECONDS):
+            return False
+        before, self._nccl_status = self._nccl_status, torch_adapter.nccl_status()
+        return bool(before) and any(before.get(name, each) != each for name, each in self._nccl_status.items())
 
     def _began_a_collective(self) -> bool:
         before, self._collective_counts = self._collective_counts, torch_adapter.counts()
@@ -109,6 +136,11 @@ class Watcher:
         if not (frame := frames.pop(self._main, None)):
             return
         self._current_line, doing = self._places.line(frame), self._places.doing(frame)
+        self._joining = "" if self._has_moved else places.joining(frame)
+        # Any of torch's calls may wait for the GPU. One that two glances in a row find the rank in is taken to.
+        before, self._last_spot = self._last_spot, (id(frame), frame.f_lasti, self._counter.calls)
+        lingers = doing != places.ON_THE_CPU and before == self._last_spot
+        self._waits_for_its_gpu += self._on_a_gpu and (lingers or doing in (places.WAITING, places.READING_A_RESULT))
         # Where waiting cannot be seen, only work that is surely on the CPU counts as busy. In a backward pass gloo is
         # asked, and if asking is not safe, the glance is not counted.
         if self._on_a_gpu or self._lacks_gloo_status:

@@ -77,6 +77,8 @@ class History:
 
     def waiting(self) -> float | None:
         """Return the share of its time that the rank waits for others, if that can be seen."""
+        if self.latest and self.latest.has_open_calls is not None and not self.latest.moved:
+            return float(self.latest.has_open_calls)  # under NCCL it is seen only during a standstill
         glances = sum(sample.glances for _, sample in self._samples)
         if not (self.latest and self.latest.sees_waiting and self.latest.has_peers and glances):
             return None
@@ -106,7 +108,8 @@ class History:
         lines = sum(quarters, Counter[str]())
         shares = {line: round(count / sum(glances), 3) for line, count in lines.most_common(_MOST_LINES)}
         busy = [round(sum(counts.values()) / total, 3) for counts, total in zip(quarters, glances)]
-        return Profile([self.rank], sum(glances), busy, shares)
+        waits = sum(sample.waits_for_its_gpu for _, sample in self._samples) / sum(glances)
+        return Profile([self.rank], sum(glances), busy, shares, round(waits, 3) if self.latest.runs_ahead else None)
 
 
 def _drop_bursts(quarters: list[Counter[str]], glances: list[int]) -> None:
