@@ -11,7 +11,7 @@ import math
 
 from ..config.job import Job
 from ..diagnosis.slowness import Slow, slow_ranks
-from ..node.wire.from_agent import Pulse
+from ..node.wire.from_agent import Joining, Pulse
 from ..node.wire.progress import Profile
 from ..results import SlowRank
 from .roster import Node
@@ -28,7 +28,6 @@ class Pace:
         self._job, self._world = job, world
         self.first_at: float | None = None  # the time of the first progress
         self.moved_at = -math.inf  # the time of the latest progress
-        self.steps, self.stepping = 0, 0.0  # the most steps of any rank, and the seconds from its first to its last
         self.stalled_for = 0.0  # the seconds of all stalls that are over
         self.is_stalled = False  # the user was warned of a stall, which still lasts
         self.slow: list[SlowRank] = []  # the ranks that are slow at present
@@ -37,6 +36,8 @@ class Pace:
         self._usual_gap = self._longest_stall = self._slow_at = 0.0
         self._heard: dict[Node, float] = {}  # the time of each host's latest pulse, oldest first
         self._last_moves: dict[Node, float] = {}  # each host's latest progress, in seconds after its first
+        self._counts: dict[Node, Pulse] = {}  # each host's latest pulse that has steps
+        self._joining: dict[Node, tuple[float, float]] = {}  # when its first rank began that, and `all_connecting`
         self._profiles: dict[Node, tuple[Profile, Profile, float]] = {}  # typical rank, busiest rank, arrival
 
     def hear(self, node: Node, pulse: Pulse, now: float) -> float:
@@ -44,7 +45,8 @@ class Pace:
         self._heard.pop(node, None)
         self._heard[node] = now
         self.first_at = min(now - pulse.since_first, math.inf if self.first_at is None else self.first_at)
-        self.steps, self.stepping = max((self.steps, self.stepping), (pulse.steps, pulse.stepping))
+        if pulse.steps:
+            self._counts[node] = pulse
         if pulse.typical and pulse.busiest:
             self._profiles[node] = pulse.typical, pulse.busiest, now
         before, self._last_moves[node] = self._last_moves.get(node, -1), pulse.since_first - pulse.idle
@@ -58,6 +60,30 @@ class Pace:
         self.is_stalled, self.stalled_for = False, self.stalled_for + gap
         self._longest_stall = max(self._longest_stall, gap)
         return gap
+
+    def hear_of_joining(self, node: Node, joining: Joining, now: float) -> None:
+        if joining.longest:
+            self._joining[node] = now - joining.longest, joining.all_connecting
+        else:
+            self._joining.pop(node, None)
+
+    @property
+    def joining_since(self) -> float | None:
+        """The time from which some rank has been making a process group, as long as there has been no progress."""
+        return min((since for since, _ in self._joining.values()), default=None) if self.first_at is None else None
+
+    def all_connecting_for(self, hosts: int) -> float:
+        """Return the seconds for which the ranks of all hosts have been waiting for NCCL to connect them."""
+        are_all = self.first_at is None and len(self._joining) == hosts
+        return min((seconds for _, seconds in self._joining.values()), default=0) if are_all else 0
+
+    def steps(self) -> tuple[int, float]:
+        """Return the steps so far, and the seconds from the first to the last.
+
+        They are those of the rank that has most, unless CPUs run ahead of their GPUs: then of the one that has fewest.
+        """
+        choose = min if any(pulse.runs_ahead for pulse in self._counts.values()) else max
+        return choose(((pulse.steps, pulse.stepping) for pulse in self._counts.values()), default=(0, 0))
 
     def forget(self, node: Node) -> None:
         self._heard.pop(node, None)

@@ -47,9 +47,10 @@ class TimeAccounts:
         self._book("stalls", min(self._booked_until + stalls, ended))
         self._book("training", ended)
         self._overhead_account = "restarts"
-        self._steps += pace.steps
-        self._intervals += max(pace.steps - 1, 0)
-        self._stepping += pace.stepping
+        steps, stepping = pace.steps()
+        self._steps += steps
+        self._intervals += max(steps - 1, 0)
+        self._stepping += stepping
         if pace.first_at is not None:
             self._slow = {**(self._slow or {}), **pace.ever_slow}
 

@@ -207,6 +207,7 @@ class ControlSocket:
     def _snapshot(self, found: list[tuple[str, Reading]]) -> Snapshot:
         overview = self._frontend.overview()
         rows = [RankRow(**vars(reading), host=host) for host, reading in found]
-        furthest = max(rows, key=lambda row: row.steps or 0, default=None)
-        steps, rate = (furthest.steps or None, furthest.steps_per_second) if furthest else (None, None)
+        # A rank's CPU may be many steps ahead of its GPU, so the job is only as far as the rank that is behind.
+        last = min((row for row in rows if row.steps), key=lambda row: row.steps or 0, default=None)
+        steps, rate = (last.steps, last.steps_per_second) if last else (None, None)
         return Snapshot(overview.stage, steps, rate, overview.idle, rows, list(overview.slow))
