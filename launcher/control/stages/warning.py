@@ -19,6 +19,7 @@ from ..exchange import Exchange, StallWarning
 from ..outcomes import Outcomes
 from ..pace import Pace
 from ..roster import Node
+from .timeouts import Timeouts
 
 # In seconds:
 _STACKS_TIMEOUT = 10.0
@@ -38,7 +39,8 @@ class _Inspection:
 class Warnings:
     """The warnings of one attempt. The attempt passes on the agents' messages, and calls `review` when that is due."""
 
-    def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes) -> None:
+    def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
         self._inspection: _Inspection | None = None
         self._inspections = 0  # how many have been begun
@@ -51,7 +53,8 @@ class Warnings:
 
     def hear(self, node: Node, pulse: from_agent.Pulse) -> None:
         """Take in a host's pulse, and tell the user if it ends a stall that they were warned of."""
-        if stall := self._pace.hear(node, pulse, self._exchange.now):
+        stall = self._pace.hear(node, pulse, self._exchange.now)
+        if stall and not self._timeouts.is_recent:  # after a time-out, ranks run on for a moment with NCCL's garbage
             self._exchange.say(f"training goes on, after {show_duration(stall)} without progress")
 
     def receive(self, node: Node, answer: from_agent.Stacks) -> None:
@@ -65,7 +68,9 @@ class Warnings:
         now, pace, inspection = self._exchange.now, self._pace, self._inspection
         if self._job.debug_rank is not None:
             return math.inf
-        if pace.first_at is None:
+        joining_since = pace.joining_since
+        if pace.first_at is None and joining_since is None:
+            self._inspection = None
             if now >= self._began + self._first_progress_limit:
                 self.tell_of_no_progress()
             return self._began + self._first_progress_limit
@@ -75,8 +80,11 @@ class Warnings:
         if inspection and (not inspection.pending or now >= inspection.deadline):
             self._inspection = None
             self._warn_of_a_stall(inspection)
+        elif not inspection and joining_since is not None:
+            if now - joining_since >= max(pace.warn_after, 2 * (self._inspected_at - joining_since)):
+                self._begin_inspection(now, is_due=True)
         elif not inspection and pace.idle >= self._next_inspection_after():
-            self._begin_inspection()
+            self._begin_inspection(pace.moved_at + pace.idle + 0.001, pace.idle >= pace.warn_after)
         return self._inspection.deadline if self._inspection else math.inf
 
     def allow_for_torch(self) -> None:
@@ -116,15 +124,13 @@ class Warnings:
             return pace.inspect_after if pace.warn_after < math.inf else math.inf
         return pace.warn_after if stall_at_last_inspection < pace.warn_after else 2 * stall_at_last_inspection
 
-    def _begin_inspection(self) -> None:
+    def _begin_inspection(self, at: float, is_due: bool) -> None:
         """Ask every host for stacks. The request's number is negative, to tell it from those of `launch stacks`."""
-        exchange, pace = self._exchange, self._pace
+        exchange = self._exchange
         self._inspections += 1
-        self._inspected_at = pace.moved_at + pace.idle + 0.001
+        self._inspected_at = at
         nodes = [node for node in exchange.roster.active if node.linked]
-        self._inspection = _Inspection(
-            -self._inspections, nodes, exchange.now + _STACKS_TIMEOUT, pace.idle >= pace.warn_after
-        )
+        self._inspection = _Inspection(-self._inspections, nodes, exchange.now + _STACKS_TIMEOUT, is_due)
         for node in nodes:
             exchange.send(node, to_agent.TakeStacks(-self._inspections, ending=False, traces=True))
 
@@ -140,7 +146,11 @@ class Warnings:
             for dump in answer.ranks:
                 if dump.rank in node.ranks:
                     live.note_survivor(ranks[dump.rank], dump)
-        if text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
+        if pace.joining_since is not None:
+            waited = show_duration(self._exchange.now - pace.joining_since)
+            text = f"after {waited} the ranks still have no process group: {stalls.warning(ranks, False)}"
+            self._exchange.emit(StallWarning(f"{text}. The job runs on.", True))
+        elif text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
             pace.is_stalled = True
             limit = self._job.stall_timeout
             then = f"--stall-timeout ends it at {show_duration(limit)}" if limit else "The job runs on"

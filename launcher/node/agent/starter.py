@@ -64,7 +64,7 @@ class Starter:
         forensics.gauges.reset()
         self.trained_since = time.time()
         survey, spec, children = self._survey, self._survey.spec, []
-        watch = self._watch = NodeWatch(self._outbox, spec, layout.world)
+        watch = self._watch = NodeWatch(self._outbox, spec, layout.world, survey.ranks)
         if spec.requeue_signal:
             self._handler_check = HandlerCheck(self._outbox, spec.requeue_signal, is_python=spec.mode != "program")
         self._first_rank = layout.first_rank

@@ -15,6 +15,7 @@ from ..wire.outbox import Outbox
 from ..wire.progress import Profile, RankProgress, Sample
 from ..wire.spec import Spec
 from .history import History
+from .joining import JoiningClock
 from .lines import LineSplitter
 
 # Samples are kept for as long as this many steps take, but within these two bounds in seconds.
@@ -31,12 +32,13 @@ _NO_GROUP_WARNING = (
 class NodeWatch:
     """Follows all the ranks of this node through one attempt."""
 
-    def __init__(self, outbox: Outbox, spec: Spec, world: int) -> None:
+    def __init__(self, outbox: Outbox, spec: Spec, world: int, ranks: int) -> None:
         self._skip_no_group_warning = world == 1
         self._outbox, self._loop = outbox, outbox.loop
         self._progress = re.compile(spec.progress) if spec.progress else None
         self._fail_on = re.compile(spec.fail_on) if spec.fail_on else None
         self.reads_output = bool(self._progress or self._fail_on)
+        self._joining = JoiningClock(ranks)
         self.histories: dict[int, History] = {}
         self._splitters: dict[tuple[int, int], LineSplitter] = defaultdict(LineSplitter)  # by rank and stream
         self._matched_fail_on: set[int] = set()  # ranks whose match has been reported
@@ -70,6 +72,7 @@ class NodeWatch:
             self._outbox.note_activity()  # a rank that steps without printing must not trigger --hang-timeout
         if sample.moved and not self._progress:
             self._note_progress()
+        self._joining.note(rank, sample, self._loop.now)
         history.add(sample, self._loop.now, self._window())
 
     def take_output(self, rank: int, stream: int, data: bytes) -> None:
@@ -95,16 +98,18 @@ class NodeWatch:
         """
         for (rank, _), splitter in self._splitters.items():
             self._search(rank, splitter.settle())
-        if self._first_progress_at is None:
-            return
         now = self._loop.now
+        if self._first_progress_at is None:
+            if joining := self._joining.report(now):
+                self._outbox.send(joining)
+            return
         if is_held_up:
             self._last_progress_at = now
-        samples = [history.latest for history in self.histories.values() if history.latest]
-        furthest = max(samples, key=lambda sample: sample.steps, default=None)
+        samples = [history.latest for history in self.histories.values() if history.latest and history.latest.steps]
         pulse = from_agent.Pulse(now - self._first_progress_at, now - self._last_progress_at, self._usual_gap())
-        if furthest:
-            pulse.steps, pulse.stepping = furthest.steps, furthest.last_step_at - furthest.first_step_at
+        pulse.runs_ahead = any(sample.runs_ahead and not sample.is_last for sample in samples)
+        if counted := (min if pulse.runs_ahead else max)(samples, key=lambda sample: sample.steps, default=None):
+            pulse.steps, pulse.stepping = counted.steps, counted.last_step_at - counted.first_step_at
         if now >= self._profiled_at + _PROFILE_PERIOD:
             self._profiled_at = now
             pulse.typical, pulse.busiest = self._profiles()
@@ -148,7 +153,7 @@ class NodeWatch:
             return None, None
         typical, busiest = profiles[(len(profiles) - 1) // 2], profiles[-1]
         alike = [each.ranks[0] for each in reversed(profiles) if _busy(each) >= _busy(busiest) - _ALIKE_MARGIN]
-        return typical, Profile(alike, busiest.glances, busiest.busy, busiest.busy_at)
+        return typical, Profile(**{**vars(busiest), "ranks": alike})
 
 
 def _busy(profile: Profile) -> float:

@@ -55,11 +55,12 @@ class Pulse(Record):
     since_first: float  # since the first progress
     idle: float  # since the latest progress
     usual_gap: float  # the median time from one progress to the next
-    steps: int = 0  # of the rank that has most
+    steps: int = 0  # of the rank that has most, or if `runs_ahead`, of the one that has fewest
     stepping: float = 0  # the time from that rank's first step to its latest
     # Only some pulses have these: the profiles of the median rank, and of the busiest.
     typical: Optional[Profile] = None
     busiest: Optional[Profile] = None
+    runs_ahead: bool = False  # its ranks may count steps that their GPUs have not taken
 
 
 class Reached(Record):
@@ -70,6 +71,17 @@ class Reached(Record):
 
 class HasTorch(Record):
     """Its ranks are loading torch, so their first progress may take a while."""
+
+
+class Joining(Record):
+    """Some of its ranks are making a process group, and none has made progress. It comes with each heartbeat."""
+
+    longest: float  # the seconds for which the first of them has been at it
+    all_connecting: float  # those for which all its ranks have been waiting for NCCL to connect them, or 0
+
+
+class TimedOut(Record):
+    """A rank's NCCL watchdog has logged a time-out."""
 
 
 class Matched(Record):
@@ -351,6 +363,8 @@ News = Union[
     Pulse,
     Reached,
     HasTorch,
+    Joining,
+    TimedOut,
     Matched,
     StartsLauncher,
     Readings,
