@@ -131,6 +131,12 @@ class Machine:
             case from_agent.HasTorch():
                 if attempt:
                     attempt.warnings.allow_for_torch()
+            case from_agent.Joining():
+                if attempt:
+                    attempt.pace.hear_of_joining(node, message, exchange.now)
+            case from_agent.TimedOut():
+                if attempt:
+                    attempt.timeouts.hear()
             case from_agent.Matched():
                 if attempt:
                     attempt.heard_match(node, message)

@@ -11,6 +11,7 @@ import json
 from collections.abc import Sequence
 
 from ..node.wire.evidence import Evidence, RankStack, Thrown
+from ..node.wire.progress import Trace
 from ..text.words import shorten
 from . import chains, collectives, kinds, output, rules, stacks, surroundings, tracebacks, watchdog
 from .cause import Cause, Grade
@@ -34,7 +35,9 @@ def _cause_by_itself(returncode: int | None, evidence: Evidence, host: str) -> C
     hints = _hints(evidence)
     # An exception decides, unless it is a sys.exit() that no other exception caused.
     if report and raised and not (report.exiting and chains.root_of(raised.chain) == len(raised.chain) - 1):
-        return diagnose(returncode, raised, hints, evidence, host)._replace(paths=tuple(report.paths))
+        cause = diagnose(returncode, raised, hints, evidence, host)._replace(paths=tuple(report.paths))
+        timeout = _nccls_timeout(evidence) if watchdog.may_come_of_garbage(cause) else None
+        return diagnose(returncode, timeout, hints, evidence, host) if timeout else cause
     if number:
         # The shim would have reported an exception, so a traceback is from a child or was handled.
         printed = [error for error, _ in _printed(evidence) if not (evidence.shimmed and error.is_exception)]
@@ -65,10 +68,13 @@ def cause_of_a_match(line: str) -> Cause:
 def note_survivor(outcome: Outcome, dump: RankStack) -> None:
     """Record the stack and any pending error of a rank that, as far as its agent knows, has not failed."""
     outcome.stack = stack = stacks.from_dump(dump)
-    outcome.trace = collectives.parse(dump.trace)
+    outcome.trace, outcome.gpu = collectives.parse(dump.trace), dump.gpu
     printed = [error for error, work in output.errors_in(dump.output) if work.steps < output.STEPS_TO_SURVIVE]
     outcome.position = watchdog.position_in(printed)
-    if dump.handling:
+    if outcome.trace and outcome.trace.gpu_error:  # which the rank will meet in its next call to CUDA
+        error = Error([Raised("", _gpu_error(outcome.trace))], Gravity.FATAL)
+        outcome.pending_error = diagnose(None, error, (), Evidence(), outcome.host)
+    elif dump.handling:
         error = _observed(dump.handling)
         cleaning_up = any(chains.is_clean_up(frame.function) for frame in stack.frames[-8:])
         if cleaning_up or not chains.is_routine(error.chain[-1]):
@@ -96,7 +102,14 @@ def _observed(chain: Sequence[Thrown], text: str = "") -> Error:
 
 def _hints(evidence: Evidence) -> list[str]:
     lines = (evidence.stdout + "\n" + evidence.stderr).split("\n")
-    return [output.clean(line)[0] for line in lines if output.is_hint(line)]
+    hints = [output.clean(line)[0] for line in lines if output.is_hint(line)]
+    # NCCL and cuBLAS may only say that a call failed, where the GPU itself still tells why.
+    trace = collectives.parse(evidence.trace)
+    return [*hints, _gpu_error(trace)] if trace and trace.gpu_error else hints
+
+
+def _gpu_error(trace: Trace) -> str:
+    return f"CUDA error: {trace.gpu_error}"
 
 
 def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
@@ -109,6 +122,11 @@ def _printed(evidence: Evidence) -> list[tuple[Error, output.WorkDone]]:
         if any(error.gravity == Gravity.FATAL for error, _ in errors):
             return errors
     return []
+
+
+def _nccls_timeout(evidence: Evidence) -> Error | None:
+    """Return the line in which the rank's NCCL watchdog has just timed out, if it has."""
+    return next((error for error, _ in _printed(evidence) if watchdog.position_in([error]).timed_out), None)
 
 
 def _reason_for_leaving(evidence: Evidence, deliberate: bool) -> Error | None:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .cause import Cause
 from .errors import Error
 
 _COUNTS = re.compile(r"(?i)last enqueued (?:NCCL )?work: (-?\d{1,12}), last completed (?:NCCL )?work: (-?\d{1,12})\b")
@@ -42,6 +43,12 @@ def position_in(errors: Iterable[Error]) -> Position:
         if (counts := _COUNTS.search(line)) and _DEFAULT_GROUP.search(line):
             position = position._replace(enqueued=int(counts[1]), completed=int(counts[2]))
     return position
+
+
+def may_come_of_garbage(cause: Cause) -> bool:
+    """Tell whether an error may only follow from a time-out, after which NCCL hands out garbage and fails its calls."""
+    in_a_collective = any("distributed_c10d" in frame.file for frame in cause.frames[-4:])
+    return in_a_collective or not cause.kind.never_caused_by_a_timeout
 
 
 def named_as_absent(message: str) -> tuple[int, ...]:

@@ -25,10 +25,12 @@ from ..pace import Pace
 from ..restarts import Failure, failure_of
 from ..roster import Node
 from .doubling import Doubling
+from .timeouts import Timeouts
 from .warning import Warnings
 
 _SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
 _GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
+_STACKS_SECONDS = 15.0  # what an agent may need for its ranks' stacks and traces
 _MOST_WRITERS = 20000  # how many entries `writers` keeps
 _STILL_MOVING = "collectives went on meanwhile. --stall-timeout counts those as progress, and --hang-timeout does not"
 
@@ -45,7 +47,8 @@ class Attempt:
         self.nodes = dict.fromkeys(exchange.roster.active)
         self.outcomes = Outcomes([Outcome(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.pace = Pace(job, len(self.outcomes.each))
-        self.warnings = Warnings(exchange, job, self.pace, self.outcomes)
+        self.timeouts = Timeouts(exchange, self.nodes, self.outcomes.each)
+        self.warnings = Warnings(exchange, job, self.pace, self.outcomes, self.timeouts)
         self.doubling = Doubling(job, len(self.outcomes.each))
         self.lost: list[Node] = []
         self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end
@@ -106,8 +109,12 @@ class Attempt:
             if is_to_grow() and outcomes.silent == len(outcomes.each):
                 self.makes_way = True
                 return
+            if self.timeouts.is_due:
+                yield from self.timeouts.look()
+                continue
             wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.warnings.review())
-            if self._job.debug_rank is None and self.pace.idle >= (self._job.stall_timeout or math.inf):
+            idle = max(self.pace.idle, self.pace.all_connecting_for(len(self.nodes)))
+            if self._job.debug_rank is None and idle >= (self._job.stall_timeout or math.inf):
                 self._stalled_for = self._job.stall_timeout
             if self._stalled_for is not None or len(self._quiet) == len(self.nodes):
                 self._hung = True
@@ -136,7 +143,7 @@ class Attempt:
         return min(next(iter(outcomes.errors.values())) + _SETTLE_SECONDS, sooner + _GATHER_SECONDS)
 
     def _take_stacks(self) -> Resumable[None]:
-        timeout = self._job.node_timeout + _SETTLE_SECONDS
+        timeout = self._job.node_timeout + _STACKS_SECONDS
         question = to_agent.TakeStacks(0, ending=True, traces=True)
         replies = yield from self._exchange.ask(dict.fromkeys(self.nodes, question), from_agent.Stacks, timeout)
         for node, reply in replies.items():
@@ -211,6 +218,7 @@ class Attempt:
         if self.lost and not any(own_failures) and not (self._hung and all(everyone[rank].stack for rank in gone)):
             found = [(node.label, node.problem) for node in self.lost if node.problem]
             return dataclasses.replace(hosts.verdict(found, "train", gone), aftermath="All other ranks were stopped.")
+        self.timeouts.turn_back()
         silence = self._job.hang_timeout if self._hung else None
         run = RunEvidence(everyone, silence=silence, earlier=self._writers, has_the_file=self._has_the_file)
         if self._stalled_for is not None:

@@ -200,7 +200,7 @@ class _ExitMatcher:
             may_be_a_victims = each.presumed or (nameless and (not each.host or bool(hosts & {"", each.host})))
             if cause.blame == rules.DOUBTFUL:
                 each.cause = cause if cause.kind == kinds.INFINIBAND and each.returncode else None
-            elif may_be_a_victims and _may_come_of_garbage(cause):
+            elif may_be_a_victims and watchdog.may_come_of_garbage(cause):
                 each.cause = None
             # It may still be the cause: a rank that deadlocks on its way out prints its error only now.
             elif may_be_a_victims:
@@ -235,11 +235,6 @@ class _ExitMatcher:
                 outcome = Outcome(NO_RANK if record.source.rank is None else record.source.rank, record.source.host)
                 outcome.order, outcome.returncode = record.order, 0
                 self.outcomes.append(outcome)
-
-
-def _may_come_of_garbage(cause: Cause) -> bool:
-    in_a_collective = any("distributed_c10d" in frame.file for frame in cause.frames[-4:])
-    return in_a_collective or not cause.kind.never_caused_by_a_timeout
 
 
 def _unexplained(cause: Cause) -> Cause:

@@ -82,7 +82,7 @@ class Queries:
 
         children = [child for child in self._supervisor.running() if child.pid]
         env = self.survey.env if self.survey else {}
-        StackRequest(self._loop, children, env, query.ending, query.traces, answer)
+        StackRequest(self._loop, children, env, query, answer)
 
     def _take_readings(self, number: int) -> None:
         if self.starter:

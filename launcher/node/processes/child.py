@@ -29,9 +29,11 @@ from .pipes import Pipes, socket_pair
 from .responder_link import ResponderLink
 from .written_files import WrittenFiles
 
-# Tracebacks that are worth a closer look: a worker may have died of SIGBUS, or ranks may disagree about a collective.
+# Tracebacks that are worth a closer look: a worker may have died of SIGBUS, ranks may disagree about a collective, or
+# the GPU may have an error that a library does not name.
 _MAY_BE_SIGBUS = r"(?i)bus error|sigbus|-7\b|\b135\b|signal:? 7|terminated abruptly|unexpectedly|abruptly died"
-_MAY_BE_A_MISMATCH = r"torch/distributed/|torch/nn/parallel/|gloo|NCCL"
+_IS_WORTH_A_TRACE = r"torch/distributed/|torch/nn/parallel/|gloo|NCCL|CU(BLAS|DNN)_STATUS"
+_TIMED_OUT = b"] Watchdog caught collective operation timeout"  # from checkTimeout in torch's ProcessGroupNCCL.cpp
 
 
 class Child:
@@ -146,6 +148,8 @@ class Child:
         self.signal(signal.SIGKILL)
 
     def _forward(self, stream: int, data: bytes) -> None:
+        if (stream == STDERR or not self.shimmed) and _TIMED_OUT in data and not self.stopped and self.rank >= 0:
+            self._outbox.send(from_agent.TimedOut())
         if self.on_output and not self.stopped:
             self.on_output(stream, data)
 
@@ -179,7 +183,7 @@ class Child:
         traceback = self._evidence.report.traceback if self._evidence.report and self.returncode is None else ""
         if re.search(_MAY_BE_SIGBUS, traceback) and "Bus error" not in self._crash.dump.text:
             self._examiner.measure_mappings(lambda: self._examiner.take_trace(self._acknowledge), crash_is_held=False)
-        elif re.search(_MAY_BE_A_MISMATCH, traceback) and not self.stopped:
+        elif re.search(_IS_WORTH_A_TRACE, traceback) and not (self.stopped or self.responder.has_traced_a_timeout):
             self._examiner.take_trace(self._acknowledge)
         else:
             self._acknowledge()

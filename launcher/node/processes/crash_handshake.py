@@ -5,6 +5,7 @@ page, which holds one write, so the crashing process blocks on its second. See O
 
 1. The agent reads the dump's first words, and stops reading. The process is held.
 2. It measures /dev/shm and the mapped files. If gloo or NCCL may have aborted, it fetches the latest collectives too.
+   If it has those from NCCL's time-out, it does neither, since the rank's main thread is running on with garbage.
 3. It asks the responder, our own thread in the rank, to hold still: faulthandler is about to walk all threads' frames.
 4. It reads on. The dump is shown with the rank's stderr, and the process dies.
 """
@@ -13,6 +14,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 
 from ..rank.responder import GO_ON, HOLD_STILL, RECHECK
 from ..system import procs
@@ -64,7 +66,11 @@ class CrashHandshake:
 
     def _hold_and_examine(self) -> None:
         self._pipes.pause(self._fd)
-        if b"terminate called" in self._output.tails[STDERR]:  # C++'s message when gloo or NCCL aborts a rank
+        # This is C++'s message when gloo or NCCL aborts a rank. After an error on the GPU, a trace adds nothing.
+        _, was_aborted, reason = self._output.tails[STDERR].rpartition(b"terminate called")
+        if was_aborted and self._responder.has_traced_a_timeout:
+            self._ask_to_hold_still()
+        elif was_aborted and not re.search(rb"(CUDA|HIP) error", reason):
             self._examiner.measure_mappings(lambda: self._examiner.take_trace(self._ask_to_hold_still))
         else:
             self._examiner.measure_mappings(self._ask_to_hold_still)

@@ -26,6 +26,7 @@ class ResponderLink:
         self.answers = Answers()
         self.has_said_goodbye = False  # the rank's exit handlers have run, and Python drops its signal handlers next
         self.is_holding_still = False  # it has confirmed a HOLD_STILL
+        self.has_traced_a_timeout = False  # it has sent its trace since NCCL's watchdog timed out, in any rank
         self._pipes, self._fd = pipes, -1
         self._their_end = ""  # the rank's end of the socket, as /proc/PID/fd names it
 

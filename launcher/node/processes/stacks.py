@@ -21,36 +21,51 @@ from ..system.programs import capture, which
 from ..wire.evidence import RankStack, Report
 from ..wire.loop import Loop
 from ..wire.records import load
+from ..wire.to_agent import TakeStacks
 from .child import Child
 from .polling import poll_until
 
 _TIMEOUT = 2.0  # for each of the three ways
+_TRACE_TIMEOUT = 8.0  # a trace with the lines of its calls makes torch import much
+_SLOWER_AFTER_A_TIMEOUT = 3  # times as long. torch itself then does that import, in every rank at once
 _POLL_PERIOD = 0.02
 _OUTPUT_BYTES, _ALL_OUTPUT_BYTES = 8 << 10, 2 << 20  # sent along for one rank, and for a whole node
 
 
 class StackRequest:
-    """One collection of stacks. It starts when the object is made, and calls `done` with an entry for each child.
-
-    `ending` says that the ranks are about to be stopped. `traces` asks for their latest collectives as well.
-    """
+    """One collection of stacks. It starts when the object is made, and calls `done` with an entry for each child."""
 
     def __init__(
-        self, loop: Loop, children: list[Child], env: dict[str, str], ending: bool, traces: bool,
+        self, loop: Loop, children: list[Child], env: dict[str, str], query: TakeStacks,
         done: Callable[[list[RankStack]], object],
     ) -> None:  # fmt: skip
-        self._loop, self._env, self._ending, self._done = loop, env, ending, done
+        self._loop, self._env, self._ending, self._done = loop, env, query.ending, done
         # Each child's state in /proc, such as R for running, or T and t for suspended.
         self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
         self._texts: dict[Child, str] = {}
         for child in children:
             child.responder.answers.stack = b""
-        question = responder.ASK_AT_THE_END if ending else responder.ASK
+        question = responder.ASK_AT_THE_END if query.ending else responder.ASK
         self._asked = [child for child in self._without_a_stack() if child.responder.ask(question)]
-        self._traced = self._asked if traces else []
+        self._traced = self._asked if query.traces else []
         for child in self._traced:
-            child.responder.ask_for_a_trace(ending)
-        self._wait(lambda: all(map(self._has_answered, self._asked)), self._try_py_spy)
+            child.responder.ask_for_a_trace(query.ending or query.after_a_timeout)
+        self._is_after_a_timeout = query.after_a_timeout
+        self._await(self._asked, _TIMEOUT, self._await_traces)
+
+    def _await(self, children: list[Child], seconds: float, then: Callable[[], None]) -> None:
+        def have_answered() -> bool:
+            for child in self._traced if self._is_after_a_timeout else ():
+                child.responder.has_traced_a_timeout = bool(child.responder.answers.trace)
+            return all(map(self._has_answered, children))
+
+        seconds *= _SLOWER_AFTER_A_TIMEOUT if self._is_after_a_timeout else 1
+        poll_until(self._loop, have_answered, then, seconds, _POLL_PERIOD)
+
+    def _await_traces(self) -> None:
+        """Give more time to the ranks that have sent their stacks, and so are at work on their traces."""
+        busy = [child for child in self._traced if child.responder.answers.stack]
+        self._await(busy, _TRACE_TIMEOUT, self._try_py_spy)
 
     def _has_answered(self, child: Child) -> bool:
         awaits_trace = child in self._traced and child.responder.answers.trace is None

@@ -172,6 +172,7 @@ class TakeStacks(Record):
     number: int  # comes back in the answer. The controller's state machine uses 0 and the negative numbers
     ending: bool  # the ranks are about to be stopped
     traces: bool = False  # their latest collectives too, which takes each rank some milliseconds
+    after_a_timeout: bool = False  # NCCL has given up, so the traces may be as thorough as when `ending`
 
 
 class TakeReadings(Record):
