@@ -1,27 +1,21 @@
 """Finding the ranks that the others were waiting for, after a collective timed out or while a job hangs.
 
-The judge and the warning of a stall use this. The evidence is, from the best to the worst: ranks that torch names, each
-rank's count of collectives, where each rank's stack is, and which ranks did not complain.
+The judge and the warning of a stall use this. The evidence is, from the best to the worst: ranks that torch names, the
+calls that each has open under NCCL, each rank's count of collectives, where its stack is, and who did not complain.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from . import collectives, rules, stacks
+from . import collectives, holdups, rules, stacks
+from .holdups import Holdup
 from .outcome import NO_RANK, Outcome, RunEvidence
 
-
-class Absent(NamedTuple):
-    """The ranks that did not arrive, whether that is certain, and the lines that show it."""
-
-    outcomes: Sequence[Outcome] = ()
-    sure: bool = False
-    evidence: Sequence[str] = ()
+_FROZEN = ("T", "t")  # the states of a process that a signal or a debugger has stopped
 
 
-def after_a_timeout(run: RunEvidence) -> Absent:
+def after_a_timeout(run: RunEvidence) -> Holdup:
     """Find the ranks that never came to the collective in which others timed out.
 
     Counters decide where there are any, then the stacks, and then who did not complain.
@@ -30,7 +24,7 @@ def after_a_timeout(run: RunEvidence) -> Absent:
     named = {rank for each in timed_out if each.cause for rank in each.cause.absent}
     if named:
         known = {each.rank: each for each in run.outcomes}
-        return Absent([known.get(rank) or Outcome(rank, "") for rank in sorted(named)], True)
+        return Holdup([known.get(rank) or Outcome(rank, "") for rank in sorted(named)], True)
     if behind := _by_traces(run.outcomes) or _by_counters(run):
         return behind
     # A suspect is a rank that shows no sign of having finished or waited, and is not where the others timed out.
@@ -48,29 +42,36 @@ def after_a_timeout(run: RunEvidence) -> Absent:
             0 < len(suspects) < max(len({each.rank for each in timed_out} - {NO_RANK}), 1) + (len(run.outcomes) == 2)
         )
         names = stacks.name_ranks(each.rank for each in suspects)
-        return Absent(suspects if are_few else (), False, [f"{names} did not time out"] if suspects else ())
+        return Holdup(suspects if are_few else (), False, [f"{names} did not time out"] if suspects else ())
     suspects = [each for each in suspects if each.stack]
     outside = odd_ones(suspects, waiting=len(run.outcomes) - len(suspects))
     # If no stack stands out and every rank either timed out or is a suspect, all suspects are named, without certainty.
     # One inside torch.distributed may be deadlocked there: had it only been waiting, its own watchdog would have
     # reported a time-out by now.
-    return outside if outside.outcomes or len(timed_out) + len(suspects) < len(run.outcomes) else Absent(suspects)
+    return outside if outside.culprits or len(timed_out) + len(suspects) < len(run.outcomes) else Holdup(suspects)
 
 
-def among(alive: Sequence[Outcome]) -> Absent:
+def among(outcomes: Sequence[Outcome]) -> Holdup:
     """Find the ranks that hold up the others, in a job in which no rank has complained."""
-    return _by_traces(alive) or odd_ones(alive)
+    return _by_traces(outcomes) or odd_ones(outcomes)
 
 
-def _by_traces(outcomes: Sequence[Outcome]) -> Absent | None:
+def _by_traces(outcomes: Sequence[Outcome]) -> Holdup | None:
     """Go by the latest collectives that torch's flight recorder has of each rank."""
+    if holdup := holdups.find(outcomes):
+        frozen = [each for each in holdup.culprits if each.stack and each.stack.state in _FROZEN]
+        if holdup.culprits or holdup.all_have_arrived:
+            return holdup._replace(sure=holdup.sure or 0 < len(frozen) == len(holdup.culprits))
+        # Whoever has an open call is waiting, wherever its CPU is.
+        rest = [each for each in outcomes if not (each.trace and any(group.is_open for group in each.trace.groups))]
+        return odd_ones(rest, waiting=len(outcomes) - len(rest))._replace(sure=False)
     behind, line = collectives.behind(outcomes)
     if not behind or any(each.cause for each in behind):
         return None
     # With NCCL a rank may be behind in its calls only because it waits for its GPU, which in turn waits for a peer. So
     # the answer is sure only if at most half of the ranks are behind, or none of those waits for its GPU.
     sure = len(behind) <= len(outcomes) / 2 or all(each.stack and each.stack.is_off_the_gpu for each in behind)
-    return Absent(behind, sure, [line])
+    return Holdup(behind, sure, [line])
 
 
 def _timed_out(outcome: Outcome) -> bool:
@@ -78,7 +79,7 @@ def _timed_out(outcome: Outcome) -> bool:
     return by_its_watchdog or (outcome.cause is not None and outcome.cause.blame == rules.TIMED_OUT)
 
 
-def _by_counters(run: RunEvidence) -> Absent | None:
+def _by_counters(run: RunEvidence) -> Holdup | None:
     """Go by the counts of collectives that torch's NCCL watchdog printed for each rank."""
     counted = {each: each.position for each in run.outcomes if each.position and each.position.enqueued is not None}
     furthest = max((position.enqueued or 0 for position in counted.values() if position.waits), default=-1)
@@ -88,10 +89,10 @@ def _by_counters(run: RunEvidence) -> Absent | None:
     names, reached = stacks.name_ranks(each.rank for each in behind), counted[behind[0]].enqueued
     # If most ranks are behind, the few others may have made a call too many, so the answer is not sure.
     sure = len(behind) <= len(run.outcomes) / 2
-    return Absent(behind, sure, [f"{names} had come to collective {reached}, and the others to {furthest}"])
+    return Holdup(behind, sure, [f"{names} had come to collective {reached}, and the others to {furthest}"])
 
 
-def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Absent:
+def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Holdup:
     """Find the ranks whose stacks stand out: frozen ones, those outside a collective, or a minority.
 
     `waiting` counts further ranks that are known to wait, although they have no stack.
@@ -99,11 +100,11 @@ def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Absent:
     seen = {each.rank: each.stack for each in alive if each.stack}
     by_rank = {each.rank: each for each in alive}
 
-    def these(ranks: Sequence[int], sure: bool) -> Absent:
-        return Absent([by_rank[rank] for rank in sorted(ranks)], sure)
+    def these(ranks: Sequence[int], sure: bool) -> Holdup:
+        return Holdup([by_rank[rank] for rank in sorted(ranks)], sure)
 
-    frozen = [rank for rank, stack in seen.items() if stack.state in ("T", "t")]  # by a signal or a debugger
-    outside = {rank: stack for rank, stack in seen.items() if not stack.waits_in}
+    frozen = [rank for rank, stack in seen.items() if stack.state in _FROZEN]
+    outside = {rank: stack for rank, stack in seen.items() if not by_rank[rank].may_be_waiting}
     if frozen and (waiting or len(frozen) < len(seen)):
         return these(frozen, True)
     if outside and (waiting or len(outside) < len(seen)):
@@ -115,6 +116,8 @@ def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Absent:
         cannot_be_waiting = len(outside) == 1 or all(stack.is_off_the_gpu for stack in outside.values())
         return these(list(outside), visible and cannot_be_waiting and len(groups) == 1)
     groups = stacks.group(seen)
-    if len(groups) > 1 and len(groups[0][0]) > len(groups[1][0]):
+    # On GPUs, ranks that wait for the same thing do so in different places.
+    on_gpus = any(each.trace and each.trace.on_a_gpu for each in alive)
+    if len(groups) > 1 and len(groups[0][0]) > len(groups[1][0]) and not on_gpus:
         return these([rank for ranks, _ in groups[1:] for rank in ranks], False)
-    return Absent()
+    return Holdup()

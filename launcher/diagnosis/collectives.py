@@ -12,8 +12,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..node.wire.progress import Call, Trace
+from ..node.wire.progress import Call, Group, Trace
 from ..node.wire.records import loads
+from . import groups, holdups
 from .frames import place
 from .outcome import Outcome
 from .stacks import name_ranks
@@ -74,9 +75,12 @@ def find_mismatch(outcomes: Sequence[Outcome], has_failed: bool = True) -> Misma
 
 
 def behind(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], str]:
-    """Return the ranks that others wait for and that wait for nobody, and a line that says so."""
+    """Return the ranks that others wait for and that wait for nobody, and a line that says so.
+
+    This goes by the calls that each has begun, which is all that gloo tells. `holdups.py` knows more under NCCL.
+    """
     awaited, waiting = _waits(outcomes)
-    roots = [each for each in awaited if each not in waiting and not (each.stack and each.stack.waits_in)]
+    roots = [each for each in awaited if each not in waiting and not each.may_be_waiting]
     if not roots or any(not each.trace for each in outcomes if each.stack):
         return [], ""
     group, number = awaited[roots[0]]
@@ -129,16 +133,23 @@ def _in_one_call(calls: dict[Outcome, Call]) -> Mismatch:
 
 def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
     """Find ranks that wait for each other in different groups: one has skipped a call, or made one too many."""
-    awaited, waiting = _waits(outcomes)
-    last = {each: each.trace.calls[-1] for each in awaited if each.trace and each.trace.calls}
-    blocked = all(each.cause or (each.stack and each.stack.waits_in) for each in awaited)
-    if not (awaited and blocked and waiting >= set(awaited) and len(last) == len(awaited)):
+    if holdup := holdups.find(outcomes):
+        # Under NCCL a rank waits in its oldest open call, however many it has made since.
+        current = {each: call for each in outcomes if (call := _oldest_open(each))}
+        awaited = _skipped(holdup.deadlock, current)
+    else:
+        awaited, waiting = _waits(outcomes)
+        current = {each: each.trace.calls[-1] for each in outcomes if each.trace and each.trace.calls}
+        blocked = all(each.cause or (each.stack and each.stack.waits_in) for each in awaited)
+        awaited = awaited if blocked and waiting >= set(awaited) else {}
+    if not awaited or not current.keys() >= awaited.keys():
         return None
+    last = {each: current[each] for each in awaited}
     straying = [each for each in awaited if not _keeps_its_pattern(each, last[each])]
     # The patterns do not single out any ranks. Blame the awaited ranks whose last call is in the group where most ranks
     # wait.
     if not straying or len(straying) == len(awaited):
-        crowds = Counter(each.trace.calls[-1].group for each in outcomes if each.trace and each.trace.calls)
+        crowds = Counter(call.group for call in current.values())
         most = max((last[each].group for each in awaited), key=crowds.__getitem__)
         straying = [each for each in awaited if last[each].group == most]
     first, (group, number) = straying[0], awaited[straying[0]]
@@ -149,6 +160,21 @@ def _across_groups(outcomes: Sequence[Outcome]) -> Mismatch | None:
         for each, call in last.items()
     ]
     return Mismatch(straying, False, what, _place(first, last[first]), evidence[:4])
+
+
+def _oldest_open(outcome: Outcome) -> Call | None:
+    return next((call for call in (outcome.trace.calls if outcome.trace else ()) if not call.complete), None)
+
+
+def _skipped(deadlocked: Sequence[Outcome], current: dict[Outcome, Call]) -> dict[Outcome, tuple[str, int]]:
+    """Return, for each of these ranks, the group and number of another call in which others wait for it."""
+    waited_in = {call.group: call.number for call in current.values()}
+    return {
+        each: (group.name, waited_in[group.name])
+        for each in deadlocked
+        for group in (each.trace.groups if each.trace and each in current else ())
+        if group.name in waited_in and group.name != current[each].group
+    }
 
 
 def _shape(call: Call) -> Shape:
@@ -186,13 +212,8 @@ def _reached(outcome: Outcome, name: str) -> int:
 
 
 def _name(name: str, outcome: Outcome) -> str:
-    """Describe a process group for the user, as "the default group" or "group tp (ranks 0-3)"."""
-    group = next((each for each in (outcome.trace.groups if outcome.trace else ()) if each.name == name), None)
-    name = name.partition("/")[0]
-    if name == "0":
-        return "the default group"
-    label = group.label if group and group.label not in ("", "undefined") else name[:12]
-    return f"group {label}" + (f" ({name_ranks(group.members)})" if group and group.members else "")
+    known = outcome.trace.groups if outcome.trace else ()
+    return groups.describe(next((each for each in known if each.name == name), Group(name, "", [], 0)))
 
 
 def _operation(call: Call) -> str:

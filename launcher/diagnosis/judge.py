@@ -13,13 +13,15 @@ from collections.abc import Iterable, Sequence
 from ..results import Verdict
 from ..text.ranges import fold
 from ..text.words import show_duration, signal_name
-from . import absence, checkpoints, collectives, kinds, rules, stacks, wording
+from . import absence, checkpoints, collectives, kinds, rules, stacks, stuck_gpus, wording
 from .cause import Cause, Grade
 from .frames import as_traceback
+from .holdups import Holdup
 from .kinds import Kind
 from .outcome import EndNotice, Outcome, RunEvidence
 
 Failed = list[tuple[Outcome, Cause]]  # processes that failed, each with its cause
+_NOT_SHOWN = kinds.COLLECTIVE_TIMEOUT.variant("the dumps do not show which rank held up the others", admits_doubt=True)
 
 
 def judge(run: RunEvidence) -> Verdict | None:
@@ -41,6 +43,25 @@ def judge(run: RunEvidence) -> Verdict | None:
     if failed:
         return _only_victims(run, failed)
     return None if run.silence is None else _hang(run, run.silence)
+
+
+def judge_traces(run: RunEvidence) -> Verdict | None:
+    """Return the verdict where nothing is known but the ranks' traces at a time-out, or None if no rank was waiting."""
+    traces = [each.trace for each in run.outcomes if each.trace]
+    holdup = absence.among(run.outcomes)
+    if not (holdup.culprits or any(group.is_open for trace in traces for group in trace.groups)):
+        return _mismatch(run, [])
+    if verdict := _mismatch(run, []):
+        return verdict
+    if not holdup.culprits:
+        kind = stuck_gpus.stuck_call(kinds.COLLECTIVE_TIMEOUT) if holdup.all_have_arrived else _NOT_SHOWN
+        cause = _of_kind(kind, "", holdup.evidence)
+        return wording.verdict(cause, [], run, sure=False, summary=f"a collective timed out: {kind.wording}")
+    first = holdup.culprits[0]
+    last_calls = [call.at for call in first.trace.calls[-1:] if call.at] if first.trace and not holdup.gpus else []
+    return _held_up(
+        run, holdup, [*holdup.evidence, *(f"rank {first.rank}'s last collective was at {at}" for at in last_calls)]
+    )
 
 
 def _mismatch(run: RunEvidence, own: Failed) -> Verdict | None:
@@ -137,18 +158,29 @@ def _only_victims(run: RunEvidence, failed: Failed) -> Verdict:
     early = [
         each for each in run.outcomes if each.finished and not (timed_out and each.order > first.order and each.stack)
     ]
-    if early and not (timed_out and absent.sure):
+    if early and not (timed_out and (absent.sure or absent.gpus)):
         cause = _of_kind(kinds.RANK_EXITED_EARLY, "exited with status 0", complaint_lines)
-        return wording.verdict(cause, early, run, sure=run.is_live and not (timed_out and absent.outcomes))
-    evidence = [*absent.evidence, *places, *_pending_errors(absent.outcomes), *complaint_lines]
-    if absent.outcomes and timed_out:
-        cause = _located(_of_kind(kinds.COLLECTIVE_TIMEOUT, "never arrived", evidence), absent.outcomes[0])
-        return wording.verdict(cause, absent.outcomes, run, sure=absent.sure and not early)
-    if absent.outcomes and (absent.sure or len(places) == 1):
+        return wording.verdict(cause, early, run, sure=run.is_live and not (timed_out and absent.culprits))
+    evidence = [*absent.evidence, *places, *_pending_errors(absent.culprits), *complaint_lines]
+    if absent.culprits and timed_out:
+        return _held_up(run, absent._replace(sure=absent.sure and not early), evidence)
+    if absent.all_have_arrived:
+        cause = _of_kind(stuck_gpus.stuck_call(kinds.COLLECTIVE_TIMEOUT), "", [*absent.evidence, *complaint_lines])
+        return wording.verdict(cause, [], run, sure=False, summary=f"a collective timed out: {cause.why}")
+    if absent.culprits and (absent.sure or len(places) == 1):
         kind = kinds.PEER_LOST.variant("the others lost a peer, and the cause is not established", admits_doubt=True)
-        cause = _located(_of_kind(kind, "may have dropped out", evidence), absent.outcomes[0])
-        return wording.verdict(cause, absent.outcomes, run, sure=False)
+        cause = _located(_of_kind(kind, "may have dropped out", evidence), absent.culprits[0])
+        return wording.verdict(cause, absent.culprits, run, sure=False)
     return _no_culprit(run, [pair for pair in failed if pair[1].blame == complaint.blame], [*absent.evidence, *places])
+
+
+def _held_up(run: RunEvidence, holdup: Holdup, evidence: Sequence[str]) -> Verdict:
+    """Blame the ranks for which others waited until they timed out."""
+    if holdup.gpus:
+        cause = _of_kind(stuck_gpus.kind_for(holdup, kinds.COLLECTIVE_TIMEOUT), "held up the others", evidence)
+    else:
+        cause = _located(_of_kind(kinds.COLLECTIVE_TIMEOUT, "never arrived", evidence), holdup.culprits[0])
+    return wording.verdict(cause, holdup.culprits, run, holdup.sure)
 
 
 def _no_culprit(run: RunEvidence, alike: Failed, evidence: list[str]) -> Verdict:
@@ -167,13 +199,13 @@ def _no_culprit(run: RunEvidence, alike: Failed, evidence: list[str]) -> Verdict
     return wording.verdict(cause, [], run, sure=False, summary=summary)
 
 
-def _dying(alive: Sequence[Outcome], absent: absence.Absent) -> list[Outcome]:
+def _dying(alive: Sequence[Outcome], absent: Holdup) -> list[Outcome]:
     """Find the ranks that have raised an error of their own, but are held up before they can exit."""
     return [
         each
         for each in alive
         if each.pending_error and each.pending_error.blame == rules.OWN
-        if each in absent.outcomes or each.pending_error.grade != Grade.OBSERVED or (each.stack and each.stack.waits_in)
+        if each in absent.culprits or each.pending_error.grade != Grade.OBSERVED or (each.stack and each.stack.waits_in)
     ]
 
 
@@ -193,20 +225,25 @@ def _pending_errors(outcomes: Sequence[Outcome]) -> list[str]:
 def _hang(run: RunEvidence, silence: float) -> Verdict:
     """Return the verdict for a job in which no rank failed, and none printed or progressed for `silence` seconds."""
     alive, early = [each for each in run.outcomes if each.stack], [each for each in run.outcomes if each.finished]
-    culprits, sure, count_evidence = absence.among(alive)
+    holdup = absence.among(run.outcomes)
+    culprits, sure = holdup.culprits, holdup.sure
+    summary = f"no rank {'made progress' if run.stalled else 'printed anything'} for {show_duration(silence)}"
     lines = _places(alive)
     if early:
         lines.append(f"{stacks.name_ranks(each.rank for each in early)} had exited with status 0")
-    if dying := _dying(alive, absence.Absent(culprits)):
+    if dying := _dying(alive, Holdup(culprits)):
+        if dying[0].trace and dying[0].trace.gpu_error:
+            return dataclasses.replace(_of_a_pending_error(run, dying, lines), exit_code=kinds.HANG.exit_status)
         culprits, sure = dying, len(dying) < len(alive)
+    elif holdup.gpus or holdup.all_have_arrived:
+        return _hung_on_a_gpu(run, holdup, summary, lines)
     elif not culprits and all(each.stack and each.stack.waits_in for each in alive):
         culprits, sure = early, True
     elif not culprits and len(alive) == 1:
         culprits, sure = alive, True
     elif not culprits and len(troubled := [each for each in alive if each.pending_error]) < len(alive):
         culprits, sure = troubled, False
-    summary = f"no rank {'made progress' if run.stalled else 'printed anything'} for {show_duration(silence)}"
-    evidence = [*_pending_errors(culprits or alive), *count_evidence]
+    evidence = [*_pending_errors(culprits or alive), *holdup.evidence]
     held_up = f"{wording.name(culprits, run)} {'' if sure else 'likely '}held up the others" if culprits else ""
     if len(lines) <= 2:
         summary += f": {'; '.join(lines)}" + (f". So {held_up}" if held_up and not sure else "")
@@ -217,6 +254,15 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
     cause = _of_kind(kind, "", evidence)
     cause = _located(cause, (culprits or alive)[0]) if culprits or alive else cause
     verdict = wording.verdict(cause, culprits, run, sure or not culprits, summary)
+    return dataclasses.replace(verdict, exit_code=kinds.HANG.exit_status)
+
+
+def _hung_on_a_gpu(run: RunEvidence, holdup: Holdup, summary: str, places: Sequence[str]) -> Verdict:
+    """Return the verdict for a hang that a GPU or a link has caused. Where the CPUs are is then only a detail."""
+    kind = stuck_gpus.kind_for(holdup, kinds.HANG) if holdup.gpus else stuck_gpus.stuck_call(kinds.HANG)
+    cause = _of_kind(kind, "held up the others", [*holdup.evidence, *places])
+    said = wording.sentence(holdup.culprits, cause, run, holdup.sure) if holdup.gpus else kind.wording
+    verdict = wording.verdict(cause, holdup.culprits, run, holdup.sure, f"{summary}: {said}")
     return dataclasses.replace(verdict, exit_code=kinds.HANG.exit_status)
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .kinds import Kind
 
 if TYPE_CHECKING:
+    from ..node.wire.evidence import GpuState
     from ..node.wire.progress import Trace
     from .cause import Cause
     from .stacks import Stack
@@ -32,6 +33,7 @@ class Outcome:
         "cause",
         "cut_files",
         "cut_short",
+        "gpu",
         "host",
         "order",
         "pending_error",
@@ -70,12 +72,19 @@ class Outcome:
 
         # If it was still alive when others had failed, or when the job hung.
         self.stack: Stack | None = None  # where its main thread was
+        self.gpu: GpuState | None = None  # what its node says of its GPU
         self.pending_error: Cause | None = None  # an error that it had raised, and had not yet died of
 
     @property
     def finished(self) -> bool:
         """Tell whether it succeeded by itself."""
         return self.returncode == 0 and not self.stopped and not self.cause
+
+    @property
+    def may_be_waiting(self) -> bool:
+        """Tell whether its stack is that of a rank which waits for its peers, or for its GPU."""
+        on_a_gpu = self.trace is not None and self.trace.on_a_gpu
+        return bool(self.stack and (self.stack.waits_in or (on_a_gpu and self.stack.may_wait_for_the_gpu)))
 
     @property
     def own_status(self) -> int | None:

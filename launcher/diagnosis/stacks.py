@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ..node.rank.native_calls import PYTHON
+from ..node.rank.places import READS_A_RESULT
 from ..node.rank.responder import CALLING
 from ..node.wire.evidence import RankStack
 from ..text.ranges import fold_numbers
@@ -20,7 +22,7 @@ _MAY_WAIT = ("_engine_run_backward", "backward", "synchronize")  # DDP reduces g
 # These native methods wait for a collective's handle, or for the GPU and so for NCCL.
 _NATIVE_WAITS = ("wait", "item", "cpu", "tolist")
 # A rank in one of these is surely not waiting for its GPU.
-_NATIVE_OFF_THE_GPU = ("sleep", "read", "write", "recv", "acquire", "select", "poll", "stat", "fsync")
+_NATIVE_OFF_THE_GPU = (PYTHON, "sleep", "read", "write", "recv", "acquire", "select", "poll", "stat", "fsync")
 _STATES = {"T": "stopped by a signal", "t": "held by a debugger", "D": "in uninterruptible sleep"}
 
 
@@ -63,6 +65,18 @@ class Stack(NamedTuple):
             re.search(r"/lib/python[\d.]+/(?!\w+-pack)", self.frames[-1].file)
         )
         return bool(self.stuck) or self.calling in _NATIVE_OFF_THE_GPU or in_the_standard_library
+
+    @property
+    def may_wait_for_the_gpu(self) -> bool:
+        """Tell whether a rank that uses a GPU may only be waiting for it here: any of torch's calls can."""
+        if self.is_off_the_gpu or not self.frames:
+            return False
+        return "/torch/" in self.frames[-1].file or self.calling in ("", *_NATIVE_WAITS, *READS_A_RESULT)
+
+    @property
+    def is_in_c10d(self) -> bool:
+        """Tell whether the rank is in a call of torch.distributed itself, which may wait for peers on the CPU."""
+        return bool(self.waits_in) and bool(re.search(r"torch/distributed/[^/]*$", self.frames[-1].file))
 
     def describe(self, many: bool) -> str:
         own = place(self.frames)
