@@ -1,7 +1,8 @@
-"""`launch explain`, which prints the verdict for a run, for a JSON report, or for the saved log of any launcher.
+"""`launch explain`, which prints the verdict for a run, a JSON report, or any launcher's log or recorder dumps.
 
 A verdict says who failed first, and why. A report holds one already. For a log, which may be of any size,
-`diagnosis/logs/` works one out. This module decides what the arguments mean, reads the files, and prints the answer.
+`diagnosis/logs/` works one out, and `diagnosis/dumps/` for the dumps of torch's flight recorder. This module decides
+what the arguments mean, reads the files, and prints the answer.
 """
 
 from __future__ import annotations
@@ -18,11 +19,13 @@ from collections.abc import Callable, Iterator
 
 from ..console.layout import verdict_text
 from ..diagnosis import kinds
+from ..diagnosis.dumps import explain as dumps
+from ..diagnosis.dumps.reading import is_a_dump
 from ..diagnosis.logs import explain as logs
 from ..diagnosis.logs.lines import Source
 from ..errors import LaunchError
 from ..node.system.wording import first_few
-from ..results import from_report
+from ..results import Verdict, from_report
 from ..text.ansi import printable
 from ..text.words import plural
 from ..views import arrays, catalogue
@@ -52,8 +55,13 @@ def explain(paths: list[str], as_json: bool) -> None:
         _explain_without_a_report(run, as_json)
         return
     files = [file for path in paths for file in log_files.files_in(path)]
-    with _progress_bar(files) as on_read:
-        (verdict, earlier), report = _judge(files, on_read)  # `earlier` tells of earlier failed runs in a log
+    dump_files = dict.fromkeys(filter(is_a_dump, files))
+    log_paths = [file for file in files if file not in dump_files]
+    with _progress_bar(log_paths) as on_read:
+        # `earlier` tells of earlier failed runs in a log.
+        (verdict, earlier), report = _judge(log_paths, on_read) if log_paths else (logs.Explanation(None, ""), None)
+    if dump_files and not report:
+        verdict = _with_the_dumps(verdict, list(dump_files))
     if as_json:
         print(json.dumps(verdict and dataclasses.asdict(verdict), indent=1))
         if earlier and not verdict:
@@ -67,7 +75,19 @@ def explain(paths: list[str], as_json: bool) -> None:
     elif earlier:
         print(f"launch: no failure found in the last run, but {earlier}")
     else:
-        print(f"launch: no failure found in {'that report' if report else 'that log'}")
+        source = "that report" if report else "those dumps, where no rank is waiting" if dump_files else "that log"
+        print(f"launch: no failure found in {source}")
+
+
+def _with_the_dumps(by_the_logs: Verdict | None, paths: list[str]) -> Verdict | None:
+    """Return the dumps' verdict, unless the logs show an error that came first, or name a culprit and they do not."""
+    only_waited = (kinds.COLLECTIVE_TIMEOUT, kinds.HANG, kinds.PEER_LOST, kinds.NCCL_ERROR)
+    if by_the_logs and (by_the_logs.measured or kinds.named(by_the_logs.kind) not in only_waited):
+        return by_the_logs
+    verdict, remarks = dumps.explain(paths)
+    for remark in () if verdict else remarks:
+        print(printable(f"launch: warning: {remark}"), file=sys.stderr)
+    return verdict if verdict and (verdict.ranks or not by_the_logs) else by_the_logs
 
 
 def _run_meant(paths: list[str]) -> Run | None:

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
+from ..diagnosis.dumps.reading import is_a_dump
 from ..diagnosis.logs.lines import Source
 from ..errors import LaunchError
 from ..text.files import decode
@@ -25,12 +26,12 @@ _JOB_ID = re.compile(r"^slurm[-_](\d+)|(?<!rank)[-_.](?:[oe])?(\d{5,})(?:\.(?:ou
 
 
 def files_in(path: str) -> list[str]:
-    """List the logs that a path stands for. Of several jobs, runs or attempts in a folder, take the last."""
+    """List the logs and dumps that a path stands for. Of several jobs, runs or attempts in a folder, take the last."""
     if not os.path.isdir(path):
         return [path]
     files = list(_walk(path, set()))
     if not files:
-        raise LaunchError(f"the folder {path} holds no log. Name a log, a report, or a folder with logs.")
+        raise LaunchError(f"the folder {path} holds no log and no dump. Name a log, a report, or a folder with either.")
     return files
 
 
@@ -56,11 +57,12 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
         *(each for each in job_ids if job_ids[each] < latest_id),
     }
     for path in paths:
-        if path in superseded or os.path.realpath(path) in seen:
+        is_kept = (path in job_ids or path.endswith(_NOT_LOGS)) and is_a_dump(path)  # its number is a rank
+        if (path in superseded and not is_kept) or os.path.realpath(path) in seen:
             continue
         if os.path.isdir(path):
             yield from _walk(path, seen)
-        elif os.path.isfile(path) and not path.endswith(_NOT_LOGS):  # reading a FIFO would never end
+        elif is_kept or (os.path.isfile(path) and not path.endswith(_NOT_LOGS)):  # reading a FIFO would never end
             seen.add(os.path.realpath(path))
             yield path
 
