@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=1, help="how often tests/gpu/test_accidents.py runs each case")
     parser.addoption("--nfs", metavar="VERSION", help="run on scripts/machines, with the folder `cache` on that NFS")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -11,89 +10,39 @@ from harness import LAUNCH, ROOT, wait_until
 from soak import soak
 from terminal import Terminal
 
-NCCL = """
-    import fake_torch, queue
-    fake_torch.install(int(os.environ["WORLD_SIZE"]))
-    while not fake_torch.hooks and not os.environ.get("UNWATCHED"): time.sleep(0.01)
-    class Loss:
-        item = queue.SimpleQueue().get  # where a rank waits for its GPU
-    def checkpoint(): wait_for("saved")
+STEPS = """
+    import torch
+    weight = torch.ones(1, requires_grad=True)
+    first, second = (torch.optim.SGD([weight], lr=0.1) for _ in range(2))
 """
+PRELOAD = ("--preload", "torch,torch._dynamo")
 
 
-@pytest.fixture
-def nccl(here):
-    shutil.copy(ROOT / "tests/support/fake_torch.py", here.path)
-    return lambda script: here.script(NCCL + script)
-
-
-def test_a_rank_that_checkpoints_is_warned_about_and_not_killed(here, nccl):
-    script = nccl("""
-    fake_torch.all_reduce(4); fake_torch.step()
-    if RANK == 0: checkpoint()
-    fake_torch.all_reduce(4)
-    while not os.path.exists("saved"): time.sleep(0.02)
-    while not os.path.exists("done"): fake_torch.step(); time.sleep(0.02)""")
-    job = here.start("--nproc-per-node", 3, "--stall-warning", 2, script).sees("The job runs on")
-    assert re.search(r"warning: no progress for .*: rank 0 on \S+ holds up the others; .*rank 0 is in", job.err)
-    (here / "saved").touch()
-    job.sees("training goes on")
-    (here / "done").touch()
-    seconds = job.ends().report["progress"]["seconds"]
-    assert (seconds["stalls"] >= 2, seconds["restarts"]) == (True, 0)
-    assert not (here / "nccl-was-read").exists()
-
-
-def test_nccls_recorder_names_a_mismatch_although_the_cpu_has_run_ahead(here, nccl):
-    script = nccl("""
-    fake_torch.all_reduce(8)
-    fake_torch.all_reduce(9 if RANK == 2 else 8, complete=False)
-    for _ in range(300): fake_torch.all_reduce(8, complete=False)
-    Loss.item()""")
-    verdict = here.launch("--nproc-per-node", 3, "--stall-timeout", 2, script, status=124).verdict
-    assert (verdict["kind"], verdict["ranks"], verdict["at"]) == ("collective-mismatch", [2], "train.py:14 in <module>")
-    assert "of 9 elements where ranks 0-1 called all_reduce of 8 elements, in collective 2 of" in verdict["summary"]
-
-
-@pytest.mark.slow
-def test_under_nccl_only_a_cause_on_the_cpus_side_is_named(here, nccl):
-    script = nccl("""
-    def decode(): time.sleep(0.03)
-    def wait_for_the_gpu():
-        try: Loss.item(timeout=0.03)
-        except queue.Empty: pass
-    while not os.path.exists("done"):
-        decode() if RANK == 1 else wait_for_the_gpu()
-        wait_for_the_gpu(); fake_torch.step()""")
-    job = here.start("--nproc-per-node", 2, script).sees("is slow")
-    top = json.loads(here.command("top", "--json").out)
-    assert [(each["rank"], each["at"]) for each in top["slow"]] == [(1, "train.py:13 in decode")]
-    assert [rank["waiting"] for rank in top["ranks"]] == [None, None]
-    (here / "done").touch()
-    assert job.ends().err.count("slow") == 1
-
-
-@pytest.mark.parametrize(("options", "status"), [((), 0), (("--no-watch", "--env", "UNWATCHED=1"), 124)])
-def test_hang_timeout_spares_a_silent_job_that_steps(here, nccl, options, status):
-    job = here.launch(
-        "--hang-timeout", 3, *options, nccl("    for _ in range(50): fake_torch.step(); time.sleep(0.1)"), status=status
-    )
+@pytest.mark.torch
+@pytest.mark.parametrize(("options", "status"), [((), 0), (("--no-watch",), 124)])
+def test_hang_timeout_spares_a_silent_job_that_steps(here, options, status):
+    script = here.script(STEPS + "    for _ in range(50): first.step(); time.sleep(0.1)")
+    job = here.launch(*PRELOAD, "--hang-timeout", 3, *options, script, status=status)
     assert job.report["progress"]["steps"] == (None if status else 50)
     assert status or re.search(r"finished in .*: 50 steps at [\d.]+/s; (start-up .*, )?training", job.err)
 
 
-def test_collectives_without_steps_or_output_are_no_stall(here, nccl):
-    script = nccl("    while True: fake_torch.all_reduce(4); time.sleep(0.1)")
-    job = here.launch("--nproc-per-node", 2, "--hang-timeout", 5, script, status=124)
+@pytest.mark.torch
+def test_collectives_without_steps_or_output_are_no_stall(here):
+    here.script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        while True: dist.barrier(); time.sleep(0.1)
+    """)
+    job = here.launch("--preload", "torch", "--nproc-per-node", 2, "--hang-timeout", 5, "train.py", status=124)
     assert ("collectives went on" in job.err, "training goes on" in job.err) == (True, False)
     assert job.report["progress"]["seconds"]["stalls"] == 0
 
 
-def test_two_optimizers_make_one_step_and_attempts_add_up(here, nccl):
-    script = nccl(
-        "    for _ in range(7): fake_torch.forward(); fake_torch.step(Loss); fake_torch.step()\n    exit(ATTEMPT == 0)"
-    )
-    job = here.launch("--max-restarts", 1, script)
+@pytest.mark.torch
+def test_two_optimizers_make_one_step_and_attempts_add_up(here):
+    here.script(STEPS + "    for _ in range(7): weight.sum(); first.step(); second.step()\n    exit(ATTEMPT == 0)")
+    job = here.launch(*PRELOAD, "--max-restarts", 1, "train.py")
     progress, total = job.report["progress"], re.search(r"finished in (.*?):", job.err)[1]
     assert float(total.removesuffix(" s")) == pytest.approx(sum(progress["seconds"].values()), rel=0.1, abs=0.1)
     assert (progress["steps"], progress["slow"], progress["seconds"]["restarts"] > 0) == (14, [], True)
@@ -161,10 +110,11 @@ def test_a_bad_pattern(here, words, says):
     assert says in line
 
 
-def test_top_on_a_terminal_in_a_pipe_and_with_gpus(here, nccl):
+@pytest.mark.torch
+def test_top_on_a_terminal_in_a_pipe_and_with_gpus(here):
     tool = '#!/bin/sh\ncase $1 in -L) echo "GPU 0: X (UUID: GPU-a)";; *utilization*) echo "GPU-a, 87, 2048";; esac'
     here.write("bin/nvidia-smi", tool, executable=True)
-    script = nccl("    while not os.path.exists('done'): fake_torch.step(); time.sleep(0.01)")
+    script = here.script(STEPS + "    while not os.path.exists('done'): first.step(); time.sleep(0.01)")
     job = here.start(script, env={"PATH": f"{here / 'bin'}:{here.env['PATH']}"}).sees("starting")
     terminal = Terminal(here, LAUNCH, "top").shows("/s").shows("87%, 2 GiB")
     first = terminal.rows[1:2]

@@ -12,4 +12,7 @@ def quick_torch(monkeypatch):
 @pytest.fixture
 def gpus(here):
     """This machine, with four simulated GPUs."""
+    # After a time-out, torch waits four times this long for its dumps, which would go to the home folder.
+    here.env |= {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500", "TORCH_FR_DUMP_TEMP_FILE": str(here / "dumps/rank_")}
+    (here / "dumps").mkdir()
     return simgpu.install(here)

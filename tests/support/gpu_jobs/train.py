@@ -34,6 +34,7 @@ def meet_the_accident():
     elif args.accident == "spin":
         work(3600)
     elif args.accident != "mismatch":
+        torch.cuda.synchronize()  # so that the GPU meets it in this step too
         fault(args.accident)
 
 
