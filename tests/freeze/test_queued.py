@@ -19,7 +19,7 @@ def said_in(lab, log):
 
 
 def drain(lab):
-    wait_until(lambda: not lab.sh("head", "squeue --noheader"), "an empty queue")
+    wait_until(lambda: not lab.sh("head", "squeue --noheader"), "an empty queue", costly=True)
 
 
 def test_each_job_of_a_sweep_runs_its_own_code_settings_and_variables(slurm):

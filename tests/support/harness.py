@@ -36,12 +36,14 @@ for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(_number, lambda *_: None)
 
 
-def wait_until(condition, what="a condition", timeout=90):
-    deadline = time.monotonic() + timeout
+def wait_until(condition, what="a condition", timeout=90, costly=False):
+    """A `costly` condition is checked ever less often, so it must be one that stays true."""
+    began = time.monotonic()
     while not (found := condition()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        if waited > timeout:
             raise AssertionError(f"timed out waiting for {what() if callable(what) else what}")
-        time.sleep(0.02)
+        time.sleep(max(0.02, min(waited / 4, 2, timeout - waited)) if costly else 0.02)
     return found
 
 
@@ -212,7 +214,8 @@ class Place:
         return wait_until(lambda: [p for p in self.processes() if is_rank(p) and not is_rank(parent_of(p))], "it")[0]
 
     def assert_clean(self, timeout=0):
-        wait_until(lambda: not self.processes(), lambda: f"no process to be left: {self.processes()}", timeout)
+        left = self.processes
+        wait_until(lambda: not left(), lambda: f"no process to be left: {left()}", timeout, costly=True)
 
     def close(self):
         for pid in self.processes():
@@ -323,7 +326,7 @@ class Cluster(Place):
         def left():
             return [line for line in self.control("ps").splitlines() if "freezing_fs.py" not in line]
 
-        wait_until(lambda: not left(), lambda: f"no process to be left: {left()}", timeout)
+        wait_until(lambda: not left(), lambda: f"no process to be left: {left()}", timeout, costly=True)
 
     def close(self):
         self.control("down")

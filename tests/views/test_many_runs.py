@@ -60,7 +60,7 @@ def test_the_task_whose_launcher_was_killed_is_explained(slurm):
         if f"{LAUNCH} run" in line and "\0SLURM_ARRAY_TASK_ID=1\0" in proc(pid, "environ")
     )
     os.kill(launcher, signal.SIGKILL)
-    wait_until(lambda: not lab.sh("head", "squeue -h"), "the array's end")
+    wait_until(lambda: not lab.sh("head", "squeue -h"), "the array's end", costly=True)
     job = lab.command("explain", 1)
     assert "1_1 ended without a verdict; 2 tasks succeeded" in job.err
     assert "its launcher was killed" in job.out
