@@ -78,7 +78,9 @@ def hosts(request, machines):
                 return stack.enter_context(OnNfs(machines()))
             if reason := why_no_cluster(options.get("slurm", False), options.get("sge", False), needs):
                 pytest.skip(reason)
-            return stack.enter_context(Cluster(nodes, **options))
+            # That key exchange is most of a login's cost. The tests of SSH itself keep OpenSSH's defaults.
+            sshd_conf = "" if request.path.parent.name == "links" else "KexAlgorithms -sntrup761*"
+            return stack.enter_context(Cluster(nodes, sshd_conf=sshd_conf, **options))
 
         yield start
 

@@ -246,13 +246,14 @@ def why_no_cluster(slurm=False, sge=False, needs=()):
 class Cluster(Place):
     """The same, with commands run on `head` or another host of a cluster of its own."""
 
-    def __init__(self, nodes, slurm=False, slurm_conf="", sge=False):
+    def __init__(self, nodes, slurm=False, slurm_conf="", sge=False, sshd_conf=""):
         super().__init__()
         del self.env["LAUNCH_NODE_DIR"]
         self.name = f"t{os.getpid()}x{next(_serial)}"
         self.state = Path("/var/lib/test-cluster") / self.name
         self._control = {"PATH": self.env["PATH"], "CLUSTER": self.name, "SLURM_EXTRA": slurm_conf}
-        self._control["SSHD_EXTRA"] = "SetEnv XDG_STATE_HOME=/run/state"  # a lead must not write to the real home
+        # A lead must not write to the real home.
+        self._control["SSHD_EXTRA"] = f"SetEnv XDG_STATE_HOME=/run/state\n{sshd_conf}"
         self._inits = {}
         try:
             self._start(nodes, slurm, sge)
