@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import Cluster, Place, why_no_cluster
+from harness import NO_SPINNING, Cluster, Place, why_no_cluster
 from hypothesis import settings
 from machines import Machines, OnNfs
 
@@ -42,6 +42,13 @@ def quick_torch(request, monkeypatch):
     """See support/quick_torch.pth. The tests of what runs inside a rank keep Python's garbage collection as it is."""
     if request.node.get_closest_marker("torch") and request.path.parent.name != "node":
         monkeypatch.setenv("PYTHON_TEST_QUICK_TORCH", "1")
+
+
+@pytest.fixture(autouse=True)
+def no_spinning(request, monkeypatch):
+    if request.node.get_closest_marker("torch"):
+        for name, value in NO_SPINNING.items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="session")

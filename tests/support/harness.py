@@ -28,6 +28,8 @@ def wait_for(name):
     while not os.path.exists(name): time.sleep(0.02)
 def touch(name): open(name, "a").close()
 """
+# By default, the idle threads of OpenMP and OpenBLAS spin, on cores that other ranks are waiting for.
+NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 _serial = itertools.count()
 
 # nohup and a shell's & ignore these, and the commands under test would inherit that. A handler is not inherited.
@@ -147,7 +149,7 @@ class Place:
         self.path = Path(tempfile.mkdtemp(prefix="launch-test-", dir="/var/tmp"))  # hosts have their own /tmp
         self._started = []
         kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHON_TEST_QUICK_TORCH")
-        self.env = {name: os.environ[name] for name in kept if name in os.environ}
+        self.env = {name: os.environ[name] for name in (*kept, *NO_SPINNING) if name in os.environ}
         self.env |= {
             "PATH": f"{PROGRAMS}:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin",
             "XDG_STATE_HOME": str(self.path / ".state"),
