@@ -2,11 +2,13 @@ import contextlib
 import importlib.util
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from harness import NO_SPINNING, Cluster, Place, why_no_cluster
 from hypothesis import settings
 from machines import Machines, OnNfs
+from pacing import turn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +17,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=1, help="how often tests/gpu/test_accidents.py runs each case")
     parser.addoption("--nfs", metavar="VERSION", help="run on scripts/machines, with the folder `cache` on that NFS")
+    parser.addoption("--at-once", type=int, metavar="N", help="with -n, run more than N tests only while cores idle")
 
 
 def pytest_collection_modifyitems(items):
@@ -22,6 +25,15 @@ def pytest_collection_modifyitems(items):
         if "hosts" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
     items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that no worker ends on a long one
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # so that a test's time limit starts with its turn
+def pytest_runtest_protocol(item):
+    options = item.config.option
+    if not (options.at_once and hasattr(item.config, "workerinput")):
+        return (yield)
+    with turn(Path(options.basetemp).parent, options.at_once):  # xdist puts each worker's folder in the run's
+        return (yield)
 
 
 def pytest_runtest_setup(item):
