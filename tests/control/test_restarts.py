@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from harness import EXAMPLES
-from samples import HELD_EXAMPLE, PREPARE_EXAMPLE, SHOW_ENV, trained_weights
+from samples import HELD_EXAMPLE, PRELOAD_EXAMPLE, PREPARE_EXAMPLE, SHOW_ENV, trained_weights
 
 
 def hosts_of(job):
@@ -89,9 +89,9 @@ def test_a_host_lost_while_preparing_is_replaced(hosts):
 def test_the_example_ends_with_the_same_weights_after_a_killed_rank_and_a_crashed_host(hosts):
     lab = hosts(3)
     options = ("--hosts", "node[1-3]:2", "--nnodes", 2, "--max-restarts", 1, *PREPARE_EXAMPLE)
-    undisturbed = trained_weights(lab.launch(*options, EXAMPLES / "train.py", "--steps=40").out, 4)
+    undisturbed = trained_weights(lab.launch(*options, *PRELOAD_EXAMPLE, EXAMPLES / "train.py", "--steps=40").out, 4)
     lab.script(HELD_EXAMPLE)
-    for fault, preload in (("kill", ("--preload", "torch")), ("crash", ())):
+    for fault, preload in (("kill", PRELOAD_EXAMPLE), ("crash", ())):
         (lab / "checkpoint.pt").unlink()
         (lab / "held").unlink(missing_ok=True)
         job = lab.start(*options, *preload, "train.py", "--steps=40").sees("holding")

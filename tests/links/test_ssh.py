@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from harness import EXAMPLES, REPORT, ROOT, pids, proc
-from samples import AWKWARD, IDLE, PREPARE_EXAMPLE, SHOW_ENV, UNRULY, trained_weights
+from samples import AWKWARD, IDLE, PRELOAD_EXAMPLE, PREPARE_EXAMPLE, SHOW_ENV, UNRULY, trained_weights
 
 from launcher.links import bundle, ssh
 
@@ -18,12 +18,12 @@ each_transport = pytest.mark.parametrize("transport", ["ssh", "fabric"])
 
 @pytest.mark.torch
 @pytest.mark.slow
-@each_transport
-def test_the_example_trains_on_four_hosts(hosts, transport):
+@pytest.mark.parametrize(("transport", "preload"), [("ssh", ()), ("fabric", PRELOAD_EXAMPLE)], ids=["ssh", "fabric"])
+def test_the_example_trains_on_four_hosts(hosts, transport, preload):
     lab = hosts(4)
     lab.write("hostfile", "\n".join(f"node{n} slots=2" for n in range(1, 5)))
     job = lab.launch(
-        "--hosts", "hostfile", "--transport", transport, *PREPARE_EXAMPLE, EXAMPLES / "train.py", "--steps=40"
+        "--hosts", "hostfile", "--transport", transport, *preload, *PREPARE_EXAMPLE, EXAMPLES / "train.py", "--steps=40"
     )
     trained_weights(job.out, 8)
     assert job.out.count("prepare] wrote") == 1

@@ -56,6 +56,7 @@ CROWD = """
 
 TWO_BY_TWO = ("sbatch", "--nnodes", 2, "--gpus-per-node", 2, "--wait")
 PREPARE_EXAMPLE = ("--prepare", EXAMPLES / "make_cache.py", "--prepare-dir", "cache")
+PRELOAD_EXAMPLE = ("--preload", "torch,torch._dynamo")  # its optimizer imports the second
 
 # The example, held on its first run just after the checkpoint of step 20, until a file or a signal releases it.
 HELD_EXAMPLE = f"""
