@@ -11,12 +11,13 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
+    from types import FrameType, TracebackType
 
 _LONGEST_CHAIN, _MOST_FRAMES, _MOST_PATHS = 12, 200, 16
 # Signs that an exception came from loading a file: its class, or a word in the name of a function in its traceback.
 _READ_ERRORS = ("UnpicklingError", "EOFError", "SafetensorError", "BadZipFile")
 _READERS = ("load", "checkpoint", "resume")
+_LACKS_MEMORY = ("out of memory", "_alloc_failed")  # in the errors of torch's allocator, CUDA, cuBLAS and cuDNN
 
 
 def _raise_opcode() -> int:
@@ -59,6 +60,24 @@ def describe(error: BaseException, *, may_read_files: bool) -> list[dict[str, ob
         chain.insert(0, {**_describe_one(current, 20000 if may_read_files else 2000), "link": link, "clause": clause})
         current = earlier
     return chain
+
+
+def _outermost_first(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while len(chain) < _LONGEST_CHAIN and (earlier := _earlier(chain[-1])[0]) is not None:
+        chain.append(earlier)
+    return chain
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    """List the frames of an exception and of those that led to it, the outermost first, and each once."""
+    return list(dict.fromkeys(entry.tb_frame for each in _outermost_first(error) for entry in _entries(each)))
+
+
+def lack_of_memory(error: BaseException) -> str:
+    """Return the message of the innermost exception in a chain that may be about a GPU's memory, or else ""."""
+    texts = (text for each in reversed(_outermost_first(error)) for text in each.args if type(text) is str)
+    return next((text for text in texts if any(words in text.lower() for words in _LACKS_MEMORY)), "")
 
 
 def _earlier(error: BaseException) -> tuple[BaseException | None, str]:

@@ -19,6 +19,10 @@ from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .steps import StepCounter
+
 
 def main() -> None:
     mode, target, *args = arguments.restored(sys.argv[1:])
@@ -54,7 +58,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         nesting.ask_before_each_launcher()
     atexit.register(gloo.let_threads_rest)  # registered first, so that it runs last, after our threads end
-    responder.start(crashes.recheck, Watcher)
+    responder.start(crashes.recheck, _new_watcher)
     keeper = StoreKeeper()
     atexit.register(keeper.at_exit)
     if descriptors.find("stdin") is None and "PYTHONBREAKPOINT" not in os.environ:
@@ -115,6 +119,13 @@ def run(mode: str, target: str, args: list[str]) -> None:
 
 
 _kept_alive: list[object] = []  # objects that may still be in use after we replace them in `sys`
+_step_counters: list[StepCounter] = []  # the watcher's, if there is a watcher
+
+
+def _new_watcher(main: int) -> Watcher:
+    watcher = Watcher(main)
+    _step_counters.append(watcher.counter)
+    return watcher
 
 
 def _is_package(target: str) -> bool:
@@ -172,9 +183,30 @@ def _render(error: BaseException) -> str:
         sys.stderr = capture.stderr
 
 
+def _state_of_training(error: BaseException) -> dict[str, object]:
+    """Return the steps that the script had taken and, if it ran out of GPU memory, a census of what it had there."""
+    found: dict[str, object] = {}
+    if "torch" not in sys.modules:
+        return found
+    counter = _step_counters[0] if _step_counters else None
+    try:
+        from .steps_taken import steps_taken
+
+        frames = exceptions.frames_of(error)
+        found["steps"] = steps_taken(counter, frames)
+        if message := exceptions.lack_of_memory(error):
+            from . import gpu_census
+
+            found["census"] = gpu_census.take(message, frames, counter)
+    except Exception:
+        pass  # this torch's internals differ from what we expect, so the verdict says less
+    return found
+
+
 def _report(error: BaseException) -> None:
     """Tell the agent how the script has ended, and wait while it examines this process."""
     try:
+        training = _state_of_training(error)  # first, before a collection can free anything
         text = _render(error).replace("\r", "\\r")  # on a screen, a carriage return would overwrite the text before it
         report = {
             "chain": exceptions.describe(error, may_read_files=True),
@@ -182,6 +214,7 @@ def _report(error: BaseException) -> None:
             "traceback": exceptions.abridged(text, 60000),
             "paths": exceptions.paths_read(error),
             "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
+            **training,
         }
         body = f"ending {exceptions.pack(report)}\0".encode()
         if (fd := descriptors.find("report")) is not None:
