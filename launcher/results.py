@@ -39,6 +39,7 @@ class Verdict:
     traceback: str | None = None
     aftermath: str | None = None  # what became of the other ranks
     exit_code: int | None = None
+    step: int | None = None  # the training step that failed, counted from 1
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ def _facts(verdict: Verdict) -> str:
         "hosts": fold(verdict.hosts, most=100),
         "status": verdict.returncode,
         "signal": verdict.signal,
+        "step": verdict.step,
     }
     return " ".join(f"{name}={value}" for name, value in facts.items() if value not in (None, ""))
 

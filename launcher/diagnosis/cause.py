@@ -40,6 +40,7 @@ class Cause(NamedTuple):
     absent: tuple[int, ...] = ()  # the ranks that its message says never arrived
     plural_what: str = ""  # `what` for several ranks, where that differs
     exception: str = ""  # the name of the exception, if that is what ended it
+    step: int | None = None  # the training step that it ended in, counted from 1
 
     @property
     def at(self) -> str | None:
