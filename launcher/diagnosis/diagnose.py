@@ -10,9 +10,9 @@ import re
 import signal
 from collections.abc import Sequence
 
-from ..node.wire.evidence import Evidence
+from ..node.wire.evidence import Evidence, Report
 from ..text.words import shorten, signal_name, signal_named
-from . import chains, gpu_memory, kinds, rules, signals, stacks, tracebacks, watchdog
+from . import chains, gpu_memory, kinds, phases, rules, signals, stacks, tracebacks, watchdog
 from .cause import Cause, Grade
 from .errors import Error, Gravity, Raised
 from .frames import as_traceback
@@ -92,6 +92,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
     frames = tuple(dict.fromkeys(frame for raised in reversed(outward) for frame in raised.frames))
     cause = Cause(kinds.PYTHON_EXCEPTION, f"raised {root.short_name}", shorten(root.message, 300), grade=grade)
     cause = cause._replace(frames=frames, traceback=error.traceback(), exception=root.short_name)
+    cause = cause._replace(step=phases.moment_of(frames, evidence.report).step)
     said, surfaced = shorten(str(root), 300), _surfaced_as(outward)
     if root.name == tracebacks.CUT_OFF:
         return cause._replace(why="its traceback is cut off, so which is not established", blame=rules.DOUBTFUL)
@@ -107,7 +108,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
     # The rule fits only the script's own words, or a line outside the exception. So the cause counts as read from text.
     if match.line and (matched.is_the_scripts_own or match.line not in "\n".join(matched.lines)):
         grade = Grade.READ
-    cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root)
+    cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root, evidence.report)
     return signals.with_figures(cause._replace(evidence=(*cause.evidence, *surfaced)), evidence, host)
 
 
@@ -187,13 +188,14 @@ def _refined_by_hints(match: Match | None, root: Raised, hints: Sequence[str]) -
     return hinted if hinted and unexplained and hinted.rule.blame == rules.OWN else match
 
 
-def _explained_by_rule(cause: Cause, match: Match, raised: Raised) -> Cause:
+def _explained_by_rule(cause: Cause, match: Match, raised: Raised, report: Report | None = None) -> Cause:
     rule = match.rule
-    kind = gpu_memory.TAKEN if rule.kind == kinds.CUDA_OOM and gpu_memory.is_taken(raised) else rule.kind
     message = "\n".join(raised.lines)
     detail = [match.line, *re.findall(r"Last error:\s*(\S.*)", message)]
     shown = [shorten(line) for line in dict.fromkeys(detail) if line and line[:60] not in raised.message]
-    cause = cause.explained(kind, cause.grade if rule.certain else Grade.GUESSED, *shown)
+    cause = cause.explained(rule.kind, cause.grade if rule.certain else Grade.GUESSED, *shown)
+    if rule.kind == kinds.CUDA_OOM:
+        cause = gpu_memory.explain(cause, message, report)
     return cause._replace(blame=rule.blame, absent=watchdog.named_as_absent(message))
 
 
