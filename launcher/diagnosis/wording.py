@@ -74,6 +74,7 @@ def verdict(
         ranks=ranks,
         measured=run.is_live and sure and cause.grade == Grade.OBSERVED,
         at=cause.at,
+        step=cause.step,
         evidence=list(dict.fromkeys(cause.evidence)),
         advice=cause.kind.advice,
         traceback=cause.traceback,

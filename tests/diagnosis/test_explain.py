@@ -239,7 +239,8 @@ def test_files_stdin_reports_and_the_last_run(here):
 
 def test_a_report_of_format_1_opens_and_others_are_refused(here):
     stored = (ROOT / "tests/released/report-1.json").read_text()
-    assert json.loads(here.command("explain", "--json", here.write("r", stored)).out) == json.loads(stored)["verdict"]
+    verdict = json.loads(here.command("explain", "--json", here.write("r", stored)).out)
+    assert verdict == json.loads(stored)["verdict"] | {"step": None}
     assert (
         "newer"
         in here.command("explain", here.write("r", stored.replace('"version": 1', '"version": 2')), status=2).err

@@ -29,6 +29,11 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def with_later_fields(verdict):
+    """Return a stored verdict as it is today, when the fields that it lacks are null."""
+    return verdict and {"step": None} | verdict
+
+
 def explained(place, *words):
     return json.loads(place.command("explain", "--json", *words).out)
 
@@ -69,13 +74,14 @@ def assert_listed_whole(entry, folder):
 )
 def test_reports_lose_no_field(report):
     stored = read(HERE / report)
+    stored |= {"verdict": with_later_fields(stored["verdict"]), "history": [*map(with_later_fields, stored["history"])]}
     assert stored.items() <= json.loads(json.dumps(to_report(from_report(stored)))).items()
 
 
 @pytest.mark.parametrize("run", FIRST_RUNS)
 def test_af99b28s_reports_and_terminal_logs_give_their_verdict(here, run):
     stored = read(unpack("af99b28", here) / f"{run}.json")["verdict"]
-    assert explained(here, f"{run}.json") == stored
+    assert explained(here, f"{run}.json") == with_later_fields(stored)
     assert essence(explained(here, f"{run}.log")) == essence(stored)
 
 
@@ -83,7 +89,7 @@ def test_the_last_of_af99b28s_runs(here):
     unpack("af99b28", here, "state")
     [report] = (path for path in here.path.glob("state/launch/runs/*/report.json") if "hang" in path.read_text())
     report.touch()
-    assert explained(here) == read(report)["verdict"]
+    assert explained(here) == with_later_fields(read(report)["verdict"])
 
 
 @pytest.mark.parametrize(
@@ -98,7 +104,7 @@ def test_a_run_is_listed_shown_and_explained(here, state, name, hosts):
     assert entry["hosts"] == hosts
     assert folder.name in here.command("ps", "-a").out
     assert here.command("logs", name).out == (folder / "output.log").read_text()
-    assert explained(here, name) == verdict
+    assert explained(here, name) == with_later_fields(verdict)
     if verdict:
         assert essence(explained(here, f"{name}.log")) == essence(verdict)
 
@@ -131,13 +137,13 @@ def test_slurm_jobs(slurm):
     shown = lab.command("logs", "1").out
     assert shown.startswith((first / "output.log").read_text())
     assert shown.endswith((second / "output.log").read_text())
-    assert explained(lab, first.name) == read(first / "report.json")["verdict"]
+    assert explained(lab, first.name) == with_later_fields(read(first / "report.json")["verdict"])
     assert explained(lab, "1") is None
 
     [failed] = (folder for folder in runs["sweep"] if read(folder / "record.json")["slurm_task"] == "4_1")
     verdict = read(failed / "report.json")["verdict"]
     assert lab.command("logs", "4_1").out == (failed / "output.log").read_text()
-    assert explained(lab, "4") == verdict
+    assert explained(lab, "4") == with_later_fields(verdict)
     assert essence(explained(lab, "slurm-4_1.out")) == essence(verdict)
 
     lab.command("stop", "queued")

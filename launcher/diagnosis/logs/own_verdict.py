@@ -74,6 +74,7 @@ def _parse_verdict(lines: list[str]) -> Verdict:
         kind.name, lines[0], facts.get("stage"), hosts[0] if hosts else None, ranks[0] if ranks else None, returncode,
         facts.get("signal"), hosts, ranks, at=at[0] if at else None, evidence=rows.get("evidence", []),
         advice=rows.get("fix", []), traceback="\n".join(dict.fromkeys(frames + at)) if frames or at[1:] else None,
+        step=int(facts["step"]) if re.fullmatch(r"[0-9]{1,18}", facts.get("step", "")) else None,
     )  # fmt: skip
 
 

@@ -37,6 +37,11 @@ class StepCounter:
         self._newcomers: list[object] = []  # new optimizers that each began a step, since a known one last had a turn
         self._autograd_count: int | None = None  # as of the last turn. A forward pass changes it
 
+    @property
+    def autograd_count(self) -> int | None:
+        """Return how many operations autograd had recorded by the last turn."""
+        return self._autograd_count
+
     def hook_in(self, on_the_main_thread: bool = False) -> None:
         """Install the hook, once torch's optimizers are loaded. It may be called again and again until then."""
         hooks, is_compiling = torch_adapter.step_hooks(), torch_adapter.compile_test()

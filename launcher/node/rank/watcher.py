@@ -47,6 +47,10 @@ class Watcher:
         self._last_spot = (0, 0, 0)  # the frame, instruction and count of the optimizers' turns at the latest glance
         self._on_a_gpu = self._lacks_gloo_status = self._has_moved = False
 
+    @property
+    def counter(self) -> StepCounter:
+        return self._counter
+
     def pause(self) -> float:
         """Return how long to wait until the next `look`."""
         if "torch" not in sys.modules:

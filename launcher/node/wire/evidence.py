@@ -6,6 +6,7 @@ code that runs the user's script inside each rank.
 
 from typing import Literal, Optional, Sequence
 
+from .census import Census, StepsTaken
 from .records import Record
 
 FileState = Literal["shrank", "stale", "replaced", "rewritten", "no-space"]
@@ -70,6 +71,8 @@ class Report(Record):
     traceback: str = ""
     paths: Sequence[str] = ()  # what it was reading
     torch: str = ""  # its version
+    steps: Optional[StepsTaken] = None
+    census: Optional[Census] = None  # if it ran out of GPU memory
 
 
 class Surroundings(Record):
