@@ -7,7 +7,7 @@ signal handlers, their stacks, and their rows in `launch top`). Whatever may blo
 from __future__ import annotations
 
 import os
-from typing import Union
+from typing import Callable, Union
 
 from ..checks.survey import Survey
 from ..processes.stacks import StackRequest
@@ -15,7 +15,7 @@ from ..processes.supervisor import Supervisor
 from ..sync.listing import checksums
 from ..system import recent_files
 from ..wire import from_agent, messages
-from ..wire.evidence import RankStack
+from ..wire.evidence import GpuState, RankStack
 from ..wire.records import unreachable
 from ..wire.to_agent import FindFile, FindHandlers, FindSaves, ListCode, TakeReadings, TakeStacks
 from .starter import Starter
@@ -23,6 +23,29 @@ from .starter import Starter
 QUERIES = (FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings)
 _Query = Union[FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings]
 _DISK_TIMEOUT = 2.0
+
+
+class _StacksAnswer:
+    """Waits for the ranks' stacks and for the states of their GPUs, and then calls `done` with the two joined."""
+
+    def __init__(self, done: Callable[[list[RankStack]], object]) -> None:
+        self._done = done
+        self._stacks: list[RankStack] | None = None
+        self._gpus: dict[int, GpuState] | None = None  # by rank
+
+    def take_stacks(self, stacks: list[RankStack]) -> None:
+        self._stacks = stacks
+        self._finish_if_complete()
+
+    def take_gpus(self, gpus: dict[int, GpuState]) -> None:
+        self._gpus = gpus
+        self._finish_if_complete()
+
+    def _finish_if_complete(self) -> None:
+        if self._stacks is not None and self._gpus is not None:
+            for each in self._stacks:
+                each.gpu = self._gpus.get(each.rank)
+            self._done(self._stacks)
 
 
 class Queries:
@@ -77,12 +100,15 @@ class Queries:
         self._send(from_agent.Handlers(query.number, [each for each in ranks if each.rank >= 0]))
 
     def _take_stacks(self, query: TakeStacks) -> None:
-        def answer(stacks: list[RankStack]) -> None:
-            self._send(from_agent.Stacks(query.number, stacks))
-
+        """Collect the stacks, and with the traces also the state of each rank's GPU."""
+        answer = _StacksAnswer(lambda stacks: self._send(from_agent.Stacks(query.number, stacks)))
+        if query.traces and self.starter:
+            self.starter.read_gpu_states(answer.take_gpus)
+        else:
+            answer.take_gpus({})
         children = [child for child in self._supervisor.running() if child.pid]
         env = self.survey.env if self.survey else {}
-        StackRequest(self._loop, children, env, query, answer)
+        StackRequest(self._loop, children, env, query, answer.take_stacks)
 
     def _take_readings(self, number: int) -> None:
         if self.starter:

@@ -1,13 +1,14 @@
 """Starting a node's ranks for each attempt, in the agent.
 
-Each attempt also gets a new `NodeWatch`, which follows the ranks' progress. With `--debug-rank`, the launcher's stdin
-is passed on to that rank from here.
+Each attempt also gets a new `NodeWatch`, which follows the ranks' progress, and a `SlowGpuWatch`. With `--debug-rank`,
+the launcher's stdin is passed on to that rank from here.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import select
 import time
@@ -19,10 +20,13 @@ from ..processes.preload import Preloader
 from ..processes.supervisor import Supervisor
 from ..system import forensics
 from ..system.private_dir import NodeError
+from ..watch import gpu_states
 from ..watch.handlers import HandlerCheck
 from ..watch.node_watch import NodeWatch
 from ..watch.readings import reading
+from ..watch.slow_gpus import SlowGpuWatch
 from ..wire import from_agent, to_agent
+from ..wire.evidence import GpuState
 from ..wire.progress import Reading
 from . import rank_command
 from .cautions import Cautions
@@ -30,6 +34,8 @@ from .nested_launchers import NestedLaunchers
 
 if TYPE_CHECKING:
     from .freezing import Freezing
+
+_GPU_TIMEOUT = 3.0  # seconds. An answer that is slower to get goes without what nvidia-smi says
 
 
 class Starter:
@@ -45,6 +51,7 @@ class Starter:
         self._debug_stdin: int | None = None  # our end of the stdin of --debug-rank's rank, if that runs here
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
+        self._gpu_watch: SlowGpuWatch | None = None
         self._handler_check: HandlerCheck | None = None
         self._nested: NestedLaunchers | None = None
         self._variables: dict[Child, dict[str, str]] = {}  # those that each rank of the attempt starts with
@@ -65,6 +72,8 @@ class Starter:
         self.trained_since = time.time()
         survey, spec, children = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, layout.world, survey.ranks)
+        if spec.watch and survey.gpus.are_nvidias:
+            self._gpu_watch = SlowGpuWatch(self._outbox, survey.gpus, survey.devices, layout.first_rank)
         if spec.requeue_signal:
             self._handler_check = HandlerCheck(self._outbox, spec.requeue_signal, is_python=spec.mode != "program")
         self._first_rank = layout.first_rank
@@ -90,10 +99,12 @@ class Starter:
         )
 
     def pulse(self) -> None:
-        """With each heartbeat, report the ranks' progress, and check their handlers for `--requeue`'s signal."""
+        """With each heartbeat, report the ranks' progress, and check their GPUs and their handlers for `--requeue`."""
         if self._watch and not self._outbox.is_backed_up:
             # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
             self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())
+        if self._watch and self._gpu_watch and self._watch.seconds_of_progress < math.inf:
+            self._gpu_watch.tick()
         if self._watch and self._handler_check:
             training = [each for each in self._supervisor.running() if each.pid and not (each.stopped or each.raised)]
             self._handler_check.look([each.pid for each in training], self._watch.has_stepped)
@@ -112,7 +123,9 @@ class Starter:
             self._watch.finish()
             # The agent hears of the first progress up to a second late, so go back 2 s to be safe.
             self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
-        self._watch = None
+        if self._gpu_watch:
+            self._gpu_watch.has_ended = True
+        self._watch = self._gpu_watch = None
         if self._nested:
             self._nested.end()
 
@@ -125,8 +138,17 @@ class Starter:
             gpu_by_rank = {self._first_rank + local: use for local, use in (gpus or {}).items()}
             done([reading(each.rank, each.pid, histories.get(each.rank), gpu_by_rank.get(each.rank)) for each in ranks])
 
-        # If the GPUs cannot be read within 3 s, the rows go without their figures.
-        self._outbox.loop.background_within(3, self._survey.gpu_use, finish)
+        survey = self._survey
+        self._outbox.loop.background_within(_GPU_TIMEOUT, lambda: survey.gpus.use(survey.devices), finish)
+
+    def read_gpu_states(self, done: Callable[[dict[int, GpuState]], object]) -> None:
+        """Call `done` with the state of each rank's GPU, by rank, as far as it is known."""
+
+        def finish(states: dict[int, GpuState] | None) -> None:
+            done({self._first_rank + local: state for local, state in (states or {}).items()})
+
+        read = functools.partial(gpu_states.read, self._survey.gpus, self._survey.devices, self._survey.health)
+        self._outbox.loop.background_within(_GPU_TIMEOUT, read, finish)
 
     def feed_stdin(self, data: bytes) -> None:
         """Write a piece of the launcher's stdin to the debugged rank, and ask for the next. An empty one ends it."""

@@ -65,7 +65,9 @@ class Try(Record):
 
 
 class Examine(Record):
-    """Look at the node's health again."""
+    """Look at the node's health."""
+
+    is_awaited: bool  # if False, the job goes on meanwhile, and the answer is `ExaminedLate`
 
 
 class LeaveNonce(Record):
@@ -171,7 +173,7 @@ class TakeStacks(Record):
 
     number: int  # comes back in the answer. The controller's state machine uses 0 and the negative numbers
     ending: bool  # the ranks are about to be stopped
-    traces: bool = False  # their latest collectives too, which takes each rank some milliseconds
+    traces: bool = False  # their GPUs' states and latest collectives too, which takes each rank some milliseconds
     after_a_timeout: bool = False  # NCCL has given up, so the traces may be as thorough as when `ending`
 
 
