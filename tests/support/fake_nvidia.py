@@ -1,52 +1,32 @@
-"""Stands in for nvidia-smi and dmesg, in the shapes that public logs show. A file for each host says what ails it."""
+"""Gives a test's hosts the simulation's nvidia-smi, and a dmesg, without the rest of the simulation or CUDA's torch."""
 
-import json
 import os
 import sys
+from pathlib import Path
 
-HEALTHY = {
-    "retired_pages.pending": "[N/A]", "ecc.errors.uncorrected.volatile.total": "0", "gpu_recovery_action": "None",
-    "remapped_rows.pending": "No", "remapped_rows.failure": "No", "memory.used": "1", "memory.total": "81559",
-    "nvlinks": 4,
-}  # fmt: skip
+NVIDIA_SMI = Path(__file__).with_name("simgpu") / "nvidia-smi"
 
 
-def install(place):
-    for name in ("nvidia-smi", "dmesg"):
-        place.write(f"bin/{name}", f'#!/bin/sh\nexec {sys.executable} -IS {__file__} {place.path} {name} "$@"', True)
+def install(place, count=3):
+    """Each host then has `count` GPUs. GPU N is on the bus 0000:0M:00, where M is N + 1."""
+    folder = place / ".gpus"
+    folder.mkdir()
+    settings = f"SIMGPU_DIR={folder} SIMGPU_COUNT={count}"
+    place.write("bin/nvidia-smi", f'#!/bin/sh\n{settings} exec {sys.executable} -IS {NVIDIA_SMI} "$@"', True)
+    place.write("bin/dmesg", f"#!/bin/sh\ncat {folder}/$(uname -n).dmesg", True)
     place.env["PATH"] = f"{place / 'bin'}:{place.env['PATH']}"
 
 
 def afflict(place, state, host=None):
-    """GPU 1 of three answers with these values. One that is None is a field that the driver does not know."""
-    (place / "draft").write_text(json.dumps(state))
-    (place / "draft").replace(place / f"{host or os.uname()[1]}.json")
+    """Have GPU 1 of a host answer with these values, in place of those of an earlier call.
 
-
-def answer(folder, program, question="", *_):
-    path = f"{folder}/{os.uname()[1]}.json"
-    state = {}
-    if os.path.exists(path):
-        with open(path) as file:
-            state = json.load(file)
-    if program == "dmesg":
-        print(state.get("dmesg", ""))
-        return
-    for index in range(3):
-        uuid = f"GPU-a{index}"
-        gpu = {**HEALTHY, "uuid": uuid, "gpu_uuid": uuid, "pci.bus_id": f"00000000:{index}B:00.0"}
-        gpu |= state if index == 1 else {}
-        if question in ("-L", "nvlink"):
-            print(gpu.get("listed", f"GPU {index}: NVIDIA H100 80GB HBM3 (UUID: {uuid})"))
-            for link in range(4 * (question == "nvlink")):
-                print(f"\t Link {link}: {'26.562 GB/s' if link < gpu['nvlinks'] else '<inactive>'}")
-        elif not question.startswith("--query-compute-apps"):
-            fields = question.partition("=")[2].split(",")
-            if unknown := [field for field in fields if state.get(field, gpu.get(field)) is None]:
-                print(f'Field "{unknown[0]}" is not a valid field to query.')
-                sys.exit(2)
-            print(", ".join(gpu[field] for field in fields))
-
-
-if __name__ == "__main__":
-    answer(*sys.argv[1:])
+    A value of None stands for a field that the driver does not know. "dmesg" is the kernel's log, and "fault" is one of
+    the simulation's faults, such as "lost".
+    """
+    folder, host, state = place / ".gpus", host or os.uname()[1], dict(state)
+    (folder / f"{host}.dmesg").write_text(state.pop("dmesg", ""))
+    faults = [state.pop("fault")] if "fault" in state else []
+    faults += [f"says {name}={'unknown' if value is None else value}" for name, value in state.items()]
+    (folder / f"{host}.faults").write_text("".join(f"{host}:1 {fault}\n" for fault in faults))
+    (folder / "draft").write_text("".join(path.read_text() for path in folder.glob("*.faults")))
+    (folder / "draft").replace(folder / "faults")
