@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..node.system.wording import first_few
@@ -75,7 +75,8 @@ def check(facts: Mapping[str, Facts], min_shm: int | None, script: str = "") -> 
                     (host, HostWarning(f"{odd} {usual_hosts}{which}", "Make the hosts alike, unless that is meant."))
                 )
     if with_gpus := fold(host for host, each in facts.items() if each.gpus):
-        without_gpus = (host for host, each in facts.items() if not (each.gpus or each.gpu_fault or each.gpu_doubt))
+        counted = {host: each for host, each in facts.items() if each.gpus_are_counted}
+        without_gpus = (host for host, each in counted.items() if not (each.gpus or each.gpu_fault or each.gpu_doubt))
         found += ((host, HostWarning(f"it shows no GPU, unlike {with_gpus}", GPU_FIX)) for host in without_gpus)
     machines: dict[str, str] = {}
     for host, each in facts.items():
@@ -102,9 +103,8 @@ def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem | HostWarn
     if facts.ranks > facts.gpus > 0:
         cause = f"{facts.ranks} ranks but only {plural(facts.gpus, 'GPU')}"
         yield HostWarning(cause, "NCCL needs a GPU for each rank: lower --nproc-per-node or the slots.")
-    if busy := facts.busy_gpus:
-        cause = f"GPUs are already in use: {first_few(busy, 3)}"
-        yield HostWarning(cause, "Stop those processes, or pick other GPUs with --include.")
+    if facts.busy_gpus:
+        yield busy_gpus(facts.busy_gpus)
     if disk and (low := low_disk(disk.path, disk.free)):
         yield low
     if facts.open_files < 4096:
@@ -113,6 +113,11 @@ def _check_one(facts: Facts, min_shm: int | None) -> Iterator[Problem | HostWarn
     if facts.infiniband and facts.locked_memory is not None and facts.locked_memory < 1 << 30:
         cause = f"the limit on locked memory is {show_size(facts.locked_memory)}, too low for InfiniBand"
         yield HostWarning(cause, "Make `ulimit -l` unlimited, in limits.conf or with docker's --ulimit memlock=-1.")
+
+
+def busy_gpus(holders: Sequence[str]) -> HostWarning:
+    cause = f"GPUs are already in use: {first_few(list(holders), 3)}"
+    return HostWarning(cause, "Stop those processes, or pick other GPUs with --include.")
 
 
 def low_disk(path: str, free: int) -> HostWarning | None:

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from harness import LAUNCH
 from samples import SHOW_ENV, with_gpus
 
 
@@ -83,7 +84,9 @@ def test_too_few_and_busy_gpus(hosts):
     lab = hosts(2)
     with_gpus(lab)
     lab.write("bin/busy-node2", "GPU-a1, 4242, 30000\nGPU-a3, 7, 1\n")
-    few, busy = warnings(lab.launch("--hosts", "node1:5,node2:2", lab.script("")))
+    job = lab.start("--hosts", "node1:5,node2:2", lab.script("wait_for('go')")).sees("already in use")
+    (lab / "go").touch()
+    few, busy = warnings(job.ends())
     assert few.startswith("node1: 5 ranks but only 4 GPUs")
     assert busy.startswith("node2: GPUs are already in use: GPU 1 by pid 4242 (30000 MiB). ")
 
@@ -119,6 +122,7 @@ def test_a_lost_gpu_is_refused_unless_the_job_keeps_off_it(here, status):
 def test_a_failing_nvidia_smi_fails_the_check_and_gives_way_to_a_spare(hosts):
     lab = hosts(2)
     with_nvidia_smi(lab, [MISMATCH], 18, only_on="node1")
+    lab.write("torch.py", "")  # which spares the count an import of the real one
     [host] = json.loads(lab.command("check", "--hosts", "node1:4", "--json", status=125).out)["hosts"]
     assert [(each["level"], each["cause"]) for each in host["findings"]] == [
         ("error", f"nvidia-smi failed: {MISMATCH}")
@@ -137,13 +141,21 @@ def test_a_driver_with_no_gpu_to_show_is_a_warning_and_a_cpu_node_is_none(hosts)
     lab.sh("node2", "[ ! -d /sys/bus/pci ] || mount -t tmpfs none /sys/bus/pci")
     copy = "cd /tmp; mkdir -p d/shm; cp -a /dev/*null /dev/*random d; mount -B /dev/shm d/shm; mount -R d /dev"
     lab.sh("node1", copy + "; touch /dev/nvidiactl")
+    lab.write("torch.py", "")  # which spares the count an import of the real one
     [warning] = warnings(lab.launch("--hosts", "node[1-2]", lab.script("")))
-    assert warning.startswith("node1: it has NVIDIA's driver, but no nvidia-smi on PATH")
+    assert warning.startswith("node1: its GPUs cannot be counted without nvidia-smi, and it is not on PATH")
+    assert len(lab.launch("--hosts", "node1,", "--nproc-per-node", "auto", "train.py").report["ranks"]) == 1
     with_nvidia_smi(lab, ["No devices were found"], 6)
     [warning] = warnings(lab.launch("--hosts", "node[1-2]", "train.py"))
-    assert warning.startswith("node1: it has NVIDIA's driver, but nvidia-smi finds no GPU")
+    assert warning.startswith("node1: it has NVIDIA's driver, but no GPU that the job may use")
     with_nvidia_smi(lab, ["NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."], 9)
     assert lab.launch("--hosts", "node[1-2]", "train.py", status=125).verdict["hosts"] == ["node1"]
+    lab.sh("node1", "touch /dev/nvidia0 /dev/nvidia2 /dev/nvidia5")
+    lab.write("bin/nvidia-smi", "#!/bin/sh\nsleep 999", executable=True)
+    job = lab.launch("--hosts", "node1,", "--nproc-per-node", "gpu", "train.py")
+    assert len(job.report["ranks"]) == 3
+    assert warnings(job) == []
+    lab.assert_clean()
 
 
 @pytest.mark.parametrize("also", [{}, {"CUDA_VISIBLE_DEVICES": "0,1"}])
@@ -160,14 +172,21 @@ def test_low_disks_and_limits(hosts):
     lab = hosts(2)
     lab.sh("node1", "mkdir cache logs; mount -t tmpfs -o size=10m none cache")
     lab.sh("head", "mount -t tmpfs -o size=20m none logs")
-    lab.sh("node2", "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0")
-    (lab.state / "bashrc").write_text("[ $HOSTNAME = node2 ] && ulimit -n 512 -l 64")
+    (lab.state / "bashrc").write_text("[ $HOSTNAME = node2 ] && ulimit -n 512")
     options = ("--prepare", "true", "--prepare-dir", "cache", "--log-dir", "logs")
     found = "\n".join(warnings(lab.launch("--hosts", "node[1-2]", *options, lab.script(""))))
     assert "the disk under logs has only 20 MiB free" in found
     assert f"node1: the disk under {lab.path}/cache has only 10 MiB free" in found
     assert "node2: the limit on open files is 512" in found
-    assert "node2: the limit on locked memory is 64 KiB" in found
+
+
+def test_a_low_limit_on_locked_memory_counts_unless_a_capability_lifts_it(hosts):
+    lab = hosts(1)
+    lab.sh("head", "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0")
+    limited = ("prlimit", "--memlock=65536")
+    assert lab.spawn(*limited, LAUNCH, "check").ends().err == ""
+    job = lab.spawn(*limited, "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock", LAUNCH, "check").ends()
+    assert "the limit on locked memory is 64 KiB" in job.err
 
 
 @pytest.mark.torch

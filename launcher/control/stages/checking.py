@@ -20,7 +20,7 @@ from ...node.wire.records import Word
 from ...text.ranges import fold
 from ...text.words import plural
 from ..exchange import Connect, Exchange, Linked, Resumable
-from ..host_state import Checkup, HostEvent, HostState
+from ..host_state import HostEvent, HostState
 from ..roster import Node
 
 ANSWER_TIMEOUT = 120.0  # for an answer that takes milliseconds on a healthy host
@@ -45,7 +45,6 @@ def receive_facts(node: Node, ready: from_agent.Ready) -> None:
         return
     node.facts = ready.facts
     node.health = (ready.facts and ready.facts.health) or node.health
-    node.due.discard(Checkup.HEALTH)
     if ready.trouble:
         node.problem = Problem(kinds.CHECK_FAILED, ready.trouble[0].cause, ready.trouble[0].fix)
     elif not node.facts or not 0 < node.facts.ranks <= MAX_SLOTS:
@@ -97,7 +96,7 @@ def _against_the_allocation(nodes: list[Node], job: Job, plan: Plan) -> Iterator
     if job.nproc_per_node or job.each_host or not plan.grant:
         return
     for node in nodes:
-        if not node.facts:
+        if not (node.facts and node.facts.gpus_are_counted):
             continue
         seen, given = node.facts.gpus, plan.grant.gpus.get(node.label, 0)
         if seen < given and not plan.grant.may_see_more:

@@ -27,7 +27,7 @@ from ..system.upkeep import TmpKeeper
 from ..wire.facts import GPU_FIX, Disk, Facts, Shm, Versions
 from ..wire.frames import NO_PYTHON_FIX
 from ..wire.spec import Spec
-from . import binding, detaching, environment
+from . import binding, counting, detaching, environment, infiniband
 from .gpus import Gpus
 from .health import HealthCheck
 from .versions import read_versions
@@ -70,7 +70,8 @@ class Survey:
         self._held_back = holder.held_back if holder else {}
         if holder:
             holder.begin(self.env, self.upkeep.scratch, setup_began)
-        self._gpus = Gpus(self.env)
+        needs_a_count = spec.slots in (None, "auto", "gpu") and not (spec.devices or spec.each_host)
+        self.gpus = Gpus(self.env, self.python, needs_a_count, is_patient=spec.awaits_nvidia_smi)
         self.devices: list[str] = []  # the ranks' GPUs, as CUDA_VISIBLE_DEVICES would name them
         self._slots = self._choose_slots()
         self.ranks = len(self._slots)
@@ -78,7 +79,7 @@ class Survey:
         self._check_open_files()
         self.cpus = self._plan_cpus(spec.bind) if spec.bind else []  # by local rank
         self.own_addresses = network.resolve(socket.gethostname()) if spec.distributed else []
-        self.health = HealthCheck(self._gpus, self.devices, self.env)
+        self.health = HealthCheck(self.gpus, self.devices, self.env)
         self.facts = self._gather_facts()
         if spec.detach:
             detaching.check_logout()
@@ -122,34 +123,29 @@ class Survey:
             raise NodeError(f"no such Python: {python}", NO_PYTHON_FIX)
         return env, path
 
-    def gpu_use(self) -> dict[int, tuple[float, int]]:
-        """Return each GPU's utilization, from 0 to 1, and its bytes in use, by local rank, as far as they are known."""
-        try:
-            return self._gpus.use(self.devices)
-        except (OSError, NodeError):
-            return {}
-
     @property
     def shares(self) -> list[str]:
         """Name the GPUs or slots that the job takes, so that two jobs on this host can notice an overlap.
 
         On a host without GPUs, slots count as limited only if the host was listed, as in a hostfile.
         """
-        if self._gpus.visible:
+        if self.gpus.visible:
             return [f"GPU {device}" for device in self.devices]
         return [f"slot {slot}" for slot in self._slots] if self.spec.is_listed else []
 
     def _choose_slots(self) -> list[int]:
         """Return the slots that get a rank: those that the user chose, or else one for each GPU, or a single one."""
-        spec, visible = self.spec, self._gpus.visible
+        spec, found = self.spec, len(self.gpus.visible) or self.gpus.others
         wanted = spec.slots
-        if self._gpus.fault and not spec.each_host and self._gpu_fault_matters():
-            raise NodeError(self._gpus.fault, GPU_FIX)
-        if wanted == "gpu" and not visible:
+        if self.gpus.fault and not spec.each_host and self._gpu_fault_matters():
+            raise NodeError(self.gpus.fault, GPU_FIX)
+        if wanted == "gpu" and not found:
             raise NodeError("no GPU is visible", "Give --nproc-per-node a number.")
         if not isinstance(wanted, int):
             cpus = len(os.sched_getaffinity(0))
-            wanted = cpus if wanted == "cpu" else len(visible) or (cpus if wanted == "auto" else 1)
+            # A rank for each CPU would put dozens on a GPU that could not be counted.
+            is_for_cpus = wanted == "cpu" or (wanted == "auto" and not (found or self.gpus.doubt))
+            wanted = cpus if is_for_cpus else found or 1
         slots = spec.devices or [slot for slot in range(wanted) if slot not in spec.without]
         if not slots:
             raise NodeError("--exclude leaves it no slot", "Exclude the whole host instead.")
@@ -157,11 +153,12 @@ class Survey:
 
     def _assign_gpus(self) -> None:
         """Set `devices` to the GPUs of the slots. Where the user chose slots, hide all other GPUs from the ranks."""
-        spec, visible, slots = self.spec, self._gpus.visible, self._slots
-        self.devices = visible[: len(slots)]
+        spec, visible, slots = self.spec, self.gpus.visible, self._slots
+        is_unknown = not (visible or self.gpus.is_counted)  # the ranks are then taken to use the first GPUs
+        self.devices = list(map(str, range(len(slots)))) if is_unknown else visible[: len(slots)]
         # deepspeed reads slot N as GPU N, whatever is visible: see `main` in deepspeed/launcher/launch.py. launch does
         # the same if those GPUs are all visible. Otherwise it counts within the visible ones, and tells the user so.
-        deepspeeds_gpus = list(map(str, slots)) if spec.pin_devices and self._gpus.restricted else []
+        deepspeeds_gpus = list(map(str, slots)) if spec.pin_devices and self.gpus.restricted else []
         if spec.devices and deepspeeds_gpus and set(deepspeeds_gpus) <= set(visible):
             self.devices = deepspeeds_gpus
             self.env.update(self.mask(deepspeeds_gpus))
@@ -169,25 +166,26 @@ class Survey:
             if visible and max(slots) >= len(visible):
                 cause = f"slot {max(slots)} was asked for, but only {len(visible)} GPUs are visible"
                 raise NodeError(cause, "Slots count from 0, within CUDA_VISIBLE_DEVICES where that is set.")
-            if visible or not self._gpus.restricted:
+            if visible or not self.gpus.restricted:
                 self.devices = [visible[slot] if visible else str(slot) for slot in slots]
                 self.env.update(self.mask(self.devices))
             is_chosen = (spec.devices or spec.without or spec.slots) and not (spec.scheduled and spec.distributed)
             if visible and is_chosen and deepspeeds_gpus and deepspeeds_gpus != self.devices:
                 theirs, ours = ",".join(deepspeeds_gpus), ",".join(self.devices)
-                self.notes.append(f"deepspeed would use GPUs {theirs}. launch keeps to {self._gpus.masks[0]}: {ours}")
+                self.notes.append(f"deepspeed would use GPUs {theirs}. launch keeps to {self.gpus.masks[0]}: {ours}")
 
     def mask(self, devices: list[str]) -> dict[str, str]:
         """Return the variables that show a process only these GPUs."""
-        return dict.fromkeys(self._gpus.masks, ",".join(devices))
+        return dict.fromkeys(self.gpus.masks, ",".join(devices))
 
     def _gpu_fault_matters(self) -> bool:
         """Tell whether nvidia-smi's error rules out the job, which would use a lost GPU, or quietly get too few."""
-        spec, gpus = self.spec, self._gpus
-        if not gpus.has_lost_one:
-            return spec.slots == "gpu" or (spec.slots in (None, "auto") and not gpus.lacks_a_driver)
+        spec, gpus = self.spec, self.gpus
+        if not gpus.listing.has_lost_one:
+            is_a_cpu_node = gpus.listing.lacks_a_driver and not counting.has_nvidias_driver()
+            return not gpus.count and (spec.slots == "gpu" or (spec.slots in (None, "auto") and not is_a_cpu_node))
         if gpus.restricted:
-            return gpus.visible != gpus.named or not gpus.lists_any
+            return gpus.visible != gpus.named or not gpus.listing.cards
         counted = (
             [slot for slot in range(spec.slots) if slot not in spec.without] if isinstance(spec.slots, int) else []
         )
@@ -205,31 +203,31 @@ class Survey:
             )
 
     def _plan_cpus(self, mode: str) -> list[list[int]]:
-        nodes = self._gpus.numa_nodes(self.devices)
+        nodes = self.gpus.numa_nodes(self.devices)
         return binding.plan(mode, self.ranks, nodes, self.spec.bind_cores, os.sched_getaffinity(0))
 
     def _gather_facts(self) -> Facts:
         space = forensics.shm_space()
-        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         private = os.stat(node_dir())
         return Facts(
             hostname=socket.gethostname(),
             # Containers share a boot id, and may share a name, so the identity of the folder in /tmp tells them apart.
             machine=digest(boot_id(), socket.gethostname(), private.st_dev, private.st_ino),
             ranks=self.ranks,
-            gpus=len(self._gpus.visible),
-            busy_gpus=self._gpus.holders(self.devices),
+            gpus=len(self.gpus.visible),
+            busy_gpus=[],
             script=self._check_script(),
             command=digest(self.spec.args),
             versions=self._check_versions(),
             shm=Shm(space[0], space[1], writable=os.access("/dev/shm", os.W_OK)) if space else None,
             disk=self._free_disk(),
             open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-            locked_memory=None if locked < 0 else locked,
-            infiniband=os.path.isdir("/sys/class/infiniband") and bool(os.listdir("/sys/class/infiniband")),
-            gpu_fault=self._gpus.fault,
-            gpu_doubt=self._gpus.doubt,
-            health=None if self.spec.each_host else self.health.look(),
+            locked_memory=infiniband.locked_memory_limit(),
+            infiniband=infiniband.is_present(),
+            gpu_fault=self.gpus.fault,
+            gpu_doubt=self.gpus.doubt,
+            gpus_are_counted=self.gpus.is_counted,
+            health=None if self.spec.each_host else self.health.look_at_the_ports(),
         )
 
     def _check_script(self) -> str:

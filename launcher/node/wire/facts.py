@@ -3,7 +3,7 @@
 `node/checks/` fills them in. The controller compares the hosts' facts, and warns of a host or refuses it.
 """
 
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Sequence
 
 from .records import Record
 
@@ -43,11 +43,21 @@ class Ailment(Record):
     port: str = ""  # the InfiniBand port that it is about
 
 
+class Port(Record):
+    """An InfiniBand port that is up."""
+
+    rate: float  # Gb/s, or 0 if that is not known
+    is_ethernet: bool  # it is for RoCE
+    is_used: bool  # NCCL's variables, such as NCCL_IB_HCA, allow it
+
+
 class Health(Record):
     """The result of one health check of a node."""
 
     ailments: List[Ailment]
-    ports: Dict[str, bool]  # InfiniBand's, and whether each is up
+    ports: Dict[str, Port]  # by DEVICE:PORT
+    busy_gpus: Sequence[str] = ()  # as in `Facts`. Only the first check has them
+    unread: str = ""  # why nvidia-smi has said nothing of the GPUs, as in "it did not answer"
 
 
 class Facts(Record):
@@ -57,7 +67,7 @@ class Facts(Record):
     machine: str  # equal for hosts that are one machine
     ranks: int
     gpus: int
-    busy_gpus: List[str]  # a description of each process that already uses one of the job's GPUs
+    busy_gpus: List[str]  # describes each process that already uses one of the job's GPUs. The health check fills it in
     script: str  # a digest of its content
     command: str  # a digest of its arguments
     versions: Versions
@@ -69,4 +79,5 @@ class Facts(Record):
     lead_python: str = ""  # an interpreter that can run a detached job's controller
     gpu_fault: str = ""  # an error of nvidia-smi with which the job may still work
     gpu_doubt: str = ""  # why the node shows no GPU, though it has a driver for them
-    health: Optional[Health] = None
+    gpus_are_counted: bool = True  # False if the job needs no count, and has not waited for one
+    health: Optional[Health] = None  # of its InfiniBand ports alone

@@ -117,6 +117,7 @@ class Spec(Record):
     distributed: bool  # the job has more than one host
     grows: bool  # --grow
     scheduled: bool  # Slurm signals every process itself
+    awaits_nvidia_smi: bool  # the job is a check, or has a deep one, so a slow nvidia-smi is waited for
     read_versions: bool  # report the versions of Python, torch and deepspeed
     grace: Grace
     node_timeout: float
