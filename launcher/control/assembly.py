@@ -12,7 +12,6 @@ from ..config.job import Job
 from ..config.plan import Plan, check_ranks
 from ..diagnosis import hosts, kinds
 from ..diagnosis.fitness import Measurements
-from ..diagnosis.hosts import HostWarning
 from ..errors import LaunchError
 from ..node.wire.records import Word
 from ..results import HostChange
@@ -43,7 +42,7 @@ class Assembly:
         self._stopping, self._run_id = stopping, run_id
         self._attempt = 0  # the number of the attempt that is being assembled
         self._ports: list[int] = []  # the master ports of earlier attempts, which are avoided
-        self._warned: set[tuple[str, HostWarning]] = set()  # the health warnings given so far, each with its host
+        self.health_warnings = health.Warnings(exchange)
 
     def run(self) -> Resumable[tuple[str, int]]:
         """Connect, check and prepare until all active hosts are ready, and return the master's address and port.
@@ -55,7 +54,11 @@ class Assembly:
             yield from self._connect()
             self._enter("check", roster.active)
             yield from checking.check(exchange, job, self._plan)
-            yield from health.examine(exchange, roster.active)
+            # The job waits for a host's health only if that could change anything.
+            awaited = [node for node in roster.active if job.only_checks or roster.has_a_spare_for(node)]
+            yield from health.examine(exchange, awaited, job.only_checks)
+            health.examine_meanwhile(exchange, roster.active)
+            health.compare(roster.active)
             if self._set_aside_the_ailing():
                 continue
             needs_a_deep_check = job.deep_check and any(Checkup.DEEP_CHECK in node.due for node in roster.active)
@@ -132,17 +135,16 @@ class Assembly:
 
         Return whether any was swapped. A swapped host becomes a spare, since its replacement may turn out worse.
         """
-        roster, warnings, changes_before = self._roster, [], len(self.changes)
-        for node in [node for node in roster.active if node.ailments and not node.problem]:
+        roster, changes_before = self._roster, len(self.changes)
+        for node in [node for node in roster.active if not node.problem]:
             if self._job.only_checks and health.problem(node):
                 node.problem = health.problem(node)
-            elif roster.has_a_spare_for(node):
+            elif node.ailments and roster.has_a_spare_for(node):
                 self._take_out(node, (health.problem(node) or node.ailments[0]).cause)
                 roster.keep_as_a_spare(node)
             else:
-                warnings += [(node.label, HostWarning(each.cause, each.fix)) for each in node.ailments]
-        checking.warn(self._exchange, [each for each in warnings if each not in self._warned])
-        self._warned.update(warnings)
+                self.health_warnings.add(node, node.ailments)
+        self.health_warnings.give()
         return len(self.changes) > changes_before
 
     def _replace(self, nodes: list[Node]) -> None:

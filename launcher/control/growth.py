@@ -148,6 +148,7 @@ class Growth:
             return
         peers = [each for each in self._roster.active if each.is_checked]
         yield from checking.check(side, self._job, self._plan, peers)
+        yield from health.examine(side, [node])
         health.compare([*peers, node])
         if node.facts and not node.problem:
             node.problem = self._unfit.get(node.facts.machine) or checking.gpu_problem(node) or health.problem(node)

@@ -447,6 +447,8 @@ class Agent:
             self._preparer.cancel()
         if self._tester:
             self._tester.finish()
+        if self._survey:
+            self._survey.health.occupancy.stops += 1
         supervisor, grace = self._supervisor, message.grace
 
         def stop(grace: Grace) -> None:
