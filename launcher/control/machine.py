@@ -21,7 +21,7 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.frames import PREPARE
 from ..node.wire.records import unreachable
-from ..results import RankResult, Result, Verdict
+from ..results import RankResult, Result, SlowRank, Verdict
 from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Resumable, StopRequest, Sweep
 from .growth import Growth
@@ -76,6 +76,7 @@ class Machine:
         self._saving = SaveReports(self.exchange, self.stopping)
         self._own_error: Verdict | None = None  # the verdict for an exception in launch's own code, once there is one
         self._notes: set[str] = set()  # the texts that `_say_once` has shown
+        self._slow_gpus: set[tuple[str, str]] = set()  # those that the user was warned of, each with its host
         self.life = life(self)
         self._steps = self.life.live()
 
@@ -94,11 +95,13 @@ class Machine:
         exchange.now, exchange.wake = now, math.inf
         if self.result is None:
             try:
+                warnings_due_at = self.assembly.health_warnings.give_when_due()
                 if not self._own_error:
                     self.growth.step()
                 next(self._steps)
-                exchange.wake = min(exchange.wake, self.growth.wake)
+                exchange.wake = min(exchange.wake, self.growth.wake, warnings_due_at)
             except StopIteration as end:
+                self.assembly.health_warnings.give()
                 self.result = end.value
             except Exception as error:
                 if self._own_error:  # even stopping is broken: the agents stop their ranks when their links close
@@ -125,6 +128,11 @@ class Machine:
             case from_agent.Pulse():
                 if attempt:
                     attempt.warnings.hear(node, message)
+            case from_agent.SlowGpus():
+                if attempt:
+                    self._hear_of_slow_gpus(node, attempt, message.gpus)
+            case from_agent.ExaminedLate():
+                self.assembly.health_warnings.hear(node, message.health)
             case from_agent.Reached():
                 if attempt:
                     attempt.reaches += message.ranks
@@ -208,6 +216,16 @@ class Machine:
         node.memory = memory
         if memory and (warning := group_oom.warning(memory)):
             self._say_once(node, warning, warning=True)
+
+    def _hear_of_slow_gpus(self, node: Node, attempt: Attempt, gpus: list[from_agent.SlowGpu]) -> None:
+        """Count the ranks of these GPUs as slow, and warn of each GPU once in the job."""
+        gpus = [gpu for gpu in gpus if gpu.rank in node.ranks]
+        attempt.pace.hear_of_slow_gpus(node, [SlowRank(gpu.rank, node.label, f"GPU {gpu.device}") for gpu in gpus])
+        for gpu in gpus:
+            if (node.label, gpu.device) not in self._slow_gpus:
+                self._slow_gpus.add((node.label, gpu.device))
+                cause = f"rank {gpu.rank} on {node.label} has a slow GPU (GPU {gpu.device}): {gpu.reason}"
+                self.exchange.say(f"{cause}. See nvidia-smi -q -d PERFORMANCE -i {gpu.device} there.", warning=True)
 
     def lose(self, index: int, problem: Problem, now: float, heard: float | None = None) -> None:
         """Give up on a host.

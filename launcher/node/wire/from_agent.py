@@ -63,6 +63,20 @@ class Pulse(Record):
     runs_ahead: bool = False  # its ranks may count steps that their GPUs have not taken
 
 
+class SlowGpu(Record):
+    """A GPU that has been slow for some time, and the rank that has its local rank there."""
+
+    rank: int
+    device: str  # as nvidia-smi numbers it
+    reason: str
+
+
+class SlowGpus(Record):
+    """All of this host's GPUs that are slow at present. It comes whenever that set changes."""
+
+    gpus: List[SlowGpu]
+
+
 class Reached(Record):
     """How far the ranks have got, sent at an attempt's end. It lists only those that have shown progress."""
 
@@ -119,9 +133,15 @@ class Ready(Record):
 
 
 class Examined(Record):
-    """The answer to `Examine`."""
+    """The answer to an `Examine` that is awaited."""
 
     health: Optional[Health]  # None if the health check took too long
+
+
+class ExaminedLate(Record):
+    """The answer to an `Examine` that the job has not waited for."""
+
+    health: Health
 
 
 class Listening(Record):
@@ -361,6 +381,8 @@ News = Union[
     Hello,
     Beat,
     Pulse,
+    SlowGpus,
+    ExaminedLate,
     Reached,
     HasTorch,
     Joining,
