@@ -57,7 +57,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class SlowRank:
-    """A rank that is slower than the others. `at` is the line of code where its time goes."""
+    """A rank that is slower than the others. `at` is the line of code where its time goes, or else as in "GPU 1"."""
 
     rank: int
     host: str

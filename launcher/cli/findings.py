@@ -20,7 +20,7 @@ from ..text.words import show_size
 from . import deep_findings
 
 Findings = dict[str, list[Problem | HostWarning]]  # by host
-_FACTS_LEFT_OUT_OF_JSON = ("script", "command", "lead_python", "gpu_fault", "gpu_doubt", "health")
+_FACTS_LEFT_OUT_OF_JSON = ("script", "command", "lead_python", "gpu_fault", "gpu_doubt", "gpus_are_counted", "health")
 
 
 def collect(nodes: Sequence[Node], min_shm: int | None, measured: Measurements | None) -> Findings:

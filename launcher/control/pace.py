@@ -31,6 +31,7 @@ class Pace:
         self.stalled_for = 0.0  # the seconds of all stalls that are over
         self.is_stalled = False  # the user was warned of a stall, which still lasts
         self.slow: list[SlowRank] = []  # the ranks that are slow at present
+        self.slow_gpus: dict[Node, list[SlowRank]] = {}  # the ranks whose GPU is slow at present
         self.ever_slow: dict[int, SlowRank] = {}
         # The usual seconds between two steps, the seconds of the longest stall, and when `slow` was last set.
         self._usual_gap = self._longest_stall = self._slow_at = 0.0
@@ -84,6 +85,10 @@ class Pace:
         """
         choose = min if any(pulse.runs_ahead for pulse in self._counts.values()) else max
         return choose(((pulse.steps, pulse.stepping) for pulse in self._counts.values()), default=(0, 0))
+
+    def hear_of_slow_gpus(self, node: Node, ranks: list[SlowRank]) -> None:
+        self.slow_gpus[node] = ranks
+        self.ever_slow.update((each.rank, each) for each in ranks)
 
     def forget(self, node: Node) -> None:
         self._heard.pop(node, None)

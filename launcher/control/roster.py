@@ -42,7 +42,7 @@ class Node:
     def take_over(self, facts: Facts) -> None:
         """Start from what the launching machine of a detached job has found out about it."""
         self._state, self.facts, self.health = HostState.HANDED_OVER, facts, facts.health or self.health
-        self.due -= {Checkup.HEALTH, Checkup.DEEP_CHECK}
+        self.due.discard(Checkup.DEEP_CHECK)
 
     @property
     def state(self) -> HostState:

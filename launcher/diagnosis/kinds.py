@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     exit_status: int | None = None  # the job's, unless a rank's own status or a signal to launch stands for it
     restart_helps: bool = True  # --max-restarts applies. That is the default, as any error of a rank may be chance
     blames_host: bool = False  # a spare takes the host's place at a restart
+    suspects_host: bool = False  # the same, but only if the host's health check finds a fault too
     host_is_absent: bool = False  # the host does not answer at all, as opposed to answering and being unfit
     may_be_hardware: bool = False  # --deep-check runs again before the restart
 
@@ -160,6 +161,16 @@ GPU_DRIVER = _kind(
     "gpu-driver", "the GPU driver is missing, not ready or too old",
     "Run nvidia-smi on the host. Match the driver to torch's CUDA, and on NVSwitch start nvidia-fabricmanager.",
     blames_host=True,
+    may_be_hardware=True)
+GPU_PEER_ACCESS = _kind(
+    "gpu-peer-access", "a GPU kernel made a bad access to another GPU's memory, or NVLink has a fault",
+    "Look for an Xid in dmesg on the host. Without one, suspect a custom kernel, or a peer that had exited.",
+    suspects_host=True,
+    may_be_hardware=True)
+GPU_UNAVAILABLE = _kind(
+    "gpu-unavailable", "the GPU is busy or unavailable",
+    "Run nvidia-smi on the host. A GPU in an exclusive compute mode takes one process: pick it by LOCAL_RANK.",
+    suspects_host=True,
     may_be_hardware=True)
 TOO_MANY_RANKS = _kind(
     "too-many-ranks", "there are more ranks on the host than GPUs",

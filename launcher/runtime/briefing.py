@@ -150,6 +150,7 @@ class Briefing:
             distributed=len(plan.hosts) > 1,
             grows=plan.grows,
             scheduled=plan.scheduler_signals_all,
+            awaits_nvidia_smi=job.only_checks or job.deep_check,
             read_versions=(len(plan.hosts) > 1 and not job.each_host) or bool(self._payloads) or job.only_checks,
             grace=job.full_grace,
             node_timeout=job.node_timeout,

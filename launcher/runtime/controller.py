@@ -122,7 +122,10 @@ class Controller(Frontend):
         active = self.machine.roster.active
         names = fold(node.label for node in active)
         overview, pace = Overview(self.machine.stage, names, sum(len(node.ranks) for node in active)), self.machine.pace
-        return overview._replace(idle=pace.idle, slow=pace.slow) if pace and pace.first_at is not None else overview
+        if not pace or pace.first_at is None:
+            return overview
+        slow = {each.rank: each for ranks in (pace.slow, *pace.slow_gpus.values()) for each in ranks}
+        return overview._replace(idle=pace.idle, slow=list(slow.values()))
 
     def _perform(self, action: Action) -> None:
         if isinstance(action, Connect | Sweep | Dismiss):

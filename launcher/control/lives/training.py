@@ -16,6 +16,7 @@ from ..exchange import Failed, Resumable, Stopped
 from ..host_state import Checkup, HostEvent
 from ..machine import Life, Machine
 from ..restarts import Restarts
+from ..stages import health
 from ..stages.attempt import Attempt
 from ..stages.training import Training
 
@@ -66,6 +67,7 @@ class TrainingLife(Life):
                 yield from self._stopping.outwait_survivors()
             elif verdict and (yield from self._may_restart(attempt, verdict)):
                 self._spend_a_restart(self.machine.with_remarks(verdict))
+                yield from self._put_out_faulty_hosts(verdict)
             else:
                 return verdict
             yield from self._regroup()
@@ -105,22 +107,30 @@ class TrainingLife(Life):
         return has_enough and not self._exchange.stop
 
     def _spend_a_restart(self, verdict: Verdict) -> None:
-        """Announce the restart, and mark the hosts that the verdict casts doubt on."""
+        """Announce the restart, and have the deep check repeated if the verdict casts doubt on the hardware."""
         machine, exchange, roster, kind = self.machine, self._exchange, self._roster, kinds.named(verdict.kind)
         exchange.emit(AttemptFailed(machine.attempt_number, verdict))
         machine.history.append(verdict)
         if hint := self._restarts.hint():
             exchange.say(hint, warning=True)
         exchange.say(self._restarts.spend(exchange.now))
-        faulty = [node for node in roster.active if kind.blames_host and node.label in verdict.hosts]
-        if faulty and roster.can_go_on(also_without=faulty):
-            for node in faulty:
-                if not node.problem:
-                    node.problem = Problem(kinds.CHECK_FAILED, "it showed a GPU fault", "Have it checked and rebooted.")
-                    machine.growth.keep_out(node, node.problem)
         if kind.may_be_hardware:
             for node in roster.nodes:
                 node.due.add(Checkup.DEEP_CHECK)
+
+    def _put_out_faulty_hosts(self, verdict: Verdict) -> Resumable[None]:
+        """Give a problem to the hosts that the verdict blames, if the job can do without them."""
+        roster, kind = self._roster, kinds.named(verdict.kind)
+        faulty = [node for node in roster.active if node.label in verdict.hosts]
+        if kind.suspects_host:
+            suspects = [node for node in faulty if roster.can_go_on(also_without=[node])]
+            yield from health.examine(self._exchange, suspects)
+            faulty = [node for node in suspects if any(each.is_sure for each in node.health.ailments)]
+        if (kind.blames_host or kind.suspects_host) and roster.can_go_on(also_without=faulty):
+            for node in faulty:
+                if not node.problem:
+                    node.problem = Problem(kinds.CHECK_FAILED, "it showed a GPU fault", "Have it checked and rebooted.")
+                    self.machine.growth.keep_out(node, node.problem)
 
     def _regroup(self) -> Resumable[None]:
         """Settle which hosts the next attempt has, and wait until no rank of the last one can be alive."""

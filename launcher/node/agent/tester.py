@@ -13,6 +13,7 @@ from ..checks.survey import Survey
 from ..system import network
 from ..trials.supervision import Runner
 from ..wire import from_agent
+from ..wire.facts import Health
 from ..wire.outbox import Outbox
 from ..wire.records import unreachable
 from ..wire.to_agent import ClosePort, Examine, Listen, Probe, ProbeAll, Try
@@ -31,6 +32,7 @@ class Tester:
         self._port: network.MasterPort | None = None
         self._runner: Runner | None = None
         self._latest_probe: Probe | ProbeAll | None = None
+        self._is_examining = False  # a look at the node's health is under way that the job does not wait for
 
     def obey(self, order: _Order) -> None:
         loop, send = self._loop, self._outbox.send
@@ -42,9 +44,7 @@ class Tester:
         elif isinstance(order, (Probe, ProbeAll)):
             self._start_probe(order)
         elif isinstance(order, Examine):
-            loop.background_within(
-                _HEALTH_TIMEOUT, self._survey.health.look, lambda found: send(from_agent.Examined(found))
-            )
+            self._examine(order)
         elif isinstance(order, Try):
             runner = self._runner = self._runner or Runner(self._survey, rank_command.node_environment(self._survey))
             loop.background(lambda: from_agent.Tried(runner.ask(order.meeting)), send)
@@ -57,6 +57,19 @@ class Tester:
         if self._runner:
             self._runner.close()
             self._runner = None
+
+    def _examine(self, order: Examine) -> None:
+        health, send = self._survey.health, self._outbox.send
+
+        def send_late(found: Health) -> None:
+            self._is_examining = False
+            send(from_agent.ExaminedLate(found))
+
+        if order.is_awaited:
+            self._loop.background_within(_HEALTH_TIMEOUT, health.look, lambda found: send(from_agent.Examined(found)))
+        elif not self._is_examining:  # quick restarts must not pile up looks behind a slow nvidia-smi
+            self._is_examining = True
+            self._loop.background(lambda: health.look(is_awaited=False), send_late)
 
     def _listen(self, order: Listen) -> None:
         self._close_port()

@@ -11,7 +11,7 @@ import signal
 from collections import deque
 from typing import Callable
 
-from ..system import procs, signal_masks, writes
+from ..system import procs, programs, signal_masks, writes
 from ..wire import from_agent
 from ..wire.outbox import Outbox
 from ..wire.spec import Grace
@@ -117,7 +117,8 @@ class Supervisor:
         self._advance(self._shutdown, 0.001)
 
     def _processes(self) -> list[int]:
-        return procs.offspring(self._skipped)
+        with programs.helpers() as helpers:  # such as an nvidia-smi that has yet to answer
+            return procs.offspring(self._skipped | helpers)
 
     def _written_in_all(self) -> int:
         return sum(writes.counters(child.pid).to_disks for child in self.running() if child.pid)

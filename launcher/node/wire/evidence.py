@@ -104,6 +104,14 @@ class Evidence(Record):
     surroundings: Optional[Surroundings] = None
 
 
+class GpuState(Record):
+    """What the driver says of the GPU at a rank's local rank."""
+
+    device: str  # as nvidia-smi numbers it
+    load: Optional[float]  # from 0 to 1
+    ailment: str = ""  # a fault that stops a GPU, as in "it has fallen off the bus", "it needs a reset" or "Xid 48"
+
+
 class RankStack(Record):
     """The Python stacks of one rank, taken while it still runs."""
 
@@ -115,3 +123,5 @@ class RankStack(Record):
     # Only for a rank that is about to be stopped:
     handling: Sequence[Thrown] = ()  # the chain of the exception that its main thread is handling
     output: str = ""  # the end of the rank's output
+    # Only with the traces, and if nvidia-smi answers in time:
+    gpu: Optional[GpuState] = None

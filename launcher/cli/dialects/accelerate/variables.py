@@ -10,6 +10,7 @@ import glob
 import re
 from collections.abc import Mapping
 
+from ....node.checks.counting import nvidia_models
 from ....node.system.procs import read_text
 from ....node.system.programs import capture, which
 from .flags import FLAGS
@@ -129,7 +130,9 @@ def _rtx_40_workaround(environ: Mapping[str, str]) -> Variables:
     Before 550.40.07, NVIDIA's driver claimed that those cards can reach each other's memory, and NCCL hung. accelerate
     makes this test in `check_cuda_p2p_ib_support`, in accelerate/utils/environment.py.
     """
-    if not (tool := which("nvidia-smi", dict(environ))):
+    # nvidia-smi can take half a minute, so it is not asked where the PCI ids show that no card is of that generation.
+    models, tool = nvidia_models(), which("nvidia-smi", dict(environ))
+    if not tool or (models and not any(0x2680 <= model < 0x2900 for model in models)):
         return {}
     text = capture([tool, "--query-gpu=name,driver_version", "--format=csv,noheader"], dict(environ), timeout=30)[1]
     driver = re.search(r"RTX 40.*, (\d+(?:\.\d+)*)$", text, re.M)  # as in "NVIDIA GeForce RTX 4090, 535.104.05"
