@@ -116,6 +116,17 @@ def test_what_is_broken_is_named_and_gives_way_to_a_spare(faults, summary):
     assert (change.host, change.replaced_by) == (result.verdict.hosts[-1], "n4")
 
 
+def test_a_wrong_result_is_not_hidden_by_the_error_that_it_causes_in_a_peer():
+    class SecondHostFindsIt(Fabric):
+        def obey(self, node, message):
+            super().obey(node, message)
+            if node == 1 and isinstance(message, to_agent.Try) and self.results.get((0, 1), Trial()).error:
+                self.queues[node][-1] = from_agent.Tried(Trials([self.trial("it came out wrong")] * 2))
+
+    result = SecondHostFindsIt(2, links={(0, 1): ["reset by peer"]}).settle()
+    assert result.verdict.summary.endswith("is broken: it came out wrong")
+
+
 def test_one_pair_of_many_hosts_that_cannot_talk_is_found_in_few_rounds():
     world = Fabric(100, unreachable=[{13, 86}])
     assert world.settle().verdict.summary.startswith("n[13,86] cannot run the job: the link between n13 and n86 is")

@@ -158,7 +158,8 @@ class DeepCheck:
         if pair[0] != pair[1]:
             self.measured.reduced.update(pair)
             self.measured.on_tcp.update(host for host in pair if any(t.used == "Socket" for t in answers[host].each))
-        self._record_link(pair, next((trial for trial in trials if trial.error), trials[0]))
+        # A rank that finds a wrong result leaves, and its peers' errors only follow from that.
+        self._record_link(pair, max(trials, key=lambda trial: (trial.is_wrong, bool(trial.error))))
 
     def _record_link(self, pair: Pair, trial: Trial) -> None:
         """Add a try of a link to the measurements. One with a wrong result is kept, or else the fastest."""
