@@ -73,6 +73,7 @@ class _Worker:
 
     def __init__(self, work: Callable[[int | None], Trial], gpu: int | None) -> None:
         self._result, self._output = anonymous_file(), anonymous_file()
+        self._on_a_gpu = gpu is not None
         self.status: int | None = None  # its exit status, once `has_ended` has seen it
         parent, self._pid = os.getpid(), os.fork()
         if not self._pid:
@@ -99,18 +100,25 @@ class _Worker:
         if self.status is None:
             os.kill(self._pid, signal.SIGKILL)
         result, output = _read_and_close(self._result), _read_and_close(self._output)
-        # Each later source replaces the one before: the given error, the exit status, and the worker's own result.
-        trials = Trials([Trial(error=error_if_running)])
-        if self.status is not None:
-            last_words = "".join(output.strip().splitlines()[-1:])[:160]
-            trials = Trials([Trial(error=f"its process ended with status {self.status}: {last_words}".strip(": "))])
-        with contextlib.suppress(ValueError):
+        error = error_if_running if self.status is None else _why_it_ended(self.status, output)
+        trials = Trials([Trial(on_a_gpu=self._on_a_gpu, error=error)])
+        with contextlib.suppress(ValueError):  # the worker's own result counts, if it got as far as writing one
             trials = loads(Trials, result)
         warnings = re.findall(r"NCCL WARN (.+)", output)
         for trial in trials.each:
             trial.used = trial.used or "".join(re.findall(r"NCCL INFO Using network (.+)", output)[-1:]).strip()
             trial.error += f" ({warnings[0][:160]})" if warnings and trial.error else ""
         return trials
+
+
+def _why_it_ended(status: int, output: str) -> str:
+    """Say why a worker has ended without a result, given its exit status and all that it printed."""
+    if status == workloads.TIMED_OUT:
+        return f"the all-reduce timed out after {_PEER_TIMEOUT:g} s"
+    # NCCL's watchdog aborts with a C++ exception. libstdc++ prints its text after "what():", and a backtrace follows.
+    thrown = re.search(r"what\(\): +(?:.*watchdog thread terminated with exception: )?(.+)", output)
+    last_words = thrown[1] if thrown else "".join(output.strip().splitlines()[-1:])
+    return f"its process ended with status {status}: {last_words[:160]}".strip(": ")
 
 
 def _attempt(work: Callable[[int | None], Trial], gpu: int | None) -> Trials:

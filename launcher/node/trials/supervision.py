@@ -17,6 +17,19 @@ from ..wire.records import dumps, loads
 from ..wire.trials import LONGEST, AllReducePart, Request, Trials
 
 _IMPORT_TIMEOUT = 180.0
+# The trials get the job's environment, with these changes. The meanings of torch's variables are in
+# c10d/ProcessGroupNCCL.hpp.
+_SET = {
+    # NCCL logs which network it uses, and what goes wrong.
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "INIT",
+    # At an error, torch's watchdog ends the process. It does not first abort the communicator, which may hang.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
+    # It does so within a second or two and not a minute, and writes no dump over that of the job's last failure.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "200",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+_UNSET = ("NCCL_DEBUG_FILE", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")  # a blocking wait has no watchdog
 
 
 class Runner:
@@ -32,8 +45,7 @@ class Runner:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_IMPORT_TIMEOUT + LONGEST)
         self._answers = self._socket.makefile("rb")
-        env = {**env, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}  # so that NCCL logs which network it uses
-        env.pop("NCCL_DEBUG_FILE", None)
+        env = {name: value for name, value in {**env, **_SET}.items() if name not in _UNSET}
         gpus = len(survey.devices) if survey.facts.gpus else 0
         command = Command(python_command(survey.python, "trials", str(gpus)), env)
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.suppress(OSError):

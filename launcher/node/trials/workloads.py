@@ -6,14 +6,18 @@ module. The code is the same on GPUs and on CPUs, for which `gpu` is None.
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import signal
 import time
-from typing import Any
+from typing import Any, Iterator
 
-from ..wire.trials import AllReducePart, Trial
+from ..wire.trials import LONGEST, AllReducePart, Trial
 
 # How long to multiply, how long one all-reduce should take, and of how many all-reduces the median is taken.
 _PRODUCTS_SECONDS, _ALL_REDUCE_SECONDS, _REPEATS = 0.5, 0.1, 5
+_CPU_MATRIX_SIZE, _GPU_MATRIX_SIZE = 384, 8192
+TIMED_OUT = -signal.SIGALRM  # the exit status of a process whose all-reduce has taken too long
 
 
 class WrongResult(RuntimeError):
@@ -28,13 +32,29 @@ def _device(torch: Any, gpu: int | None) -> Any:
     return torch.device("cuda", gpu)
 
 
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Have the kernel end this process with `TIMED_OUT`, unless the block is left in time.
+
+    A thread that waits for a GPU cannot be interrupted. torch's own time-out for NCCL is of no use here, since its
+    watchdog sleeps for another minute before it acts (`Watchdog::runLoop` in c10d/ProcessGroupNCCL.cpp).
+    """
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 def multiply(torch: Any, gpu: int | None) -> Trial:
     """Multiply matrices for a moment, and return the operations per second.
 
     Entries of -1, 0 and 1 make every product exact, even in half precision, so any difference is a fault.
     """
     device = _device(torch, gpu)
-    size, dtype = (384, torch.float32) if gpu is None else (8192, torch.float16)
+    size, dtype = (_CPU_MATRIX_SIZE, torch.float32) if gpu is None else (_GPU_MATRIX_SIZE, torch.float16)
     left, right = (torch.randint(-1, 2, (size, size), dtype=torch.float32) for _ in range(2))
     row_sums = left @ right.sum(1)
     left, right = left.to(device, dtype), right.to(device, dtype)
@@ -53,14 +73,18 @@ def multiply(torch: Any, gpu: int | None) -> Trial:
 def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout: float) -> Trial:
     """Join a process group, and return the bandwidth of its all-reduce in bytes per second.
 
-    The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out.
+    The tensor grows until one all-reduce takes a while, so that a slow link is measured and does not time out. If an
+    all-reduce takes more than `peer_timeout` seconds, the process ends with the status `TIMED_OUT`.
     """
     device, dist = _device(torch, gpu), torch.distributed
     rank, world, timeout = meeting.first_rank + (gpu or 0), meeting.world, datetime.timedelta(seconds=peer_timeout)
     store = dist.TCPStore(meeting.address, meeting.port, world, rank == 0, timeout)
-    dist.init_process_group(
-        "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=world, timeout=timeout
-    )
+    # NCCL's watchdog is given so long that it never times out first.
+    backend, patience = ("gloo", timeout) if gpu is None else ("nccl", datetime.timedelta(seconds=LONGEST))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
+    if gpu is not None:
+        # NCCL starts in its first call, which can be slow on a healthy host. So only the whole trial's limit holds.
+        dist.all_reduce(torch.zeros(1, device=device))
 
     def slowest_of_all(seconds: float) -> float:
         """Return the slowest rank's time. All ranks get the same answer, and so make the same calls."""
@@ -68,6 +92,7 @@ def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return float(shared.item())
 
+    @_time_limit(peer_timeout)
     def timed(elements: int) -> float:
         values = torch.full((elements,), rank + 1.0, device=device)
         slowest_of_all(0)  # acts as a barrier, so that all ranks start together
@@ -75,12 +100,15 @@ def all_reduce(torch: Any, gpu: int | None, meeting: AllReducePart, peer_timeout
         dist.all_reduce(values)
         values[0].item()  # waits for the GPU to finish
         seconds = time.monotonic() - began
-        if not bool((values == world * (world + 1) / 2).all()):  # the sum of 1 to `world`
+        is_right = bool((values == world * (world + 1) / 2).all())  # the sum of 1 to `world`
+        # An all-reduce also ends, with its sum unfinished, when its communicator is aborted. The next call then raises.
+        slowest = slowest_of_all(seconds)
+        if not is_right:
             raise WrongResult("an all-reduce came out wrong")
-        return slowest_of_all(seconds)
+        return slowest
 
     elements, most_elements = 1 << 16, 1 << (22 if gpu is None else 26)
-    timed(elements)  # a warm-up, since NCCL connects at first use
+    timed(elements)  # a warm-up, since NCCL makes each connection at its first use
     # A size that seems slow is timed a second time, in case that was chance.
     while elements < most_elements and (timed(elements) < _ALL_REDUCE_SECONDS or timed(elements) < _ALL_REDUCE_SECONDS):
         elements *= 4

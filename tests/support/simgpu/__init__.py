@@ -21,3 +21,5 @@ def install(place):
 
 # The options that take the simulation along to other hosts.
 FORWARDING = ("--env", "SIMGPU_*", "--env", "LD_PRELOAD", "--env", "LD_LIBRARY_PATH", "--env", "PATH")
+
+FOR_THE_DEEP_CHECK = Path(__file__).parent / "trials"  # to be put on PYTHONPATH
