@@ -16,7 +16,7 @@ import time
 
 from ..system import procs
 from ..wire.records import loads
-from . import descriptors, quick_exit, shim
+from . import cuda_before_fork, descriptors, quick_exit, shim
 from .fork_request import ForkRequest
 from .seeds import Seeds
 
@@ -60,16 +60,14 @@ def _load(modules: list[str], seeds: Seeds) -> str:
     """Import the modules. Return why ranks must not be forked from this process, or "" if they may be."""
     gc.disable()
     try:
-        with seeds.watching():
+        with seeds.watching(), cuda_before_fork.finding_gpus_by_nvml():
             for name in modules:
                 __import__(name)
     except BaseException as error:
         return f"importing {name} raised {type(error).__name__}: {error}"
     finally:
         gc.enable()
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    devices = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-    if (cuda and cuda.is_initialized()) or devices & {"/dev/nvidia-uvm", "/dev/kfd"}:
+    if cuda_before_fork.is_initialised():
         return "a preloaded module has initialised CUDA, which does not survive a fork"
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,0 +1,53 @@
+"""Keeping CUDA uninitialised in the process from which `--preload` forks the ranks, and telling when that has failed.
+
+A process that is forked after `cuInit` can never use CUDA. Many modules call `torch.cuda.is_available()` as they are
+imported, and by default that runs `cuInit`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from typing import Any, Iterator
+
+from .importing import AfterImport
+
+
+@contextlib.contextmanager
+def finding_gpus_by_nvml() -> Iterator[None]:
+    """Have `torch.cuda.is_available()` ask NVML, which is safe before a fork, until the block is left.
+
+    PYTORCH_NVML_BASED_CUDA_CHECK=1 would do the same. But a module may set that itself, as Lightning and deepspeed do,
+    and then it has to stay. So the environment is left alone, and the function that reads it, in
+    torch/cuda/__init__.py, is replaced. A torch without that function initialises CUDA as usual, which
+    `is_initialised` then shows.
+    """
+    with contextlib.ExitStack() as undo:
+
+        def replace(cuda: Any) -> None:
+            if hasattr(cuda, "_nvml_based_avail"):
+                undo.callback(setattr, cuda, "_nvml_based_avail", cuda._nvml_based_avail)
+                cuda._nvml_based_avail = lambda: True
+
+        finder = AfterImport({"torch.cuda": replace})
+        sys.meta_path.insert(0, finder)
+        undo.callback(sys.meta_path.remove, finder)
+        yield
+
+
+def is_initialised() -> bool:
+    """Tell whether this process has initialised CUDA or ROCm, by torch or by any other library."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    devices = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+    return bool((cuda and cuda.is_initialized()) or devices & {"/dev/nvidia-uvm", "/dev/kfd"} or _driver_has_started())
+
+
+def _driver_has_started() -> bool:
+    """Ask CUDA's driver, if it is loaded. Before `cuInit` it answers CUDA_ERROR_NOT_INITIALIZED, and starts nothing."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    except (OSError, AttributeError):
+        return False
