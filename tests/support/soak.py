@@ -12,22 +12,29 @@ def counted(name, function):
     return call
 watcher.Watcher.pause, watcher._BETWEEN_SAMPLES = lambda _: 1e-6, 0.005
 watcher.Watcher.look = counted("polls", watcher.Watcher.look)
-adapter.gloo_status = counted("reads of the recorder's status", adapter.gloo_status)
+for name in [name for name in vars(adapter) if name.endswith("_status")]:
+    setattr(adapter, name, counted("reads of the recorder's status", getattr(adapter, name)))
 adapter.counts = counted("reads of the groups' counters", adapter.counts)
 sys.setswitchinterval(0.0002)
 class Cycle:
     def __init__(self): self.me = self
     def __del__(self): finalized_on.add(threading.get_ident())
 
-dist.init_process_group("gloo")
-enough = torch.zeros(1)
+device = torch.device("cuda", RANK) if BACKEND == "nccl" else torch.device("cpu")
+if BACKEND == "nccl": torch.cuda.set_device(device)
+dist.init_process_group(BACKEND)
+enough = torch.zeros(1, device=device)
 while not enough:
     group = dist.new_group()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4, device=device), process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     forward = torch.compile(model, backend="aot_eager") if counts["groups"] % 20 == 2 else model
     for batch in torch.utils.data.DataLoader(torch.ones(8, 4), num_workers=counts["groups"] % 4 == 0):
-        forward(batch).sum().backward(); optimizer.step(); [Cycle() for _ in range(50)]
+        forward(batch.to(device)).sum().backward(); optimizer.step(); [Cycle() for _ in range(50)]
+    if BACKEND == "nccl":  # a call to CUDA from the watcher would break this capture
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            enough.zero_(); polls = counts["polls"]
+            while counts["polls"] < polls + 50: time.sleep(0.001)
     dist.destroy_process_group(group)
     counts["groups"] += 1
     enough.fill_(counts["polls"] > POLLS and counts["groups"] > 8)
@@ -39,9 +46,9 @@ dist.destroy_process_group()
 """
 
 
-def soak(place, polls):
+def soak(place, polls, backend="gloo"):
     """Return what two ranks did in all. The watcher is still polling when they exit."""
-    place.script(f"POLLS, WATCHED = {polls // 2}, ('watcher', 'torch_adapter')" + JOB)
+    place.script(f"POLLS, BACKEND, WATCHED = {polls // 2}, {backend!r}, ('watcher', 'torch_adapter')" + JOB)
     job = place.start("--nproc-per-node", 2, "--preload", "torch,torch._dynamo", "train.py").ends(timeout=3600)
     first, second = job.said().values()
     assert job.report["progress"]["steps"] == 8 * first["groups"], job
