@@ -13,6 +13,10 @@ WIDTH = 256
 
 
 def start():
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts: see getHostHash in its misc/utils.cc.
+        # They then talk over sockets, and must not be taken for hosts that NVLink joins.
+        os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", NCCL_MNNVL_ENABLE="0")
     torch.cuda.set_device(GPU)
     dist.init_process_group("nccl", device_id=torch.device("cuda", GPU))
 
