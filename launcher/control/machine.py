@@ -169,8 +169,11 @@ class Machine:
                     exchange.answer(node, message)
                 elif attempt:  # a stall is being inspected, or this is a late answer to `launch stacks`
                     attempt.warnings.receive(node, message)
-            case from_agent.Readings() | from_agent.Handlers():
-                pass  # a late answer to `launch top` or `launch signal`
+            case from_agent.Readings():
+                if attempt:
+                    attempt.warnings.gpu_loads.hear(message)
+            case from_agent.Handlers():
+                pass  # a late answer to `launch signal`
             case from_agent.AtWork():
                 self._saving.hear(node, message)
             case from_agent.Idle() if node.state is HostState.LEAVING:

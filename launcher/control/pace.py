@@ -8,6 +8,7 @@ stages/warning.py warns the user from these figures, and time_accounts.py adds t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from ..config.job import Job
 from ..diagnosis.slowness import Slow, slow_ranks
@@ -121,8 +122,11 @@ class Pace:
         """
         return min(max(_LOOK_AFTER, _GAPS_IN_A_STALL * self._usual_gap), self.warn_after)
 
-    def find_slow_ranks(self, now: float) -> list[tuple[Node, Slow]]:
-        """Update `slow` from the hosts' recent profiles, and return the ranks that are newly found slow."""
+    def find_slow_ranks(self, now: float, gpu_idles: Callable[[Node, int], float]) -> list[tuple[Node, Slow]]:
+        """Update `slow` from the hosts' recent profiles, and return the ranks that are newly found slow.
+
+        `gpu_idles` says how much more of its time a rank's GPU is idle than the others'.
+        """
         fresh = {node: each for node, each in self._profiles.items() if now < each[2] + _PROFILE_SECONDS / 4}
         # Ranks are compared only if most hosts have sent a profile lately.
         if self.first_at is None or len(fresh) <= len(self._heard) / 2:
@@ -133,6 +137,13 @@ class Pace:
             found = slow_ranks([each[0] for each in fresh.values()], [each[1] for each in fresh.values()], chances)
         hosts = {rank: node for node, each in fresh.items() for rank in each[1].ranks if rank in node.ranks}
         found = [each for each in found if each.ranks and hosts.keys() >= set(each.ranks)]
+        found = [
+            each._replace(excess=min(each.excess, gpu_idles(hosts[each.ranks[0]], each.ranks[0])))
+            if each.may_be_hidden
+            else each
+            for each in found
+        ]
+        found = [each for each in found if each.excess]
         new = [(hosts[each.ranks[0]], each) for each in found if not self.ever_slow.keys() >= set(each.ranks)]
         if found or now > self._slow_at + _PROFILE_SECONDS / 2:
             self.slow = [SlowRank(rank, hosts[rank].label, each.at) for each in found for rank in each.ranks]

@@ -15,7 +15,7 @@ from ..node.wire.progress import Profile
 
 # How much more of its time a slow rank is busy than the usual one: over the whole period, and in each quarter of it. A
 # rank that is 25% slower has an excess of 0.2.
-_LEAST_EXCESS = 0.09
+LEAST_EXCESS = 0.09
 _LEAST_IN_EACH_QUARTER = 0.04
 _MOST_WAITING_FOR_THE_GPU = 0.05
 _FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy job, however large and long
@@ -25,6 +25,7 @@ class Slow(NamedTuple):
     ranks: list[int]
     at: str | None
     excess: float  # the share of their time for which these ranks work and the others do not
+    may_be_hidden: bool  # by their GPUs' work, so that it costs nothing
 
 
 def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: float) -> list[Slow]:
@@ -39,10 +40,9 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
     # The standard deviations that chance is unlikely to exceed in so many looks, by the Gaussian tail bound.
     sigmas = math.sqrt(2 * math.log(max(chances, 1) / _FALSE_ALARMS))
     return [
-        Slow(sorted(each.ranks), _where_its_time_goes(each, usual), _busy(each) - _busy(usual))
+        Slow(sorted(each.ranks), _where_its_time_goes(each, usual), _busy(each) - _busy(usual), _may_be_hidden(each))
         for each in busiest
-        if _busy(each) - _busy(usual) >= max(_LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
-        and not _may_be_hidden(each)
+        if _busy(each) - _busy(usual) >= max(LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
         and all(own - theirs >= _LEAST_IN_EACH_QUARTER for own, theirs in zip(each.busy, usual.busy, strict=False))
     ]
 

@@ -93,6 +93,13 @@ def test_a_slow_rank_and_its_line():
     assert [each[:2] for each in slow_ranks([usual, slow], [usual, slow], 2)] == [([1], "t.py:2 in augment")]
 
 
+@pytest.mark.parametrize(("waits", "may_be_hidden"), [(None, False), (0.01, False), (0.3, True)])
+def test_a_rank_that_waits_for_its_gpu_may_delay_nobody(waits, may_be_hidden):
+    usual, busy = profile(0, 0.1, 0.1, 0.1, 0.1), profile(1, 0.6, 0.6, 0.6, 0.6)
+    busy.waits_for_its_gpu = waits
+    assert [each.may_be_hidden for each in slow_ranks([usual], [busy], 2)] == [may_be_hidden]
+
+
 def test_one_long_checkpoint_is_no_slowness():
     usual, saving = profile(1, 0.7, 0.05, 0.7, 0.7), profile(0, 0.7, 1, 0.7, 0.7)
     assert slow_ranks([usual], [saving], 2) == []

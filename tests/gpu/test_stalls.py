@@ -93,16 +93,16 @@ def test_a_hang_in_nccls_own_start(gpus):
 
 @pytest.mark.slow
 def test_a_rank_is_slow_only_if_its_gpu_does_not_hide_that(gpus):
-    """Rank 0 logs while its GPU works, from the start. Much later, rank 1 takes longer than its GPU to decode."""
+    """Rank 0 logs while its GPU works, from the start. Much later, rank 1 decodes while its GPU has nothing to do."""
     job = start(gpus, OPTIMIZER + """
     def log(): time.sleep(0.1)
-    def decode(): time.sleep(0.6)
+    def decode(): time.sleep(0.2)
     began = time.monotonic()
     while not values[0].item():
+        is_late = time.monotonic() > began + 28
+        if RANK == 1 and is_late: decode()
         work(0.3); values.fill_(os.path.exists("done")); reduce(); optimizer.step()
-        is_late = time.monotonic() > began + 24
-        if RANK == 0 and not is_late: log()
-        if RANK == 1 and is_late: decode()""", ranks=3).sees("is slow")  # fmt: skip
+        if RANK == 0 and not is_late: log()""", ranks=3).sees("is slow")  # fmt: skip
     assert [(each["rank"], each["at"][-9:]) for each in top(gpus)["slow"]] == [(1, "in decode")], str(job)
     (gpus / "done").touch()
     assert job.ends().err.count("slow") == 1

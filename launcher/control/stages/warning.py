@@ -19,6 +19,7 @@ from ..exchange import Exchange, StallWarning
 from ..outcomes import Outcomes
 from ..pace import Pace
 from ..roster import Node
+from .gpu_loads import GpuLoads
 from .timeouts import Timeouts
 
 # In seconds:
@@ -40,7 +41,7 @@ class Warnings:
     """The warnings of one attempt. The attempt passes on the agents' messages, and calls `review` when that is due."""
 
     def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
+        self._timeouts, self.gpu_loads = timeouts, GpuLoads(exchange)
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
         self._inspection: _Inspection | None = None
         self._inspections = 0  # how many have been begun
@@ -106,7 +107,7 @@ class Warnings:
         self._exchange.say(f"no progress has shown in {so_far}, so no stall can be noticed: {reason}", warning=True)
 
     def _warn_of_slow_ranks(self) -> None:
-        for node, slow in self._pace.find_slow_ranks(self._exchange.now):
+        for node, slow in self._pace.find_slow_ranks(self._exchange.now, self.gpu_loads.idles):
             who = f"rank{'s' if slow.ranks[1:] else ''} {fold_numbers(slow.ranks)} on {node.label}"
             where = f", mostly at {slow.at}" if slow.at else ""
             lost = f"the others lose about {slow.excess:.0%} of their time to that"
