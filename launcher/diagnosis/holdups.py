@@ -17,6 +17,7 @@ from .stacks import name_ranks
 
 # The collectives that no rank can complete until every rank has done its part, unlike a broadcast.
 _NEED_EVERY_RANK = ("all_reduce", "allreduce", "all_gather", "allgather", "reduce_scatter", "all_to_all", "barrier")
+_FULL_LOAD = 0.9
 
 
 class Holdup(NamedTuple):
@@ -35,7 +36,8 @@ def find(outcomes: Sequence[Outcome]) -> Holdup | None:
     waits = _Waits(outcomes)
     if not waits.waiting:
         return None
-    absent, gpus = waits.absent(), waits.stuck_gpus()
+    absent = waits.absent()
+    gpus = waits.stuck_gpus(absent)
     sure_of_the_absent = len(absent) <= len(outcomes) / 2 or all(map(_is_off_the_gpu, absent))
     lines = {**absent, **gpus}
     lines |= waits.hidden(lines)
@@ -120,7 +122,7 @@ class _Waits:
                     idle.discard(each)
         return {each for each in idle if not (each.cause or _is_in_torch_distributed(each))}
 
-    def stuck_gpus(self) -> dict[Outcome, str]:
+    def stuck_gpus(self, absent: Collection[Outcome]) -> dict[Outcome, str]:
         """Return the ranks whose GPU has stopped, by the best sign that there is of each."""
         found: dict[Outcome, str] = {}
         # A sign counts only if it sets a few ranks apart from others that are waiting too.
@@ -129,14 +131,20 @@ class _Waits:
             found |= dict.fromkeys(before, "had enqueued its calls, and its GPU had not started them")
         if len(left_behind := self._left_behind()) <= len(self._by_rank) / 2:
             found |= left_behind
+        # A GPU that waits in NCCL runs a kernel, and so looks fully loaded.
+        loads = {each: each.gpu.load for each in self.waiting if each.gpu and each.gpu.load is not None}
+        idle = [each for each, load in loads.items() if not load]
+        if not absent and len(idle) <= sum(load > _FULL_LOAD for load in loads.values()):
+            found |= dict.fromkeys(idle, "had calls open on a GPU that was idle, while the others were at full load")
         answers = {each: each.trace.gpu_answers for each in self._known if each.trace}
-        silent = [each for each, answer in answers.items() if answer is False]
+        silent = [each for each, answer in answers.items() if answer is False and (each in absent or not absent)]
         if len(silent) <= sum(bool(answers[each]) for each in self.waiting):
             found |= dict.fromkeys(silent, "had a GPU that did not answer a test, while the others did")
         for each in self._by_rank.values():
             if each.trace and each.trace.gpu_error:
                 found[each] = f"got an error from its GPU: {each.trace.gpu_error}"
-            if each.gpu and each.gpu.ailment:
+            # A GPU may work on with an ailment, so one that does is not blamed beside a rank that is absent.
+            if each.gpu and each.gpu.ailment and (each in absent or not absent or answers.get(each) is False):
                 found[each] = f"had GPU {each.gpu.device}, of which nvidia-smi or the kernel says: {each.gpu.ailment}"
         return found
 

@@ -38,8 +38,12 @@ def test_a_rank_that_checkpoints_is_warned_about_and_not_killed(gpus):
 
 @pytest.mark.parametrize(
     ("accident", "env", "ranks"),
-    [("fault('cut')", {}, []), ("work(999)", {"TORCH_NCCL_ENABLE_TIMING": "1"}, [2])],
-    ids=["a-link", "a-kernel-with-timing"],
+    [
+        ("fault('cut')", {}, []),
+        ("work(999)", {"TORCH_NCCL_ENABLE_TIMING": "1"}, [2]),
+        ("fault('cut'), fault('says utilization.gpu=0')", {}, [2]),
+    ],
+    ids=["a-link", "a-kernel-with-timing", "an-idle-gpu"],
 )
 def test_the_rank_that_reads_the_loss_is_not_blamed_for_a_gpu(gpus, accident, env, ranks):
     job = failed(gpus, OPTIMIZER + f"""

@@ -83,6 +83,13 @@ def test_an_ecc_error_that_nothing_in_the_rank_meets(gpus):
     assert blamed(job := failed(gpus, script, ranks=2)) == ("gpu-hardware", [1]), str(job)
 
 
+def test_a_gpu_that_has_fallen_off_the_bus(gpus):
+    script = "    set_timeout(2); RANK and (fault('lost'), fault('stuck'), time.sleep(0.5)); reduce(); values.tolist()"
+    job = failed(gpus, script, ranks=2)
+    assert (*blamed(job), job.verdict["measured"]) == ("gpu-hardware", [1], True), str(job)
+    assert "it has fallen off the bus" in job.verdict["evidence"][0]
+
+
 def test_a_rank_that_skips_a_call_of_one_group_and_waits_in_another(gpus):
     job = failed(gpus, """
     pair, _ = dist.new_subgroups(2, group_desc="tensor")
