@@ -57,7 +57,7 @@ class Assembly:
             # The job waits for a host's health only if that could change anything.
             awaited = [node for node in roster.active if job.only_checks or roster.has_a_spare_for(node)]
             yield from health.examine(exchange, awaited, job.only_checks)
-            health.examine_meanwhile(exchange, roster.active)
+            self.health_warnings.ask(roster.active)
             health.compare(roster.active)
             if self._set_aside_the_ailing():
                 continue

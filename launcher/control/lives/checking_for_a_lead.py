@@ -16,6 +16,8 @@ from ...results import Result, Verdict
 from ..exchange import Failed, Resumable, Stopped
 from ..machine import Life
 
+_FINDINGS_SECONDS = 1.0
+
 
 class CheckingForALead(Life):
     lead_address = ""  # once it has ended well: where all active hosts have reached the first of them
@@ -28,11 +30,19 @@ class CheckingForALead(Life):
         machine = self.machine
         try:
             self.lead_address, _ = yield from machine.assembly.run()
+            yield from self._hear_quick_findings()
         except Failed as failure:
             return machine.conclude(failure.verdict)
         except Stopped:
             return machine.conclude(machine.interrupted())
         return machine.conclude(self._lack_of_a_lead())
+
+    def _hear_quick_findings(self) -> Resumable[None]:
+        """Give the health check a moment, since the user will not read the log for a GPU that is in use."""
+        exchange = self.machine.exchange
+        deadline = exchange.now + _FINDINGS_SECONDS
+        while self.machine.assembly.health_warnings.unanswered and exchange.now < deadline:
+            yield from exchange.pause(deadline)
 
     def _lack_of_a_lead(self) -> Verdict | None:
         first = self.machine.roster.active[0]

@@ -37,12 +37,6 @@ def examine(exchange: Exchange, nodes: Sequence[Node], is_a_check: bool = False)
             node.health.ailments.append(Ailment(cause, "Jobs run without it.", is_sure=False))
 
 
-def examine_meanwhile(exchange: Exchange, nodes: Sequence[Node]) -> None:
-    """Ask these hosts for their health, without waiting. The answers go to `Warnings.hear`."""
-    for node in _take_those_due(nodes):
-        exchange.send(node, to_agent.Examine(is_awaited=False))
-
-
 def _take_those_due(nodes: Sequence[Node]) -> list[Node]:
     """Mark as asked, and list, the hosts with GPUs or ports that were not asked since the last attempt began."""
     due = [
@@ -70,6 +64,13 @@ class Warnings:
         self._known: set[tuple[str, HostWarning]] = set()  # each with its host
         self._waiting: list[tuple[str, HostWarning]] = []
         self._due_at = math.inf
+        self.unanswered: set[Node] = set()
+
+    def ask(self, nodes: Sequence[Node]) -> None:
+        """Ask these hosts for their health, without waiting. The answers go to `hear`."""
+        for node in _take_those_due(nodes):
+            self.unanswered.add(node)
+            self._exchange.send(node, to_agent.Examine(is_awaited=False))
 
     def add(self, node: Node, ailments: Sequence[Ailment]) -> None:
         """Take in a host's ailments, and the processes of others on its GPUs, for the next `give`."""
@@ -82,6 +83,7 @@ class Warnings:
 
     def hear(self, node: Node, health: Health) -> None:
         """Take in an answer that the job has not waited for."""
+        self.unanswered.discard(node)
         _store(node, health)
         self.add(node, health.ailments)
 
