@@ -82,10 +82,11 @@ class Pace:
     def steps(self) -> tuple[int, float]:
         """Return the steps so far, and the seconds from the first to the last.
 
-        They are those of the rank that has most, unless CPUs run ahead of their GPUs: then of the one that has fewest.
+        They are those of the rank that has most, or at a standstill under NCCL, of the one that has fewest.
         """
-        choose = min if any(pulse.runs_ahead for pulse in self._counts.values()) else max
-        return choose(((pulse.steps, pulse.stepping) for pulse in self._counts.values()), default=(0, 0))
+        counts = {node: (pulse.steps, pulse.stepping) for node, pulse in self._counts.items()}
+        standing = [counts[node] for node, pulse in self._counts.items() if pulse.stands_still]
+        return min(standing) if standing else max(counts.values(), default=(0, 0))
 
     def hear_of_slow_gpus(self, node: Node, ranks: list[SlowRank]) -> None:
         self.slow_gpus[node] = ranks

@@ -93,7 +93,7 @@ class Watcher:
             "resumed_at": counter.resumed_at,
             "collectives": sum((self._collective_counts or {}).values()),
             "is_last": ending,
-            "runs_ahead": self._on_a_gpu,
+            "on_a_gpu": self._on_a_gpu,
             "waits_for_its_gpu": self._waits_for_its_gpu,
             "has_open_calls": any(each[0] != each[2] for each in status) if status else None,
             "joining": "" if moved else self._joining,

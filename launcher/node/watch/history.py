@@ -109,7 +109,7 @@ class History:
         shares = {line: round(count / sum(glances), 3) for line, count in lines.most_common(_MOST_LINES)}
         busy = [round(sum(counts.values()) / total, 3) for counts, total in zip(quarters, glances)]
         waits = sum(sample.waits_for_its_gpu for _, sample in self._samples) / sum(glances)
-        return Profile([self.rank], sum(glances), busy, shares, round(waits, 3) if self.latest.runs_ahead else None)
+        return Profile([self.rank], sum(glances), busy, shares, round(waits, 3) if self.latest.on_a_gpu else None)
 
 
 def _drop_bursts(quarters: list[Counter[str]], glances: list[int]) -> None:

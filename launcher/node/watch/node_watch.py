@@ -107,8 +107,10 @@ class NodeWatch:
             self._last_progress_at = now
         samples = [history.latest for history in self.histories.values() if history.latest and history.latest.steps]
         pulse = from_agent.Pulse(now - self._first_progress_at, now - self._last_progress_at, self._usual_gap())
-        pulse.runs_ahead = any(sample.runs_ahead and not sample.is_last for sample in samples)
-        if counted := (min if pulse.runs_ahead else max)(samples, key=lambda sample: sample.steps, default=None):
+        # At a standstill under NCCL, some ranks have enqueued steps that the GPUs will never take.
+        standing = [sample for sample in samples if sample.has_open_calls is not None and not sample.is_last]
+        pulse.stands_still = bool(standing)
+        if counted := (min if standing else max)(standing or samples, key=lambda sample: sample.steps, default=None):
             pulse.steps, pulse.stepping = counted.steps, counted.last_step_at - counted.first_step_at
         if now >= self._profiled_at + _PROFILE_PERIOD:
             self._profiled_at = now

@@ -55,12 +55,12 @@ class Pulse(Record):
     since_first: float  # since the first progress
     idle: float  # since the latest progress
     usual_gap: float  # the median time from one progress to the next
-    steps: int = 0  # of the rank that has most, or if `runs_ahead`, of the one that has fewest
+    steps: int = 0  # of the rank that has most, or if `stands_still`, of the one that has fewest
     stepping: float = 0  # the time from that rank's first step to its latest
     # Only some pulses have these: the profiles of the median rank, and of the busiest.
     typical: Optional[Profile] = None
     busiest: Optional[Profile] = None
-    runs_ahead: bool = False  # its ranks may count steps that their GPUs have not taken
+    stands_still: bool = False  # under NCCL, where ranks may have counted steps that their GPUs have not taken
 
 
 class SlowGpu(Record):

@@ -27,7 +27,7 @@ class Sample(Record):
     resumed_at: Optional[int] = None  # the optimizer's step count at the start, if that shows a resumed run
     collectives: int = 0  # counted only until the first optimizer step
     is_last: bool = False  # the rank is ending, and sends no further sample
-    runs_ahead: bool = False  # it uses a GPU, which may be many steps behind its CPU
+    on_a_gpu: bool = False
     waits_for_its_gpu: int = 0  # how many glances found it doing so
     has_open_calls: Optional[bool] = None  # only while it makes no progress: whether NCCL has work of its unfinished
     # Only before its first progress, and as of the latest glance: "meeting" while it is making a process group, and
