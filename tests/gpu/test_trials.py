@@ -33,7 +33,10 @@ def deep_check(place, code="", status=125):
 
 
 def test_a_slow_gpu_is_named(gpus):
-    gpus.env["SIMGPU_FAULT"] = "1 slow 6"
+    shows_no_flag = [
+        f"1 says clocks_event_reasons.{flag}=Not Active" for flag in ("hw_slowdown", "hw_thermal_slowdown")
+    ]
+    gpus.write(".gpus/faults", "\n".join(["1 slow 6", *shows_no_flag]))  # or the health check would find it first
     _, [cause] = deep_check(gpus, status=0)
     assert cause.startswith("the GPU of local rank 1 is slow")
 
@@ -45,7 +48,6 @@ def test_a_cut_link_times_out_whatever_the_job_has_set(gpus):
 
 
 def test_the_watchdogs_reason_for_an_abort_is_given(gpus):
-    gpus.env["TORCH_FR_DUMP_TEMP_FILE"] = str(gpus / "dump")
     code = """
         def befall(values):
             torch.cuda._sleep(10**11); plain(values)  # so that the watchdog has an unfinished collective
@@ -54,7 +56,7 @@ def test_the_watchdogs_reason_for_an_abort_is_given(gpus):
     _, causes = deep_check(gpus, code)
     reason = "its process ended with status -6: CUDA error: uncorrectable ECC error encountered"
     assert causes == [f"its GPUs cannot all-reduce: {reason}"]
-    assert not list(gpus.path.glob("dump*"))
+    assert not list(gpus.path.glob("dumps/*"))
 
 
 @pytest.mark.parametrize(
