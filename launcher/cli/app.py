@@ -73,11 +73,12 @@ Run = Annotated[
 @app.command()
 def explain(
     files: Annotated[
-        list[str] | None, typer.Argument(help="A run, logs or a report; - is stdin. Default: the last finished run.")
+        list[str] | None,
+        typer.Argument(help="A run, logs, dumps or a report; - is stdin. Default: the last finished run."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON, or null.")] = False,
 ) -> None:
-    """Give the verdict for a run, or for a saved log or report."""
+    """Give the verdict for a run, a saved log or report, or the dumps of torch's flight recorder."""
     explaining.explain(files or [], as_json)
 
 

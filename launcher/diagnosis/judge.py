@@ -21,6 +21,7 @@ from .kinds import Kind
 from .outcome import EndNotice, Outcome, RunEvidence
 
 Failed = list[tuple[Outcome, Cause]]  # processes that failed, each with its cause
+_CANNOT_CONNECT = "The ranks may not reach each other. Try launch check --deep, and --env NCCL_DEBUG=INFO."
 _NOT_SHOWN = kinds.COLLECTIVE_TIMEOUT.variant("the dumps do not show which rank held up the others", admits_doubt=True)
 
 
@@ -251,6 +252,8 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
         summary, evidence = f"{summary}: {held_up}" if held_up else summary, [*lines, *evidence]
     option = "--stall-timeout" if run.stalled else "--hang-timeout"
     kind = kinds.HANG.variant(fix=kinds.fix_for_a_hang(option, has_an_odd_rank=0 < len(culprits) < len(run.outcomes)))
+    if alive and all(each.stack and each.stack.waits_in == "init_process_group" for each in alive):
+        kind = kind.variant(fix=f"{_CANNOT_CONNECT}\n{kind.fix}")
     cause = _of_kind(kind, "", evidence)
     cause = _located(cause, (culprits or alive)[0]) if culprits or alive else cause
     verdict = wording.verdict(cause, culprits, run, sure or not culprits, summary)

@@ -182,7 +182,8 @@ DUPLICATE_GPU = _kind(
 # Between ranks
 COLLECTIVE_TIMEOUT = _kind(
     "collective-timeout", "a collective timed out",
-    "Move long work that only some ranks do into --prepare, or raise init_process_group's timeout.",
+    "See what kept the late rank. If that is only slow, raise init_process_group's timeout.\n"
+    "Long work that some ranks do before training belongs in --prepare.",
     may_be_hardware=True, expected_after_a_warning=True,
     meaning="a rank never arrived at a collective, or its NCCL watchdog got stuck")
 COLLECTIVE_MISMATCH = _kind(

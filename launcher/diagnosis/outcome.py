@@ -82,7 +82,9 @@ class Outcome:
 
     @property
     def may_be_waiting(self) -> bool:
-        """Tell whether its stack is that of a rank which waits for its peers, or for its GPU."""
+        """Tell whether its watchdog or its stack says that it waits for its peers, or that it may wait for its GPU."""
+        if self.position and self.position.waits:
+            return True
         on_a_gpu = self.trace is not None and self.trace.on_a_gpu
         return bool(self.stack and (self.stack.waits_in or (on_a_gpu and self.stack.may_wait_for_the_gpu)))
 

@@ -93,6 +93,7 @@ def test_a_hang_in_nccls_own_start(gpus):
     ), str(job)
     assert (job.verdict["kind"], job.verdict["ranks"]) == ("hang", [])
     assert "init_process_group" in job.verdict["summary"]
+    assert "NCCL_DEBUG" in job.verdict["advice"][0]
 
 
 @pytest.mark.slow

@@ -42,6 +42,15 @@ def test_a_rank_that_arrives_after_the_time_out_is_still_the_one(gpus):
     ], str(job)
 
 
+def test_without_the_recorder_the_rank_that_reads_the_loss_is_not_blamed_for_a_link(gpus):
+    job = failed(gpus, """
+    set_timeout(2 if RANK else 4)
+    RANK == 2 and (fault("cut"), time.sleep(0.5))
+    for _ in range(20): reduce(); RANK or float(values[0])
+    torch.cuda.synchronize(), reduce()""", env={"TORCH_FR_BUFFER_SIZE": "0"})  # fmt: skip
+    assert blamed(job) == ("collective-timeout", []), str(job)
+
+
 def test_a_rank_that_holds_the_gil(gpus):
     job = failed(gpus, """
     import ctypes

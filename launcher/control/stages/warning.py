@@ -150,7 +150,8 @@ class Warnings:
         if pace.joining_since is not None:
             waited = show_duration(self._exchange.now - pace.joining_since)
             text = f"after {waited} the ranks still have no process group: {stalls.warning(ranks, False)}"
-            self._exchange.emit(StallWarning(f"{text}. The job runs on.", True))
+            then = "" if self._job.stall_timeout else " The job runs on."
+            self._exchange.emit(StallWarning(f"{text}.{then}", True))
         elif text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
             pace.is_stalled = True
             limit = self._job.stall_timeout
