@@ -105,6 +105,8 @@ def test_a_node_needs_only_the_standard_library():
                 used.add(found.module)
     used.remove("typing_extensions")  # for mypy alone: test_oldest_python.py imports every module without it
     assert {name.partition(".")[0] for name in used} <= sys.stdlib_module_names
+    # These hook into fork as they are imported, which goes wrong beside one: see node/system/threads.py.
+    assert not {name.partition(".")[0] for name in used} & {"concurrent", "logging", "asyncio"}
 
 
 def test_the_tests_mirror_the_source():

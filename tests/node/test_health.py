@@ -280,3 +280,12 @@ def test_a_detached_jobs_spare_is_examined_again_when_it_is_needed(hosts):
     job.ends()
     changes = json.loads((lab / "report.json").read_text())["host_changes"]
     assert [(change["host"], change["replaced_by"]) for change in changes] == [("node2", "node3"), ("node3", "node4")]
+
+
+def test_a_bug_in_the_health_check_ends_no_job(here):
+    fake_nvidia.install(here)
+    command = here.broken_launch("node/checks/health.py", "_look_at_the_gpus")
+    (here / "broken").touch()
+    here.script("print('trained')")
+    assert here.spawn(*command, "train.py").ends().out.count("trained") == 3
+    assert "is not known" in here.spawn(*command, "check").ends().err

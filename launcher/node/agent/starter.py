@@ -20,6 +20,7 @@ from ..processes.preload import Preloader
 from ..processes.supervisor import Supervisor
 from ..system import forensics
 from ..system.private_dir import NodeError
+from ..system.threads import or_none
 from ..watch import gpu_states
 from ..watch.handlers import HandlerCheck
 from ..watch.node_watch import NodeWatch
@@ -139,7 +140,7 @@ class Starter:
             done([reading(each.rank, each.pid, histories.get(each.rank), gpu_by_rank.get(each.rank)) for each in ranks])
 
         survey = self._survey
-        self._outbox.loop.background_within(_GPU_TIMEOUT, lambda: survey.gpus.use(survey.devices), finish)
+        self._outbox.loop.background_within(_GPU_TIMEOUT, or_none(lambda: survey.gpus.use(survey.devices)), finish)
 
     def read_gpu_states(self, done: Callable[[dict[int, GpuState]], object]) -> None:
         """Call `done` with the state of each rank's GPU, by rank, as far as it is known."""
@@ -148,7 +149,7 @@ class Starter:
             done({self._first_rank + local: state for local, state in (states or {}).items()})
 
         read = functools.partial(gpu_states.read, self._survey.gpus, self._survey.devices, self._survey.health)
-        self._outbox.loop.background_within(_GPU_TIMEOUT, read, finish)
+        self._outbox.loop.background_within(_GPU_TIMEOUT, or_none(read), finish)
 
     def feed_stdin(self, data: bytes) -> None:
         """Write a piece of the launcher's stdin to the debugged rank, and ask for the next. An empty one ends it."""

@@ -11,6 +11,7 @@ from typing import Union
 
 from ..checks.survey import Survey
 from ..system import network
+from ..system.threads import or_none
 from ..trials.supervision import Runner
 from ..wire import from_agent
 from ..wire.facts import Health
@@ -61,15 +62,18 @@ class Tester:
     def _examine(self, order: Examine) -> None:
         health, send = self._survey.health, self._outbox.send
 
-        def send_late(found: Health) -> None:
+        def send_late(found: Health | None) -> None:
             self._is_examining = False
-            send(from_agent.ExaminedLate(found))
+            if found:
+                send(from_agent.ExaminedLate(found))
 
         if order.is_awaited:
-            self._loop.background_within(_HEALTH_TIMEOUT, health.look, lambda found: send(from_agent.Examined(found)))
+            self._loop.background_within(
+                _HEALTH_TIMEOUT, or_none(health.look), lambda found: send(from_agent.Examined(found))
+            )
         elif not self._is_examining:  # quick restarts must not pile up looks behind a slow nvidia-smi
             self._is_examining = True
-            self._loop.background(lambda: health.look(is_awaited=False), send_late)
+            self._loop.background(or_none(lambda: health.look(is_awaited=False)), send_late)
 
     def _listen(self, order: Listen) -> None:
         self._close_port()

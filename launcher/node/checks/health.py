@@ -12,6 +12,7 @@ import threading
 import time
 from typing import Iterator
 
+from ..system.threads import Task
 from ..wire.facts import GPU_FIX, PORT_FIX, Ailment, Health
 from . import infiniband, xids
 from .gpus import Gpus
@@ -73,25 +74,22 @@ class HealthCheck:
 
     def _look_at_the_gpus(self, health: Health, is_awaited: bool) -> None:
         """Add to `health`. All questions go out at once, since each may take nvidia-smi half a minute."""
-        from concurrent.futures import ThreadPoolExecutor  # here, so that it loads beside the start, and not before it
-
         gpus, is_first = self._gpus, self._is_first_look
         known = gpus.first_listing(0)
         if is_first and known and not known.cards:
             self._judge_the_listing(known, health)
             return
-        with ThreadPoolExecutor(len(_QUERIES) + 5) as pool:
-            log = pool.submit(self._fresh_xids)
-            listing = pool.submit(gpus.first_listing if is_first else gpus.list_again)
-            nvlinks, slowed = pool.submit(gpus.smi.ask, "nvlink", "-s"), pool.submit(self._slowed)
-            tables = pool.map(gpus.smi.table, _QUERIES)
-            held: list[Ailment] = []
-            if is_first:
-                health.busy_gpus, held = self.occupancy.before_the_job()
-            elif is_awaited:
-                held = self.occupancy.after_an_attempt()
+        log = Task(self._fresh_xids)
+        listing = Task(gpus.first_listing if is_first else gpus.list_again)
+        nvlinks, slowed = Task(gpus.smi.ask, "nvlink", "-s"), Task(self._slowed)
+        tables = [Task(gpus.smi.table, query) for query in _QUERIES]
+        held: list[Ailment] = []
+        if is_first:
+            health.busy_gpus, held = self.occupancy.before_the_job()
+        elif is_awaited:
+            held = self.occupancy.after_an_attempt()
         self._judge_the_listing(listing.result() or gpus.listing, health)
-        states, actions, resets, fabrics, remaps = (gpus.by_device(each, self._devices) for each in tables)
+        states, actions, resets, fabrics, remaps = (gpus.by_device(each.result(), self._devices) for each in tables)
         health.ailments += self._memory_errors(states, remaps)
         for device in self._devices:
             cells = [cell for rows in (states, actions, resets, fabrics, remaps) for cell in rows.get(device, ())]

@@ -13,6 +13,7 @@ import time
 from typing import Iterator, NamedTuple
 
 from ..system import procs, programs
+from ..system.threads import map_side_by_side
 from ..wire.facts import Ailment
 from .gpus import Gpus
 
@@ -75,12 +76,9 @@ class Occupancy:
                 yield Ailment(f"GPU {device} still has {use.used} MiB in use, with the ranks gone", _FIX)
 
     def _read(self) -> dict[str, _Use]:
-        from concurrent.futures import ThreadPoolExecutor  # here, so that it loads beside the start, and not before it
-
         gpus, found = self._gpus, {}
         queries = "--query-gpu=uuid,name,memory.used,memory.total", "--query-compute-apps=gpu_uuid,pid,used_memory"
-        with ThreadPoolExecutor(2) as pool:
-            memory, processes = pool.map(gpus.smi.table, queries)
+        memory, processes = map_side_by_side(gpus.smi.table, queries)
         gpus.first_listing()
         rows = gpus.by_device(memory, self._devices)
         for device in self._devices:

@@ -11,13 +11,13 @@ import hashlib
 import os
 import stat
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Iterable, Sequence, TypeVar
 
 from ..observe.uses import Sight, sight_of
 from ..system import nfs
 from ..system.digests import digest
 from ..system.procs import read_link
+from ..system.threads import map_side_by_side
 from . import declared, facts, path_kinds
 from .facts import Fact
 
@@ -38,9 +38,8 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         began, computed = time.perf_counter(), time.thread_time()
         results += map(function, batch)
         if time.perf_counter() - began > time.thread_time() - computed + _LONG_WAIT * _BATCH:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                rest = pool.map(lambda batch: list(map(function, batch)), batches[done:])
-                return results + [result for each in rest for result in each]
+            rest = map_side_by_side(lambda batch: list(map(function, batch)), batches[done:], _THREADS)
+            return results + [result for each in rest for result in each]
     return results
 
 

@@ -21,6 +21,7 @@ from ..wire.from_agent import Probed, ProbedAll, ProbedRoute
 from ..wire.loop import Loop
 from ..wire.to_agent import Probe
 from .procs import libc
+from .threads import map_side_by_side
 
 PROBE_TIMEOUT = 5.0
 _BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman")  # of containers and virtual machines
@@ -169,9 +170,6 @@ def probe(addresses: list[str], port: int, nonce: str) -> Probed:
 
 def probe_all(hosts: list[Probe]) -> ProbedAll:
     """Probe many hosts at once, and return an error for each, which is "" if it was reached."""
-    # Imported here, since it loads `logging`, which would take memory in every agent. Only the deep check of the
-    # hardware and --grow call this.
-    from concurrent.futures import ThreadPoolExecutor
 
     def error_of(host: Probe) -> str:
         for addresses in (host.addresses[:1], host.addresses[:17]):  # the first nearly always answers
@@ -179,5 +177,4 @@ def probe_all(hosts: list[Probe]) -> ProbedAll:
                 return ""
         return found.error
 
-    with ThreadPoolExecutor(64) as pool:
-        return ProbedAll(list(pool.map(error_of, hosts)))
+    return ProbedAll(map_side_by_side(error_of, hosts))

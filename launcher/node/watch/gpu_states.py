@@ -12,6 +12,7 @@ from ..checks import xids
 from ..checks.gpus import Gpus
 from ..checks.health import HealthCheck
 from ..checks.nvidia_smi import LOST, Card
+from ..system.threads import Task, map_side_by_side
 from ..wire.evidence import GpuState
 
 _HAS_FALLEN_OFF = "it has fallen off the bus"
@@ -21,15 +22,12 @@ _XIDS_THAT_STOP_NOTHING = (64, xids.RECOVERY_ACTION)
 
 def read(gpus: Gpus, devices: list[str], health: HealthCheck) -> dict[int, GpuState]:
     """Return the states by index in `devices`, which is the local rank, for the GPUs of which anything is known."""
-    from concurrent.futures import ThreadPoolExecutor  # here, since most jobs never need it
-
     cards = {place: card for place, card in enumerate(map(gpus.card, devices)) if card}
     if not cards:
         return {}
-    with ThreadPoolExecutor(3) as pool:
-        logged = pool.submit(health.xids_since_the_last_look)
-        queries = "--query-gpu=uuid,utilization.gpu", "--query-gpu=uuid,gpu_recovery_action"
-        loads, actions = pool.map(gpus.smi.table, queries)
+    logged = Task(health.xids_since_the_last_look)
+    queries = "--query-gpu=uuid,utilization.gpu", "--query-gpu=uuid,gpu_recovery_action"
+    loads, actions = map_side_by_side(gpus.smi.table, queries)
     load_of, action_of = ({row[0]: row[1] for row in table.rows} for table in (loads, actions))
     found = {}
     for place, card in cards.items():

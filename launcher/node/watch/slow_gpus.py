@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ..checks.gpus import Gpus
+from ..system.threads import or_none
 from ..wire import from_agent
 from ..wire.outbox import Outbox
 
@@ -83,7 +84,7 @@ class SlowGpuWatch:
         self._due_at = self._due_at or self._loop.now + SHORT_PERIOD
         if self._loop.now >= self._due_at and not self._is_looking:
             self._is_looking = True
-            self._loop.background(self._look, self._judge)
+            self._loop.background(or_none(self._look), lambda looks: self._judge(looks or {}))
 
     def _look(self) -> dict[str, Look]:
         gpus, found = self._gpus, {}
