@@ -1,5 +1,6 @@
 """`launch explain` on the dumps of torch's flight recorder. tests/gpu/ has it read those that torch has written."""
 
+import gzip
 import json
 import os
 import pickle
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from recorder_dumps import WORLD, Job
 
-from launcher.diagnosis.dumps import dump, explain
+from launcher.diagnosis.dumps import dump, explain, ranks, selection
 
 RANKS, STOPS = st.integers(0, WORLD - 1), st.integers(25, 50)
 AHEAD = st.lists(st.integers(0, 25), min_size=WORLD, max_size=WORLD)
@@ -17,8 +18,8 @@ STYLES = st.fixed_dictionaries({"only_open": st.booleans(), "batches": st.boolea
 
 
 def culprits(job, style, without=()):
-    dumps = [dump.summed_up(job.dump(rank, **style), rank, "", 0) for rank in range(WORLD) if rank not in without]
-    verdict = explain.verdict_of(dumps, [])
+    dumps = [dump.summed_up(job.dump(rank, **style), f"t{rank}", 0) for rank in range(WORLD) if rank not in without]
+    verdict = explain.verdict_of(selection.of_the_last_job(ranks.with_ranks(dumps)), [])
     assert verdict.kind == "collective-timeout"
     return verdict.ranks
 
@@ -63,7 +64,7 @@ def explained(here, *paths):
     return json.loads(here.command("explain", "--json", *paths).out)
 
 
-@pytest.mark.parametrize("name", ["trace_{}", "rank{}.pkl", "fr-{}.json", "dump_{:05}"])
+@pytest.mark.parametrize("name", ["trace_{}", "rank{}.pkl", "fr-{}.json", "dump_{:05}", "job1234{}", "trace_{}.node7"])
 def test_the_names_of_dumps(here, name):
     ABSENT.write(here / "dumps", name=name)
     (here / "dumps/model.pkl").write_bytes(pickle.dumps({"weights": [1]}))
@@ -84,6 +85,20 @@ def test_hosts_folders_with_an_earlier_jobs_dumps_among_them(here):
         "13 of the 24 dumps seem to be from an earlier job, and were left out",
         "there is no dump of rank 5",
     ]
+
+
+@pytest.mark.parametrize("stop", [25, 30, 48], ids=["behind", "as-far", "further"])
+def test_a_dump_that_is_left_from_a_run_of_two_minutes_before(here, stop):
+    ABSENT.write(here / "dumps")
+    Job({6: stop}, [9] * WORLD).write(here / "dumps", ranks=[6], began=1.7e9 - 120)
+    verdict = explained(here, "dumps")
+    assert (verdict["ranks"], verdict["evidence"][-1]) == ([5], "there is no dump of rank 6")
+
+
+def test_gzipped_dumps(here):
+    for rank in range(WORLD):
+        (here / f"trace_{rank}.gz").write_bytes(gzip.compress(pickle.dumps(ABSENT.dump(rank))))
+    assert explained(here, ".")["ranks"] == [5]
 
 
 def test_one_hosts_dumps_blame_nobody(here):

@@ -99,7 +99,9 @@ class Job:
                     "collective_seq_id": collectives[label], "p2p_seq_id": transfers[label],
                     "profiling_name": f"nccl:{name}", "is_p2p": " " in name, "retired": is_retired,
                     "state": "completed" if is_retired else "scheduled", "timeout_ms": 600_000,
-                    "input_sizes": [[8]], "input_dtypes": ["Float"], "time_created_ns": int((began + place) * 1e9),
+                    "input_sizes": [[8]], "input_dtypes": ["Float"],
+                    "time_created_ns": int((began + place / 100) * 1e9),
+                    "time_discovered_completed_ns": int((began + 2) * 1e9) if is_retired else None,
                 })  # fmt: skip
         config = {names[label]: {"desc": label, "ranks": json.dumps(ranks)} for label, ranks in groups.items()}
         kept = [entry for entry in entries if not (only_open and entry["retired"])]

@@ -9,30 +9,42 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from typing import Any, NamedTuple
 
 from ...node.rank import entries
 from ...node.rank.entries import Operation
 from ...node.wire.progress import Trace
 from ...node.wire.records import load
+from ..gpu_signs import needs_every_rank
 
 _MOST_RANKS = 1 << 20
+
+
+class Settled(NamedTuple):
+    """A rank's last complete collective in a group, of those that need every rank. Times are on its host's clock."""
+
+    number: int
+    begun_at: float
+    completed_at: float  # infinite if the dump does not say
 
 
 class Dump(NamedTuple):
     """One rank's dump. In its trace, a group of which it has no entry has -1 for `reached`."""
 
-    rank: int
-    prefix: str  # its path without the rank
+    path: str
     written_at: float
     world: int  # how many ranks its job had, or 0 if it does not say
     last_call_at: float  # on its host's clock, or 0 without any entry
     due_at: float | None  # when its oldest open call was to time out
     trace: Trace
     idle_at: dict[str, int]  # the last number in `pg_status` of each group without entries, by the group's key
+    settled: dict[str, Settled]  # by the group's key
+    rank: int = -1  # these two come from its name
+    prefix: str = ""  # its path up to the rank
 
 
-def summed_up(data: dict[str, Any], rank: int, prefix: str, written_at: float) -> Dump:
+def summed_up(data: dict[str, Any], path: str, written_at: float) -> Dump:
     """Return what is kept of a dump. Data of another shape raises whatever it may."""
     recorded = data.get("entries", [])
     config = {str(name): each for name, each in data.get("pg_config", {}).items() if name}  # gloo's has no name
@@ -65,7 +77,16 @@ def summed_up(data: dict[str, Any], rank: int, prefix: str, written_at: float) -
     open_ones = (each.entry for each in found if each.is_open)
     due_at = next((each["time_created_ns"] / 1e9 + each.get("timeout_ms", 0) / 1e3 for each in open_ones), None)
     last_call_at = max((entry["time_created_ns"] / 1e9 for entry in recorded), default=0)
-    return Dump(rank, prefix, written_at, len(members.get("0", ())), last_call_at, due_at, trace, idle_at)
+    settled = {
+        keys[each.group]: Settled(
+            each.number,
+            each.entry["time_created_ns"] / 1e9,
+            (each.entry.get("time_discovered_completed_ns") or math.inf) / 1e9,
+        )
+        for each in found
+        if not each.is_open and needs_every_rank(each.name)
+    }
+    return Dump(path, written_at, len(members.get("0", ())), last_call_at, due_at, trace, idle_at, settled)
 
 
 def _status_by_name(status: dict[str, Any], names: list[str], recorded: list[Any]) -> dict[str, tuple[int, int]]:

@@ -11,14 +11,18 @@ from ...results import Verdict
 from ..judge import judge_traces
 from ..outcome import Outcome, RunEvidence
 from ..stacks import name_ranks
-from . import reading, selection
+from . import ranks, reading, selection
 from .dump import Dump
 
 
 def explain(paths: Sequence[str]) -> tuple[Verdict | None, list[str]]:
     """Return the verdict, or None if no rank was waiting, and lines that say which files and ranks are not in it."""
     loaded, remarks = reading.load_all(paths)
-    if not loaded:
+    numbered = {dump.path: dump for dump in ranks.with_ranks(loaded)}
+    remarks += [
+        f"{each.path} was left out, since its name gives no rank" for each in loaded if each.path not in numbered
+    ]
+    if not (loaded := list(numbered.values())):
         raise LaunchError(f"no dump could be read: {first_few(remarks, 2)}. Use the job's log.")
     dumps = selection.of_the_last_job(loaded)
     remarks = remarks if len(remarks) <= 3 else [*remarks[:2], f"and so were {len(remarks) - 2} more files"]
@@ -46,8 +50,8 @@ def _outcomes(dumps: Sequence[Dump]) -> list[Outcome]:
     for group in groups:
         furthest[group.name] = max(group.reached, furthest.get(group.name, -1))
     members = {group.name: group.members for group in groups}
-    ranks = {dump.rank for dump in dumps}.union(*members.values())
-    outcomes = {rank: Outcome(rank, "") for rank in sorted(ranks)}
+    everyone = {dump.rank for dump in dumps}.union(*members.values())
+    outcomes = {rank: Outcome(rank, "") for rank in sorted(everyone)}
     for dump in dumps:
         outcomes[dump.rank].trace = dump.trace
         for group in dump.trace.groups:

@@ -6,6 +6,7 @@ interpreter, so the files are loaded in a few processes of their own, under limi
 
 from __future__ import annotations
 
+import gzip
 import io
 import json
 import multiprocessing
@@ -14,6 +15,7 @@ import pickle
 import re
 import resource
 import signal
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -24,7 +26,6 @@ from .dump import Dump, summed_up
 
 _MOST_BYTES, _MOST_MEMORY, _MOST_SECONDS, _MOST_PROCESSES = 256 << 20, 4 << 30, 60, 8
 _KEYS = re.compile(rb"pg_config|pg_status|collective_seq_id|record_id")
-_RANK = re.compile(r"(\d{1,7})(\.[a-z]{1,6})?$")  # torch puts the rank at the end of the name
 
 
 def is_a_dump(path: str) -> bool:
@@ -32,11 +33,15 @@ def is_a_dump(path: str) -> bool:
     try:
         if not os.path.isfile(path):
             return False
-        with open(path, "rb") as file:
-            start = file.read(1024)
-    except OSError:
+        start = _read(path, 1024)
+    except (OSError, EOFError, zlib.error):
         return False
     return bool(re.match(rb'\x80[\x02-\x05]|\s*\{\s*"', start) and _KEYS.search(start))
+
+
+def _read(path: str, most: int) -> bytes:
+    with open(path, "rb") as file:
+        return (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(most)
 
 
 def load_all(paths: Sequence[str]) -> tuple[list[Dump], list[str]]:
@@ -71,16 +76,12 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _load(path: str) -> Dump | str:
-    if not (rank := _RANK.search(os.path.basename(path))):
-        return f"{path} was left out, since its name does not end in its rank"
     signal.alarm(_MOST_SECONDS)
     try:
-        if (status := os.stat(path)).st_size > _MOST_BYTES:
+        if len(raw := _read(path, _MOST_BYTES + 1)) > _MOST_BYTES:
             return f"{path} was left out, since it has over {_MOST_BYTES >> 20} MiB"
-        with open(path, "rb") as file:
-            raw = file.read()
         data = _PlainUnpickler(io.BytesIO(raw)).load() if raw.startswith(b"\x80") else json.loads(raw)
-        return summed_up(data, int(rank[1]), path[: len(path) - len(rank[0])], status.st_mtime)
+        return summed_up(data, path, os.path.getmtime(path))
     except _NotPlainError:
         return f"{path} was left out, since it holds code or objects, which no dump of torch's does"
     except Exception:  # damaged data may raise anything

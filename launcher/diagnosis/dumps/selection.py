@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .dump import Dump
+from ...node.wire.progress import Group
+from .dump import Dump, Settled
 
+_CLOCKS_SECONDS = 10.0  # by which hosts' clocks may differ
 _SAME_JOB_SECONDS = 600.0  # a job's dumps are written within seconds, but hosts' clocks differ, and copying takes time
 
 
@@ -23,7 +25,29 @@ def of_the_last_job(dumps: Sequence[Dump]) -> list[Dump]:
     for alike in by_prefix.values():
         if not any(dump.rank in kept for dump in alike):
             kept |= {dump.rank: dump for dump in alike if not _is_from_an_earlier_job(dump, newest)}
-    return [kept[rank] for rank in sorted(kept)]
+    return _that_fit_together([kept[rank] for rank in sorted(kept)])
+
+
+def _that_fit_together(dumps: list[Dump]) -> list[Dump]:
+    """Leave out the dumps of a job that ran only minutes before, by collectives that need every rank.
+
+    No rank of one job can have completed such a collective before another began it, or if another never did.
+    """
+    latest: dict[str, tuple[Settled, Dump]] = {}  # in each group, the one that was begun last
+    for dump in dumps:
+        for key, settled in dump.settled.items():
+            if key not in latest or settled.begun_at > latest[key][0].begun_at:
+                latest[key] = settled, dump
+
+    def fits(dump: Dump, group: Group) -> bool:
+        if group.name not in latest:
+            return True
+        (theirs, other), own = latest[group.name], dump.settled.get(group.name)
+        if 0 <= group.reached < theirs.number:
+            return dump.last_call_at >= other.last_call_at
+        return not (own and own.number >= theirs.number and own.completed_at < theirs.begun_at - _CLOCKS_SECONDS)
+
+    return [dump for dump in dumps if all(fits(dump, group) for group in dump.trace.groups)]
 
 
 def _is_from_an_earlier_job(dump: Dump, newest: Dump) -> bool:
