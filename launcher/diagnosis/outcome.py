@@ -82,8 +82,11 @@ class Outcome:
 
     @property
     def may_be_waiting(self) -> bool:
-        """Tell whether its watchdog or its stack says that it waits for its peers, or that it may wait for its GPU."""
-        if self.position and self.position.waits:
+        """Tell whether its watchdog or its stack says that it waits for its peers, or that it may wait for its GPU.
+
+        A rank that has begun to move again counts too, since where it is by now says nothing.
+        """
+        if (self.position and self.position.waits) or (self.trace and self.trace.is_moving):
             return True
         on_a_gpu = self.trace is not None and self.trace.on_a_gpu
         return bool(self.stack and (self.stack.waits_in or (on_a_gpu and self.stack.may_wait_for_the_gpu)))

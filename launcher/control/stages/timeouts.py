@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...diagnosis import live, rules
+from ...diagnosis.frames import as_traceback
 from ...diagnosis.outcome import Outcome
 from ...node.wire import from_agent, to_agent
 from ..exchange import Exchange, Resumable
@@ -55,8 +56,13 @@ class Timeouts:
             return
         for then in self._then:
             outcome = self._outcomes[then.rank]
-            outcome.gpu = outcome.gpu or then.gpu
-            if then.trace:
+            outcome.gpu = outcome.gpu if outcome.gpu and outcome.gpu.ailment else then.gpu
+            if then.trace or not outcome.cause:
                 outcome.trace = then.trace
-            if then.stack and then.stack.frames and outcome.stack:
+            if not (then.stack and then.stack.frames):
+                continue
+            if outcome.stack:
                 outcome.stack = then.stack
+            elif outcome.cause and outcome.cause.blame == rules.TIMED_OUT:
+                frames = then.stack.frames
+                outcome.cause = outcome.cause._replace(frames=frames, traceback=as_traceback(frames))

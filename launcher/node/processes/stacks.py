@@ -43,6 +43,7 @@ class StackRequest:
         # Each child's state in /proc, such as R for running, or T and t for suspended.
         self._states = {child: (procs.stat_fields(child.pid) or ["?"])[0] for child in children}
         self._texts: dict[Child, str] = {}
+        self._traces: dict[Child, str] = {}
         for child in children:
             child.responder.answers.stack = b""
         question = responder.ASK_AT_THE_END if query.ending else responder.ASK
@@ -80,6 +81,8 @@ class StackRequest:
         poll_until(self._loop, ready, then, _TIMEOUT, pause)
 
     def _try_py_spy(self) -> None:
+        # A later trace would not fit the others: faulthandler's signal may wake a rank, which then goes on.
+        self._traces = {child: child.responder.answers.trace or "" for child in self._traced}
         for child in self._asked:
             if stack := child.responder.answers.stack:
                 self._texts[child] = stack.decode(errors="replace")
@@ -123,7 +126,7 @@ class StackRequest:
                 lines.append(line)
         entry.text = "\n".join(lines)
         entry.note = "" if entry.text or child.returncode is not None else self._why_silent(child)
-        entry.trace = child.responder.answers.trace or "" if child in self._traced else ""
+        entry.trace = self._traces.get(child, "")
         if self._ending:
             entry.output = child.last_output(min(_OUTPUT_BYTES, _ALL_OUTPUT_BYTES // len(self._states)))
         return entry

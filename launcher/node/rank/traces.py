@@ -8,6 +8,7 @@ wire/progress.py.
 from __future__ import annotations
 
 import sys
+from time import sleep
 
 from . import entries, torch_adapter
 from .gpu_probe import GpuProbe
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_GROUPS, _MOST_MEMBERS = 64, 1024
+_STILLNESS_SECONDS = 0.25  # two rounds of NCCL's watchdog
 
 
 def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
@@ -63,6 +65,9 @@ def trace(members: dict[str, dict[int, int]], ending: bool) -> str:
                 note(name, recorder, **state)
             result["gpu_is_before_its_calls"] = entries.is_before_its_calls(found)
         result["calls"] += entries.calls(found, keys, knows_the_open)
+    if ending and any(enqueued != completed for enqueued, _, completed in status.values()):
+        sleep(_STILLNESS_SECONDS)  # a late rank may arrive just now, and the ranks' traces would then not fit together
+    result["is_moving"] = bool(ending and status) and torch_adapter.nccl_status() != status
     # Of too many groups, those with open calls are kept.
     result["groups"] = sorted(groups.values(), key=lambda group: bool(group.get("is_open")))[-_MOST_GROUPS:]
     has_news = on_a_gpu or any(group["reached"] for group in groups.values())

@@ -107,6 +107,7 @@ class Trace(Record):
     calls: List[Call]
     on_a_gpu: bool = False
     gpu_is_before_its_calls: bool = False  # it has started none of those that are open
-    # Only once the attempt has failed, from rank/gpu_probe.py:
+    # Only once the attempt has failed:
+    is_moving: bool = False  # its calls went on while it was looked at
     gpu_answers: Optional[bool] = None
     gpu_error: str = ""
