@@ -12,8 +12,6 @@ from . import collectives, holdups, rules, stacks
 from .holdups import Holdup
 from .outcome import NO_RANK, Outcome, RunEvidence
 
-_FROZEN = ("T", "t")  # the states of a process that a signal or a debugger has stopped
-
 
 def after_a_timeout(run: RunEvidence) -> Holdup:
     """Find the ranks that never came to the collective in which others timed out.
@@ -59,9 +57,8 @@ def among(outcomes: Sequence[Outcome]) -> Holdup:
 def _by_traces(outcomes: Sequence[Outcome]) -> Holdup | None:
     """Go by the latest collectives that torch's flight recorder has of each rank."""
     if holdup := holdups.find(outcomes):
-        frozen = [each for each in holdup.culprits if each.stack and each.stack.state in _FROZEN]
         if holdup.culprits or holdup.all_have_arrived:
-            return holdup._replace(sure=holdup.sure or 0 < len(frozen) == len(holdup.culprits))
+            return holdup
         # Whoever has an open call is waiting, wherever its CPU is.
         rest = [each for each in outcomes if not (each.trace and any(group.is_open for group in each.trace.groups))]
         return odd_ones(rest, waiting=len(outcomes) - len(rest))._replace(sure=False)
@@ -103,11 +100,11 @@ def odd_ones(alive: Sequence[Outcome], waiting: int = 0) -> Holdup:
     def these(ranks: Sequence[int], sure: bool) -> Holdup:
         return Holdup([by_rank[rank] for rank in sorted(ranks)], sure)
 
-    frozen = [rank for rank, stack in seen.items() if stack.state in _FROZEN]
+    frozen = [rank for rank, stack in seen.items() if stack.is_frozen]
     outside = {rank: stack for rank, stack in seen.items() if not by_rank[rank].may_be_waiting}
     if frozen and (waiting or len(frozen) < len(seen)):
         return these(frozen, True)
-    if outside and (waiting or len(outside) < len(seen)):
+    if outside and (waiting or any(stack.is_seen_to_wait for rank, stack in seen.items() if rank not in outside)):
         groups = stacks.group(outside)
         # If most of those are in one place, they may be waiting for the GPU there, so only the rest are named.
         if len(groups) > 1 and len(groups[0][0]) > len(outside) / 2:

@@ -236,5 +236,7 @@ def _place(outcome: Outcome, call: Call) -> str | None:
     """Return the line of a call. If the recorder gave none, the rank's stack will do while it is in that call."""
     frames = outcome.cause.frames if outcome.cause else outcome.stack.frames if outcome.stack else ()
     is_its_last = bool(outcome.trace and outcome.trace.calls[-1] is call)
+    if outcome.trace and outcome.trace.on_a_gpu and not (outcome.stack and outcome.stack.is_in_c10d):
+        return call.at or None  # under NCCL a rank has left its call, and waits wherever it next needs the GPU
     is_in_torch = any("/torch/" in frame.file for frame in frames[-1:]) or (outcome.stack and outcome.stack.waits_in)
     return call.at or (str(place(frames)) if is_its_last and is_in_torch else None)

@@ -10,14 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..node.wire.progress import Call, Group
-from . import groups
+from ..node.wire.progress import Group
+from . import gpu_signs, groups
 from .outcome import Outcome
 from .stacks import name_ranks
-
-# The collectives that no rank can complete until every rank has done its part, unlike a broadcast.
-_NEED_EVERY_RANK = ("all_reduce", "allreduce", "all_gather", "allgather", "reduce_scatter", "all_to_all", "barrier")
-_FULL_LOAD = 0.9
 
 
 class Holdup(NamedTuple):
@@ -33,18 +29,22 @@ class Holdup(NamedTuple):
 
 def find(outcomes: Sequence[Outcome]) -> Holdup | None:
     """Return what holds up the job, or None if no rank is known to have an open call."""
-    waits = _Waits(outcomes)
-    if not waits.waiting:
-        return None
+    # A rank that has begun to move again says nothing of the wait that came before.
+    still = [each for each in outcomes if not (each.trace and each.trace.is_moving)]
+    waits = _Waits(still)
     absent = waits.absent()
-    gpus = waits.stuck_gpus(absent)
+    # Collectives in a CUDA graph are not recorded, so there may be a stuck GPU and no open call.
+    gpus = gpu_signs.find(still, waits.waiting or [each for each in still if each.may_be_waiting], absent)
+    if not (waits.waiting or gpus):
+        return None
     sure_of_the_absent = len(absent) <= len(outcomes) / 2 or all(map(_is_off_the_gpu, absent))
     lines = {**absent, **gpus}
     lines |= waits.hidden(lines)
-    if not lines:
-        return waits.without_a_culprit()
+    if not (lines := lines or waits.astray()):
+        return waits.without_a_culprit() if len(still) == len(outcomes) else Holdup()
     culprits = sorted(lines, key=lambda each: each.rank)
-    sure = all(_ailment(each) or (each in absent and sure_of_the_absent) for each in culprits)
+    sure = all(gpu_signs.is_by_the_driver(each) if each in gpus else each in absent for each in culprits)
+    sure &= sure_of_the_absent
     by_line: dict[str, list[int]] = {}
     for each in culprits:
         by_line.setdefault(lines[each], []).append(each.rank)
@@ -110,7 +110,10 @@ class _Waits:
 
     def absent(self) -> dict[Outcome, str]:
         """Return the ranks that others wait for, and that wait for nobody."""
-        return {each: self._awaited[each] for each in self._idle() if each in self._awaited}
+        frozen = {each: "was frozen" for each in self._by_rank.values() if each.stack and each.stack.is_frozen}
+        return {each: self._awaited[each] for each in self._idle() if each in self._awaited} | (
+            frozen if self.waiting else {}
+        )
 
     def _idle(self) -> set[Outcome]:
         idle = self._known - self.waiting
@@ -122,43 +125,6 @@ class _Waits:
                     idle.discard(each)
         return {each for each in idle if not (each.cause or _is_in_torch_distributed(each))}
 
-    def stuck_gpus(self, absent: Collection[Outcome]) -> dict[Outcome, str]:
-        """Return the ranks whose GPU has stopped, by the best sign that there is of each."""
-        found: dict[Outcome, str] = {}
-        # A sign counts only if it sets a few ranks apart from others that are waiting too.
-        before = [each for each in self.waiting if each.trace and each.trace.gpu_is_before_its_calls]
-        if len(before) <= len(self.waiting) / 2:
-            found |= dict.fromkeys(before, "had enqueued its calls, and its GPU had not started them")
-        if len(left_behind := self._left_behind()) <= len(self._by_rank) / 2:
-            found |= left_behind
-        # A GPU that waits in NCCL runs a kernel, and so looks fully loaded.
-        loads = {each: each.gpu.load for each in self.waiting if each.gpu and each.gpu.load is not None}
-        idle = [each for each, load in loads.items() if not load]
-        if not absent and len(idle) <= sum(load > _FULL_LOAD for load in loads.values()):
-            found |= dict.fromkeys(idle, "had calls open on a GPU that was idle, while the others were at full load")
-        answers = {each: each.trace.gpu_answers for each in self._known if each.trace}
-        silent = [each for each, answer in answers.items() if answer is False and (each in absent or not absent)]
-        if len(silent) <= sum(bool(answers[each]) for each in self.waiting):
-            found |= dict.fromkeys(silent, "had a GPU that did not answer a test, while the others did")
-        for each in self._by_rank.values():
-            if each.trace and each.trace.gpu_error:
-                found[each] = f"got an error from its GPU: {each.trace.gpu_error}"
-            # A GPU may work on with an ailment, so one that does is not blamed beside a rank that is absent.
-            if each.gpu and each.gpu.ailment and (each in absent or not absent or answers.get(each) is False):
-                found[each] = f"had GPU {each.gpu.device}, of which nvidia-smi or the kernel says: {each.gpu.ailment}"
-        return found
-
-    def _left_behind(self) -> dict[Outcome, str]:
-        """Return the ranks with an open collective that another has completed, as after an error on their GPU."""
-        furthest = {name: max(group.completed for group in views.values()) for name, views in self._views.items()}
-        found = {}
-        for outcome in self.waiting:
-            for call in reversed(outcome.trace.calls if outcome.trace else ()):
-                if _never_ended(call) and call.number <= furthest.get(call.group, -1):
-                    group = groups.describe(self._views[call.group][outcome])
-                    found[outcome] = f"never completed collective {call.number} of {group}, which others did"
-        return found
-
     def hidden(self, culprits: Collection[Outcome]) -> dict[Outcome, str]:
         """Return the ranks that hold up waits which neither these culprits nor a stuck call explain.
 
@@ -166,18 +132,41 @@ class _Waits:
         """
         explained = self._waiting_for({*culprits, *self._meetings()})
         unexplained = self.waiting - explained
-        if not (suspects := self._awaited_by(unexplained)):
-            # Without the entries there are no waits to follow, so any other explanation is taken to cover them all.
-            suspects = set() if explained or not unexplained else set(self._awaited)
+        # Without the entries, the waits cannot be followed.
+        suspects = self._awaited_by(unexplained) if self._oldest else set(self._awaited)
         unknown = {each for each in self._by_rank.values() if each not in self._known and not _is_known_to_wait(each)}
         if unknown & suspects:
             # They may only be waiting in their turn, and where many are unknown, there is a reason apart from the hang.
             if culprits or len(unknown) > max(len(self._by_rank) / 4, 1):
                 return {}
             idle = dict.fromkeys(self._idle(), "had no call open, while the others wait")
-            return idle or dict.fromkeys(unknown & suspects, "could not say how far it had got, and others wait for it")
+            return idle or dict.fromkeys(unknown & suspects, "left no record of its calls, and others wait for it")
+        if not self._oldest and explained:
+            return {}
+        if gone_on := self._gone_on(unexplained):
+            return gone_on
         stopped = [each for each in suspects if each in self._awaited and self._has_stopped(each)]
         return {each: self._awaited[each] for each in stopped} if len(stopped) <= len(self._by_rank) / 2 else {}
+
+    def _gone_on(self, waiters: set[Outcome]) -> dict[Outcome, str]:
+        """Return the ranks that wait in a collective while one of these still waits for their send or receive."""
+        found = {}
+        for waiter in sorted(waiters & self._oldest.keys(), key=lambda each: each.rank):
+            for peer in self._ranks(self._oldest[waiter].oldest_peers or ()):
+                if (group := self._oldest.get(peer)) and group.oldest_peers is None:
+                    found[peer] = (
+                        f"had gone on to collective {group.completed + 1} of {groups.describe(group)}, "
+                        f"without the send or receive that rank {waiter.rank} waits for"
+                    )
+        return found
+
+    def astray(self) -> dict[Outcome, str]:
+        """Return the smaller side, where some ranks wait under NCCL for others that wait for them on the CPU."""
+        on_the_cpu = [each for each in self._known - self.waiting if each in self._awaited and not each.cause]
+        if len(on_the_cpu) < len(self.waiting):
+            return {each: f"{self._awaited[each]}, and waits for the others in another call" for each in on_the_cpu}
+        line = "had gone on to a call of NCCL's, while the others wait for it in another call"
+        return dict.fromkeys(self.waiting, line) if len(self.waiting) < len(on_the_cpu) else {}
 
     def _has_stopped(self, outcome: Outcome) -> bool:
         if outcome.stack or not outcome.trace:
@@ -220,11 +209,12 @@ class _Waits:
             if self._oldest:
                 arrived = [] if self._blockers(name) else self._holders_of_the_oldest(name)
             else:
-                alike = len({(group.is_open, group.completed) for group in views.values()}) == 1
+                # Sends and receives leave `completed` unknown, and then nothing shows that the ranks have met.
+                states = {(group.is_open, group.completed) for group in views.values()}
+                alike = len(states) == 1 and all(0 <= group.completed < group.reached for group in views.values())
                 arrived = list(views) if alike and len(views) == len(self._members(name)) else []
             for each in arrived:
-                number = f"collective {views[each].completed + 1}" if views[each].completed >= 0 else "a call"
-                found[each] = f"{number} of {groups.describe(views[each])}"
+                found[each] = f"collective {views[each].completed + 1} of {groups.describe(views[each])}"
         for waiter, group in self._oldest.items():
             for peer in self._ranks(group.oldest_peers or ()):
                 if peer in self._oldest and waiter.rank in (self._oldest[peer].oldest_peers or ()):
@@ -243,15 +233,6 @@ class _Waits:
         awaited = self._awaited_by(self.waiting)
         in_a_circle = all(each in self._oldest and self._oldest[each].oldest_peers is None for each in awaited)
         return Holdup(deadlock=sorted(awaited, key=lambda each: each.rank) if in_a_circle else ())
-
-
-def _never_ended(call: Call) -> bool:
-    needs_every_rank = any(name in call.operation.lower() for name in _NEED_EVERY_RANK)
-    return needs_every_rank and not (call.complete or call.has_left_the_gpu)
-
-
-def _ailment(outcome: Outcome) -> str:
-    return (outcome.gpu.ailment if outcome.gpu else "") or (outcome.trace.gpu_error if outcome.trace else "")
 
 
 def _is_off_the_gpu(outcome: Outcome) -> bool:

@@ -252,7 +252,9 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
         summary, evidence = f"{summary}: {held_up}" if held_up else summary, [*lines, *evidence]
     option = "--stall-timeout" if run.stalled else "--hang-timeout"
     kind = kinds.HANG.variant(fix=kinds.fix_for_a_hang(option, has_an_odd_rank=0 < len(culprits) < len(run.outcomes)))
-    if alive and all(each.stack and each.stack.waits_in == "init_process_group" for each in alive):
+    if culprits and all(each.finished for each in culprits):
+        kind = kind.variant(fix=kinds.RANK_EXITED_EARLY.fix)
+    elif alive and all(each.stack and each.stack.waits_in == "init_process_group" for each in alive):
         kind = kind.variant(fix=f"{_CANNOT_CONNECT}\n{kind.fix}")
     cause = _of_kind(kind, "", evidence)
     cause = _located(cause, (culprits or alive)[0]) if culprits or alive else cause

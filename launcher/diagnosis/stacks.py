@@ -40,6 +40,11 @@ class Stack(NamedTuple):
         return _STATES.get(self.state, "")
 
     @property
+    def is_frozen(self) -> bool:
+        """Tell whether a signal or a debugger has stopped the process."""
+        return self.state in ("T", "t")
+
+    @property
     def waits_in(self) -> str:
         """Name the collective that the rank is in, if it is in one."""
         if self.stuck or not self.frames:
@@ -72,6 +77,11 @@ class Stack(NamedTuple):
         if self.is_off_the_gpu or not self.frames:
             return False
         return "/torch/" in self.frames[-1].file or self.calling in ("", *_NATIVE_WAITS, *READS_A_RESULT)
+
+    @property
+    def is_seen_to_wait(self) -> bool:
+        """Tell whether the rank is in a call that is made for waiting, for its peers or for its GPU."""
+        return bool(self.waits_in) or self.calling in (*READS_A_RESULT, "replay")
 
     @property
     def is_in_c10d(self) -> bool:

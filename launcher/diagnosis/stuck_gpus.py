@@ -27,7 +27,7 @@ def stuck_call(kind: Kind) -> Kind:
     return kind.variant(
         _STUCK_CALL,
         "A GPU or a link may be stuck: try them with launch check --deep, and set NCCL_DEBUG=WARN.\n"
-        "Check that the ranks agree on each broadcast's source, and on the sizes of all_to_all, send and recv.\n"
+        "Check that each recv has its send, and that the ranks agree on sizes and on each broadcast's source.\n"
         "If it may be a kernel that never ends, TORCH_NCCL_ENABLE_TIMING=1 names its rank, at some cost in speed.",
         admits_doubt=True,
     )

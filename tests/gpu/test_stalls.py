@@ -41,7 +41,7 @@ def test_a_rank_that_checkpoints_is_warned_about_and_not_killed(gpus):
     [
         ("fault('cut')", {}, []),
         ("work(999)", {"TORCH_NCCL_ENABLE_TIMING": "1"}, [2]),
-        ("fault('cut'), fault('says utilization.gpu=0')", {}, [2]),
+        ("fault('stuck'), fault('says utilization.gpu=0')", {}, [2]),
     ],
     ids=["a-link", "a-kernel-with-timing", "an-idle-gpu"],
 )
@@ -80,6 +80,35 @@ def test_the_replays_of_a_graph_are_steps(gpus):
     assert (job.report["progress"]["steps"], "warning" in job.err) == (82, False)
 
 
+def test_a_stuck_gpu_under_a_graph(gpus):
+    job = failed(gpus, """
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): reduce()
+    for step in range(9999):
+        (RANK, step) == (1, 20) and fault("stuck")
+        graph.replay(); values[0].item(); time.sleep(0.02)
+    """, "--stall-timeout", 4, ranks=3)  # fmt: skip
+    assert (job.verdict["ranks"], "likely" in job.verdict["summary"]) == ([1], True), str(job)
+
+
+def test_a_frozen_rank_and_a_sleeping_one_in_several_groups(gpus):
+    job = failed(gpus, """
+    pair, _ = dist.new_subgroups(2)
+    for step in range(20):
+        (RANK, step) == (3, 5) and (values.tolist(), os.kill(os.getpid(), signal.SIGSTOP))
+        (RANK, step) == (1, 5) and read_shard()
+        reduce(group=pair); reduce()
+    values.tolist()""", "--stall-warning", 2, "--stall-timeout", 5, "--grace", 1)  # fmt: skip
+    assert re.search(r"no progress for [^:]*: ranks 1,3 on \S+ hold up the others", job.err), str(job)
+    assert job.verdict["ranks"] == [1, 3]
+
+
+@pytest.mark.parametrize("call", ["RANK == 2 and dist.barrier(side)", "RANK == 2 or dist.barrier(side)"])
+def test_ranks_that_wait_for_each_other_under_gloo_and_nccl(gpus, call):
+    script = f"    side = dist.new_group(backend='gloo'); dist.barrier(side); {call}; reduce(); values.tolist()"
+    job = failed(gpus, script, "--stall-timeout", 4, ranks=3)
+    assert (job.verdict["ranks"], job.verdict["measured"]) == ([2], False), str(job)
+
+
 def test_a_gpu_that_works_off_a_long_queue_is_no_stall(gpus):
     job = start(gpus, "    for _ in range(24): work(0.5); reduce()\n    values.tolist()", "--stall-timeout", 6, ranks=2)
     assert "warning" not in job.ends().err
@@ -89,7 +118,7 @@ def test_a_hang_in_nccls_own_start(gpus):
     options = ("--stall-warning", 2, "--stall-timeout", 5)
     job = failed(gpus, "", *options, ranks=2, env={"SIMGPU_FAULT": "1 cut"})
     assert re.search(
-        r"warning: after .* no process group: .*ranks 0-1 wait in init_process_group at common.py", job.err
+        r"warning: after .* making a process group: .*ranks 0-1 wait in init_process_group at common.py", job.err
     ), str(job)
     assert (job.verdict["kind"], job.verdict["ranks"]) == ("hang", [])
     assert "init_process_group" in job.verdict["summary"]

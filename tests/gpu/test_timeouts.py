@@ -51,12 +51,26 @@ def test_without_the_recorder_the_rank_that_reads_the_loss_is_not_blamed_for_a_l
     assert blamed(job) == ("collective-timeout", []), str(job)
 
 
-def test_a_rank_that_holds_the_gil(gpus):
+def test_a_rank_that_holds_the_gil_until_launchs_signal_wakes_it(gpus):
     job = failed(gpus, """
     import ctypes
     set_timeout(2)
-    ctypes.PyDLL(None).pause() if RANK == 1 else (reduce(), values.tolist(), reduce())""", ranks=3)  # fmt: skip
+    RANK == 1 and ctypes.PyDLL(None).pause()
+    reduce(), values.tolist(), reduce()""", ranks=3)  # fmt: skip
     assert blamed(job) == ("collective-timeout", [1]), str(job)
+    assert "never arrived" in job.verdict["summary"]
+
+
+def test_a_stage_that_leaves_its_loop_early(gpus):
+    job = failed(gpus, """
+    for step in range(9):
+        step == 4 and (values.tolist(), set_timeout(3))
+        if (RANK, step) == (2, 5): break
+        RANK and dist.recv(values, RANK - 1); RANK == 3 or dist.send(values, RANK + 1)
+    dist.barrier()
+    reduce()""")  # fmt: skip
+    assert blamed(job) == ("collective-timeout", [2]), str(job)
+    assert "had gone on to collective 2 of the default group" in job.verdict["evidence"][0]
 
 
 def test_a_stuck_watchdog_is_its_own_ranks_and_a_guess(gpus):

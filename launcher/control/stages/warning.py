@@ -139,18 +139,24 @@ class Warnings:
         pace = self._pace
         if pace.moved_at > self._inspected_at - pace.inspect_after / 2 or not inspection.answers:
             return  # training has gone on meanwhile, or no host has answered
+        if self._timeouts.is_recent:
+            return  # NCCL has given up, and the verdict is about to come
         # These stacks go on copies of the outcomes, since a verdict will want later ones.
         ranks = [Outcome(each.rank, each.host) for each in self._outcomes.each]
         for copy, outcome in zip(ranks, self._outcomes.each, strict=True):
             copy.returncode = outcome.returncode
         for node, answer in inspection.answers:
             for dump in answer.ranks:
-                if dump.rank in node.ranks:
+                if dump.rank in node.ranks and ranks[dump.rank].returncode is None:
                     live.note_survivor(ranks[dump.rank], dump)
         if pace.joining_since is not None:
             waited = show_duration(self._exchange.now - pace.joining_since)
-            text = f"after {waited} the ranks still have no process group: {stalls.warning(ranks, False)}"
-            then = "" if self._job.stall_timeout else " The job runs on."
+            text = f"after {waited} ranks are still making a process group: {stalls.warning(ranks, False)}"
+            then = (
+                " Until all ranks have met there, only --hang-timeout ends it."
+                if self._job.stall_timeout
+                else " The job runs on."
+            )
             self._exchange.emit(StallWarning(f"{text}.{then}", True))
         elif text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
             pace.is_stalled = True
