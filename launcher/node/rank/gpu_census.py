@@ -15,7 +15,8 @@ import os
 import sys
 from time import thread_time
 
-from . import holders, places, variables
+from . import evaluating, holders, model_copies, variables
+from .model_copies import registered
 from .tensors import CPU, Tensors
 
 TYPE_CHECKING = False
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
     from .steps import StepCounter
 
-_CPU_SECONDS = 1.0  # for each of the three searches: of all objects, of the variables, and of the graphs
+_CPU_SECONDS = 1.0  # for each of the three searches: of all objects and modules, of the variables, and of the graphs
 _MOST_HOLDERS = 20
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _SHARDING_CLASSES = ("DTensor", "FlatParameter")
@@ -56,6 +57,11 @@ class _Census:
         self._nodes_by_the_last_step = (counter.autograd_count or 0) if counter else 0
         self._steps = counter.steps if counter else 0
         self._all, self._modules, self._optimizers = self._live_objects()
+        stepped = {id(each) for optimizer in self._optimizers for each in _stepped_by(optimizer)}
+        self._copies = model_copies.find(self._modules, stepped, self._tensors.size, self._has_time)
+        in_copies = {id(each) for tree in self._copies.values() for each in tree}
+        self._modules = [each for each in self._modules if id(each) not in in_copies]
+        self._in_the_backward_pass: dict[int, object] = {}  # the nodes of the one that was under way, by id
         self._gpu = next(iter(_numbers_after("GPU", message)), None)
         if self._gpu is None:
             sizes = {(device, size) for each in self._all for _, device, size in self._tensors.storages(each)}
@@ -122,7 +128,7 @@ class _Census:
 
     def _model_state(self) -> dict[str, object]:
         tensors = self._tensors
-        parameters = _registered(self._modules, "_parameters")
+        parameters = registered(self._modules, "_parameters")
         stepped = {id(each): _stepped_by(each) for each in self._optimizers}
         # What an optimizer steps may be a copy of the model's parameters in a higher precision, and is then its state.
         if not parameters:
@@ -141,11 +147,12 @@ class _Census:
         all_stepped = [each for group in stepped.values() for each in group]
         adams = [each for each in self._optimizers if {"Adam", "AdamW"}.intersection(variables.class_names(each))]
         state = [value for each in self._optimizers for value in _state_of(each)]
-        of_the_model = self._count([*parameters, *shards, *_registered(self._modules, "_buffers")], device)
+        of_the_model = self._count([*parameters, *shards], device)
         copies = self._count(all_stepped, device)
         moments = 2 * trainable(each for adam in adams for each in stepped[id(adam)])
         return {
             "parameters": of_the_model,
+            **self._buffers(device),
             "trainable": trainable(parameters),
             "parameters_on_the_cpu": self._count(parameters, CPU),
             "gradients": self._count(map(tensors.gradient, [*parameters, *all_stepped]), device),
@@ -155,6 +162,16 @@ class _Census:
             "is_sharded": any(each is not None for each in shards)
             or any(name in _SHARDING_CLASSES for each in parameters for name in variables.class_names(each)),
         }
+
+    def _buffers(self, device: int | None) -> dict[str, object]:
+        """Count the modules' buffers, and find the name that has most. Each layer may have its own of one name."""
+        sizes: dict[str, int] = {}
+        for module in self._modules:
+            for key, buffer in variables.parts(variables.attributes(module).get("_buffers")):
+                sizes[key[2:-2]] = sizes.get(key[2:-2], 0) + self._count([buffer], device)
+        name = max(sizes, key=sizes.__getitem__, default="")
+        largest = {"name": name, "size": sizes[name]} if name else None
+        return {"buffers": sum(sizes.values()), "largest_buffer": largest}
 
     def _with_a_copy_in_buckets(self, module: object) -> list[object]:
         """List the parameters whose gradients a DDP module has room for, in native buffers that no tensor shows."""
@@ -171,8 +188,9 @@ class _Census:
         """Weigh each variable that keeps tensors, and then the tensors that no variable was found for."""
         self._start_the_clock()
         outside_the_model = self._frames[: self._first_call_of_a_module()]
-        named = holders.search(outside_the_model, lambda value: self._is_on(self._gpu, value), self._has_time)
+        named = holders.search(outside_the_model, self._is_wanted, self._has_time)
         self._start_the_clock()
+        self._follow_the_backward_pass()
         # A container goes first, since its last item is often in a variable of its own too.
         found = [self._weigh(each) for each in sorted(named, key=lambda each: -each.length)]
         with_graphs = holders.Found("")
@@ -188,11 +206,27 @@ class _Census:
         found += [{"name": "", "size": size * n, "items": n, "is_container": True} for size, n in by_size.items()]
         return [each for each in found if each["size"]]
 
+    def _is_wanted(self, value: object) -> bool:
+        return id(value) in self._copies or self._is_on(self._gpu, value)
+
+    def _follow_the_backward_pass(self) -> None:
+        """Note the nodes of the graph that `backward` was called on, if the error came from there."""
+        calls = (each for each in self._frames if each.f_code.co_filename.endswith("/torch/autograd/__init__.py"))
+        given = dict(pair for frame in calls for pair in variables.of_frame(frame))
+        roots = [each for name in ("tensors", "outputs") for _, each in variables.parts(given.get(name))]
+        pending = [self._tensors.field(each, "grad_fn") for each in roots]
+        while pending and self._has_time():
+            if (node := pending.pop()) is not None and id(node) not in self._in_the_backward_pass:
+                self._in_the_backward_pass[id(node)] = node
+                pending += [each for each, _ in node.next_functions]
+
     def _weigh(self, found: holders.Found) -> dict[str, Any]:
         """Count a variable's tensors and what their graphs have saved, and describe it as a `Holder`."""
-        size = largest = 0
+        size = largest = left_behind = 0
         numbers, pending = [], []  # `numbers` are those of the nodes that hold memory
-        for tensor in found.tensors:
+        in_copies = [module for each in found.tensors for module in self._copies.get(id(each), ())]
+        tensors = [each for each in found.tensors if id(each) not in self._copies]
+        for tensor in tensors + registered(in_copies, "_parameters") + registered(in_copies, "_buffers"):
             own, node = self._count([tensor]), self._tensors.field(tensor, "grad_fn")
             size, largest = size + own, max(largest, own)
             if node is not None:
@@ -211,6 +245,7 @@ class _Census:
                 if saved := self._count(self._tensors.saved_by(node)):
                     size += saved
                     self._in_graphs += saved
+                    left_behind += saved * (id(node) not in self._in_the_backward_pass)
                     numbers += _number_of(node)
         return {
             "name": found.name.encode(errors="backslashreplace").decode(),
@@ -218,6 +253,10 @@ class _Census:
             "items": found.length or max(uses.values(), default=1),
             "is_container": bool(found.length),
             "has_graph": has_graph,
+            "is_a_state_dict": found.is_a_state_dict,
+            "has_weights": found.has_state_dicts or bool(in_copies),
+            "is_a_librarys": found.is_a_librarys,
+            "is_left_behind": bool(self._in_the_backward_pass) and left_behind > size / 2,
             "largest": largest,
             "steps_spanned": self._steps_spanned(numbers),
         }
@@ -243,18 +282,16 @@ class _Census:
         call: dict[str, Any] = dict(variables.of_frame(self._frames[index]))
         given = [part for name in ("args", "kwargs") for _, part in variables.parts(call.get(name))]
         shapes = [self._tensors.field(each, "shape") for each in given if variables.is_a(each, self._tensors.kind)]
-        # A model may be trained in eval mode by oversight, and a frozen one may be called beside one that is trained.
-        callers = [frame.f_code for frame in self._frames[:index] if places.is_users(frame.f_code.co_filename)]
-        names = {name for code in callers for name in code.co_names}
+        # A frozen model may be called in eval mode beside one that is trained.
         trained = [each for each in self._modules if self._has_trainable_parameters(each)]
         is_in_eval_mode = not any(variables.attributes(each).get("training") is True for each in trained)
         return {
             "batch": ["x".join(map(str, shape)) for shape in shapes if shape][:3],
-            "is_evaluating": bool(trained) and is_in_eval_mode and ("eval" in names or "backward" not in names),
+            "is_evaluating": bool(trained) and is_in_eval_mode and evaluating.is_evaluation(self._frames[:index]),
         }
 
     def _has_trainable_parameters(self, module: object) -> bool:
-        return any(self._tensors.field(each, "requires_grad") for each in _registered([module], "_parameters"))
+        return any(self._tensors.field(each, "requires_grad") for each in registered([module], "_parameters"))
 
     def _allocator_settings(self) -> str:
         """Return the settings that the allocator last parsed, or for an older torch those of the environment."""
@@ -268,16 +305,6 @@ class _Census:
         return local_rank.isdecimal() and ranks.isdecimal() and gpus >= int(ranks) > 1 and self._gpu != int(local_rank)
 
 
-def _values(mapping: Any) -> list[Any]:
-    return list(dict.values(mapping)) if variables.is_a(mapping, dict) else []
-
-
-def _registered(modules: Iterable[object], registry: str) -> list[object]:
-    """List the tensors that modules keep in their `_parameters` or `_buffers`."""
-    found = (each for module in modules for each in _values(variables.attributes(module).get(registry)))
-    return [each for each in found if each is not None]
-
-
 def _stepped_by(optimizer: object) -> list[object]:
     groups = (group for _, group in variables.parts(variables.attributes(optimizer).get("param_groups")))
     return [each for group in groups if type(group) is dict for _, each in variables.parts(group.get("params"))]
@@ -285,7 +312,11 @@ def _stepped_by(optimizer: object) -> list[object]:
 
 def _state_of(optimizer: object) -> list[object]:
     """List the values in an optimizer's state, and the items of those that are lists, as L-BFGS's history is."""
-    values = [value for state in _values(variables.attributes(optimizer).get("state")) for value in _values(state)]
+    values = [
+        value
+        for state in variables.values(variables.attributes(optimizer).get("state"))
+        for value in variables.values(state)
+    ]
     return values + [item for value in values if type(value) is list for item in value]
 
 

@@ -24,8 +24,9 @@ _REGISTRIES = ("._modules", "._parameters", "._buffers")  # the dicts in which t
 class Found:
     """The tensors of one variable. `length` is that of its container, or 0 if it is a tensor by itself."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.length = name, 0
+    def __init__(self, name: str, is_a_librarys: bool = False) -> None:
+        self.name, self.length, self.is_a_librarys = name, 0, is_a_librarys
+        self.is_a_state_dict = self.has_state_dicts = False
         self.tensors: list[object] = []
 
 
@@ -37,10 +38,12 @@ def search(frames: list[FrameType], is_wanted: Callable[[object], bool], has_tim
         namespace = variables.attributes(module)
         if type(file := namespace.get("__file__")) is str and places.is_users(file):
             roots.append(variables.of_namespace(namespace))
-    roots += [variables.of_frame(frame) for frame in frames if frame not in users]
     searcher = _Searcher(is_wanted, has_time)
     for each in roots:
         searcher.search(each)
+    for frame in frames:
+        if frame not in users:
+            searcher.search(variables.of_frame(frame), is_a_librarys=True)
     return list(searcher.found.values())
 
 
@@ -49,8 +52,10 @@ class _Searcher:
         self.found: dict[str, Found] = {}
         self._is_wanted, self._has_time = is_wanted, has_time
         self._seen: dict[int, object] = {}  # by id. The objects are kept, so that no id comes twice
+        self._state_dicts: set[str] = set()  # their names
+        self._with_state_dicts: set[str] = set()  # the names of the containers that have some as their items
 
-    def search(self, roots: list[tuple[str, object]]) -> None:
+    def search(self, roots: list[tuple[str, object]], is_a_librarys: bool = False) -> None:
         # Each entry has an object, its name, and the name and length of the longest container on the way to it.
         level = [(value, name, "", 0) for name, value in roots]
         for _ in range(_DEEPEST):
@@ -62,7 +67,9 @@ class _Searcher:
                     continue
                 self._seen[id(value)] = value
                 if self._is_wanted(value):
-                    found = self.found.setdefault(container or name, Found(container or name))
+                    found = self.found.setdefault(container or name, Found(container or name, is_a_librarys))
+                    found.is_a_state_dict = found.name in self._state_dicts
+                    found.has_state_dicts = found.name in self._with_state_dicts
                     found.length = max(found.length, longest)
                     found.tensors.append(value)
                     continue
@@ -72,6 +79,12 @@ class _Searcher:
                 parts = variables.parts(value)
                 if name.endswith(_REGISTRIES):
                     name, parts = name.rpartition(".")[0], [(_as_an_attribute(key), part) for key, part in parts]
+                elif length and any(key.endswith(".weight']") for key, _ in parts[:_SAMPLE]):
+                    if container and "[i]" in name:  # a list of state dicts is counted by its own length
+                        self._with_state_dicts.add(container)
+                    else:
+                        container, longest = name, length
+                        self._state_dicts.add(name)
                 elif length > max(longest, 1):
                     container, longest = name, length
                 below += [(part, name + key[:40], container, longest) for key, part in parts]

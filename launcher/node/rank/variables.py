@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 from _collections import deque  # type: ignore[import-not-found]
+from _functools import _lru_cache_wrapper  # type: ignore[import-not-found,attr-defined,unused-ignore]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,9 +51,16 @@ def of_namespace(namespace: dict[str, Any]) -> list[tuple[str, object]]:
 
 
 def length(value: Any) -> int | None:
-    """Return the length of a built-in container, or None for any other object."""
+    """Return the length of a built-in container or of a function's `lru_cache`, or None for any other object."""
+    if type(value) is _lru_cache_wrapper:
+        return int(_lru_cache_wrapper.cache_info(value).currsize)
     kind: Any = next((kind for kind in _CONTAINERS if is_a(value, kind)), None)
     return int(kind.__len__(value)) if kind else None
+
+
+def values(mapping: Any) -> list[Any]:
+    """List a dict's values. Any other object has none."""
+    return list(dict.values(mapping)) if is_a(mapping, dict) else []
 
 
 def parts(value: Any) -> list[tuple[str, object]]:

@@ -17,6 +17,10 @@ class Holder(Record):
     items: int = 1  # the length of a container. For one tensor, the forward passes that its graph goes through
     is_container: bool = False
     has_graph: bool = False
+    is_a_state_dict: bool = False
+    has_weights: bool = False  # its items are state dicts, or whole copies of the model
+    is_a_librarys: bool = False  # none of the user's own variables leads to it
+    is_left_behind: bool = False  # a backward pass was under way, and most of its graph is no part of that
     largest: int = 0  # the size of its largest tensor
     steps_spanned: Optional[float] = None  # the finished steps between its oldest and newest tensor, if graphs tell
 
@@ -25,7 +29,9 @@ class Census(Record):
     """What a rank had on the GPU that ran out of memory."""
 
     is_complete: bool = True  # False if time ran out, so that any figure may be too low
-    parameters: int = 0  # with the modules' buffers
+    parameters: int = 0
+    buffers: int = 0
+    largest_buffer: Optional[Holder] = None  # all the buffers that have one name, in whichever module
     trainable: int = 0  # the part of the parameters that gets gradients
     parameters_on_the_cpu: int = 0
     gradients: int = 0
