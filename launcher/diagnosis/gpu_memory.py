@@ -11,9 +11,13 @@ from ..node.wire.evidence import Report
 from ..text.words import shorten, show_size
 from . import gpu_figures, kinds, phases
 from .cause import Cause
+from .gpu_facts import Facts, Reason
 from .gpu_figures import Figures
-from .gpu_reasons import Facts, Reason, further_advice, reason_for, without_figures
+from .gpu_reasons import further_advice, reason_for, without_figures
 from .phases import Phase
+
+_BEFORE_TRAINING = (Phase.STARTING, Phase.SET_UP, Phase.LOADING)
+_NO_COUNT = "a log cannot show a leak: only a rank that the error ends under launch has its tensors counted"
 
 
 def explain(cause: Cause, message: str, report: Report | None) -> Cause:
@@ -31,6 +35,8 @@ def explain(cause: Cause, message: str, report: Report | None) -> Cause:
     if reason:
         wording += f", {'likely ' if reason.is_inferred else ''}because {reason.because}"
         lines += reason.evidence
+    if figures and not report and moment.phase not in _BEFORE_TRAINING and figures.request <= figures.total:
+        lines.append(_NO_COUNT)
     if figures:
         fix = "\n".join(dict.fromkeys([*fix.splitlines(), *further_advice(figures, census)]))
     kind = kinds.CUDA_OOM.variant(wording, fix, admits_doubt=bool(reason and reason.is_inferred))
@@ -57,7 +63,7 @@ def _what_the_tensors_are(facts: Facts, reason: Reason | None) -> list[str]:
     if not (facts.model_state or census.other) or facts.model_state > 1.05 * facts.figures.allocated:
         return []
     parts = _parts_of_the_model(census)
-    for each in reason.holders[:2] if reason else ():
+    for each in reason.holders[:4] if reason else ():
         name = f"`{shorten(each.name, 80)}`" if each.name else "kept tensors"
         parts[name] = parts.get(name, 0) + each.size
     is_in_a_pass = facts.moment.phase in (Phase.FORWARD, Phase.BACKWARD, Phase.EVALUATION)
@@ -74,6 +80,7 @@ def _what_the_census_found(census: Census) -> list[str]:
 def _parts_of_the_model(census: Census) -> dict[str, float]:
     return {
         "parameters": census.parameters,
+        "buffers": census.buffers,
         "gradients": census.gradients,
         "DDP's buckets": census.buckets,
         "optimizer state": census.optimizer_state,

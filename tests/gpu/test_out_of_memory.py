@@ -1,5 +1,7 @@
 """What the verdict says of a GPU that is out of memory, on torch's real allocator. The rules have their own tests."""
 
+import json
+
 import pytest
 from harness import ROOT
 
@@ -50,6 +52,54 @@ def test_buckets_and_local_shards_are_counted(gpus, way, parts):
     assert parts in "\n".join(verdict["evidence"])
 
 
+def test_the_census_tells_what_each_variable_keeps(gpus):
+    """One process has all the cases, and takes the census itself, since each start of torch costs seconds."""
+    script = gpus.script(
+        """
+        import copy, functools, json, traceback, torch
+        from launcher.node.rank import gpu_census
+
+        @functools.lru_cache(None)
+        def table(rows):
+            return torch.empty(rows, 1024, device="cuda")
+
+        def forward():
+            return model(torch.empty(2048, 512, device="cuda")).mean()
+
+        model = torch.nn.Sequential(torch.nn.Linear(512, 512, False, "cuda"), torch.nn.ReLU())
+        model.register_buffer("mask", torch.empty(1 << 19, device="cuda"))
+        optimizer = torch.optim.Optimizer.__new__(torch.optim.Optimizer)  # its __init__ would import dynamo
+        optimizer.param_groups = [{"params": list(model.parameters())}]
+        best = [copy.deepcopy(model) for _ in range(4)]
+        states = [copy.deepcopy(model.state_dict()) for _ in range(5)]
+        ckpt = {"model": copy.deepcopy(model.state_dict())}
+        for rows in range(256, 262):
+            table(rows)
+        total, loss = sum(forward() for _ in range(7)), forward() + forward() + forward()
+        loss.register_hook(lambda _: torch.empty(1 << 40, device="cuda"))
+        try:
+            loss.backward()
+        except torch.OutOfMemoryError as error:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            json.dump(gpu_census.take(str(error), frames, None), open("census.json", "w"))
+        """
+    )
+    gpus.launch("--nproc-per-node", "1", script)
+    census = json.loads((gpus / "census.json").read_text())
+    assert (census["parameters"], census["largest_buffer"]) == (1 << 20, {"name": "mask", "size": 2 << 20})
+    flags = ("has_weights", "is_a_state_dict", "is_left_behind")
+    large = [each for each in census["holders"] if each["name"] and each["size"] >= 1 << 20]
+    found = {each["name"]: (each["items"], *filter(each.get, flags)) for each in large}
+    assert found == {
+        "best": (4, "has_weights"),
+        "states": (5, "has_weights"),
+        "ckpt['model']": (2, "is_a_state_dict"),
+        "table": (6,),
+        "total": (7, "is_left_behind"),
+        "loss": (3,),
+    }
+
+
 def test_the_count_runs_no_code_of_the_script_and_does_not_wait_for_the_gpu(gpus):
     """The script survives one error, which loads nothing of the census. Its GPU sticks as the next one rises."""
     script = gpus.script(
@@ -96,5 +146,5 @@ def test_the_count_runs_no_code_of_the_script_and_does_not_wait_for_the_gpu(gpus
         """
     )
     verdict = verdict_of(gpus, script)
-    assert "`log` has grown to 1.5 GiB" in verdict["summary"]
+    assert "`log` takes 1.5 GiB" in verdict["summary"]
     assert not (gpus / "trapped").exists()
