@@ -13,7 +13,7 @@ QUICK = {"options": ("--preload", "torch,torch._dynamo")}
 RIGS = {
     scenarios.sharing: ({"gpus": 1}, "NCCL_HOSTID"),
     scenarios.training: ({"gpus": 2, **QUICK}, "world size 2"),
-    scenarios.out_of_memory: ({"gpus": 1, "can_share": False}, "out of memory"),
+    scenarios.out_of_memory: ({"gpus": 1, "can_share": False}, "`outputs` keeps tensors of earlier steps"),
     scenarios.device_side_assert: ({"gpus": 1, "options": ("--preload", "torch")}, "rank 1 "),
     scenarios.absent_rank: ({"gpus": 1, **QUICK}, "rank 1 "),
     scenarios.preload: ({"gpus": 2}, "two attempts"),

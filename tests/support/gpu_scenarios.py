@@ -87,9 +87,9 @@ def expect_success(rig, job):
     return report
 
 
-def expect_verdict(rig, job, kind):
-    """Check that the last rank is blamed, and it alone. Return the verdict's summary."""
-    verdict, culprits = report_of(job)["verdict"], [rig.ranks - 1]
+def expect_verdict(rig, job, kind, culprit=None):
+    """Check that one rank alone is blamed, by default the last. Return the verdict's summary."""
+    verdict, culprits = report_of(job)["verdict"], [rig.ranks - 1 if culprit is None else culprit]
     expect(verdict, "the job did not fail", job)
     got = f"{verdict['kind']} of {verdict['ranks']}, and not {kind} of {culprits}: {verdict['summary']}"
     expect((verdict["kind"], verdict["ranks"]) == (kind, culprits), got, job)
@@ -125,11 +125,15 @@ def training(rig):
 
 
 def out_of_memory(rig):
-    return expect_verdict(rig, rig.start("fail.py", "run_out_of_memory"), "cuda-oom")
+    """One rank keeps each step's output. It limits itself to 1 GiB, which leaves the GPU's other users alone."""
+    job = rig.command("--report", REPORT, "--nproc-per-node", 1, *rig.options, "out_of_memory.py", "kept_outputs")
+    summary = expect_verdict(rig, job, "cuda-oom", culprit=0)
+    expect("memory grows from step to step: `outputs`" in summary, f"the reason is not the leak: {summary}", job)
+    return summary
 
 
 def device_side_assert(rig):
-    return expect_verdict(rig, rig.start("fail.py", "index_out_of_range"), "device-side-assert")
+    return expect_verdict(rig, rig.start("fail.py"), "device-side-assert")
 
 
 def absent_rank(rig):
@@ -163,8 +167,8 @@ def top(rig):
     job.ends(128 + signal.SIGINT)
     rig.place.assert_clean(timeout=10)
     # nvidia-smi may be missing or slow, and then launch rightly goes without.
-    loads = ", ".join("unknown" if row["gpu_use"] is None else f"{row['gpu_use']:.0%}" for row in rows)
-    return f"it shows each rank's step; GPU load {loads}"
+    loads = [f"{row['gpu_use']:.0%} for rank {row['rank']}" for row in rows if row["gpu_use"] is not None]
+    return "it shows each rank's step, " + (f"and a GPU load of {', '.join(loads)}" if loads else "but no GPU load")
 
 
 def check(rig):
@@ -175,6 +179,8 @@ def check(rig):
 
 
 def deep_check(rig):
+    from launcher.text.words import show_flops, show_speed
+
     if "SIMGPU_DIR" in rig.place.env:
         rig.add_to_pythonpath(simgpu.FOR_THE_DEEP_CHECK)
     process, found, causes = checked(rig, "--deep")
@@ -183,8 +189,8 @@ def deep_check(rig):
     expect(len(flops) == rig.gpus, f"it measured {len(flops)} GPUs of {rig.gpus}: {'; '.join(causes)}", process)
     expect(speeds or rig.gpus == 1, f"it ran no all-reduce under NCCL: {'; '.join(causes)}", process)
     rig.place.assert_clean(timeout=10)
-    links = (f"all-reduce at {speed / 1e9:.3g} GB/s" for speed in speeds)
-    return "; ".join([f"products at {min(flops) / 1e12:.3g} TFLOP/s", *links, *causes])
+    links = (f"all-reduce at {show_speed(speed)}" for speed in speeds)
+    return "; ".join([f"products at {show_flops(min(flops))}", *links, *causes])
 
 
 SCENARIOS = (training, out_of_memory, device_side_assert, absent_rank, preload, top, check, deep_check)
