@@ -102,8 +102,8 @@ def _observed(chain: Sequence[Thrown], text: str = "") -> Error:
 
 def _hints(evidence: Evidence) -> list[str]:
     lines = (evidence.stdout + "\n" + evidence.stderr).split("\n")
-    hints = [output.clean(line)[0] for line in lines if output.is_hint(line)]
-    # NCCL and cuBLAS may only say that a call failed, where the GPU itself still tells why.
+    hints = [output.clean(line)[0] for line in lines if output.is_hint(line) or watchdog.met_a_gpu_error(line)]
+    # NCCL and cuBLAS may only say that a call failed, where the watchdog or the GPU itself still tells why.
     trace = collectives.parse(evidence.trace)
     return [*hints, _gpu_error(trace)] if trace and trace.gpu_error else hints
 

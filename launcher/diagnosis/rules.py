@@ -222,7 +222,7 @@ RULES = (
          PEER_GONE, types=("RendezvousConnectionError", "RendezvousClosedError")),
     Rule(kinds.PEER_LOST, (), PEER_GONE, errnos=(errno.ECONNRESET, errno.EPIPE), origin="torch/distributed/"),
     Rule(kinds.NCCL_ERROR,
-         (r"nccl(System|Internal|UnhandledCuda)Error", r"ncclInvalid", r"nccl error( in|:)"), DOUBTFUL),
+         (r"nccl(System|Internal|UnhandledCuda)Error", r"ncclInvalid", r"nccl error( in|:| \d{1,2}:)"), DOUBTFUL),
     Rule(kinds.PYTHON_EXCEPTION, (r"^DataLoader worker .{0,60} exited unexpectedly",), DOUBTFUL),
 )
 # fmt: on

@@ -45,6 +45,10 @@ def position_in(errors: Iterable[Error]) -> Position:
     return position
 
 
+def met_a_gpu_error(line: str) -> bool:
+    return "watchdog thread terminated with exception: CUDA error" in line
+
+
 def may_come_of_garbage(cause: Cause) -> bool:
     """Tell whether an error may only follow from a time-out, after which NCCL hands out garbage and fails its calls."""
     in_a_collective = any("distributed_c10d" in frame.file for frame in cause.frames[-4:])
