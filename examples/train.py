@@ -105,8 +105,9 @@ def main() -> None:
 
     print(f"weights {digest(*model.parameters())}")
     dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # Only once the model is gone. If DDP lets go of a gloo group last, torch can deadlock as it joins gloo's threads.
+    dist.destroy_process_group()
