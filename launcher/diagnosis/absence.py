@@ -60,7 +60,7 @@ def _by_traces(outcomes: Sequence[Outcome]) -> Holdup | None:
         if holdup.culprits or holdup.all_have_arrived:
             return holdup
         # Whoever has an open call is waiting, wherever its CPU is.
-        rest = [each for each in outcomes if not (each.trace and any(group.is_open for group in each.trace.groups))]
+        rest = [each for each in outcomes if not each.has_open_calls]
         return odd_ones(rest, waiting=len(outcomes) - len(rest))._replace(sure=False)
     behind, line = collectives.behind(outcomes)
     if not behind or any(each.cause for each in behind):

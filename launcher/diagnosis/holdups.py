@@ -60,14 +60,12 @@ class _Waits:
         self._views: dict[str, dict[Outcome, Group]] = {}  # by a group's key, how each of its ranks sees it
         self._oldest: dict[Outcome, Group] = {}  # the group of each rank's oldest open call, where that is known
         self._known: set[Outcome] = set()  # the ranks of which it is known whether they have open calls
-        self.waiting: set[Outcome] = set()
+        self.waiting = {each for each in outcomes if each.has_open_calls}
         for outcome in outcomes:
             for group in outcome.trace.groups if outcome.trace else ():
                 self._views.setdefault(group.name, {})[outcome] = group
                 if group.is_open is not None:
                     self._known.add(outcome)
-                if group.is_open:
-                    self.waiting.add(outcome)
                 if group.holds_the_oldest:
                     self._oldest[outcome] = group
         self._open_groups = [name for name, views in self._views.items() if any(g.is_open for g in views.values())]

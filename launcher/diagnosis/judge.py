@@ -48,12 +48,11 @@ def judge(run: RunEvidence) -> Verdict | None:
 
 def judge_traces(run: RunEvidence) -> Verdict | None:
     """Return the verdict where nothing is known but the ranks' traces at a time-out, or None if no rank was waiting."""
-    traces = [each.trace for each in run.outcomes if each.trace]
-    holdup = absence.among(run.outcomes)
-    if not (holdup.culprits or any(group.is_open for trace in traces for group in trace.groups)):
-        return _mismatch(run, [])
     if verdict := _mismatch(run, []):
         return verdict
+    holdup = absence.among(run.outcomes)
+    if not (holdup.culprits or any(each.has_open_calls for each in run.outcomes)):
+        return None
     if not holdup.culprits:
         kind = stuck_gpus.stuck_call(kinds.COLLECTIVE_TIMEOUT) if holdup.all_have_arrived else _NOT_SHOWN
         cause = _of_kind(kind, "", holdup.evidence)
@@ -232,7 +231,7 @@ def _hang(run: RunEvidence, silence: float) -> Verdict:
     lines = _places(alive)
     if early:
         lines.append(f"{stacks.name_ranks(each.rank for each in early)} had exited with status 0")
-    if dying := _dying(alive, Holdup(culprits)):
+    if dying := _dying(alive, holdup):
         if dying[0].trace and dying[0].trace.gpu_error:
             return dataclasses.replace(_of_a_pending_error(run, dying, lines), exit_code=kinds.HANG.exit_status)
         culprits, sure = dying, len(dying) < len(alive)

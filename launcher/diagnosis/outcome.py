@@ -81,6 +81,11 @@ class Outcome:
         return self.returncode == 0 and not self.stopped and not self.cause
 
     @property
+    def has_open_calls(self) -> bool:
+        """Tell whether its trace shows a call of NCCL's that it has enqueued, and that its GPU has not finished."""
+        return self.trace is not None and any(group.is_open for group in self.trace.groups)
+
+    @property
     def may_be_waiting(self) -> bool:
         """Tell whether its watchdog or its stack says that it waits for its peers, or that it may wait for its GPU.
 
