@@ -16,19 +16,19 @@ if TYPE_CHECKING:
     from .errors import JobFailed, LaunchError, RemoteError
     from .handles import RunHandle, runs, submit
     from .once import once_per_machine
-    from .results import RankResult, Result, Verdict
+    from .results import Finding, RankResult, Result, Verdict
 
 __version__ = "0.2.0"
 __all__ = [
-    "JobFailed", "LaunchError", "RankResult", "RemoteError", "Result", "RunHandle", "RunningJob", "Verdict", "events",
-    "once_per_machine", "run", "runs", "start", "submit",
+    "Finding", "JobFailed", "LaunchError", "RankResult", "RemoteError", "Result", "RunHandle", "RunningJob", "Verdict",
+    "events", "once_per_machine", "run", "runs", "start", "submit",
 ]  # fmt: skip
 
 # Loaded on first use: a rank that wants only `once_per_machine` should not pay for the controller.
 _MODULES = {
     "JobFailed": "errors", "LaunchError": "errors", "RemoteError": "errors", "RankResult": "results",
     "Result": "results", "Verdict": "results", "RunningJob": "api", "run": "api", "start": "api",
-    "once_per_machine": "once", "RunHandle": "handles", "runs": "handles", "submit": "handles",
+    "once_per_machine": "once", "RunHandle": "handles", "runs": "handles", "submit": "handles", "Finding": "results",
 }  # fmt: skip
 
 if not TYPE_CHECKING:

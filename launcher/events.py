@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .results import Result, Verdict
+from .results import Finding, Result, Verdict
 
-__all__ = ["AttemptFailed", "Event", "Finished", "Notice", "Output", "RankExited", "StageStarted"]
+__all__ = ["AttemptFailed", "Event", "Finished", "Found", "Notice", "Output", "RankExited", "StageStarted"]
 
 
 class StageStarted(NamedTuple):
@@ -42,6 +42,12 @@ class RankExited(NamedTuple):
     returncode: int
 
 
+class Found(NamedTuple):
+    """launch has found something wrong with the job, which goes on. A `Notice` with its summary comes just before."""
+
+    finding: Finding
+
+
 class AttemptFailed(NamedTuple):
     """An attempt failed, and another follows."""
 
@@ -55,4 +61,4 @@ class Finished(NamedTuple):
     result: Result
 
 
-Event = StageStarted | Notice | Output | RankExited | AttemptFailed | Finished
+Event = StageStarted | Notice | Output | RankExited | Found | AttemptFailed | Finished

@@ -76,6 +76,7 @@ class Options(TypedDict, total=False):
     stall_timeout: Duration | None
     progress: str | re.Pattern[str] | None
     fail_on: str | re.Pattern[str] | None
+    stop_on: str | Sequence[str]
     no_watch: bool
     name: str | None
     detach: bool

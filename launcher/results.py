@@ -43,6 +43,20 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Something that is wrong with a job that goes on, or that succeeds. An unknown field is None, or empty."""
+
+    kind: str
+    summary: str
+    ranks: list[int] = field(default_factory=list)
+    step: int | None = None  # the training step from which it holds, counted from 1
+    at: str | None = None  # the line of the user's own code
+    evidence: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    measured: bool = False  # False where it may be so by design, or is only the likeliest explanation
+
+
+@dataclass(frozen=True)
 class RankResult:
     """How one rank of the last attempt ended.
 
@@ -114,10 +128,17 @@ class Result:
     log: str | None = None
     host_changes: list[HostChange] = field(default_factory=list)
     cut_files: list[str] = field(default_factory=list)  # files that were still being written when the job had to end
+    findings: list[Finding] = field(default_factory=list)  # of all attempts
 
     @property
     def ok(self) -> bool:
         return self.verdict is None
+
+    @property
+    def how_it_succeeded(self) -> str:
+        """The word "succeeded", with the kinds of any findings, so that it never stands alone over one."""
+        found = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
+        return f"succeeded, but launch found {found}" if found else "succeeded"
 
 
 if TYPE_CHECKING:
@@ -141,6 +162,7 @@ if TYPE_CHECKING:
         log: str | None
         host_changes: list[dict[str, object]]
         cut_files: list[str]
+        findings: list[dict[str, object]]
 
 
 def to_report(result: Result) -> _Report:
@@ -163,6 +185,7 @@ def to_report(result: Result) -> _Report:
         "log": result.log,
         "host_changes": [vars(change) for change in result.host_changes],
         "cut_files": result.cut_files,
+        "findings": [asdict(finding) for finding in result.findings],
     }
 
 
@@ -183,6 +206,7 @@ def from_report(report: Any) -> Result:
             progress=load(Progress, report["progress"]) if report.get("progress") else None,
             host_changes=[load(HostChange, change) for change in report.get("host_changes", ())],
             cut_files=[str(path) for path in report.get("cut_files", ())],
+            findings=[load(Finding, finding) for finding in report.get("findings", ())],
             **{name: report.get(name) for name in ("command", "cwd", "name", "commit", "started", "ended", "log")},
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:

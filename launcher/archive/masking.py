@@ -1,4 +1,4 @@
-"""Masks secrets in a job's result and verdicts, before they are stored or passed on.
+"""Masks secrets in a job's result, verdicts and findings, before they are stored or passed on.
 
 A verdict quotes exceptions and lines of output, and those may hold a token or a password that the job was given.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..results import Result, Verdict
+from ..results import Finding, Result, Verdict
 from ..text.secrets import Secrets
 
 
@@ -22,6 +22,18 @@ def masked(result: Result, secrets: Secrets) -> Result:
         history=[masked_verdict(verdict, secrets) for verdict in result.history],
         host_changes=changes,
         cut_files=[*map(secrets.mask_message, result.cut_files)],
+        findings=[masked_finding(finding, secrets) for finding in result.findings],
+    )
+
+
+def masked_finding(finding: Finding, secrets: Secrets) -> Finding:
+    mask = secrets.mask_message
+    return dataclasses.replace(
+        finding,
+        summary=mask(finding.summary),
+        at=finding.at and mask(finding.at),
+        evidence=[*map(mask, finding.evidence)],
+        advice=[*map(mask, finding.advice)],
     )
 
 

@@ -41,6 +41,7 @@ def _lines(found: Comparison) -> Iterator[str]:
         "variables": [f"{name}: {change}" for name, change in (found.variables or {}).items()],
         "hosts": _both(found.hosts or []),
         "rate": _both(rates),
+        "findings": _both([", ".join(kinds) or "none" for kinds in found.findings or ()]),
         "code": [line for file in found.code or () for line in _of_a_file(file)],
     }
     for title, lines in sections.items():

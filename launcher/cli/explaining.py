@@ -17,7 +17,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from ..console.layout import verdict_text
+from ..console.layout import finding_rows, verdict_text
 from ..diagnosis import kinds
 from ..diagnosis.dumps import explain as dumps
 from ..diagnosis.dumps.reading import is_a_dump
@@ -71,7 +71,9 @@ def explain(paths: list[str], as_json: bool) -> None:
         print(verdict_text(verdict, report, coloured).encode(errors="backslashreplace").decode(), end="")
     elif run:
         failed = f", after {plural(len(run.result.history), 'failed attempt')}" if run.result.history else ""
-        print(printable(f"launch: no failure found: run {run.title} succeeded{failed}"))
+        print(printable(f"launch: no failure found: run {run.title} {run.result.how_it_succeeded}{failed}"))
+        for finding in run.result.findings:
+            print(f"\n{printable(finding.summary)}\n{finding_rows(finding)}", end="")
     elif earlier:
         print(f"launch: no failure found in the last run, but {earlier}")
     else:

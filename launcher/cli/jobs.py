@@ -94,6 +94,7 @@ def _entry(run: Run) -> dict[str, Any]:
         "job_id": (record and record.own_job_id) or None,
         "exit_code": result and result.exit_code,
         "summary": result and result.verdict and result.verdict.summary,
+        "findings": result and list(dict.fromkeys(finding.kind for finding in result.findings)),
     }
 
 
@@ -112,6 +113,8 @@ def _row(run: Run, entry: dict[str, Any], everything: bool) -> dict[str, Any]:
 
 
 def _show_state(run: Run) -> str:
+    if run.state == "succeeded" and run.result.findings:
+        return f"succeeded ({plural(len(run.result.findings), 'finding')})"
     if run.state != "failed" or not (run.result and run.result.verdict):
         return run.state
     word = "requeued" if run.was_requeued else "stopped" if run.result.verdict.kind == INTERRUPTED.name else "failed"

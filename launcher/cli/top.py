@@ -17,11 +17,13 @@ from rich.live import Live
 from rich.text import Text
 
 from ..console.tables import table
+from ..diagnosis.kinds import SLOW_RANK
 from ..errors import LaunchError
 from ..node.wire.records import load
 from ..results import Progress
 from ..runtime import control_socket
 from ..runtime.control_socket import RankRow, Snapshot
+from ..text.ansi import printable
 from ..text.words import plural, show_duration, show_rate, show_size
 from ..views import catalogue
 from ..views.run import Run
@@ -29,6 +31,7 @@ from ..views.run_state import MAY_GO_ON, RunState
 from .jobs import ask
 
 _REDRAW_SECONDS = 1.0
+_MOST_FINDINGS = 8
 _HEADINGS = ("rank", "host", "step", "rate", "waiting", "memory", "gpu", "line")
 
 
@@ -43,7 +46,7 @@ def top(wanted: str | None, as_json: bool) -> None:
             _keep_showing(run, snapshot)
         else:
             snapshot = snapshot or _final_snapshot(run)
-            print(_headline(run.run_id, snapshot))
+            print(_headline(run.run_id, snapshot), *_finding_lines(snapshot), sep="\n")
             if snapshot.ranks:
                 print("\n" + table([_HEADINGS, *(_cells(snapshot, each) for each in snapshot.ranks)]), end="")
 
@@ -62,7 +65,8 @@ def _final_snapshot(run: Run) -> Snapshot:
     if run.refresh() in MAY_GO_ON:
         raise LaunchError(f"job {run.title} is just starting or ending. Try again.")
     progress = (run.result.progress if run.has_report else None) or Progress()
-    return Snapshot(run.state, progress.steps, progress.steps_per_second, None, [], progress.slow or [])
+    findings = run.result.findings if run.has_report else []
+    return Snapshot(run.state, progress.steps, progress.steps_per_second, None, [], progress.slow or [], findings)
 
 
 def _keep_showing(run: Run, first: Snapshot) -> None:
@@ -73,7 +77,8 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
         with Live(console=console, auto_refresh=False) as live:
             while snapshot:
                 # Five of the terminal's rows are kept for the lines around the ranks.
-                live.update(_render(run.run_id, snapshot, room=max(console.height - 5, 1)), refresh=True)
+                room = max(console.height - 5 - len(_finding_lines(snapshot)), 1)
+                live.update(_render(run.run_id, snapshot, room), refresh=True)
                 time.sleep(_REDRAW_SECONDS)
                 snapshot = _take_snapshot(run)
         print(f"launch: job {run.title} has ended", file=sys.stderr)
@@ -81,7 +86,8 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
 
 def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     """Draw the headline and at most `room` ranks. If not all of them fit, the slow ones come first."""
-    headline = Text(_headline(run_id, snapshot), "bold", no_wrap=True)
+    found = (Text(line, "yellow", no_wrap=True, overflow="ellipsis") for line in _finding_lines(snapshot))
+    headline = Group(Text(_headline(run_id, snapshot), "bold", no_wrap=True), *found)
     if not (ranks := snapshot.ranks):
         return headline
     slow = {each.rank for each in snapshot.slow}
@@ -90,6 +96,12 @@ def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     lines = table([_HEADINGS, *(_cells(snapshot, each) for each in shown)]).splitlines()
     rows = [Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in zip(lines, styles, strict=False)]
     return Group(headline, "", *rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
+
+
+def _finding_lines(snapshot: Snapshot) -> list[str]:
+    """Word the findings, but for slow ranks while there is a table, which shows those that are slow at present."""
+    shown = [each for each in snapshot.findings if not (snapshot.ranks and each.kind == SLOW_RANK.name)]
+    return [printable(f"{each.kind}: {each.summary}") for each in shown[:_MOST_FINDINGS]]
 
 
 def _cells(snapshot: Snapshot, row: RankRow) -> tuple[object, ...]:

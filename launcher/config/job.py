@@ -183,13 +183,15 @@ class Job:
         only_once=True)
     fail_on: str | None = _option(
         None, WATCHING, "REGEX", v.pattern, "Fail when a rank prints a line that matches.", only_once=True)
-    no_watch: bool = _option(False, WATCHING, "", v.switch, "Do not watch steps and collectives in the ranks.")
+    stop_on: tuple[str, ...] = _option(
+        (), WATCHING, "KIND", v.several(v.finding_kind), "Fail on a finding of this kind, such as not-finite.")
+    no_watch: bool = _option(False, WATCHING, "", v.switch, "Do not watch the ranks' steps, collectives and training.")
 
     name: str | None = _option(None, RUNS, "NAME", v.run_name, "A name for the run, by which commands find it.")
     detach: bool = _option(
         False, RUNS, "", v.switch, "Return after the checks, with the run's id. The job no longer needs this machine.")
     notify: str | None = _option(
-        None, RUNS, "SHELL", v.text, "Run after a failed attempt, a stall and the end, with the report on stdin.")
+        None, RUNS, "SHELL", v.text, "Run after a failed attempt, a finding and the end, with the report on stdin.")
     # fmt: on
 
     @property

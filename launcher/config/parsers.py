@@ -83,6 +83,12 @@ def choice(*names: str) -> Callable[[Any], str]:
     return parse
 
 
+def finding_kind(value: Any) -> str:
+    from ..diagnosis.kinds import FINDINGS  # here, since a job's first agents start before that is loaded
+
+    return choice(*FINDINGS)(str(value).replace("_", "-"))
+
+
 def size(value: Any) -> int:
     """Return bytes. K, M, G and T are powers of 1,024."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?) ?(?:([kmgt])i?)?b?", str(value).strip().lower())

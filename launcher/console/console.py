@@ -17,14 +17,14 @@ import time
 from collections.abc import Callable
 
 from ..config.job import Job
-from ..events import AttemptFailed, Event, Finished, Notice
+from ..events import AttemptFailed, Event, Finished, Found, Notice
 from ..node.wire.frames import STDERR, STDOUT
 from ..node.wire.loop import Loop
 from ..text.ansi import printable
 from .copies import OutputCopies, prefix_for
 from .dedup import Dedup
 from .folding import ErrorCollapser
-from .layout import verdict_text
+from .layout import finding_rows, verdict_text
 from .lines import LineAssembler
 from .screen import Screen
 from .sink import HIGH_WATER, Stream, Worker
@@ -165,6 +165,9 @@ class Console:
             self._copies.add_own_words(_as_a_line(event, coloured=False))
             if event.warning or not self._job.quiet:
                 say(_as_a_line(event, coloured))
+        elif isinstance(event, Found):
+            self._copies.add_own_words(finding_rows(event.finding))
+            say(finding_rows(event.finding, coloured))
         elif isinstance(event, AttemptFailed):
             self.flush()
             self._copies.add_own_words(verdict_text(event.verdict) + "\n")

@@ -1,4 +1,4 @@
-"""Laying out verdicts and tables as text, for the console and for the commands.
+"""Laying out verdicts and findings as text, for the console and for the commands.
 
 `launch explain` reads printed verdicts back from logs (diagnosis/logs/own_verdict.py), so the labels of their rows are
 a stored format.
@@ -6,13 +6,14 @@ a stored format.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 
 from ..diagnosis import kinds
 from ..diagnosis.frames import frame_of
 from ..diagnosis.output import clean
-from ..results import Verdict
+from ..results import Finding, Verdict
 from ..text.ansi import printable
 from ..text.ranges import fold, fold_numbers
 
@@ -21,17 +22,8 @@ _FRAMES_ABOVE, _ROWS = 3, 6  # the frames shown above the verdict's place, and t
 
 def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = False, lead: str = "") -> str:
     """Format a verdict so that it fits on one screen. What is left out is in the report, whose path is `report`."""
-
-    def paint(code: str, text: str) -> str:
-        return f"\x1b[{code}m{text}\x1b[0m" if coloured else text
-
-    def rows(label: str, lines: Sequence[str], most: int = _ROWS) -> list[str]:
-        if len(lines) > most:
-            lines = [*lines[: most - 1], f"and {len(lines) - most + 1} more, in the report"]
-        margins = [paint("1", f"{'' if number else label:<9}") for number in range(len(lines))]
-        return [f"  {margin} {printable(line)}" for margin, line in zip(margins, lines, strict=True)]
-
-    head = paint("1;31", f"launch: {lead}{printable(verdict.summary)}")
+    rows = functools.partial(_rows, coloured=coloured)
+    head = _paint("1;31", f"launch: {lead}{printable(verdict.summary)}", coloured)
     most_rows = 14 if kinds.named(verdict.kind).is_about_hosts and not verdict.traceback else _ROWS
     above, below = _frames_around(verdict)
     body = rows("traceback", above) + rows("at", [verdict.at, *below] if verdict.at else [])
@@ -42,6 +34,24 @@ def verdict_text(verdict: Verdict, report: str | None = None, coloured: bool = F
     foot += rows("facts", [] if coloured else [_facts(verdict)])
     foot += rows("kind", [verdict.kind]) + rows("report", [short] if short else [])
     return "\n".join([head, "", *body, "", *foot] if body else [head, *foot]) + "\n"
+
+
+def finding_rows(finding: Finding, coloured: bool = False) -> str:
+    """Format what stands below a finding's summary. Its kind has another label than a verdict's, since it is none."""
+    parts = {"at": [finding.at] if finding.at else [], "evidence": finding.evidence, "fix": finding.advice}
+    parts["finding"] = [finding.kind]
+    return "".join(f"{row}\n" for label, lines in parts.items() for row in _rows(label, lines, coloured=coloured))
+
+
+def _paint(code: str, text: str, coloured: bool) -> str:
+    return f"\x1b[{code}m{text}\x1b[0m" if coloured else text
+
+
+def _rows(label: str, lines: Sequence[str], most: int = _ROWS, *, coloured: bool) -> list[str]:
+    if len(lines) > most:
+        lines = [*lines[: most - 1], f"and {len(lines) - most + 1} more, in the report"]
+    margins = [_paint("1", f"{'' if number else label:<9}", coloured) for number in range(len(lines))]
+    return [f"  {margin} {printable(line)}" for margin, line in zip(margins, lines, strict=True)]
 
 
 def _facts(verdict: Verdict) -> str:

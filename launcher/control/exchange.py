@@ -61,10 +61,6 @@ class Emit(Record):
 Action = Connect | Send | Dismiss | Sweep | Emit
 
 
-class StallWarning(Notice):
-    """The warning that training has stalled. It is a class of its own, since --notify passes it on."""
-
-
 class Linked:
     """The answer to `Connect`."""
 

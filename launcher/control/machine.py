@@ -21,9 +21,10 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.frames import PREPARE
 from ..node.wire.records import unreachable
-from ..results import RankResult, Result, SlowRank, Verdict
+from ..results import RankResult, Result, Verdict
 from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Resumable, StopRequest, Sweep
+from .findings import Findings
 from .growth import Growth
 from .host_state import HostEvent, HostState
 from .pace import Pace
@@ -72,11 +73,11 @@ class Machine:
         self.attempt_number = 0
         self.history: list[Verdict] = []  # the verdicts of the earlier attempts
         self.time_accounts = TimeAccounts()
+        self.findings = Findings(self.exchange, job)
         self._preparation = self.assembly.preparation
         self._saving = SaveReports(self.exchange, self.stopping)
         self._own_error: Verdict | None = None  # the verdict for an exception in launch's own code, once there is one
         self._notes: set[str] = set()  # the texts that `_say_once` has shown
-        self._slow_gpus: set[tuple[str, str]] = set()  # those that the user was warned of, each with its host
         self.life = life(self)
         self._steps = self.life.live()
 
@@ -127,10 +128,10 @@ class Machine:
                     attempt.heard_beat(node, message.quiet)
             case from_agent.Pulse():
                 if attempt:
-                    attempt.warnings.hear(node, message)
+                    attempt.pace_watch.hear(node, message)
             case from_agent.SlowGpus():
                 if attempt:
-                    self._hear_of_slow_gpus(node, attempt, message.gpus)
+                    attempt.pace_watch.hear_of_slow_gpus(node, message.gpus)
             case from_agent.ExaminedLate():
                 self.assembly.health_warnings.hear(node, message.health)
             case from_agent.Reached():
@@ -138,7 +139,7 @@ class Machine:
                     attempt.reaches += message.ranks
             case from_agent.HasTorch():
                 if attempt:
-                    attempt.warnings.allow_for_torch()
+                    attempt.pace_watch.allow_for_torch()
             case from_agent.Joining():
                 if attempt:
                     attempt.pace.hear_of_joining(node, message, exchange.now)
@@ -168,10 +169,10 @@ class Machine:
                 if not message.number:  # request number 0 is that of an attempt which is ending
                     exchange.answer(node, message)
                 elif attempt:  # a stall is being inspected, or this is a late answer to `launch stacks`
-                    attempt.warnings.receive(node, message)
+                    attempt.pace_watch.receive(node, message)
             case from_agent.Readings():
                 if attempt:
-                    attempt.warnings.gpu_loads.hear(message)
+                    attempt.pace_watch.gpu_loads.hear(message)
             case from_agent.Handlers():
                 pass  # a late answer to `launch signal`
             case from_agent.AtWork():
@@ -219,16 +220,6 @@ class Machine:
         node.memory = memory
         if memory and (warning := group_oom.warning(memory)):
             self._say_once(node, warning, warning=True)
-
-    def _hear_of_slow_gpus(self, node: Node, attempt: Attempt, gpus: list[from_agent.SlowGpu]) -> None:
-        """Count the ranks of these GPUs as slow, and warn of each GPU once in the job."""
-        gpus = [gpu for gpu in gpus if gpu.rank in node.ranks]
-        attempt.pace.hear_of_slow_gpus(node, [SlowRank(gpu.rank, node.label, f"GPU {gpu.device}") for gpu in gpus])
-        for gpu in gpus:
-            if (node.label, gpu.device) not in self._slow_gpus:
-                self._slow_gpus.add((node.label, gpu.device))
-                cause = f"rank {gpu.rank} on {node.label} has a slow GPU (GPU {gpu.device}): {gpu.reason}"
-                self.exchange.say(f"{cause}. See nvidia-smi -q -d PERFORMANCE -i {gpu.device} there.", warning=True)
 
     def lose(self, index: int, problem: Problem, now: float, heard: float | None = None) -> None:
         """Give up on a host.
@@ -334,6 +325,7 @@ class Machine:
         return Result(
             self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.time_accounts.progress(),
             host_changes=list(self.assembly.changes), cut_files=list(dict.fromkeys(self.stopping.cut_files)),
+            findings=self.findings.all,
         )  # fmt: skip
 
     def with_remarks(self, verdict: Verdict) -> Verdict:

@@ -2,7 +2,7 @@
 
 Progress is an optimizer step, a collective, or a line that --progress matches. Each host's agent reports its ranks'
 progress in a pulse, with each heartbeat. Some pulses also carry profiles, which say where a rank spends its time.
-stages/warning.py warns the user from these figures, and time_accounts.py adds them up for the report.
+stages/pace_watch.py makes findings of these figures, and time_accounts.py adds them up for the report.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from ..config.job import Job
-from ..diagnosis.slowness import Slow, slow_ranks
+from ..diagnosis.findings.slowness import Slow, slow_ranks
 from ..node.wire.from_agent import Joining, Pulse
 from ..node.wire.progress import Profile
 from ..results import SlowRank

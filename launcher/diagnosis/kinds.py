@@ -32,6 +32,9 @@ class Kind(NamedTuple):
     host_is_absent: bool = False  # the host does not answer at all, as opposed to answering and being unfit
     may_be_hardware: bool = False  # --deep-check runs again before the restart
 
+    is_a_finding: bool = False  # it is said of a job that goes on, and is a verdict only if --stop-on names it
+    spoils_checkpoints: bool = False  # the ranks must not save as they are stopped, over a better checkpoint
+
     # What it means while a scheduler or a user is ending the job.
     may_be_the_schedulers_doing: bool = False  # a scheduler's stop can look like this, so the scheduler is asked
     may_follow_a_signal_to_all: bool = False  # a signal sent to all of the job's processes can end it like this
@@ -357,4 +360,16 @@ CANCELLED = _kind(
     "cancelled", "the job was cancelled, by a user or by its batch script ending",
     exit_status=143, restart_helps=False,
     harmless_once_done=True, vagueness=1)
+
+# Findings. Their rules are in `findings/`, and word a fix for each case.
+STALL = _kind(
+    "stall", "no rank has made progress for a while",
+    "Look at what the rank that holds up the others is doing.",
+    is_a_finding=True, exit_status=124)
+SLOW_RANK = _kind(
+    "slow-rank", "the other ranks wait for one, or for its GPU",
+    "Give that rank's extra work to all ranks, or to a thread, or do it less often.",
+    is_a_finding=True, exit_status=1)
 # fmt: on
+
+FINDINGS = [kind.name for kind in ALL.values() if kind.is_a_finding]

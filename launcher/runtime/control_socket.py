@@ -12,7 +12,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..node.errands import job_socket
 from ..node.system.private_dir import NodeError, node_dir
@@ -21,7 +21,7 @@ from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
 from ..node.wire.progress import Reading
 from ..node.wire.records import Record, dumps, unreachable
-from ..results import SlowRank
+from ..results import Finding, SlowRank
 from .controller import Controller
 from .frontend import Frontend
 
@@ -87,6 +87,7 @@ class Snapshot(Record):
     idle: float | None
     ranks: list[RankRow]
     slow: list[SlowRank]
+    findings: Sequence[Finding] = ()
 
 
 def _remove(path: str) -> str:
@@ -210,4 +211,4 @@ class ControlSocket:
         # A rank's CPU may be many steps ahead of its GPU, so the job is only as far as the rank that is behind.
         last = min((row for row in rows if row.steps), key=lambda row: row.steps or 0, default=None)
         steps, rate = (last.steps, last.steps_per_second) if last else (None, None)
-        return Snapshot(overview.stage, steps, rate, overview.idle, rows, list(overview.slow))
+        return Snapshot(overview.stage, steps, rate, overview.idle, rows, list(overview.slow), overview.findings)

@@ -12,7 +12,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..archive.masking import masked_verdict
+from ..archive.masking import masked_finding, masked_verdict
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
@@ -21,7 +21,7 @@ from ..control.machine import Machine
 from ..control.roster import Node
 from ..diagnosis import hosts, kinds
 from ..diagnosis.hosts import Problem
-from ..events import AttemptFailed, Event, Notice, StageStarted
+from ..events import AttemptFailed, Event, Found, Notice, StageStarted
 from ..freeze.relay import Relay
 from ..links.connector import Arrival, Connector
 from ..node.wire import from_agent, to_agent
@@ -121,7 +121,9 @@ class Controller(Frontend):
     def overview(self) -> Overview:
         active = self.machine.roster.active
         names = fold(node.label for node in active)
-        overview, pace = Overview(self.machine.stage, names, sum(len(node.ranks) for node in active)), self.machine.pace
+        findings = [masked_finding(finding, self.job.secrets) for finding in self.machine.findings.all]
+        overview = Overview(self.machine.stage, names, sum(len(node.ranks) for node in active), findings=findings)
+        pace = self.machine.pace
         if not pace or pace.first_at is None:
             return overview
         slow = {each.rank: each for ranks in (pace.slow, *pace.slow_gpus.values()) for each in ranks}
@@ -162,11 +164,15 @@ class Controller(Frontend):
             self.trace(f"stage {event.stage} of attempt {event.attempt}, on {fold(event.hosts)}")
         if isinstance(event, AttemptFailed):
             event = AttemptFailed(event.attempt, masked_verdict(event.verdict, self.job.secrets))
+        elif isinstance(event, Found):
+            event = Found(masked_finding(event.finding, self.job.secrets))
         self.console.emit(event)
         for listener in self.listeners:
             listener(event)
         if isinstance(event, Notice):
             self._tell_followers(to_follower.Say(event.text, event.warning))
+        elif isinstance(event, Found):
+            self._tell_followers(to_follower.Found(event.finding))
         elif isinstance(event, AttemptFailed):
             self._tell_followers(to_follower.Restarting(event.attempt, event.verdict))
 

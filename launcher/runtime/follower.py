@@ -17,7 +17,7 @@ from ..control.exchange import StopRequest
 from ..control.stages.stopping import LOST_HOST_MARGIN
 from ..diagnosis import group_oom, hosts, kinds, own_errors
 from ..diagnosis.hosts import Problem
-from ..events import AttemptFailed, Finished, Notice, RankExited
+from ..events import AttemptFailed, Finished, Found, Notice, RankExited
 from ..freeze.relay import Relay
 from ..links.connector import Arrival
 from ..links.direct import Direct
@@ -202,6 +202,8 @@ class Follower(Frontend):
                 self.keeper.start()
             case to_follower.Say(text=text, warning=warning):
                 self.console.emit(Notice(text, warning), self._shares_output)
+            case to_follower.Found(finding=finding):
+                self.console.emit(Found(finding), self._shares_output)
             case to_follower.Restarting(attempt=attempt, verdict=verdict):
                 self.console.emit(AttemptFailed(attempt, verdict), self._shares_output)
             case to_follower.Memory(reading=reading):

@@ -34,7 +34,7 @@ from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
 from ..node.wire.loop import Loop
 from ..node.wire.progress import Reading
-from ..results import Result, SlowRank
+from ..results import Finding, Result, SlowRank
 from ..text.ranges import fold_numbers
 from ..text.words import signal_name
 from . import tracing
@@ -53,6 +53,7 @@ class Overview(NamedTuple):
     ranks: int
     idle: float | None = None  # the seconds since the last progress
     slow: Sequence[SlowRank] = ()
+    findings: Sequence[Finding] = ()
 
 
 class AgentLink:

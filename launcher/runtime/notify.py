@@ -1,4 +1,4 @@
-"""`--notify`: running the user's shell command when an attempt fails, when training stalls, and when the job ends.
+"""`--notify`: running the user's shell command when an attempt fails, when launch has a finding, and when the job ends.
 
 The command runs on the controller's machine, with the report so far on its stdin. Nothing that it does touches the job.
 """
@@ -23,7 +23,7 @@ from ..results import Result, to_report
 from ..text.ansi import printable
 from ..text.words import shorten, show_duration
 
-Occasion = Literal["failure", "stall", "end"]
+Occasion = Literal["failure", "stall", "finding", "end"]
 TIME_LIMIT = 30.0
 _MOST_WAITING = 10
 _COMMAND_VARIABLE = "LAUNCH_NOTIFY"  # holds the command. As an argument, `ps` would show it and any webhook's address

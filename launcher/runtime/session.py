@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..archive.masking import masked
-from ..control.exchange import StallWarning, StopRequest
-from ..diagnosis import own_errors
-from ..events import AttemptFailed, Event, Notice, StageStarted
+from ..control.exchange import StopRequest
+from ..diagnosis import kinds, own_errors
+from ..events import AttemptFailed, Event, Found, Notice, StageStarted
 from ..results import Result
 from .control_socket import ControlSocket
 from .controller import Controller
@@ -120,8 +120,9 @@ class Session:
                 self._keeper.ask_git()  # a restart then runs the files as they are by that time
         elif isinstance(event, AttemptFailed):
             self._notify_of_trouble("failure", event.verdict.summary, event)
-        elif isinstance(event, StallWarning):
-            self._notify_of_trouble("stall", event.text, None)
+        elif isinstance(event, Found):
+            is_a_stall = event.finding.kind == kinds.STALL.name
+            self._notify_of_trouble("stall" if is_a_stall else "finding", event.finding.summary, None)
 
     def _notify_of_trouble(self, what: Occasion, text: str, failed: AttemptFailed | None) -> None:
         if self._notifier and self.controller:
@@ -138,7 +139,7 @@ class Session:
         """Run --notify and wait for it. Only a request to stop that comes meanwhile cuts it short."""
         if notifier := self._notifier:
             was_impatient, self._is_impatient = self._is_impatient, False
-            message = result.verdict.summary if result.verdict else "the job succeeded"
+            message = result.verdict.summary if result.verdict else f"the job {result.how_it_succeeded}"
             self.loop.call(lambda: notifier.notify("end", message, result))
             self.loop.run_until(lambda: not notifier.busy or self._is_impatient)
             self._is_impatient = self._is_impatient or was_impatient

@@ -9,7 +9,7 @@ from ..node.wire import messages, to_agent
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.frames import ProtocolError
 from ..node.wire.records import Record, Word
-from ..results import Result, Verdict
+from ..results import Finding, Result, Verdict
 
 
 class RunIs(Record):
@@ -22,6 +22,10 @@ class RunIs(Record):
 class Say(Record):
     text: str
     warning: bool = False
+
+
+class Found(Record):
+    finding: Finding
 
 
 class Restarting(Record):
@@ -39,7 +43,7 @@ class Finish(Record):
     result: Result
 
 
-News = RunIs | Say | Restarting | Finish | Memory
+News = RunIs | Say | Found | Restarting | Finish | Memory
 Message = News | to_agent.Order
 
 

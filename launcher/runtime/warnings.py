@@ -11,6 +11,7 @@ from ..config.hosts.selection import is_this_machine
 from ..config.job import Job, flag
 from ..config.plan import Plan
 from ..diagnosis.hosts import low_disk
+from ..diagnosis.kinds import STALL
 from ..events import Notice
 
 
@@ -31,6 +32,9 @@ def _warnings(job: Job, plan: Plan) -> Iterator[str]:
     for name in ("max_repeats", "restart_window"):
         if getattr(job, name) and job.trains and not job.max_restarts:
             yield f"{flag(name)} has no effect without --max-restarts"
+    # Only a stall can be seen from outside the ranks, by --progress.
+    if (job.no_watch or job.no_python) and (blind := set(job.stop_on) - {STALL.name if job.progress else ""}):
+        yield f"--stop-on {min(blind)} has no effect with {flag('no_watch' if job.no_watch else 'no_python')}"
     for scheduler in schedulers.around(os.environ):
         yield from scheduler.warnings(job, plan)
     if plan.rendezvous and not plan.rendezvous.token and not plan.rendezvous.node_rank:

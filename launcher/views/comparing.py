@@ -43,6 +43,7 @@ class Comparison:
     variables: dict[str, str] | None = None  # by name: "added", "removed" or "changed"
     hosts: list[str] | None = None  # empty if they are the same
     rate: list[float | None] = field(default_factory=list)  # steps per second
+    findings: list[list[str]] | None = None  # their kinds. Empty if they are the same
     unknown: list[str] = field(default_factory=list)
 
 
@@ -71,6 +72,9 @@ def compare(first: Run, second: Run) -> Comparison:
         found.hosts = hosts if hosts[0] != hosts[1] else []
     else:
         found.unknown.append(f"hosts: none are recorded for {_titles(runs, hosts)}")
+    if first.has_report and second.has_report:
+        kinds = [sorted({finding.kind for finding in run.result.findings}) for run in runs]
+        found.findings = kinds if kinds[0] != kinds[1] else []
     stored = [_copy(run) for run in runs]
     try:
         if stored[0] and stored[1]:

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from launcher.diagnosis.collectives import behind, find_mismatch
+from launcher.diagnosis.findings.slowness import slow_ranks
 from launcher.diagnosis.outcome import Outcome
-from launcher.diagnosis.slowness import slow_ranks
 from launcher.node.rank import torch_adapter, traces
 from launcher.node.watch.history import History
 from launcher.node.wire.progress import Call, Group, Profile, Sample, Trace

@@ -139,4 +139,4 @@ def test_a_rank_is_slow_only_if_its_gpu_does_not_hide_that(gpus):
         if RANK == 0 and not is_late: log()""", ranks=3).sees("is slow")  # fmt: skip
     assert [(each["rank"], each["at"][-9:]) for each in top(gpus)["slow"]] == [(1, "in decode")], str(job)
     (gpus / "done").touch()
-    assert job.ends().err.count("slow") == 1
+    assert [each["ranks"] for each in job.ends().report["findings"]] == [[1]]

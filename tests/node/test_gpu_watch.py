@@ -103,5 +103,5 @@ def test_a_slow_gpu_is_named_in_a_warning_in_top_and_in_the_report_unless_the_jo
     (here / "go").touch()
     assert [(each["rank"], each["at"]) for each in slow] == [(1, "GPU 1")]
     assert job.ends().report["progress"]["slow"] == slow
-    assert job.err.count("slow GPU") == 1
+    assert job.err.count("slow GPU") == 2  # as it is found, and in the closing lines
     assert "slow GPU" not in unwatched.ends().err

@@ -21,7 +21,7 @@ def test_a_failure_a_stall_and_the_end(here):
     failure, stall, *_, end = map(json.loads, (here / "reports").read_text().splitlines())
     assert (failure["event"], failure["verdict"]["kind"], failure["ended"]) == ("failure", "python-exception", None)
     assert (stall["event"], stall["ok"], stall["history"]) == ("stall", None, [failure["verdict"]])
-    assert end == {**job.report, "event": "end", "message": "the job succeeded"}
+    assert end == {**job.report, "event": "end", "message": "the job succeeded, but launch found stall"}
     assert "$(touch injected)" in (here / "messages").read_text()
     assert not (here / "injected").exists()
 

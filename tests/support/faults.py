@@ -206,6 +206,9 @@ def finish_training(lab, job, slow=None):
     (lab / "enough").touch()
     progress, own = job.ends().report["progress"], job.said()[0]
     named = [] if slow is None else [{"rank": slow, "host": f"node{slow // 2 + 1}", "at": "train.py:11 in augment"}]
-    assert (progress["slow"], job.err.count("launch: warning")) == (named, len(named)), job
+    assert progress["slow"] == named, job
+    found = [(each["kind"], each["ranks"], each["at"]) for each in job.report["findings"]]
+    assert found == [("slow-rank", [each["rank"]], each["at"]) for each in named], job
+    assert job.err.count("launch: warning") == 2 * len(named), job  # as it is found, and in the closing lines
     assert progress["steps"] == own["steps"], job
     assert progress["steps_per_second"] == pytest.approx(own["rate"], rel=0.1), job

@@ -53,6 +53,7 @@ class TrainingLife(Life):
             if machine.stage == "prepare":
                 yield from self._stopping.end_all(preparation.outcomes, as_asked=True)
             verdict = machine.interrupted()
+        machine.findings.repeat(verdict)
         return machine.conclude(verdict)
 
     def _make_attempts(self) -> Resumable[Verdict | None]:
@@ -80,12 +81,12 @@ class TrainingLife(Life):
         machine, exchange = self.machine, self._exchange
         machine.enter("train", self._roster.active)
         self._stopping.cut_files = []
-        attempt = machine.attempt = Attempt(exchange, self._job, machine.attempt)
+        attempt = machine.attempt = Attempt(exchange, self._job, machine.findings, machine.attempt)
         self._training.start(attempt, machine.run_id, machine.attempt_number, address, port)
         verdict = yield from self._training.run_until_ranks_exit(attempt)
         machine.time_accounts.book_attempt(attempt.pace, machine.stage_began, exchange.now)
         if not (verdict or attempt.makes_way):
-            attempt.warnings.tell_of_no_progress()
+            attempt.pace_watch.tell_of_no_progress()
             world = len(attempt.outcomes.each)
             everyone = {1: "the rank", 2: "both ranks"}.get(world, f"all {world} ranks")
             exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{machine.time_accounts.summary()}")

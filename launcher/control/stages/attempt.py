@@ -20,13 +20,14 @@ from ...node.wire import from_agent, to_agent
 from ...node.wire.progress import RankProgress
 from ...results import RankResult, Verdict
 from ..exchange import Exchange, Resumable
+from ..findings import Findings, as_a_verdict
 from ..outcomes import Outcomes, judged
 from ..pace import Pace
 from ..restarts import Failure, failure_of
 from ..roster import Node
 from .doubling import Doubling
+from .pace_watch import PaceWatch
 from .timeouts import Timeouts
-from .warning import Warnings
 
 _SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
 _GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
@@ -41,14 +42,15 @@ class Attempt:
     `before` is the previous attempt, from which it learns what files were left half written.
     """
 
-    def __init__(self, exchange: Exchange, job: Job, before: Attempt | None) -> None:
-        self._exchange, self._job = exchange, job
+    def __init__(self, exchange: Exchange, job: Job, findings: Findings, before: Attempt | None) -> None:
+        self._exchange, self._job, self._findings = exchange, job, findings
+        findings.fatal = None
         self._writers: list[Outcome] = before.writers() if before else []  # see `writers`
         self.nodes = dict.fromkeys(exchange.roster.active)
         self.outcomes = Outcomes([Outcome(rank, node.label) for node in self.nodes for rank in node.ranks])
         self.pace = Pace(job, len(self.outcomes.each))
         self.timeouts = Timeouts(exchange, self.nodes, self.outcomes.each)
-        self.warnings = Warnings(exchange, job, self.pace, self.outcomes, self.timeouts)
+        self.pace_watch = PaceWatch(exchange, job, self.pace, self.outcomes, self.timeouts, findings)
         self.doubling = Doubling(job, len(self.outcomes.each))
         self.lost: list[Node] = []
         self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end
@@ -112,7 +114,9 @@ class Attempt:
             if self.timeouts.is_due:
                 yield from self.timeouts.look()
                 continue
-            wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.warnings.review())
+            wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.pace_watch.review())
+            if self._findings.fatal:
+                return
             idle = max(self.pace.idle, self.pace.all_connecting_for(len(self.nodes)))
             if self._job.debug_rank is None and idle >= (self._job.stall_timeout or math.inf):
                 self._stalled_for = self._job.stall_timeout
@@ -196,12 +200,20 @@ class Attempt:
         return any(outcome.cause and not outcome.cause.kind.expected_after_a_warning for outcome in self.outcomes.each)
 
     @property
+    def must_not_save(self) -> bool:
+        """Tell whether --stop-on ends it for a finding which makes its state worse than its last checkpoint."""
+        return bool(self._findings.fatal and kinds.named(self._findings.fatal.kind).spoils_checkpoints)
+
+    @property
     def failed(self) -> bool:
         return bool(self.outcomes.failures or self.lost or self._hung or self.doubling.found)
 
     def verdict(self) -> Verdict | None:
         """Return why the attempt failed, or None if it did not."""
         everyone = self.outcomes.each
+        # A finding gives the verdict even if the ranks have finished meanwhile, but not if one has failed by itself.
+        if self._findings.fatal and not (self.lost or any(not each.stopped for each in self.outcomes.own_errors)):
+            return as_a_verdict(self._findings.fatal, [outcome.host for outcome in everyone])
         if not self.failed:
             return None
         if self.doubling.found:

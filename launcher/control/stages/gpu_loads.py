@@ -10,7 +10,7 @@ import math
 import statistics
 from collections import defaultdict
 
-from ...diagnosis.slowness import LEAST_EXCESS
+from ...diagnosis.findings.slowness import LEAST_EXCESS
 from ...node.wire import from_agent, to_agent
 from ..exchange import Exchange
 from ..roster import Node

@@ -56,11 +56,14 @@ class Stopping:
         """Return how long after it last heard from us a host has surely ended its ranks."""
         return self._job.node_timeout + node.grace_if_lost.longest + LOST_HOST_MARGIN
 
-    def end_all(self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None) -> Resumable[None]:
+    def end_all(
+        self, outcomes: Outcomes, as_asked: bool = False, grace: Grace | None = None, unwarned: bool = False
+    ) -> Resumable[None]:
         """Stop the processes on all active hosts, and wait until they are gone or their host is given up.
 
         They get SIGTERM. With `as_asked`, they get the signal that the user's request stands for. The agents send that
         signal, and SIGKILL after the grace. This method waits for their `Idle`, and shortens the grace if need be.
+        With `unwarned`, the first signal is SIGKILL. Like any that would be fatal, it waits for a file being saved.
         """
         exchange, stop, job = self._exchange, self._exchange.stop, self._job
         requested_signal = stop.signal if stop and as_asked else 0
@@ -68,6 +71,8 @@ class Stopping:
         # passed on, and a rank that has a handler for SIGTERM gets SIGTERM instead.
         must_pass_unchanged = requested_signal in job.dialect.stop_signals
         signal_number = requested_signal if must_pass_unchanged or requested_signal == signal.SIGINT else signal.SIGTERM
+        if unwarned:
+            signal_number, must_pass_unchanged = signal.SIGKILL, True
         grace, began = grace or self.grace(), exchange.now
         order = to_agent.Stop(grace, signal_number, term_if_handled=not must_pass_unchanged)
         replies = exchange.expect(dict.fromkeys(exchange.roster.active, order), from_agent.Idle)

@@ -76,7 +76,10 @@ class Training:
         except Stopped:
             verdict = yield from self._stop_as_asked(attempt)
         else:
-            yield from self._make_way(attempt) if attempt.makes_way else self._stopping.end_all(attempt.outcomes)
+            if attempt.makes_way:
+                yield from self._make_way(attempt)
+            else:
+                yield from self._stopping.end_all(attempt.outcomes, unwarned=attempt.must_not_save)
             with contextlib.suppress(Stopped):
                 yield from attempt.look_for_the_missing_file()
             verdict = None if attempt.makes_way else attempt.verdict()

@@ -44,6 +44,9 @@ class OwnVerdictReader:
         if not belongs or len(self._lines) > _MOST_VERDICT_LINES:
             self._lines = []
             return False
+        if re.fullmatch(r"\s*finding +\S+", text):  # the last row of a finding, which is no verdict
+            self._lines = []
+            return True
         self._lines.append(text)
         if re.fullmatch(r"\s*kind +\S+", text):
             self._finder.current.verdict, self._finder.current.succeeded = _parse_verdict(self._lines), False

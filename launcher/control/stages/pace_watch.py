@@ -1,4 +1,4 @@
-"""Warns the user of stalls and slow ranks while an attempt runs. It runs in the controller, and ends nothing.
+"""Looks for stalls and slow ranks while an attempt runs, and reports them as findings. It runs in the controller.
 
 Each host's agent sends pulses, which say how its ranks progress, and `Pace` sums those up. When progress stops for a
 while, this module asks all hosts for their ranks' stacks and latest collectives, and says who is waiting for whom.
@@ -10,12 +10,14 @@ import math
 from collections.abc import Sequence
 
 from ...config.job import Job
-from ...diagnosis import live, stalls
+from ...diagnosis import kinds, live
+from ...diagnosis.findings import slowness, stalls
 from ...diagnosis.outcome import Outcome
 from ...node.wire import from_agent, to_agent
-from ...text.ranges import fold_numbers
+from ...results import SlowRank
 from ...text.words import show_duration
-from ..exchange import Exchange, StallWarning
+from ..exchange import Exchange
+from ..findings import Findings
 from ..outcomes import Outcomes
 from ..pace import Pace
 from ..roster import Node
@@ -37,11 +39,13 @@ class _Inspection:
         self.answers: list[tuple[Node, from_agent.Stacks]] = []
 
 
-class Warnings:
-    """The warnings of one attempt. The attempt passes on the agents' messages, and calls `review` when that is due."""
+class PaceWatch:
+    """Watches one attempt. The attempt passes on the agents' messages, and calls `review` when that is due."""
 
-    def __init__(self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes, timeouts: Timeouts) -> None:
-        self._timeouts, self.gpu_loads = timeouts, GpuLoads(exchange)
+    def __init__(
+        self, exchange: Exchange, job: Job, pace: Pace, outcomes: Outcomes, timeouts: Timeouts, findings: Findings
+    ) -> None:
+        self._timeouts, self._findings, self.gpu_loads = timeouts, findings, GpuLoads(exchange)
         self._exchange, self._job, self._pace, self._outcomes = exchange, job, pace, outcomes
         self._inspection: _Inspection | None = None
         self._inspections = 0  # how many have been begun
@@ -57,6 +61,14 @@ class Warnings:
         stall = self._pace.hear(node, pulse, self._exchange.now)
         if stall and not self._timeouts.is_recent:  # after a time-out, ranks run on for a moment with NCCL's garbage
             self._exchange.say(f"training goes on, after {show_duration(stall)} without progress")
+            self._findings.add_to(kinds.STALL, f"training went on after {show_duration(stall)}")
+
+    def hear_of_slow_gpus(self, node: Node, gpus: list[from_agent.SlowGpu]) -> None:
+        """Count the ranks of these GPUs as slow."""
+        gpus = [gpu for gpu in gpus if gpu.rank in node.ranks]
+        self._pace.hear_of_slow_gpus(node, [SlowRank(gpu.rank, node.label, f"GPU {gpu.device}") for gpu in gpus])
+        for gpu in gpus:
+            self._findings.report(slowness.of_a_gpu(gpu, node.label, self._step), about=(node.label, gpu.device))
 
     def receive(self, node: Node, answer: from_agent.Stacks) -> None:
         """Take in a host's stacks, if they answer the inspection that is under way."""
@@ -65,7 +77,7 @@ class Warnings:
             self._inspection.answers.append((node, answer))
 
     def review(self) -> float:
-        """Give the warnings that are due, and start or finish an inspection. Return the time at which to call again."""
+        """Report what is due, and start or finish an inspection. Return the time at which to call again."""
         now, pace, inspection = self._exchange.now, self._pace, self._inspection
         if self._job.debug_rank is not None:
             return math.inf
@@ -77,10 +89,10 @@ class Warnings:
             return self._began + self._first_progress_limit
         if now >= self._slow_ranks_due_at:
             self._slow_ranks_due_at = now + _SLOW_RANKS_INTERVAL
-            self._warn_of_slow_ranks()
+            self._report_slow_ranks()
         if inspection and (not inspection.pending or now >= inspection.deadline):
             self._inspection = None
-            self._warn_of_a_stall(inspection)
+            self._report_a_stall(inspection)
         elif not inspection and joining_since is not None:
             if now - joining_since >= max(pace.warn_after, 2 * (self._inspected_at - joining_since)):
                 self._begin_inspection(now, is_due=True)
@@ -106,12 +118,15 @@ class Warnings:
         self._first_progress_limit, so_far = math.inf, show_duration(self._exchange.now - self._began)
         self._exchange.say(f"no progress has shown in {so_far}, so no stall can be noticed: {reason}", warning=True)
 
-    def _warn_of_slow_ranks(self) -> None:
+    @property
+    def _step(self) -> int | None:
+        """The step that is under way, if steps are seen."""
+        steps, _ = self._pace.steps()
+        return steps + 1 if steps else None
+
+    def _report_slow_ranks(self) -> None:
         for node, slow in self._pace.find_slow_ranks(self._exchange.now, self.gpu_loads.idles):
-            who = f"rank{'s' if slow.ranks[1:] else ''} {fold_numbers(slow.ranks)} on {node.label}"
-            where = f", mostly at {slow.at}" if slow.at else ""
-            lost = f"the others lose about {slow.excess:.0%} of their time to that"
-            self._exchange.say(f"{who} {'are' if slow.ranks[1:] else 'is'} slow{where}: {lost}", warning=True)
+            self._findings.report(slowness.of_ranks(slow, node.label, self._step), about=(node.label, *slow.ranks))
 
     def _next_inspection_after(self) -> float:
         """Return the length of stall at which to inspect the ranks next.
@@ -135,7 +150,7 @@ class Warnings:
         for node in nodes:
             exchange.send(node, to_agent.TakeStacks(-self._inspections, ending=False, traces=True))
 
-    def _warn_of_a_stall(self, inspection: _Inspection) -> None:
+    def _report_a_stall(self, inspection: _Inspection) -> None:
         pace = self._pace
         if pace.moved_at > self._inspected_at - pace.inspect_after / 2 or not inspection.answers:
             return  # training has gone on meanwhile, or no host has answered
@@ -149,17 +164,13 @@ class Warnings:
             for dump in answer.ranks:
                 if dump.rank in node.ranks and ranks[dump.rank].returncode is None:
                     live.note_survivor(ranks[dump.rank], dump)
-        if pace.joining_since is not None:
-            waited = show_duration(self._exchange.now - pace.joining_since)
-            text = f"after {waited} ranks are still making a process group: {stalls.warning(ranks, False)}"
-            then = (
-                " Until all ranks have met there, only --hang-timeout ends it."
-                if self._job.stall_timeout
-                else " The job runs on."
-            )
-            self._exchange.emit(StallWarning(f"{text}.{then}", True))
-        elif text := stalls.warning(ranks, only_a_mismatch=not inspection.is_due):
-            pace.is_stalled = True
-            limit = self._job.stall_timeout
-            then = f"--stall-timeout ends it at {show_duration(limit)}" if limit else "The job runs on"
-            self._exchange.emit(StallWarning(f"no progress for {show_duration(pace.idle)}: {text}. {then}.", True))
+        limit, then = self._job.stall_timeout, "The job runs on."
+        if (joining_since := pace.joining_since) is not None:
+            lead = f"after {show_duration(self._exchange.now - joining_since)} ranks are still making a process group"
+            then = "Until all ranks have met there, only --hang-timeout ends it." if limit else then
+        else:
+            lead = f"no progress for {show_duration(pace.idle)}"
+            then = f"--stall-timeout ends it at {show_duration(limit)}." if limit else then
+        if finding := stalls.finding(lead, ranks, self._step, only_a_mismatch=not inspection.is_due):
+            pace.is_stalled = joining_since is None
+            self._findings.report(finding, then=then, is_news=True)

@@ -1,4 +1,4 @@
-"""Finding the ranks that are slower than the rest of a running job, for launch's warning.
+"""The finding `slow-rank`, for ranks that are slower than the rest of a running job, or whose GPU is.
 
 Ranks keep in step, so all have the same rate. A slow one shows by being busy while the others wait for it. A `Profile`
 gives the share of its time for which a rank was busy, estimated from *glances*: samples of its main thread. No clocks
@@ -11,7 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..node.wire.progress import Profile
+from ...node.wire.from_agent import SlowGpu
+from ...node.wire.progress import Profile
+from ...results import Finding
+from .. import kinds
+from ..stacks import name_ranks
 
 # How much more of its time a slow rank is busy than the usual one: over the whole period, and in each quarter of it. A
 # rank that is 25% slower has an excess of 0.2.
@@ -45,6 +49,19 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
         if _busy(each) - _busy(usual) >= max(LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
         and all(own - theirs >= _LEAST_IN_EACH_QUARTER for own, theirs in zip(each.busy, usual.busy, strict=False))
     ]
+
+
+def of_ranks(slow: Slow, host: str, step: int | None) -> Finding:
+    who = f"{name_ranks(slow.ranks)} on {host} {'are' if slow.ranks[1:] else 'is'}"
+    where = f", mostly at {slow.at}" if slow.at else ""
+    summary = f"{who} slow{where}: the others lose about {slow.excess:.0%} of their time to that"
+    return Finding(kinds.SLOW_RANK.name, summary, slow.ranks, step, slow.at, [], kinds.SLOW_RANK.advice, measured=True)
+
+
+def of_a_gpu(gpu: SlowGpu, host: str, step: int | None) -> Finding:
+    summary = f"rank {gpu.rank} on {host} has a slow GPU (GPU {gpu.device}): {gpu.reason}"
+    advice = [f"See nvidia-smi -q -d PERFORMANCE -i {gpu.device} there."]
+    return Finding(kinds.SLOW_RANK.name, summary, [gpu.rank], step, advice=advice, measured=True)
 
 
 def _may_be_hidden(profile: Profile) -> bool:
