@@ -50,6 +50,14 @@ class LoginSettings(Record):
     node_dir: str | None = None
 
 
+class Trail(Record):
+    """A few of the model's weights, by which a restart or a requeue can be told to have resumed or not."""
+
+    start: list[list[float]]  # before the job's very first step
+    latest: list[list[float]]
+    steps: int  # the most that one attempt is known to have taken
+
+
 class RunRecord(Record):
     """What a run is, where it was started, and how its hosts and its batch job can be found."""
 
@@ -73,6 +81,7 @@ class RunRecord(Record):
     next_run: str | None = None  # the id of the run that follows this one, if the job was requeued
     requeues: int = 0  # how often the job has been requeued so far
     array_size: int | None = None  # the number of tasks in its array
+    trail: Trail | None = None
 
     @property
     def own_job_id(self) -> str:

@@ -1,12 +1,13 @@
 """Keeps a placeholder for the next run of a batch job that has been requeued, that is, put back in the queue.
 
 The run that ends announces the next one by writing its record, so that commands know the job while it waits. When the
-job starts again, its launcher claims that record's id.
+job starts again, its launcher claims that record's id, and looks up what its earlier runs have left.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shlex
 import time
@@ -15,7 +16,7 @@ from ..errors import LaunchError
 from ..node.errands.run_files import RECORD, run_path
 from . import record as records
 from . import store
-from .record import RunRecord
+from .record import RunRecord, Trail
 
 
 def announce(earlier: RunRecord) -> None:
@@ -28,6 +29,7 @@ def announce(earlier: RunRecord) -> None:
             "size": 0,
             "commit": None,
             "next_run": None,
+            "trail": None,
         }
         with contextlib.suppress(OSError):  # the job runs again all the same
             store.write_private(run_id, store.UNCLAIMED, b"")
@@ -49,6 +51,27 @@ def claim(job_id: str, script: str) -> str | None:
                 os.unlink(run_path(run_id, store.UNCLAIMED))
                 return run_id
     return None
+
+
+def other_runs(record: RunRecord) -> list[RunRecord]:
+    """List the records of the other runs that a batch job has made of this one's script, the latest last."""
+    found = []
+    for run_id in store.holding(RECORD, json.dumps(record.own_job_id).encode()):
+        with contextlib.suppress(LaunchError):
+            other = records.read(run_id) if run_id != record.run_id else None
+            if other and (other.own_job_id, other.program, other.cwd) == (
+                record.own_job_id,
+                record.program,
+                record.cwd,
+            ):
+                found.append(other)
+    return sorted(found, key=lambda each: each.started)
+
+
+def trail_before(record: RunRecord) -> Trail | None:
+    """Return the trail that a requeued job's training has left, unless this run is a later stage of that job."""
+    alike = [each for each in other_runs(record) if each.script == record.script] if record.requeues else []
+    return alike[-1].trail if alike and alike[-1].requeues < record.requeues else None
 
 
 def is_unclaimed(run_id: str) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
+from ..archive.record import Trail
 from ..config.job import Job
 from ..diagnosis import kinds
 from ..events import Found
@@ -26,6 +27,9 @@ class Findings:
         self._exchange, self._job = exchange, job
         self._by_kind: dict[str, dict[Hashable, Finding]] = {}
         self.fatal: Finding | None = None
+        # What the earlier attempts have left, or a batch job's earlier run, and which of the two has ended last.
+        self.trail: Trail | None = None
+        self.trail_ended_by = "requeue"
 
     @property
     def all(self) -> list[Finding]:
@@ -45,6 +49,10 @@ class Findings:
             found[about] = finding
             self._exchange.say(f"{finding.summary}. {then}" if then and not stops else finding.summary, warning=True)
             self._exchange.emit(Found(finding))
+
+    def keep(self, finding: Finding, about: Hashable = None) -> None:
+        """Take a finding for the report alone, since a verdict is about to say it."""
+        self._by_kind.setdefault(finding.kind, {}).setdefault(about, finding)
 
     def add_to(self, kind: kinds.Kind, words: str) -> None:
         """Add to the summary that is kept of a finding, such as how it has ended."""

@@ -132,6 +132,12 @@ class Machine:
             case from_agent.SlowGpus():
                 if attempt:
                     attempt.pace_watch.hear_of_slow_gpus(node, message.gpus)
+            case from_agent.Observed():
+                if attempt:
+                    attempt.training_watch.hear(node, message.observations)
+            case from_agent.Grows():
+                if attempt:
+                    attempt.training_watch.hear_of_growth(node, message.growth)
             case from_agent.ExaminedLate():
                 self.assembly.health_warnings.hear(node, message.health)
             case from_agent.Reached():

@@ -362,6 +362,30 @@ CANCELLED = _kind(
     harmless_once_done=True, vagueness=1)
 
 # Findings. Their rules are in `findings/`, and word a fix for each case.
+REPLICAS_DIFFER = _kind(
+    "replicas-differ", "ranks that should hold one model hold different ones",
+    "Call the model through its DistributedDataParallel wrapper, and treat it alike in all ranks.",
+    is_a_finding=True, exit_status=1, restart_helps=False)
+NOT_FINITE = _kind(
+    "not-finite", "the weights or the loss have become NaN or infinite, and stay so",
+    "Go back to a checkpoint from before that step, and look at its batch and at the learning rate.",
+    is_a_finding=True, exit_status=1, spoils_checkpoints=True)
+SAME_BATCHES = _kind(
+    "same-batches", "ranks that should have different data get the same, or a rank's workers repeat each other",
+    "Give each rank and each worker its own share of the data.",
+    is_a_finding=True, exit_status=1, restart_helps=False)
+SAME_ORDER = _kind(
+    "same-order", "a sampler that shuffles gives each epoch the same order",
+    "Call sampler.set_epoch(epoch) before each epoch.",
+    is_a_finding=True, exit_status=1, restart_helps=False)
+NOT_RESUMED = _kind(
+    "not-resumed", "after a restart or a requeue, training has begun at its first step again",
+    "At each start, load the latest checkpoint if there is one.",
+    is_a_finding=True, exit_status=1, restart_helps=False, spoils_checkpoints=True)
+MEMORY_GROWTH = _kind(
+    "memory-growth", "the memory of a rank or of its workers keeps growing towards the limit",
+    "Look for something that is kept of each step or each sample.",
+    is_a_finding=True, exit_status=1)
 STALL = _kind(
     "stall", "no rank has made progress for a while",
     "Look at what the rank that holds up the others is doing.",

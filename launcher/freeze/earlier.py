@@ -6,18 +6,17 @@ That is the case for a job that has waited in a queue, one that is requeued, and
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 
-from ..archive import copies, store
+from ..archive import copies, requeued, store
 from ..archive import record as records
 from ..archive.copies import StoredCopy
 from ..archive.record import RunRecord
 from ..archive.recorder import HEARTBEAT
 from ..config.job import Job
 from ..errors import LaunchError
-from ..node.errands.run_files import RECORD, REPORT
+from ..node.errands.run_files import REPORT
 from ..node.freeze import naming
 from ..node.system import mounts
 from ..node.system.paths import is_below
@@ -34,15 +33,8 @@ def named_copy(job: Job) -> str:
 
 def copy_before_the_requeue(record: RunRecord) -> str:
     """Return the folder of the copy with which a batch job first ran the same script, or ""."""
-    before = (
-        earlier
-        for earlier in _records(store.holding(RECORD, json.dumps(record.own_job_id).encode()))
-        if (earlier.own_job_id, earlier.program, earlier.cwd) == (record.own_job_id, record.program, record.cwd)
-        and earlier.requeues < record.requeues
-        and copies.exists(copies.folder_of(earlier.run_id))
-    )
-    latest = max(before, key=lambda each: each.started, default=None)
-    return copies.folder_of(latest.run_id) if latest else ""
+    folders = [copies.folder_of(each.run_id) for each in requeued.other_runs(record) if each.requeues < record.requeues]
+    return next(filter(copies.exists, reversed(folders)), "")
 
 
 def commit_of(copy: StoredCopy) -> str | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .. import schedulers
-from ..archive import store
+from ..archive import requeued, store
 from ..archive.record import RunRecord
 from ..config.hosts.selection import is_this_machine, this_machine
 from ..config.job import Job, working_folder
@@ -59,6 +59,8 @@ def assemble(
         if connector:
             life = EachHost if job.each_host else CheckingForALead if job.detach else TrainingLife
             machine = Machine(job, plan, run_id, life)
+            if record:
+                machine.findings.trail = record.trail = requeued.trail_before(record)
             ending = schedulers.named(plan.scheduler, os.environ).ending_handler(
                 job, machine, connector, loop, warn=lambda text: console.emit(Notice(text, warning=True))
             )

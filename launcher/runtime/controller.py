@@ -80,6 +80,8 @@ class Controller(Frontend):
         while True:
             for action in self.machine.step(self.loop.now):
                 self.loop.call(functools.partial(self._perform, action))
+            if self.plan.scheduler:
+                self.keeper.keep_the_trail(self.machine.findings.trail, is_final=bool(self.machine.result))
             if self.machine.result:
                 self.console.progress(None)
                 self.loop.call(self._code.finish)

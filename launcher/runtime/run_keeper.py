@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from ..archive import git, pruning, requeued, store
-from ..archive.record import RunRecord, timestamp
+from ..archive.record import RunRecord, Trail, timestamp
 from ..archive.recorder import Recorder
 from ..config.job import Job
 from ..errors import LaunchError
@@ -25,6 +25,7 @@ from ..text.secrets import Secrets
 
 DISK_TIMEOUT = 10.0
 _GIT_TIMEOUT = 2.0
+_TRAIL_PERIOD = 300.0
 _PRUNING_DELAY = 1.0  # old logs are removed only after this, so as not to slow down the job's start
 
 
@@ -49,6 +50,7 @@ class RunKeeper:
         # Output is held here until it is decided whether this process writes the run's folder. After that it is None.
         self._early_lines: list[tuple[bytes, bytes]] | None = [] if record else None
         self._is_joining = self._is_asking_git = False
+        self._trail_kept_at = 0.0
         self._unwritten: set[str] = set()  # the paths of the reports that are still being written
 
     @property
@@ -119,6 +121,14 @@ class RunKeeper:
         """Put in the record the id that a requeued job's next run will have."""
         if self.recorder:
             self.recorder.update(next_run=store.new_run_id())
+
+    def keep_the_trail(self, trail: Trail | None, is_final: bool = False) -> None:
+        """Put the trail of the weights in the record, for a requeue. A node may die, so that is done now and then."""
+        if self.recorder and trail and trail is not (kept := self.recorder.record.trail):
+            has_doubled = trail.steps >= 2 * (kept.steps if kept else 0)
+            if is_final or has_doubled or self._loop.now > self._trail_kept_at + _TRAIL_PERIOD:
+                self._trail_kept_at = self._loop.now
+                self.recorder.update(trail=trail)
 
     def log(self, prefix: bytes, lines: bytes) -> None:
         if self.recorder and lines:

@@ -17,6 +17,8 @@ def of_message(direction: str, host: str, message: from_agent.Message | to_agent
     """
     if isinstance(message, _PERIODIC_MESSAGES):
         return ""
+    if isinstance(message, from_agent.Observed):
+        return "; ".join(f"on {host}, a probe failed: {each.text}" for each in message.observations.probe_errors)
     fields = (
         f"{name}={'...' if name in _HIDDEN_FIELDS and value else value!r}" for name, value in vars(message).items()
     )

@@ -18,7 +18,7 @@ def test_ranks_that_train_without_a_process_group(here, has_a_group):
     """
     job = here.launch("--nproc-per-node", 2, "--preload", "torch,torch._dynamo", here.script(script))
     assert job.report["progress"]["steps"] >= 3
-    assert job.err.count("without a process group") == (not has_a_group)
+    assert job.err.count("without a process group") == 2 * (not has_a_group)  # the closing lines repeat it
 
 
 def test_jobs_on_the_same_slots(hosts):

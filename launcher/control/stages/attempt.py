@@ -28,6 +28,7 @@ from ..roster import Node
 from .doubling import Doubling
 from .pace_watch import PaceWatch
 from .timeouts import Timeouts
+from .training_watch import TrainingWatch
 
 _SETTLE_SECONDS = 5.0  # a rank that lost a peer often reports first; the culprit has this long to show itself
 _GATHER_SECONDS = 1.0  # after a real failure, for the ranks that are about to fail in the same way
@@ -51,6 +52,7 @@ class Attempt:
         self.pace = Pace(job, len(self.outcomes.each))
         self.timeouts = Timeouts(exchange, self.nodes, self.outcomes.each)
         self.pace_watch = PaceWatch(exchange, job, self.pace, self.outcomes, self.timeouts, findings)
+        self.training_watch = TrainingWatch(exchange, len(self.outcomes.each), self.pace, findings)
         self.doubling = Doubling(job, len(self.outcomes.each))
         self.lost: list[Node] = []
         self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end
@@ -115,6 +117,7 @@ class Attempt:
                 yield from self.timeouts.look()
                 continue
             wake = min(outcomes.explain_wait(exchange, self._job.full_grace), self.pace_watch.review())
+            wake = min(wake, self.training_watch.review())
             if self._findings.fatal:
                 return
             idle = max(self.pace.idle, self.pace.all_connecting_for(len(self.nodes)))
@@ -210,6 +213,10 @@ class Attempt:
 
     def verdict(self) -> Verdict | None:
         """Return why the attempt failed, or None if it did not."""
+        verdict = self._judge()
+        return verdict and self.training_watch.with_the_leak(verdict)
+
+    def _judge(self) -> Verdict | None:
         everyone = self.outcomes.each
         # A finding gives the verdict even if the ranks have finished meanwhile, but not if one has failed by itself.
         if self._findings.fatal and not (self.lost or any(not each.stopped for each in self.outcomes.own_errors)):

@@ -75,11 +75,13 @@ class Training:
             yield from self._watch(attempt)
         except Stopped:
             verdict = yield from self._stop_as_asked(attempt)
+            attempt.training_watch.conclude(has_finished=False)
         else:
             if attempt.makes_way:
                 yield from self._make_way(attempt)
             else:
                 yield from self._stopping.end_all(attempt.outcomes, unwarned=attempt.must_not_save)
+            attempt.training_watch.conclude(has_finished=all(each.finished for each in attempt.outcomes.each))
             with contextlib.suppress(Stopped):
                 yield from attempt.look_for_the_missing_file()
             verdict = None if attempt.makes_way else attempt.verdict()

@@ -1,7 +1,7 @@
 """Starting a node's ranks for each attempt, in the agent.
 
-Each attempt also gets a new `NodeWatch`, which follows the ranks' progress, and a `SlowGpuWatch`. With `--debug-rank`,
-the launcher's stdin is passed on to that rank from here.
+Each attempt also gets a new `NodeWatch`, which follows the ranks' progress, a `MemoryWatch` and a `SlowGpuWatch`. With
+`--debug-rank`, the launcher's stdin is passed on to that rank from here.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from ..system.private_dir import NodeError
 from ..system.threads import or_none
 from ..watch import gpu_states
 from ..watch.handlers import HandlerCheck
+from ..watch.memory import MemoryWatch
 from ..watch.node_watch import NodeWatch
 from ..watch.readings import reading
 from ..watch.slow_gpus import SlowGpuWatch
@@ -53,6 +54,7 @@ class Starter:
         self._preloader: Preloader | None = None
         self._watch: NodeWatch | None = None
         self._gpu_watch: SlowGpuWatch | None = None
+        self._memory_watch: MemoryWatch | None = None
         self._handler_check: HandlerCheck | None = None
         self._nested: NestedLaunchers | None = None
         self._variables: dict[Child, dict[str, str]] = {}  # those that each rank of the attempt starts with
@@ -72,7 +74,8 @@ class Starter:
         forensics.gauges.reset()
         self.trained_since = time.time()
         survey, spec, children = self._survey, self._survey.spec, []
-        watch = self._watch = NodeWatch(self._outbox, spec, layout.world, survey.ranks)
+        watch = self._watch = NodeWatch(self._outbox, spec, survey.ranks)
+        self._memory_watch = MemoryWatch(self._outbox, self._pids)
         if spec.watch and survey.gpus.are_nvidias:
             self._gpu_watch = SlowGpuWatch(self._outbox, survey.gpus, survey.devices, layout.first_rank)
         if spec.requeue_signal:
@@ -100,15 +103,20 @@ class Starter:
         )
 
     def pulse(self) -> None:
-        """With each heartbeat, report the ranks' progress, and check their GPUs and their handlers for `--requeue`."""
+        """With each heartbeat, report the ranks' progress, and check their GPUs, memory and signal handlers."""
         if self._watch and not self._outbox.is_backed_up:
             # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
             self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())
         if self._watch and self._gpu_watch and self._watch.seconds_of_progress < math.inf:
             self._gpu_watch.tick()
+        if self._watch and self._memory_watch and (sample := self._watch.stepping_sample):
+            self._memory_watch.tick(sample)
         if self._watch and self._handler_check:
             training = [each for each in self._supervisor.running() if each.pid and not (each.stopped or each.raised)]
             self._handler_check.look([each.pid for each in training], self._watch.has_stepped)
+
+    def _pids(self) -> dict[int, int]:
+        return {child.rank: child.pid for child in self._supervisor.running() if child.pid and child.rank >= 0}
 
     def note_signal(self, number: int) -> None:
         """Stop checking the ranks' handlers once `--requeue`'s signal has come.
@@ -126,7 +134,9 @@ class Starter:
             self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
         if self._gpu_watch:
             self._gpu_watch.has_ended = True
-        self._watch = self._gpu_watch = None
+        if self._memory_watch:
+            self._memory_watch.finish()
+        self._watch = self._gpu_watch = self._memory_watch = None
         if self._nested:
             self._nested.end()
 

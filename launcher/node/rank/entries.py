@@ -40,6 +40,14 @@ class Operation:
         peer = self.name.replace("<-", "->").rpartition("->")[2]
         self.peers = ([int(peer)] if peer.isdigit() else []) if entry.get("is_p2p") else None
 
+    @property
+    def elements(self) -> int:
+        return sum(map(_elements, self.entry["input_sizes"]))
+
+    @property
+    def dtype(self) -> str:
+        return "".join(self.entry.get("input_dtypes", ())[:1])
+
 
 def operations(entries: list[Entry]) -> list[Operation]:
     """List what a rank has called, the oldest first."""
@@ -108,8 +116,8 @@ def _call(operation: Operation, key: str) -> dict[str, object]:
         "group": key,
         "number": operation.number,
         "operation": operation.name,
-        "size": sum(map(_elements, entry["input_sizes"])),
-        "dtype": "".join(entry.get("input_dtypes", ())[:1]),
+        "size": operation.elements,
+        "dtype": operation.dtype,
         "complete": not operation.is_open,
         "at": next((places.describe(frame["filename"], frame["line"], frame["name"]) for frame in users_frames), ""),
         "has_left_the_gpu": entry.get("state") == "completed",

@@ -87,6 +87,8 @@ class _Responder:
         """Have the agent hang up, so that the threads are gone before the interpreter is taken apart."""
         if getpid() == pid and (fd := descriptors.find("stacks")) is not None:
             try:
+                if self._watcher:
+                    self._watcher.before_the_last_sample()
                 write(fd, GOODBYE)
                 for running in self._running.values():
                     if not running.acquire(timeout=1):

@@ -1,6 +1,6 @@
-"""Counting a rank's training steps, by a hook that torch calls after each `optimizer.step()`.
+"""Counting a rank's training steps, by hooks that torch calls around each `optimizer.step()`.
 
-The hook runs on the script's own thread. The watcher (watcher.py) reads the count, and sends it to the agent.
+The hooks run on the script's own thread. The watcher (watcher.py) reads the count, and sends it to the agent.
 """
 
 from __future__ import annotations
@@ -31,6 +31,9 @@ class StepCounter:
         self.steps = self.calls = 0
         self.resumed_at: int | None = None
         self.first_at = self.last_at = 0.0
+        # For the probes. The first also gets whether DeepSpeed is the caller.
+        self.before_a_turn: Callable[[object, bool], None] = lambda _optimizer, _by_deepspeed: None
+        self.after_a_turn: Callable[[object], None] = lambda _optimizer: None
         self._hooked = False
         self._known: set[object] = set()  # weak references to the optimizers seen so far
         self._have_stepped: set[object] = set()  # those that have had a turn in the current step
@@ -43,15 +46,22 @@ class StepCounter:
         return self._autograd_count
 
     def hook_in(self, on_the_main_thread: bool = False) -> None:
-        """Install the hook, once torch's optimizers are loaded. It may be called again and again until then."""
-        hooks, is_compiling = torch_adapter.step_hooks(), torch_adapter.compile_test()
-        if self._hooked or hooks is None or is_compiling is None:
+        """Install the hooks, once torch's optimizers are loaded. It may be called again and again until then."""
+        before, after = torch_adapter.step_hooks("pre"), torch_adapter.step_hooks("post")
+        if self._hooked or before is None or after is None or (is_compiling := torch_adapter.compile_test()) is None:
             return
         self._hooked = True
-        # Changing the hooks while an optimizer iterates over them would make it raise. So from another thread, add ours
-        # only if there are no hooks, or no optimizer yet.
-        if on_the_main_thread or not hooks or not torch_adapter.may_have_an_optimizer():
-            hooks["launch"] = _hook(is_compiling, self._count)
+        for hooks, note in ((before, self._announce), (after, self._count)):
+            # Changing the hooks while an optimizer iterates over them would make it raise. So from another thread, add
+            # ours only if there are no hooks, or no optimizer yet.
+            if on_the_main_thread or not hooks or not torch_adapter.may_have_an_optimizer():
+                hooks["launch"] = _hook(is_compiling, note)
+
+    def _announce(self, optimizer: object) -> None:
+        """Tell of a turn that is about to begin, if it is one that will be counted."""
+        caller = _called_by(sys._getframe(2))
+        if caller == _THE_SCRIPT or (caller == _DEEPSPEED and self._autograd_count != torch_adapter.autograd_count()):
+            self.before_a_turn(optimizer, caller == _DEEPSPEED)
 
     def _count(self, optimizer: object) -> None:
         """Count one optimizer's turn, and decide whether it begins a new step.
@@ -82,6 +92,7 @@ class StepCounter:
                 self._newcomers.clear()
             self._known.add(key)
             self._have_stepped.add(key)
+            self.after_a_turn(optimizer)
         except Exception:
             return  # a count that is wrong is better than a job that fails
 
@@ -119,9 +130,9 @@ def _called_by(wrapper: FrameType) -> int:
     return _THE_SCRIPT
 
 
-def _hook(is_compiling: Callable[[], bool], count: Callable[[object], None]) -> Callable[..., None]:
-    def after_a_step(optimizer: object, args: object, kwargs: object) -> None:
+def _hook(is_compiling: Callable[[], bool], note: Callable[[object], None]) -> Callable[..., None]:
+    def hook(optimizer: object, args: object, kwargs: object) -> None:
         if not is_compiling():  # counting under torch.compile would break the graph, or recompile it at every step
-            count(optimizer)
+            note(optimizer)
 
-    return after_a_step
+    return hook

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 C10D_MODULE = "torch.distributed.distributed_c10d"
+DDP_MODULE, LOADER_MODULE = "torch.nn.parallel.distributed", "torch.utils.data.dataloader"
 _NATIVE_MODULE = "torch._C._distributed_c10d"
 _STAGES = ("enqueued", "started", "completed")
 
@@ -28,12 +29,12 @@ def _optional(call: Callable[[], T]) -> T | None:
         return None
 
 
-def step_hooks() -> dict[object, object] | None:
-    """Return torch's dict of the hooks that every optimizer calls after its step.
+def step_hooks(when: str) -> dict[object, object] | None:
+    """Return torch's dict of the hooks that every optimizer calls "pre" or "post" its step.
 
     The caller adds to it directly, since registering in the public way would use up one of torch's handle ids.
     """
-    return getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", None)
+    return getattr(sys.modules.get("torch.optim.optimizer"), f"_global_optimizer_{when}_hooks", None)
 
 
 def may_have_an_optimizer() -> bool:
@@ -183,9 +184,9 @@ def own_gpu() -> int | None:
 def recorded(ending: bool, with_nccl: bool) -> dict[str, list[dict[str, Any]]]:
     """Return the entries of gloo's flight recorder, and of NCCL's, which is a separate one.
 
-    NCCL's asks CUDA about its events, which may block. So it is for a rank whose attempt has failed. The entries' stack
-    frames are slow to fetch, and asking for them imports torch._inductor. So they are fetched only when `ending`, and
-    if that module is loaded already.
+    NCCL's asks CUDA about its events, which may block. So it is for a rank whose attempt has failed, and for the main
+    thread between two steps. The entries' stack frames are slow to fetch, and asking for them imports torch._inductor.
+    So they are fetched only when `ending`, and if that module is loaded already.
     """
     with_frames = ending and "torch._inductor" in sys.modules
 

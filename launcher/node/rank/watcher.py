@@ -2,8 +2,8 @@
 
 It runs on a thread of responder.py. Up to 30 times a second it *glances* at the main thread, to see which line that is
 at, and whether it is busy or waits for other ranks. Twice a second it sums that up with the count of steps, as a
-`Sample` of wire/progress.py, which goes to the agent. It never imports torch, and while the job goes on it never
-touches CUDA.
+`Sample` of wire/progress.py, which goes to the agent with what the probes have observed. It never imports torch, and
+while the job goes on it never touches CUDA.
 """
 
 from __future__ import annotations
@@ -14,12 +14,16 @@ from time import monotonic, thread_time
 
 from . import places, torch_adapter, traces
 from .graphs import GraphCounter
+from .importing import once_imported
 from .steps import StepCounter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .probes.attaching import Probes
 
 _GLANCE_PERIOD, _SAMPLE_PERIOD, _IDLE_PERIOD = 0.033, 0.5, 0.1  # seconds
 _CPU_BUDGET = 0.006  # the watcher's share of a core. Where a glance costs more, glances are made less often
 _GOLDEN_RATIO = 0.618034  # its multiples spread evenly, so the glances do not fall in step with training
-_WARM_UP_STEPS = 10  # steps that a script may take before it makes its process group
 # A backward pass is not taken to wait for a process group whose last collective is this much older than the newest.
 _STALE_SECONDS = 60.0
 _STANDSTILL_SECONDS = 2.0  # after this long without progress, NCCL's status is read with each sample
@@ -34,6 +38,11 @@ class Watcher:
         self._graphs = GraphCounter(self._counter)
         self._counter.hook_in(on_the_main_thread=True)  # after --preload, torch is there already
         self._graphs.hook_in()
+        self._probes: Probes | None = None
+        # `import torch` loads both. A hook on torch itself would stand in the traceback of an import that fails.
+        once_imported(
+            torch_adapter.DDP_MODULE, lambda _: once_imported(torch_adapter.LOADER_MODULE, self._attach_probes)
+        )
         self._phase = self._last_collective_at = self._sampled_at = self._moved_at = 0.0
         # Seconds of this thread's CPU time. The first is a moving average, and includes the cost of sampling.
         self._cpu_per_glance = self._cpu_so_far = 0.0
@@ -50,6 +59,19 @@ class Watcher:
     @property
     def counter(self) -> StepCounter:
         return self._counter
+
+    def _attach_probes(self, _: object) -> None:
+        try:
+            from .probes.attaching import Probes
+
+            self._probes = Probes(self._counter, self._main)
+        except Exception:
+            return  # this torch is too old, or its internals differ from what we expect. The script's import goes on
+
+    def before_the_last_sample(self) -> None:
+        """On the main thread, as the script exits: have the probes tell what they were still waiting with."""
+        if self._probes:
+            self._probes.at_the_end()
 
     def pause(self) -> float:
         """Return how long to wait until the next `look`."""
@@ -89,7 +111,6 @@ class Watcher:
             "sees_waiting": not (self._on_a_gpu or self._lacks_gloo_status),
             "has_peers": any(len(ranks) > 1 for ranks in self._members.values()),
             "at": self._current_line,
-            "is_alone": counter.steps > (0 if ending else _WARM_UP_STEPS) and torch_adapter.never_had_peers(),
             "resumed_at": counter.resumed_at,
             "collectives": sum((self._collective_counts or {}).values()),
             "is_last": ending,
@@ -97,6 +118,8 @@ class Watcher:
             "waits_for_its_gpu": self._waits_for_its_gpu,
             "has_open_calls": any(each[0] != each[2] for each in status) if status else None,
             "joining": "" if moved else self._joining,
+            "first_epoch": self._probes.scene.first_epoch if self._probes else None,
+            "observations": (self._probes.take_observations() if self._probes else None) or None,
         }
         self._has_moved |= moved
         before, self._cpu_so_far = self._cpu_so_far, thread_time()

@@ -29,6 +29,21 @@ def memory_limit(groups: list[str]) -> int:
     return min((int(text) for text in limits if text.strip().isdigit() and int(text) < 1 << 60), default=0)
 
 
+def memory_room() -> tuple[int, int]:
+    """Return the bytes that this process's job may yet use, and the limit that bounds it, or 0 for the machine's."""
+    available = re.findall(r"^MemAvailable:\s*(\d+)", read_text("/proc/meminfo"), re.M)
+    limits = {group: memory_limit([group]) for group in memory_cgroups()}
+    rooms = [(max(limit - _memory_used(group), 0), limit) for group, limit in limits.items() if limit]
+    return min([(1024 * int(available[0]), 0), *rooms])
+
+
+def _memory_used(group: str) -> int:
+    """Return the bytes that a cgroup uses, without the page cache, since the kernel frees that first."""
+    stat = read_text(group + "/memory.stat")
+    names = "total_rss|total_shmem" if "total_rss" in stat else "anon|shmem"  # in version 1, and in version 2
+    return sum(map(int, re.findall(rf"^(?:{names}) (\d+)", stat, re.M)))
+
+
 class KillGroup:
     """A cgroup whose processes the OOM killer takes all at once, ours too. Kubernetes makes one of each container."""
 
@@ -39,11 +54,5 @@ class KillGroup:
         self._groups = groups[marked[-1] :] if marked else []
 
     def reading(self) -> GroupMemory | None:
-        """Return its memory in use and its limit, or None if this process is in no such cgroup.
-
-        The page cache does not count, since the kernel frees that first.
-        """
-        if not self._groups:
-            return None
-        sizes = re.findall(r"^(?:anon|shmem) (\d+)", read_text(self._groups[0] + "/memory.stat"), re.M)
-        return GroupMemory(sum(map(int, sizes)), memory_limit(self._groups))
+        """Return its memory in use and its limit, or None if this process is in no such cgroup."""
+        return GroupMemory(_memory_used(self._groups[0]), memory_limit(self._groups)) if self._groups else None

@@ -102,10 +102,20 @@ def started_at(pid: int | str) -> float:
 
 def descendants(root: int, skip: Collection[int] = ()) -> list[int]:
     """List the descendants of `root`, without the processes in `skip` and their descendants."""
+    return descendants_in(children_by_parent(skip), root)
+
+
+def children_by_parent(skip: Collection[int] = ()) -> dict[int, list[int]]:
+    """Read all of /proc, and list the children of each process, without those in `skip`."""
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and int(name) not in skip and (fields := stat_fields(name)):
             children.setdefault(int(fields[1]), []).append(int(name))
+    return children
+
+
+def descendants_in(children: dict[int, list[int]], root: int) -> list[int]:
+    """List the descendants of `root`, and take them out of what `children_by_parent` has returned."""
     found = children.pop(root, [])
     for pid in found:
         found.extend(children.pop(pid, ()))

@@ -2,7 +2,7 @@
 
 It runs in the agent. Its inputs are the samples that a watcher in each torch rank sends, and the ranks' output, which
 it searches for `--progress` and `--fail-on`. With each heartbeat it sends one `Pulse`: how long ago any rank made
-progress, and how the typical rank and the busiest one spend their time.
+progress, and how the typical rank and the busiest one spend their time. What their probes have observed goes with it.
 """
 
 from __future__ import annotations
@@ -17,28 +17,25 @@ from ..wire.spec import Spec
 from .history import History
 from .joining import JoiningClock
 from .lines import LineSplitter
+from .observed import Observed
 
 # Samples are kept for as long as this many steps take, but within these two bounds in seconds.
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
 _PROFILE_PERIOD = 1.9  # a pulse carries the ranks' profiles at most once in this many seconds
 _SAME_STEP_SECONDS = 1.5  # signs of progress this close together count as one step, reported by several ranks
 _ALIKE_MARGIN = 0.05  # two ranks are alike if their shares of busy time differ by less
-_NO_GROUP_WARNING = (
-    "the script trains without a process group, so each rank has a model of its own. Unless that is meant,"
-    " call torch.distributed.init_process_group and wrap the model, or start one rank"
-)
 
 
 class NodeWatch:
     """Follows all the ranks of this node through one attempt."""
 
-    def __init__(self, outbox: Outbox, spec: Spec, world: int, ranks: int) -> None:
-        self._skip_no_group_warning = world == 1
+    def __init__(self, outbox: Outbox, spec: Spec, ranks: int) -> None:
         self._outbox, self._loop = outbox, outbox.loop
         self._progress = re.compile(spec.progress) if spec.progress else None
         self._fail_on = re.compile(spec.fail_on) if spec.fail_on else None
         self.reads_output = bool(self._progress or self._fail_on)
         self._joining = JoiningClock(ranks)
+        self._observed = Observed()
         self.histories: dict[int, History] = {}
         self._splitters: dict[tuple[int, int], LineSplitter] = defaultdict(LineSplitter)  # by rank and stream
         self._matched_fail_on: set[int] = set()  # ranks whose match has been reported
@@ -54,7 +51,12 @@ class NodeWatch:
         """Tell whether training has begun. Collectives do not count, since a script also makes them during set-up."""
         if self._progress:
             return self._first_progress_at is not None
-        return any(history.latest and history.latest.steps for history in self.histories.values())
+        return bool(self.stepping_sample)
+
+    @property
+    def stepping_sample(self) -> Sample | None:
+        """Return the latest sample of the first rank that takes steps."""
+        return next((each.latest for each in self.histories.values() if each.latest and each.latest.steps), None)
 
     @property
     def seconds_of_progress(self) -> float:
@@ -64,9 +66,11 @@ class NodeWatch:
     def take_sample(self, rank: int, sample: Sample) -> None:
         if not self.histories:
             self._outbox.send(from_agent.HasTorch())
-        if sample.is_alone and not self._skip_no_group_warning:
-            self._skip_no_group_warning = True
-            self._outbox.note(_NO_GROUP_WARNING, warning=True)
+        if observations := sample.observations:
+            sample.observations = None
+            self._observed.add(rank, observations)
+            if any(mark.turn == 1 for mark in observations.mark):  # a start that has not resumed has to be told at once
+                self._send_observations()
         history = self.histories.setdefault(rank, History(rank))
         if sample.steps > (history.latest.steps if history.latest else 0):
             self._outbox.note_activity()  # a rank that steps without printing must not trigger --hang-timeout
@@ -98,6 +102,7 @@ class NodeWatch:
         """
         for (rank, _), splitter in self._splitters.items():
             self._search(rank, splitter.settle())
+        self._send_observations()
         now = self._loop.now
         if self._first_progress_at is None:
             if joining := self._joining.report(now):
@@ -126,6 +131,10 @@ class NodeWatch:
             reaches = [history.reach for history in self.histories.values() if history.reach]
         if reaches:
             self._outbox.send(from_agent.Reached(reaches))
+
+    def _send_observations(self) -> None:
+        if observations := self._observed.take():
+            self._outbox.send(from_agent.Observed(observations))
 
     def _note_progress(self) -> None:
         now = self._loop.now

@@ -11,6 +11,7 @@ from . import messages
 from .evidence import Evidence, GroupMemory, RankStack
 from .facts import Facts, Health
 from .frozen import Writes
+from .observations import Growth, Observations
 from .progress import Profile, RankProgress, Reading
 from .records import Record
 from .trials import Trials
@@ -75,6 +76,18 @@ class SlowGpus(Record):
     """All of this host's GPUs that are slow at present. It comes whenever that set changes."""
 
     gpus: List[SlowGpu]
+
+
+class Observed(Record):
+    """What the probes in its ranks have seen since the last such message."""
+
+    observations: Observations
+
+
+class Grows(Record):
+    """Memory keeps growing there. It comes once that is pressing, and at the attempt's end."""
+
+    growth: Growth
 
 
 class Reached(Record):
@@ -382,6 +395,8 @@ News = Union[
     Beat,
     Pulse,
     SlowGpus,
+    Observed,
+    Grows,
     ExaminedLate,
     Reached,
     HasTorch,

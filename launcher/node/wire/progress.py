@@ -1,4 +1,4 @@
-"""Records of how the training goes, for `launch top` and for the warnings of stalls and slow ranks.
+"""Records of how the training goes, for `launch top` and for the findings of stalls and slow ranks.
 
 The watcher, a thread in each torch rank, glances at what the main thread is doing, and sends its agent a `Sample` of
 those glances. The agent sums samples up for the controller. A `Trace` holds a rank's latest collectives, from torch's
@@ -7,6 +7,7 @@ flight recorder.
 
 from typing import Dict, List, Literal, Optional, Sequence
 
+from .observations import Observations
 from .records import Record
 
 
@@ -23,7 +24,6 @@ class Sample(Record):
     sees_waiting: bool
     has_peers: bool  # the rank is in a process group with others
     at: str  # the line of code at the latest glance
-    is_alone: bool = False  # it trains, and has never made a process group
     resumed_at: Optional[int] = None  # the optimizer's step count at the start, if that shows a resumed run
     collectives: int = 0  # counted only until the first optimizer step
     is_last: bool = False  # the rank is ending, and sends no further sample
@@ -33,6 +33,8 @@ class Sample(Record):
     # Only before its first progress, and as of the latest glance: "meeting" while it is making a process group, and
     # "connecting" once all ranks have met and NCCL builds the group's communicator.
     joining: Literal["", "meeting", "connecting"] = ""
+    first_epoch: Optional[float] = None  # the share of it that is done, while it lasts and if its length is known
+    observations: Optional[Observations] = None
 
 
 class RankProgress(Record):

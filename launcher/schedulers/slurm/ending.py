@@ -185,7 +185,9 @@ class SlurmEnding:
             return
         kind = kinds.named(verdict.kind)
         if kind == kinds.HOST_OOM:
-            verdict = dataclasses.replace(verdict, advice=[_MEMORY_FIX, *verdict.advice])
+            has_a_leak = any(finding.kind == kinds.MEMORY_GROWTH.name for finding in result.findings)
+            advice = [*verdict.advice, _MEMORY_FIX] if has_a_leak else [_MEMORY_FIX, *verdict.advice]
+            verdict = dataclasses.replace(verdict, advice=advice)
             self.result = dataclasses.replace(result, verdict=verdict)
         is_launch_stop = self._is_called_off and stop and not stop.signal and kind == kinds.INTERRUPTED
         may_be_slurm = kind.may_be_the_schedulers_doing or (kind == kinds.HOST_OOM and not verdict.measured)

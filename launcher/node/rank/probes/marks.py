@@ -1,0 +1,32 @@
+"""The probe behind `not-resumed`: rank 0 tells a few of its weights, by which a later attempt's start can be placed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from .. import torch_adapter
+from .peeks import Pieces
+from .scene import Probe, Trainee, parameters_of, spread
+
+_PICKS, _ELEMENTS = 3, 32
+
+
+class MarkProbe(Probe):
+    def before_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
+        scene = self.scene
+        if scene.rank or trainee.number or not trainee.is_due:
+            return
+        shards = [each for each in map(scene.peeker.local, parameters_of(optimizer)) if each is not None]
+        matrices = [each for each in shards if each.ndim > 1 and each.numel()]  # biases and scales start as constants
+        is_fresh = trainee.turn == 1 and (
+            not any(optimizer.state.values()) or torch_adapter.steps_taken(optimizer) == 0
+        )
+        fields = {"turn": trainee.turn, "is_fresh": is_fresh, "at": scene.line(), "framework": scene.framework()}
+        scene.peeker.peek(spread(matrices or shards, _PICKS), _ELEMENTS, functools.partial(self._tell, fields))
+
+    def _tell(self, fields: dict[str, object], pieces: Pieces) -> None:
+        values = [[float(f"{number:.6g}") for number in piece.numbers()] for piece in pieces if piece]
+        if any(values) and all(math.isfinite(number) for numbers in values for number in numbers):
+            self.scene.tell("mark", values=values, **fields)

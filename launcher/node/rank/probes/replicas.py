@@ -1,0 +1,185 @@
+"""The probe behind `replicas-differ`: it digests a few weights and gradients, for the controller to compare.
+
+An optimizer's parameters are split into *parts*: those of each DistributedDataParallel, and the *loose* rest. Shards
+are left out. Weights are read before a turn, by when a script that averages them by hand has done so. Gradients are
+read after it, since a closure computes them within.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from .. import torch_adapter
+from . import traffic
+from .models import Wrapper, is_a_shard, ranks_of
+from .peeks import Piece, Pieces, digest
+from .scene import Probe, Scene, Trainee, parameters_of, spread
+
+_PICKS, _ELEMENTS = 6, 256  # parameters of a part, and elements of each
+# The steps for which traffic is followed. Local SGD commonly averages every 500 steps or sooner, and then has no DDP
+# that averages gradients.
+_STEPS_OF_TRAFFIC, _STEPS_BESIDE_A_WRAPPER = 600, 16
+
+
+class _Part:
+    """Some parameters of one optimizer, at one turn. `role` is as in `Weights`, of wire/observations.py."""
+
+    def __init__(self, role: str, wrapper: Wrapper | None, ranks: list[int], parameters: list[Any]) -> None:
+        self.role, self.wrapper, self.ranks, self.parameters = role, wrapper, ranks, parameters
+        self.picks = spread(parameters, _PICKS)
+        self.names: list[str] = []
+        self.weights: Pieces = []  # filled in once the peek is over
+
+
+class ReplicaProbe(Probe):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._parts: list[_Part] = []  # of the turn under way, if that is due
+        self._names: dict[int, str] = {}  # of loose parameters, by id
+        self._identities: dict[int, str] = {}  # by an optimizer's number, a name that is the same in all ranks
+        self._layouts: list[str] = []  # of the optimizers so far
+        self._sizes: dict[Wrapper, int] = {}  # the parameters that the optimizer had when each wrapper was surveyed
+        self._awaited: list[Wrapper] = []  # those whose model has not been called since the look before
+        self._bypassed: dict[Wrapper, str] = {}  # the line that has last called each one's model past it, or ""
+        self._lines: dict[Wrapper, str] = {}  # and the line that has last called it at all
+        self._traffic: traffic.Traffic | None = None
+        self._follows_traffic = False
+
+    def before_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
+        self._parts = []
+        if trainee.is_due and not trainee.by_deepspeed and self.scene.world > 1:
+            parameters = parameters_of(optimizer)
+            if trainee.number not in self._identities:
+                layout = digest([str([tuple(each.shape) for each in parameters])])
+                self._identities[trainee.number] = f"{layout}.{self._layouts.count(layout)}"
+                self._layouts.append(layout)
+            self._parts = self._split([each for each in parameters if not is_a_shard(each)])
+            for part in self._parts:
+                self.scene.peeker.peek(part.picks, _ELEMENTS, part.weights.extend)
+
+    def _split(self, loose: list[Any]) -> list[_Part]:
+        scene, parts, size = self.scene, [], len(loose)
+        everyone, wrappers = list(range(scene.world)), scene.models.wrappers()
+        if not scene.models.has_a_group_of_all():
+            return [self._loose_part("alone", everyone, loose)] if loose and torch_adapter.never_had_peers() else []
+        for wrapper, ddp in wrappers:
+            if (wrapper, size) not in self._sizes.items() and not wrapper.names.keys() >= set(map(id, loose)):
+                wrapper.survey(ddp)
+                self._sizes[wrapper] = size
+            inside = [each for each in loose if id(each) in wrapper.names and id(each) not in wrapper.exempt]
+            loose = [each for each in loose if id(each) not in wrapper.names]
+            averaged = [each for each in inside if id(each) in wrapper.averaged]
+            late = [each for each in inside if id(each) not in wrapper.averaged]
+            for role, parameters in (("wrapped", averaged), ("late", late)):
+                if parameters and len(ranks := ranks_of(ddp.process_group)) > 1:
+                    parts.append(_Part(role, wrapper, ranks, parameters))
+                    parts[-1].names = [wrapper.names[id(each)] for each in parts[-1].picks]
+        # Where data parallelism spans only some of the ranks, it is not known which of them share the loose parameters.
+        sharding = scene.models.sharding() if loose else None
+        spans = [ranks_of(ddp.process_group) for _, ddp in wrappers] + ([sharding.ranks] if sharding else [])
+        is_by_design = self._traffic and self._traffic.sort == traffic.OTHER
+        if loose and not is_by_design and all(len(ranks) == scene.world for ranks in spans):
+            parts.append(self._loose_part("outside" if spans else "bare", everyone, loose))
+        return parts
+
+    def _loose_part(self, role: str, ranks: list[int], parameters: list[Any]) -> _Part:
+        part = _Part(role, None, ranks, parameters)
+        if not self._names.keys() >= set(map(id, part.picks)):
+            self._names.update({**dict.fromkeys(map(id, parameters), ""), **self.scene.models.names()})
+        part.names = [self._names[id(each)] for each in part.picks]
+        return part
+
+    def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
+        parts, self._parts, scene = self._parts, [], self.scene
+        for place, part in enumerate(parts):
+            wrapper, called = part.wrapper, self._how_called(part.wrapper) if part.role == "wrapped" else ""
+            fields = {
+                "part": f"{self._identities[trainee.number]} {place} {part.role} {digest([str(part.ranks)])}",
+                "role": part.role,
+                "group_size": len(part.ranks),
+                "turn": trainee.turn,
+                "step": scene.in_the_run(scene.counter.steps),
+                "backward_passes": scene.backward_passes,
+                "settings": _settings(optimizer),
+                "called": called,
+                "at": (self._lines.get(wrapper) if wrapper and called else "") or scene.line(),
+                "wrapped_at": wrapper.at if wrapper else "",
+                "framework": scene.framework(),
+            }
+            tell = functools.partial(self._tell, fields, part.names, part.weights)
+            scene.peeker.peek([each.grad for each in part.picks], _ELEMENTS, tell)
+            if not self._traffic and part.role != "alone" and called not in ("through", "hooked"):
+                everything = [each for one in parts for each in one.parameters if one is part or not one.wrapper]
+                self._traffic = traffic.Traffic(scene, everything, scene.models.sharding())
+                self._follows_traffic = True
+        if parts:
+            self._awaited = [part.wrapper for part in parts if part.wrapper and part.role == "wrapped"]
+        if trainee.is_due and self._follows_traffic and self._traffic:
+            self._follow(self._traffic, is_last=False)
+
+    def _how_called(self, wrapper: Any) -> str:
+        """Say how a wrapper's model was called for this turn, as `Weights.called` does."""
+        ddp = wrapper.ddp()
+        if ddp._comm_hooks:
+            return "hooked"
+        if self._bypassed.get(wrapper):
+            return "past"
+        # DDP clears this flag in a forward pass whose gradients it is not going to average.
+        if not ddp.require_forward_param_sync:
+            return "unsynced"
+        return "through" if ddp._lazy_init_ran or wrapper in self._lines else "never"
+
+    def _tell(self, fields: dict[str, object], names: list[str], weights: Pieces, gradients: Pieces) -> None:
+        if weights:
+            picks = [_pick(*each) for each in zip(names, weights, gradients)]
+            self.scene.tell("weights", picks=picks, **fields)
+
+    def wants_calls(self) -> bool:
+        return bool(self._awaited)
+
+    def before_a_call(self, module: Any, args: tuple[object, ...]) -> None:
+        for wrapper in [each for each in self._awaited if id(module) in each.modules or module is each.ddp()]:
+            self._awaited.remove(wrapper)
+            ddp: Any = wrapper.ddp()
+            self._lines[wrapper] = line = self.scene.line()
+            self._bypassed[wrapper] = "" if module is ddp or type(ddp)._active_ddp_module is ddp else line
+
+    def _follow(self, followed: traffic.Traffic, is_last: bool) -> None:
+        """Read the traffic each time that the steps have doubled, until there is some or enough steps are known."""
+        enough = _STEPS_BESIDE_A_WRAPPER if followed.has_buckets else _STEPS_OF_TRAFFIC
+        is_due = followed.unread_steps >= min(max(followed.steps, 3), enough - followed.steps)
+        if is_last or is_due or followed.is_about_to_be_overwritten:
+            followed.read()
+            is_enough = followed.steps >= (_STEPS_BESIDE_A_WRAPPER if followed.has_buckets else _STEPS_OF_TRAFFIC)
+            self._follows_traffic = followed.sort == traffic.NOTHING and not is_enough
+            self.scene.tell(
+                "traffic", sort=followed.sort, has_buckets=followed.has_buckets, steps=followed.steps,
+                is_settled=is_enough or followed.sort != traffic.NOTHING, is_last=is_last,
+            )  # fmt: skip
+
+    def at_the_end(self) -> None:
+        if self._follows_traffic and self._traffic:
+            self._follow(self._traffic, is_last=True)
+
+
+def _pick(name: str, weights: Piece | None, gradient: Piece | None) -> dict[str, object]:
+    """Return the fields of a `Pick`. Gradients that are all 0 are equal whether they were averaged or not."""
+    numbers = weights.numbers() if weights else ()
+    length = math.hypot(*numbers)
+    is_usable = bool(numbers) and math.isfinite(length)
+    return {
+        "name": name,
+        "weights": digest([weights]) if is_usable else "",
+        "mix": sum(numbers[::2]) - sum(numbers[1::2]) if is_usable else 0.0,
+        "length": length if is_usable else 0.0,
+        "gradient": digest([gradient]) if gradient and gradient.data.strip(b"\0\x80") else "",
+    }
+
+
+def _settings(optimizer: Any) -> str:
+    """Describe the plain numbers in an optimizer's first few groups, as in "lr=0.01 weight_decay=0"."""
+    groups = optimizer.param_groups[:4]
+    found = (f"{name}={value:.6g}" for group in groups for name, value in group.items() if isinstance(value, float))
+    return " ".join(dict.fromkeys(found))
