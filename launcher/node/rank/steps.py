@@ -39,6 +39,7 @@ class StepCounter:
         self._have_stepped: set[object] = set()  # those that have had a turn in the current step
         self._newcomers: list[object] = []  # new optimizers that each began a step, since a known one last had a turn
         self._autograd_count: int | None = None  # as of the last turn. A forward pass changes it
+        self._deepspeed_step: tuple[int, int] | None = None  # of the last turn that DeepSpeed has called
 
     @property
     def autograd_count(self) -> int | None:
@@ -60,7 +61,7 @@ class StepCounter:
     def _announce(self, optimizer: object) -> None:
         """Tell of a turn that is about to begin, if it is one that will be counted."""
         caller = _called_by(sys._getframe(2))
-        if caller == _THE_SCRIPT or (caller == _DEEPSPEED and self._autograd_count != torch_adapter.autograd_count()):
+        if caller == _THE_SCRIPT or (caller == _DEEPSPEED and _step_of_deepspeed() != self._deepspeed_step):
             self.before_a_turn(optimizer, caller == _DEEPSPEED)
 
     def _count(self, optimizer: object) -> None:
@@ -79,8 +80,10 @@ class StepCounter:
                 self.resumed_at = taken - 1
             before, self._autograd_count = self._autograd_count, torch_adapter.autograd_count()
             after_a_forward_pass = before is None or before != self._autograd_count
-            if caller == _DEEPSPEED and not after_a_forward_pass:
-                return
+            if caller == _DEEPSPEED:
+                last, self._deepspeed_step = self._deepspeed_step, _step_of_deepspeed()
+                if last == self._deepspeed_step and (last or not after_a_forward_pass):
+                    return
             if key in self._known:
                 if self._uncount_shared_steps(key) or key in self._have_stepped:
                     self.begin_a_step()
@@ -128,6 +131,12 @@ def _called_by(wrapper: FrameType) -> int:
             return _DEEPSPEED
         caller = caller.f_back
     return _THE_SCRIPT
+
+
+def _step_of_deepspeed() -> tuple[int, int] | None:
+    """Return what tells one step of DeepSpeed's from the next: the engine's identity, and its own count."""
+    engine = torch_adapter.deepspeed_engine(sys._getframe())
+    return None if engine is None else (id(engine), vars(engine).get("global_steps", 0))
 
 
 def _hook(is_compiling: Callable[[], bool], note: Callable[[object], None]) -> Callable[..., None]:

@@ -12,6 +12,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any, Callable, TypeVar
 
     T = TypeVar("T")
@@ -64,6 +65,13 @@ def steps_taken(optimizer: Any) -> int | None:
         return int(count) if isinstance(count, int) or count.is_cpu else None
 
     return _optional(read)
+
+
+def deepspeed_engine(frame: FrameType | None) -> Any:
+    """Return the DeepSpeed engine whose step has led to this frame, or None."""
+    while frame and not frame.f_code.co_filename.endswith("/deepspeed/runtime/engine.py"):
+        frame = frame.f_back
+    return frame.f_locals.get("self") if frame else None
 
 
 def _world() -> Any:

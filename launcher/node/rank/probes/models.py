@@ -86,11 +86,8 @@ class Models:
 
     def sharding(self) -> Sharding | None:
         """Return how the model is sharded, if it is. Call it within an optimizer's turn, which leads to DeepSpeed."""
-        frame = sys._getframe().f_back
-        while frame and not frame.f_code.co_filename.endswith("/deepspeed/runtime/engine.py"):
-            frame = frame.f_back
-        if frame:
-            ranks = ranks_of(frame.f_locals["self"].data_parallel_group)
+        if (engine := torch_adapter.deepspeed_engine(sys._getframe())) is not None:
+            ranks = ranks_of(engine.data_parallel_group)
             return Sharding(ranks, [ranks])
         found = [ranks_of(group) for group in self._groups_of_fsdp() if group is not None]
         return Sharding(max(found, key=len), found) if found else None
