@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def assert_distributed(job):
+    assert job.report["findings"] == []
     found = job.said()
     assert [(found[rank]["rank"], found[rank]["world"], found[rank]["moved"]) for rank in range(4)] == [
         (rank, 4, True) for rank in range(4)

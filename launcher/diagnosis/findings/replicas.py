@@ -229,7 +229,7 @@ def _finding(part: _Part, reason: Reason) -> Finding:
 
 
 def _odd_settings(look: list[Weights]) -> list[str]:
-    by_settings = {each.settings: min(each.ranks) for each in reversed(look)}
+    by_settings = {each.settings: min(each.ranks) for each in sorted(look, key=lambda each: -min(each.ranks))}
     counts = Counter(word for settings in by_settings for word in settings.split())
     odd = {
         rank: [word for word in each.split() if counts[word] < len(by_settings)] for each, rank in by_settings.items()

@@ -22,7 +22,8 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD, _MOST_READINGS = 0.9, 10.0, 512  # so that up
 _QUARTERS, _LEAST_READINGS, _LEAST_BYTES = 4, 6, 64 << 20
 # Growth is pressing if the limit is this many times as far ahead as it has lasted. The longer it has, the surer it is.
 _HORIZON, _EARLY_HORIZON, _EARLY_SECONDS = 30, 3, 20.0
-_LEAST_SHARE = 0.1  # of the whole growth, for a rank to be named
+_STEADY = 0.7  # a rate that falls below this share of what it was is levelling off
+_LEAST_SHARE = 0.1  # of the fastest growth, for a rank to be named
 
 
 class Reading(NamedTuple):
@@ -36,27 +37,34 @@ class Reading(NamedTuple):
 
 
 def growth_in(readings: Sequence[Reading], first_epoch_left: float = float("inf")) -> Growth | None:
-    """Return the growth that lasts up to the latest reading, if there is any. The longest period that has some counts.
+    """Return the growth that lasts up to the latest reading, if there is any. Pressing growth first, then the longest.
 
     `first_epoch_left` is the seconds until the first epoch ends, if that is known. A cache grows until then.
     """
-    count = len(readings)
-    while count >= _LEAST_READINGS:
-        first, last, series = readings[-count], readings[-1], _series(readings)
-        rates = {key: _rate(readings, sizes, count) for key, sizes in series.items()}
-        rate, seconds = sum(rates.values()), last.at - first.at
-        if rate * seconds >= _LEAST_BYTES and last.steps > first.steps:
-            in_workers = sum(each for (_, is_workers), each in rates.items() if is_workers) > rate / 2
-            rates = {key: each for key, each in rates.items() if key[1] == in_workers}
-            named = [key for key, each in rates.items() if each >= _LEAST_SHARE * max(rates.values())]
-            time_left = last.room / rate
-            is_near = time_left <= seconds * (_HORIZON if seconds >= _EARLY_SECONDS else _EARLY_HORIZON)
-            return Growth(
-                sorted(rank for rank, _ in named), in_workers, rate, seconds, last.steps - first.steps,
-                max(last.used[key] for key in named), last.room, last.limit, is_near and time_left < first_epoch_left,
-            )  # fmt: skip
-        count = count * 2 // 3
-    return None
+    counts, series = [len(readings)], _series(readings)
+    while counts[-1] * 2 // 3 >= _LEAST_READINGS:
+        counts.append(counts[-1] * 2 // 3)
+    periods = (_growth_over(readings, series, count, first_epoch_left) for count in counts if count >= _LEAST_READINGS)
+    return max(filter(None, periods), key=lambda growth: (growth.is_pressing, growth.seconds), default=None)
+
+
+def _growth_over(
+    readings: Sequence[Reading], series: dict[tuple[int, bool], list[int]], count: int, first_epoch_left: float
+) -> Growth | None:
+    """Return the growth over the last `count` readings, if there is any."""
+    before, first, last = readings[max(len(readings) - 2 * count, 0)], readings[-count], readings[-1]
+    rates = {key: each for key, sizes in series.items() if (each := _rate(readings, sizes, count))}
+    rate, seconds = sum(rates.values()), last.at - first.at
+    if rate * seconds < _LEAST_BYTES or last.steps == first.steps:
+        return None
+    rise_before = sum(first.used.get(key, 0) - before.used.get(key, 0) for key in rates)
+    is_settled = seconds >= _EARLY_SECONDS and _STEADY * rise_before <= rate * (first.at - before.at)
+    is_pressing = last.room / rate < min(seconds * (_HORIZON if is_settled else _EARLY_HORIZON), first_epoch_left)
+    in_workers = sum(each for (_, is_workers), each in rates.items() if is_workers) > rate / 2
+    rates = {key: each for key, each in rates.items() if key[1] == in_workers}
+    named = [key for key, each in rates.items() if each >= _LEAST_SHARE * max(rates.values())]
+    ranks, size = sorted(rank for rank, _ in named), max(last.used[key] for key in named)
+    return Growth(ranks, in_workers, rate, seconds, last.steps - first.steps, size, last.room, last.limit, is_pressing)
 
 
 def _series(readings: Sequence[Reading]) -> dict[tuple[int, bool], list[int]]:
@@ -69,9 +77,9 @@ def _rate(readings: Sequence[Reading], sizes: list[int], count: int) -> float:
     floors = [(readings[start].at, min(sizes[start:end])) for start, end in zip(edges, edges[1:])]
     rates = [(size - before) / (at - since) for (since, before), (at, size) in zip(floors, floors[1:])]
     mean = (floors[-1][1] - floors[0][1]) / (floors[-1][0] - floors[0][0])
-    is_steady = min(rates) > 0.4 * mean > 0 and rates[-1] > 0.6 * rates[0]
+    is_steady = min(rates) > 0.4 * mean > 0 and rates[-1] > _STEADY * rates[0]
     # What has been as high before, and has come down again, is a buffer that fills and empties.
-    return mean if is_steady and floors[-1][1] > max(sizes[: edges[0]], default=0) else 0.0
+    return mean if is_steady and max(sizes[edges[-2] :]) > max(sizes[: edges[-2]]) else 0.0
 
 
 class MemoryWatch:
