@@ -1,4 +1,4 @@
-"""A job that does all that could trip the watcher, which polls it without a pause."""
+"""A job that does all that could trip the watcher or the probes, which look at it without a pause."""
 
 JOB = """
 import collections, gc, threading, torch, torch.distributed as dist
@@ -15,6 +15,8 @@ watcher.Watcher.look = counted("polls", watcher.Watcher.look)
 for name in [name for name in vars(adapter) if name.endswith("_status")]:
     setattr(adapter, name, counted("reads of the recorder's status", getattr(adapter, name)))
 adapter.counts = counted("reads of the groups' counters", adapter.counts)
+scene = next(module for name, module in sys.modules.items() if name.endswith("probes.scene"))
+scene.Trainee.is_due = property(counted("looks of the probes", lambda _: True))
 sys.setswitchinterval(0.0002)
 class Cycle:
     def __init__(self): self.me = self
@@ -49,7 +51,10 @@ dist.destroy_process_group()
 def soak(place, polls, backend="gloo"):
     """Return what two ranks did in all. The watcher is still polling when they exit."""
     place.script(f"POLLS, BACKEND, WATCHED = {polls // 2}, {backend!r}, ('watcher', 'torch_adapter')" + JOB)
-    job = place.start("--nproc-per-node", 2, "--preload", "torch,torch._dynamo", "train.py").ends(timeout=3600)
+    job = place.start("--nproc-per-node", 2, "--verbose", "--preload", "torch,torch._dynamo", "train.py").ends(
+        timeout=3600
+    )
     first, second = job.said().values()
     assert job.report["progress"]["steps"] == 8 * first["groups"], job
+    assert (job.report["findings"], "a probe failed" in job.err) == ([], False), job
     return {name: count + second.get(name, 0) for name, count in first.items()}
