@@ -7,7 +7,7 @@ rules in diagnosis/findings/.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -31,12 +31,13 @@ class _Gathering(Generic[T]):
     def __init__(self, rule: Callable[[Sequence[T]], Finding]) -> None:
         self.rule, self.due_at = rule, math.inf
         self.entries: list[T] = []
+        self._heard = 0  # how many ranks those are from
 
     def add(self, entries: Sequence[T], now: float, world: int) -> None:
         if entries and (self.due_at < math.inf or not self.entries):
             self.entries += entries
-            has_all = sum(len(each.ranks) for each in self.entries) >= world
-            self.due_at = min(self.due_at, now if has_all else now + _GATHER_SECONDS)
+            self._heard += sum(len(each.ranks) for each in entries)
+            self.due_at = min(self.due_at, now if self._heard >= world else now + _GATHER_SECONDS)
 
 
 class TrainingWatch:
@@ -46,6 +47,7 @@ class TrainingWatch:
         self._exchange, self._world, self._pace, self._findings = exchange, world, pace, findings
         self._replicas = ReplicaRule()
         self._batches: dict[str, list[Batches]] = defaultdict(list)  # by group
+        self._heard_of_batches: Counter[str] = Counter()  # and from how many of its ranks
         self._not_finite = _Gathering(not_finite.finding)
         self._workers, self._epochs = _Gathering(batches.between_workers), _Gathering(batches.between_epochs)
         self._growths: dict[str, Growth] = {}  # the latest, by host
@@ -61,9 +63,9 @@ class TrainingWatch:
         for weights in news.weights:
             self._report(self._replicas.hear_of_weights(weights))
         for entry in news.batches:
-            group = self._batches[entry.group]
-            group.append(entry)
-            if sum(len(each.ranks) for each in group) == entry.group_size:
+            self._batches[entry.group].append(entry)
+            self._heard_of_batches[entry.group] += len(entry.ranks)
+            if self._heard_of_batches[entry.group] == entry.group_size:
                 self._report(batches.between_ranks(self._batches.pop(entry.group)))
         self._not_finite.add(news.not_finite, now, self._world)
         self._workers.add(news.repeating_workers, now, self._world)

@@ -66,7 +66,7 @@ def between_ranks(entries: Sequence[Batches]) -> Finding | None:
 def _of_ranks(entry: Batches, groups: list[tuple[int, ...]], evidence: str) -> Finding:
     ranks, is_sure = sorted({rank for each in groups for rank in each}), not evidence
     summary = f"{name_ranks(groups[0])} {'' if is_sure else 'likely '}train on the same batches"
-    summary += f", and so do {plural(len(groups) - 1, 'more set')} of ranks" if groups[1:] else ""
+    summary += f", and so on in {plural(len(groups), 'set')} of ranks" if groups[1:] else ""
     distinct = entry.group_size - len(ranks) + len(groups)
     summary += f", so {entry.group_size} ranks do the work of {distinct}"
     by_framework = entry.source != "none" and (entry.source != "stream" or entry.framework != "lightning")

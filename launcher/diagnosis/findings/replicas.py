@@ -82,6 +82,7 @@ class _Part:
 
     def __init__(self) -> None:
         self.open: dict[int, list[Weights]] = defaultdict(list)  # by turn
+        self._heard: Counter[int] = Counter()  # by turn, how many ranks have sent their look
         self.latest: list[Weights] = []  # the latest complete look
         self.equal_before = 0  # the last step before which the weights were equal
         self.differing: list[list[Weights]] = []  # the first and the latest few of the looks in a row that differ
@@ -91,10 +92,12 @@ class _Part:
         """Take some ranks' look, and return whether that completes it."""
         look = self.open[entry.turn]
         look.append(entry)
-        if sum(len(each.ranks) for each in look) < entry.group_size:
+        self._heard[entry.turn] += len(entry.ranks)
+        if self._heard[entry.turn] < entry.group_size:
             if len(self.open) > _MOST_OPEN_LOOKS:
-                del self.open[max(self.open)]
+                del self._heard[max(self.open)], self.open[max(self.open)]
             return False
+        del self._heard[entry.turn]
         self.latest = self.open.pop(entry.turn)
         if self.began_alike is None:
             self.began_alike = len({each.settings for each in look}) == 1

@@ -22,6 +22,7 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD, _MOST_READINGS = 0.9, 10.0, 512  # so that up
 _QUARTERS, _LEAST_READINGS, _LEAST_BYTES = 4, 6, 64 << 20
 # Growth is pressing if the limit is this many times as far ahead as it has lasted. The longer it has, the surer it is.
 _HORIZON, _EARLY_HORIZON, _EARLY_SECONDS = 30, 3, 20.0
+_STANDSTILL_SECONDS = 60.0  # for which a host that is short of memory may stand still before its OOM killer acts
 _STEADY = 0.7  # a rate that falls below this share of what it was is levelling off
 _LEAST_SHARE = 0.1  # of the fastest growth, for a rank to be named
 
@@ -89,7 +90,7 @@ class MemoryWatch:
         self._outbox, self._loop, self._pids = outbox, outbox.loop, pids
         self._readings: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self._growth: Growth | None = None  # the latest that was seen
-        self._due_at, self._ranks = 0.0, 0
+        self._due_at, self._grew_at, self._ranks = 0.0, 0.0, 0
         self._is_reading = self._has_told = self._has_ended = self._was_in_the_first_epoch = False
 
     def tick(self, sample: Sample) -> None:
@@ -113,8 +114,8 @@ class MemoryWatch:
         self._was_in_the_first_epoch = bool(share)
         self._readings.append(reading)
         growth = growth_in(list(self._readings), 1.2 * stepping * (1 - share) / share if share else float("inf"))
-        # A host that is short of memory may stand still before its OOM killer acts, so the last growth is kept.
-        self._growth = growth or (self._growth if self._growth and reading.room <= self._growth.room else None)
+        if growth or reading.at > self._grew_at + _STANDSTILL_SECONDS:
+            self._growth, self._grew_at = growth, reading.at
         if growth and growth.is_pressing and not self._has_told:
             self._has_told = True
             self._outbox.send(from_agent.Grows(growth))
