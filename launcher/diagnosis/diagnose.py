@@ -87,7 +87,7 @@ def _recognise(outward: Sequence[Raised]) -> tuple[Match, Raised] | None:
 
 
 def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host: str) -> Cause:
-    outward = error.chain[chains.root_of(error.chain) :]
+    outward = _from_a_workers_death(error.chain[chains.root_of(error.chain) :], hints, evidence)
     root, grade = outward[0], Grade.OBSERVED if error.chain[-1].observed else Grade.READ
     frames = tuple(dict.fromkeys(frame for raised in reversed(outward) for frame in raised.frames))
     cause = Cause(kinds.PYTHON_EXCEPTION, f"raised {root.short_name}", shorten(root.message, 300), grade=grade)
@@ -110,6 +110,15 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
         grade = Grade.READ
     cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root, evidence.report)
     return signals.with_figures(cause._replace(evidence=(*cause.evidence, *surfaced)), evidence, host)
+
+
+def _from_a_workers_death(outward: Sequence[Raised], hints: Sequence[str], evidence: Evidence) -> Sequence[Raised]:
+    """Drop the first exceptions, if they only show that a worker died while multiprocessing was talking to it."""
+    if outward[0].frames and "/multiprocessing/" in outward[0].frames[-1].file:
+        for place, raised in enumerate(outward):
+            if _signal_of_its_child(raised) or _signal_of_a_vanished_worker(raised, hints, evidence):
+                return outward[place:]
+    return outward
 
 
 def _signal_of_its_child(raised: Raised) -> int | None:
