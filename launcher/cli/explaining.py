@@ -59,7 +59,9 @@ def explain(paths: list[str], as_json: bool) -> None:
     log_paths = [file for file in files if file not in dump_files]
     with _progress_bar(log_paths) as on_read:
         # `earlier` tells of earlier failed runs in a log.
-        (verdict, earlier), report = _judge(log_paths, on_read) if log_paths else (logs.Explanation(None, ""), None)
+        explanation, report = _judge(log_paths, on_read) if log_paths else (logs.Explanation(None, ""), None)
+    verdict, earlier, findings = explanation
+    found = f", but launch had found {', '.join(findings)}" if findings else ""
     if dump_files and not report:
         verdict = _with_the_dumps(verdict, list(dump_files))
     if as_json:
@@ -78,7 +80,7 @@ def explain(paths: list[str], as_json: bool) -> None:
         print(f"launch: no failure found in the last run, but {earlier}")
     else:
         source = "that report" if report else "those dumps, where no rank is waiting" if dump_files else "that log"
-        print(f"launch: no failure found in {source}")
+        print(f"launch: no failure found in {source}{found}")
 
 
 def _with_the_dumps(by_the_logs: Verdict | None, paths: list[str]) -> Verdict | None:
@@ -140,7 +142,7 @@ def _explain_without_a_report(run: Run, as_json: bool) -> None:
         run.result  # noqa: B018  (this raises an error that says how the report is damaged)
     with run.contact:
         text = (lines.decode(errors="replace") for lines in Log(run).read())
-        verdict, earlier = logs.explain([logs.Log(text, Source())])
+        verdict, earlier, _ = logs.explain([logs.Log(text, Source())])
     if run.state in MAY_GO_ON:
         seen = f"an attempt has failed: {verdict.summary}" if verdict else earlier and "an attempt has failed"
         note, verdict = f"run {run.title} is still {run.state}" + (f", but {seen}" if seen else ""), None

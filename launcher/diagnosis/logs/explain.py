@@ -7,7 +7,7 @@ a live job.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...results import Verdict
@@ -27,16 +27,19 @@ class Log(NamedTuple):
 class Explanation(NamedTuple):
     verdict: Verdict | None
     earlier: str  # a clause such as "an earlier run in the log failed", or empty
+    findings: Sequence[str] = ()  # the kinds of those that launch has printed in it
 
 
 def explain(logs: Iterable[Log]) -> Explanation:
     """Judge the last run. Several logs are those of one job: its ranks', its hosts', or its stdout and stderr."""
     sections, failures, line = [], 0, 0
+    findings: set[str] = set()
     for log in logs:
         scanner = Scanner(log.source)
         for block in log.blocks:
             scanner.feed(block)
         sections.append(scanner.finish())
+        findings |= scanner.finder.findings
         failures, line = max((failures, line), (scanner.finder.earlier_failures, scanner.finder.earlier_failure_line))
     verdict = next((section.verdict for section in sections if section.verdict), None)
     if not verdict and not any(section.succeeded for section in sections):
@@ -54,4 +57,4 @@ def explain(logs: Iterable[Log]) -> Explanation:
         earlier = f"{which} in the log failed{where}"
     if verdict and earlier:
         verdict = dataclasses.replace(verdict, evidence=[*verdict.evidence, earlier])
-    return Explanation(verdict, earlier)
+    return Explanation(verdict, earlier, sorted(findings))

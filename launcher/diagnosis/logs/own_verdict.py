@@ -44,7 +44,8 @@ class OwnVerdictReader:
         if not belongs or len(self._lines) > _MOST_VERDICT_LINES:
             self._lines = []
             return False
-        if re.fullmatch(r"\s*finding +\S+", text):  # the last row of a finding, which is no verdict
+        if finding := re.fullmatch(r"\s*finding +(\S+)", text):  # the last row of a finding, which is no verdict
+            self._finder.findings.update({finding[1]} & {*kinds.FINDINGS})
             self._lines = []
             return True
         self._lines.append(text)

@@ -118,6 +118,7 @@ class SectionFinder:
         self.current = LogSection(work.now)
         self._previous: LogSection | None = None
         self._rewinds_at_notice = 0  # how often the step number had fallen by the last notice
+        self.findings: set[str] = set()  # the kinds of those that launch has printed, in any run
         self.earlier_failures, self.earlier_failure_line = 0, 0
 
     def begin(self, announced: bool = False, since: WorkDone | None = None) -> None:
