@@ -2,10 +2,13 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.node.watch import memory
 from launcher.node.watch.memory import Reading, growth_in
+from launcher.node.wire.progress import Sample
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -62,6 +65,23 @@ def test_this_is_one(size_at, by):
     at, growth = first_alarm(size_at)
     assert at <= by
     assert (growth.ranks, growth.in_workers) == ([1], False)
+
+
+def test_memory_that_is_freed_after_each_epoch_is_no_leak_in_the_second_either():
+    assert first_alarm(lambda at: 500 + 100 * (at % 40), since=40) == (None, None)
+
+
+def test_a_warning_is_withdrawn_once_the_growth_has_levelled_off(monkeypatch):
+    sent, now = [], [0]
+    loop = SimpleNamespace(now=0, background=lambda work, done: done(work()))
+    monkeypatch.setattr(memory, "_used_by", lambda _: {(0, False): now[0]})
+    monkeypatch.setattr(memory.cgroups, "memory_room", lambda: (2 * GIB - now[0], 2 * GIB))
+    watch = memory.MemoryWatch(SimpleNamespace(loop=loop, send=sent.append), lambda: {0: 1})
+    for loop.now in range(1, 20):
+        now[0] = 100 * MIB * min(loop.now, 9)
+        watch.tick(Sample(True, 10 * loop.now, 0, loop.now, 0, {}, True, False, ""))
+    watch.finish()
+    assert [each.growth and each.growth.is_pressing for each in sent] == [True, None]
 
 
 def test_the_rate_is_right_and_a_cache_that_fits_its_first_epoch_is_let_be():

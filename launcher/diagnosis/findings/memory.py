@@ -22,8 +22,9 @@ _EXPLAINS = 0.25  # growth explains running out if it has taken this share of wh
 
 def finding(growth: Growth, host: str, step: int | None) -> Finding:
     left = show_duration(float(f"{growth.room / growth.rate:.2g}"))
-    end = f"reaches its limit of {show_size(growth.limit)}" if growth.limit else "is used up"
-    summary = f"{_who_grows(growth, host)}. If that goes on, memory there {end} in about {left}"
+    end = f"the limit of {show_size(growth.limit)}" if growth.limit else "the end of that host's memory"
+    when = f"At step {step}" if step else "When this was found"
+    summary = f"{_who_grows(growth, host)}. {when}, {end} was about {left} away"
     advice = [
         *(_IN_WORKERS if growth.in_workers else _IN_A_RANK),
         "If it is a cache that fills up in time, all is well.",
@@ -55,6 +56,6 @@ def _who_grows(growth: Growth, host: str, verb: str = "grows") -> str:
 
 
 def _evidence(growth: Growth) -> str:
-    each_step = show_size(growth.rate * growth.seconds / max(growth.steps, 1))
+    each_step = show_size(growth.rate * growth.seconds / max(growth.steps, 1) / len(growth.ranks))
     period = f"{show_duration(growth.seconds)} and {plural(growth.steps, 'step')}"
-    return f"it rose steadily for {period}, by {each_step} a step, to {show_size(growth.size)} for one rank"
+    return f"it rose steadily for {period}, by {each_step} a step and rank, to {show_size(growth.size)} in the largest"

@@ -37,12 +37,13 @@ class Reading(NamedTuple):
     limit: int
 
 
-def growth_in(readings: Sequence[Reading], first_epoch_left: float = float("inf")) -> Growth | None:
+def growth_in(readings: Sequence[Reading], first_epoch_left: float = float("inf"), since: float = 0) -> Growth | None:
     """Return the growth that lasts up to the latest reading, if there is any. Pressing growth first, then the longest.
 
     `first_epoch_left` is the seconds until the first epoch ends, if that is known. A cache grows until then.
+    Readings from before the time `since` only show how high the memory has been.
     """
-    counts, series = [len(readings)], _series(readings)
+    counts, series = [sum(each.at >= since for each in readings)], _series(readings)
     while counts[-1] * 2 // 3 >= _LEAST_READINGS:
         counts.append(counts[-1] * 2 // 3)
     periods = (_growth_over(readings, series, count, first_epoch_left) for count in counts if count >= _LEAST_READINGS)
@@ -80,7 +81,8 @@ def _rate(readings: Sequence[Reading], sizes: list[int], count: int) -> float:
     mean = (floors[-1][1] - floors[0][1]) / (floors[-1][0] - floors[0][0])
     is_steady = min(rates) > 0.4 * mean > 0 and rates[-1] > _STEADY * rates[0]
     # What has been as high before, and has come down again, is a buffer that fills and empties.
-    return mean if is_steady and max(sizes[edges[-2] :]) > max(sizes[: edges[-2]]) else 0.0
+    is_higher = max(sizes[edges[-2] :]) - max(sizes[: edges[-2]]) > (floors[-1][1] - floors[0][1]) / 8
+    return mean if is_steady and is_higher else 0.0
 
 
 class MemoryWatch:
@@ -90,8 +92,10 @@ class MemoryWatch:
         self._outbox, self._loop, self._pids = outbox, outbox.loop, pids
         self._readings: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self._growth: Growth | None = None  # the latest that was seen
-        self._due_at, self._grew_at, self._ranks = 0.0, 0.0, 0
-        self._is_reading = self._has_told = self._has_ended = self._was_in_the_first_epoch = False
+        self._due_at = self._grew_at = self._since = 0.0
+        self._ranks = 0
+        self._told: Growth | None = None  # what the user has been warned of, while it lasts
+        self._is_reading = self._has_ended = self._was_in_the_first_epoch = False
 
     def tick(self, sample: Sample) -> None:
         """Take a reading if one is due. Call this regularly once there are steps, with a rank's latest sample."""
@@ -110,15 +114,27 @@ class MemoryWatch:
         stepping = sample.last_step_at - sample.first_step_at
         self._due_at = reading.at + min(max(stepping / 60, _SHORTEST_PERIOD), _LONGEST_PERIOD)
         if self._was_in_the_first_epoch and not share:
-            self._readings.clear()  # what has grown so far may be a cache, which is full by now
+            self._since = reading.at  # what has grown so far may be a cache, which is full by now
         self._was_in_the_first_epoch = bool(share)
         self._readings.append(reading)
-        growth = growth_in(list(self._readings), 1.2 * stepping * (1 - share) / share if share else float("inf"))
+        first_epoch_left = 1.2 * stepping * (1 - share) / share if share else float("inf")
+        growth = growth_in(list(self._readings), first_epoch_left, self._since)
         if growth or reading.at > self._grew_at + _STANDSTILL_SECONDS:
             self._growth, self._grew_at = growth, reading.at
-        if growth and growth.is_pressing and not self._has_told:
-            self._has_told = True
+        if growth and growth.is_pressing and not self._told:
+            self._told = growth
             self._outbox.send(from_agent.Grows(growth))
+        elif self._told and self._has_levelled_off(self._told):
+            self._told = self._growth = None
+            self._outbox.send(from_agent.Grows(None))
+
+    def _has_levelled_off(self, told: Growth) -> bool:
+        """Tell whether steps have gone on without growth, for half as long as that had lasted, and at no new height."""
+        last = self._readings[-1]
+        lately = [each for each in self._readings if each.at >= last.at - told.seconds / 2 - _SHORTEST_PERIOD]
+        sizes = [sum(each.used.get((rank, told.in_workers), 0) for rank in told.ranks) for each in lately]
+        is_flat = max(sizes) - sizes[0] < 0.1 * told.rate * (last.at - lately[0].at)
+        return is_flat and last.steps - lately[0].steps >= told.steps / 3
 
     def finish(self) -> None:
         """Send the latest growth, however slight, since the attempt may have run out of memory."""

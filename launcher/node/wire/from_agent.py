@@ -87,7 +87,7 @@ class Observed(Record):
 class Grows(Record):
     """Memory keeps growing there. It comes once that is pressing, and at the attempt's end."""
 
-    growth: Growth
+    growth: Optional[Growth]  # None once growth that was pressing has levelled off
 
 
 class Reached(Record):
