@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
 _MOST_OPTIMIZERS = 4096  # some scripts have one for each parameter
-_THE_SCRIPT, _AN_OPTIMIZER, _DEEPSPEED = range(3)
+_THE_SCRIPT, _AN_OPTIMIZER, _DEEPSPEED, _A_CHECKPOINT = range(4)
 
 
 class StepCounter:
@@ -34,7 +34,7 @@ class StepCounter:
         # For the probes. The first also gets whether DeepSpeed is the caller.
         self.before_a_turn: Callable[[object, bool], None] = lambda _optimizer, _by_deepspeed: None
         self.after_a_turn: Callable[[object], None] = lambda _optimizer: None
-        self._hooked = False
+        self._hooked = self._has_an_empty_step = False
         self._known: set[object] = set()  # weak references to the optimizers seen so far
         self._have_stepped: set[object] = set()  # those that have had a turn in the current step
         self._newcomers: list[object] = []  # new optimizers that each began a step, since a known one last had a turn
@@ -58,6 +58,13 @@ class StepCounter:
             if on_the_main_thread or not hooks or not torch_adapter.may_have_an_optimizer():
                 hooks["launch"] = _hook(is_compiling, note)
 
+    def steps_behind(self, optimizer: object, after_a_turn: bool) -> int | None:
+        """Return the steps that an optimizer has from a checkpoint, if its state shows them. Ask at its first turn."""
+        taken = torch_adapter.steps_taken(optimizer)
+        if taken is None or taken < after_a_turn:
+            return None
+        return 0 if self._has_an_empty_step and taken == 1 + after_a_turn else taken - after_a_turn
+
     def _announce(self, optimizer: object) -> None:
         """Tell of a turn that is about to begin, if it is one that will be counted."""
         caller = _called_by(sys._getframe(2))
@@ -74,10 +81,11 @@ class StepCounter:
             self.calls += 1
             # Two frames up, beyond our hook, is torch's wrapper around `step`.
             caller, key = _called_by(sys._getframe(2)), ref(optimizer)
-            if caller == _AN_OPTIMIZER:
+            if caller in (_AN_OPTIMIZER, _A_CHECKPOINT):
+                self._has_an_empty_step |= caller == _A_CHECKPOINT
                 return
-            if not self.steps and (taken := torch_adapter.steps_taken(optimizer)):
-                self.resumed_at = taken - 1
+            if not self.steps and (taken := self.steps_behind(optimizer, after_a_turn=True)) is not None:
+                self.resumed_at = taken
             before, self._autograd_count = self._autograd_count, torch_adapter.autograd_count()
             after_a_forward_pass = before is None or before != self._autograd_count
             if caller == _DEEPSPEED:
@@ -120,13 +128,19 @@ class StepCounter:
 
 
 def _called_by(wrapper: FrameType) -> int:
-    """Tell who called `step`: an optimizer may call another's, and DeepSpeed calls one for each group of parameters."""
+    """Tell who called `step`.
+
+    An optimizer may call another's, and DeepSpeed calls one for each group of parameters. torch.distributed.checkpoint
+    calls it with a learning rate of 0, so that the optimizer has a state to load into.
+    """
     caller = wrapper.f_back
     for _ in range(4):
         if caller is None:
             break
         if caller.f_code is wrapper.f_code:
             return _AN_OPTIMIZER
+        if caller.f_code.co_name == "_init_optim_state":
+            return _A_CHECKPOINT
         if "/deepspeed/runtime/" in caller.f_code.co_filename:
             return _DEEPSPEED
         caller = caller.f_back
