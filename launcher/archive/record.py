@@ -56,6 +56,8 @@ class Trail(Record):
     start: list[list[float]]  # before the job's very first step
     latest: list[list[float]]
     steps: int  # the most that one attempt is known to have taken
+    began_fresh: bool = True  # its optimizer had no state then
+    has_stages: bool = False  # the script trains several things in turn, so a fresh start may be the next one's
 
 
 class RunRecord(Record):

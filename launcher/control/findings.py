@@ -54,6 +54,10 @@ class Findings:
         """Take a finding for the report alone, since a verdict is about to say it."""
         self._by_kind.setdefault(finding.kind, {}).setdefault(about, finding)
 
+    def withdraw(self, kind: kinds.Kind, about: Hashable) -> bool:
+        """Drop a finding that has ceased to hold, and has done no harm. Return whether there was one."""
+        return self._by_kind.get(kind.name, {}).pop(about, None) is not None
+
     def add_to(self, kind: kinds.Kind, words: str) -> None:
         """Add to the summary that is kept of a finding, such as how it has ended."""
         found = self._by_kind.get(kind.name, {})
@@ -62,7 +66,8 @@ class Findings:
 
     def repeat(self, verdict: Verdict | None) -> None:
         """Say the findings again, a line for each, as the job ends. The verdict of a failure has its own account."""
-        covered = (verdict.kind, kinds.STALL.name) if verdict else ()
+        covered = [verdict.kind, kinds.STALL.name] if verdict else []
+        covered += [kinds.MEMORY_GROWTH.name] * (kinds.HOST_OOM.name in covered)
         found = [finding for finding in self.all if finding.kind not in covered]
         for finding in found[:_MOST_REPEATED]:
             self._exchange.say(f"found {finding.kind}: {finding.summary}", warning=True)

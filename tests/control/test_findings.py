@@ -31,7 +31,7 @@ def test_a_finding_reaches_every_view_of_the_run(here):
     assert "succeeded, but launch found stall" in here.command("explain").out
     assert "succeeded (1 finding)" in here.command("ps", "-a").out
     here.write("log", here.command("logs").out)
-    assert json.loads(here.command("explain", "--json", "log").out) is None
+    assert "no failure found in that log, but launch had found stall" in here.command("explain", "log").out
     healthy = here.launch(here.script("", "empty.py")).report["run_id"]
     assert "findings:\n  - stall\n  + none" in here.command("diff", job.report["run_id"], healthy).out
 
@@ -84,8 +84,13 @@ def test_every_node_of_a_job_without_ssh_shows_a_finding(hosts):
 
 
 RESTARTS = TRAINS + """
+    if "sharded" in sys.argv:  # this takes a step with a learning rate of 0, and then loads
+        from torch.distributed.checkpoint import state_dict
+        state_dict.get_state_dict(model, optimizer)
     if ATTEMPT and "weights" in sys.argv: model.load_state_dict(torch.load("saved")[0])
     if ATTEMPT and "optimizer" in sys.argv: optimizer.load_state_dict(torch.load("saved")[1])
+    if "folds" in sys.argv and not ATTEMPT:
+        train(20); optimizer = torch.optim.SGD(model.parameters())
     train(4 if "early" in sys.argv else 30)
     torch.save([model.state_dict(), optimizer.state_dict()], "saved")
     train(2)
@@ -97,12 +102,14 @@ RESTARTS = TRAINS + """
 @pytest.mark.parametrize(
     ("loads", "says"),
     [("nothing", "has begun"), ("unseeded", "has likely begun"), ("unseeded weights", ""), ("weights optimizer", ""),
-     ("early", "")],
+     ("early", ""), ("optimizer", "has begun"), ("sharded weights optimizer", ""),
+     ("sharded unseeded", "has likely begun"), ("folds", "")],
 )  # fmt: skip
 def test_a_restart_that_does_not_resume(here, loads, says):
     job = here.launch(*QUICK, "--max-restarts", 1, here.script(RESTARTS), *loads.split())
     expected = [f"after the restart, training {says} at its first step again"] if says else []
     assert [each["summary"] for each in job.report["findings"]] == expected, str(job)
+    assert "sharded" not in loads or job.report["progress"]["steps"] == 64
 
 
 @pytest.mark.torch
@@ -139,7 +146,7 @@ def test_a_leak_in_a_worker_is_announced_and_named_when_memory_runs_out(here):
         job = here.spawn("sh", "-c", f'echo $$ >{procs}; exec {LAUNCH} "$@"', "sh", *words).sees("finding ")
         (here / "hurry").touch()
         wait_until(lambda: job.popen.poll(), job.__str__)
-    assert re.search(r"the workers of rank 1 on \S+ grows by .* limit of 1 GiB in about", job.err), str(job)
+    assert re.search(r"the workers of rank 1 on \S+ grows by .* limit of 1 GiB was about", job.err), str(job)
     assert (job.verdict["kind"], job.verdict["ranks"]) == ("host-oom", [1]), str(job)
     assert "because the memory of the workers of rank 1" in job.verdict["summary"]
     assert "dataset" in job.verdict["advice"][0]

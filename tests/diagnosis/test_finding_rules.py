@@ -3,10 +3,13 @@
 import math
 import random
 import struct
+from types import SimpleNamespace
 
 import pytest
+from world import World
 
 from launcher.archive.record import Trail
+from launcher.control.stages.training_watch import TrainingWatch
 from launcher.diagnosis.findings import batches, not_finite, resuming
 from launcher.diagnosis.findings.replicas import ReplicaRule
 from launcher.node.rank.probes.peeks import Piece
@@ -40,7 +43,9 @@ def test_weights_that_unlike_gpus_have_rounded_differently_are_the_same():
 
 
 def test_hosts_that_shard_by_the_local_rank_repeat_each_other():
-    entries = [Batches([n], group_size=6, source="own sampler", batches=f"{n % 2}", fed=f"{n % 2}") for n in range(6)]
+    entries = [
+        Batches([n], group_size=6, source="own sampler", batches=f"{n % 2}", losses=f"{n % 2}") for n in range(6)
+    ]
     finding = batches.between_ranks(entries)
     assert finding.summary.startswith("ranks 0,2,4 train on the same batches, and so ")
     assert finding.summary.endswith("6 ranks do the work of 2")
@@ -78,6 +83,17 @@ def test_what_is_not_finite_in_each_type(dtype, letter):
 
     largest = {"e": 65504, "f": 3.3e38, "d": 1.7e308}[letter]
     assert [defect(1, largest, -largest), defect(1, -math.inf), defect(math.inf, math.nan)] == ["", "infinite", "NaN"]
+
+
+def test_what_ranks_have_told_in_turn_is_judged_in_that_order_however_it_was_folded():
+    observed, world = Observed(), World(random.Random(0))
+    nan, recovery = {"step": 5}, {"step": 9, "what": "recovery"}
+    for rank in (0, 1):
+        observed.add(rank, Observations(not_finite=[NotFinite(**nan, loss_bad_at=5 + rank), NotFinite(**recovery)]))
+    watch = TrainingWatch(world.machine.exchange, 2, None, world.machine.findings)
+    watch.hear(SimpleNamespace(ranks=range(2)), observed.take())
+    watch.conclude(has_finished=True)
+    assert world.machine.findings.all == []
 
 
 def test_a_host_sends_what_its_ranks_agree_on_once():

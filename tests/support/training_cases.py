@@ -18,7 +18,7 @@ def _read():
     """Run the file's classes with nothing but their constants, which they inherit from each other."""
     text, classes = PLAIN.read_text(), {}
     for found in ast.parse(text).body:
-        if isinstance(found, ast.ClassDef) and all(base.id in classes for base in found.bases):
+        if isinstance(found, ast.ClassDef) and all(ast.unparse(base) in classes for base in found.bases):
             constants = [each for each in found.body if isinstance(each, ast.Assign) and "says" in ast.unparse(each)]
             found.body = constants + [each for each in found.body if ast.unparse(each).startswith("expects")] or [
                 ast.Pass()

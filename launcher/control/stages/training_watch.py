@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from ...diagnosis import kinds
 from ...diagnosis.findings import batches, memory, not_finite, resuming
 from ...diagnosis.findings.replicas import ReplicaRule
-from ...node.wire.observations import Batches, Growth, Mark, Observation, Observations
+from ...node.wire.observations import Batches, Growth, Mark, NotFinite, Observation, Observations
 from ...results import Finding, Verdict
 from ..exchange import Exchange
 from ..findings import Findings
@@ -49,6 +49,7 @@ class TrainingWatch:
         self._batches: dict[str, list[Batches]] = defaultdict(list)  # by group
         self._heard_of_batches: Counter[str] = Counter()  # and from how many of its ranks
         self._not_finite = _Gathering(not_finite.finding)
+        self._spoilt: set[int] = set()  # the ranks whose weights or losses are not finite at present
         self._workers, self._epochs = _Gathering(batches.between_workers), _Gathering(batches.between_epochs)
         self._growths: dict[str, Growth] = {}  # the latest, by host
 
@@ -58,24 +59,31 @@ class TrainingWatch:
             return
         for mark in news.mark:
             self._hear_of_a_mark(mark)
-        for traffic in news.traffic:
+        # The agent's folding does not keep the order in which a rank has told of things.
+        for traffic in sorted(news.traffic, key=lambda each: (each.steps, each.is_last)):
             self._replicas.hear_of_traffic(traffic)
-        for weights in news.weights:
+        for weights in sorted(news.weights, key=lambda each: each.turn):
             self._report(self._replicas.hear_of_weights(weights))
         for entry in news.batches:
             self._batches[entry.group].append(entry)
             self._heard_of_batches[entry.group] += len(entry.ranks)
             if self._heard_of_batches[entry.group] == entry.group_size:
                 self._report(batches.between_ranks(self._batches.pop(entry.group)))
-        self._not_finite.add(news.not_finite, now, self._world)
+        for news_of_a_nan in sorted(news.not_finite, key=lambda each: each.step):
+            self._hear_of_a_nan(news_of_a_nan)
         self._workers.add(news.repeating_workers, now, self._world)
         self._epochs.add(news.same_order, now, self._world)
 
-    def hear_of_growth(self, node: Node, growth: Growth) -> None:
-        if growth.ranks and growth.rate > 0 and all(rank in node.ranks for rank in growth.ranks):
+    def hear_of_growth(self, node: Node, growth: Growth | None) -> None:
+        """Take a host's news. A leak in the script shows on every host, and is said for the first."""
+        if growth and growth.ranks and growth.rate > 0 and all(rank in node.ranks for rank in growth.ranks):
             self._growths[node.label] = growth
             if growth.is_pressing:
-                self._report_growth(node.label)
+                self._findings.report(memory.finding(growth, node.label, self._pace.steps()[0]), growth.in_workers)
+        elif ended := self._growths.pop(node.label, None):
+            goes_on = any(each.is_pressing and each.in_workers == ended.in_workers for each in self._growths.values())
+            if not goes_on and self._findings.withdraw(kinds.MEMORY_GROWTH, about=ended.in_workers):
+                self._exchange.say(f"the memory on {node.label} has stopped growing, so that was no leak")
 
     def review(self, is_over: bool = False) -> float:
         """Report what has been gathered for long enough. Return the time at which to call again."""
@@ -104,9 +112,16 @@ class TrainingWatch:
                 return memory.explained(verdict, growth, host)
         return verdict
 
-    def _report_growth(self, host: str) -> None:
-        growth = self._growths[host]  # a leak in the script shows on every host, and is said for the first
-        self._findings.report(memory.finding(growth, host, self._pace.steps()[0]), about=growth.in_workers)
+    def _hear_of_a_nan(self, entry: NotFinite) -> None:
+        if entry.what != "recovery":
+            self._spoilt.update(entry.ranks)
+            self._not_finite.add([entry], self._exchange.now, self._world)
+            return
+        self._spoilt.difference_update(entry.ranks)
+        if not self._spoilt:
+            self._not_finite = _Gathering(not_finite.finding)
+            if self._findings.withdraw(kinds.NOT_FINITE, about=""):
+                self._exchange.say(f"the weights and the loss are finite again, from step {entry.step} on")
 
     def _hear_of_a_mark(self, mark: Mark) -> None:
         findings = self._findings

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ...node.wire.observations import Batches, RepeatingWorkers, SameOrder
@@ -15,22 +15,29 @@ _BY_FRAMEWORK = {
     "trainer": "If you override get_train_dataloader, return self.accelerator.prepare(loader).",
     "accelerate": "Iterate over what accelerate returns: loader = accelerator.prepare(loader).",
     "lightning": "Leave the Trainer's use_distributed_sampler on, or give the DataLoader a DistributedSampler.",
+    "fabric": "Iterate over what Fabric returns: loader = fabric.setup_dataloaders(loader).",
 }
 _BY_SOURCE = {
     "none": "Give each rank its own part of the data, or draw batches with a seed of its own, such as seed + rank.",
     "stream": "Have the IterableDataset yield only this rank's share, by dist.get_rank() or split_dataset_by_node.",
     "blind sampler": "Give the DataLoader sampler=DistributedSampler(dataset), and call its set_epoch() in each epoch.",
+    "weighted sampler": "Give the sampler a generator of this rank's own: torch.Generator().manual_seed(seed + rank).",
     "own sampler": "Give the sampler this rank's number in the whole job, dist.get_rank(), and the whole world size.",
 }
 
 
-def _both_are_equal(entry: Batches) -> Sequence[object]:
+def _batches_and_losses(entry: Batches) -> Sequence[object]:
     """A loader's batches alone are not enough, since each rank may take a slice of them."""
-    return [(entry.batches, entry.fed or entry.losses)] if entry.batches and (entry.fed or entry.losses) else []
+    return [(entry.batches, entry.losses)] if entry.batches and entry.losses else []
 
 
 def _fed_without_a_loader(entry: Batches) -> Sequence[object]:
-    return [entry.fed] if entry.fed and entry.source == "none" else []
+    return [(entry.fed, entry.losses)] if entry.fed and entry.losses and entry.source == "none" else []
+
+
+def _batches_as_fed(entry: Batches) -> Sequence[object]:
+    """Losses that differ without dropout show that each rank makes its own use of a batch, as by sampling answers."""
+    return [(entry.batches, entry.fed)] if entry.batches and entry.fed and entry.has_dropout else []
 
 
 def _batches_before_a_change(entry: Batches) -> Sequence[object]:
@@ -44,8 +51,9 @@ def _samples_before_augmenting(entry: Batches) -> Sequence[object]:
 # The ways to know, the surest first. Each gives keys, and ranks that share one have the same data. All but the first
 # make that only likely, and have a line of evidence.
 _WAYS = {
-    _both_are_equal: "",
-    _fed_without_a_loader: "no DataLoader was seen, and their models get the same inputs",
+    _batches_and_losses: "",
+    _fed_without_a_loader: "no DataLoader was seen, and they have the same inputs and losses",
+    _batches_as_fed: "their models get the same inputs. Their losses differ, as dropout makes them",
     _batches_before_a_change: "their DataLoaders yield the same, and each rank then only alters it",
     _samples_before_augmenting: "they have the same dataset, order and labels, and only augment differently",
 }
@@ -53,10 +61,13 @@ _WAYS = {
 
 def between_ranks(entries: Sequence[Batches]) -> Finding | None:
     """Compare the data of all ranks of one data-parallel group."""
+    fed = Counter(each.fed for each in entries for _ in each.ranks if each.fed)
     for keys_of, evidence in _WAYS.items():
         by_key: dict[object, set[int]] = defaultdict(set)
         for each in entries:
-            for key in keys_of(each):
+            # The last ways are for inputs that differ. Equal ones have been judged by the first.
+            is_judged = keys_of in (_batches_before_a_change, _samples_before_augmenting) and fed[each.fed] > 1
+            for key in () if is_judged else keys_of(each):
                 by_key[key].update(each.ranks)
         if groups := sorted({tuple(sorted(ranks)) for ranks in by_key.values() if len(ranks) > 1}):
             return _of_ranks(entries[0], groups, evidence)
@@ -69,7 +80,7 @@ def _of_ranks(entry: Batches, groups: list[tuple[int, ...]], evidence: str) -> F
     summary += f", and so on in {plural(len(groups), 'set')} of ranks" if groups[1:] else ""
     distinct = entry.group_size - len(ranks) + len(groups)
     summary += f", so {entry.group_size} ranks do the work of {distinct}"
-    by_framework = entry.source != "none" and (entry.source != "stream" or entry.framework != "lightning")
+    by_framework = entry.source != "none" and (entry.source != "stream" or entry.framework in ("trainer", "accelerate"))
     fix = _BY_FRAMEWORK.get(entry.framework if by_framework else "", _BY_SOURCE[entry.source])
     lines = [evidence] if evidence else []
     return Finding(kinds.SAME_BATCHES.name, summary, ranks, entry.step, entry.at, lines, [fix], is_sure)
@@ -90,7 +101,8 @@ def between_epochs(entries: Sequence[SameOrder]) -> Finding:
     summary = f"the epoch from step {first.step} on has the order of the first"
     if first.lacks_set_epoch:
         summary += f": its {first.sampler} shuffles by an epoch that has not changed"
-        fix = "Call sampler.set_epoch(epoch) before each pass over the DataLoader."
+        sampler = "loader.data_sampler" if first.framework == "deepspeed" else "sampler"
+        fix = f"Call {sampler}.set_epoch(epoch) before each pass over the DataLoader."
     else:
         summary += f", although its {first.sampler} shuffles"
         fix = (

@@ -10,6 +10,8 @@ from .. import kinds
 from ..stacks import name_ranks
 
 _FROM_A_BATCH = "Look at that step's batch there, for an empty mask, a bad sample, or a log or a division of 0."
+_FIRST_STEPS = 3  # too few for the training to have diverged
+_FROM_THE_START = "Look for a root, a log or a division at 0, a fully masked row, or weights in fp16 under Adam."
 _TO_FIND_IT = {
     "": "To find the operation, run up to that step under torch.autograd.detect_anomaly().",
     "trainer": 'To find the layer, give TrainingArguments debug="underflow_overflow", in a job of one rank.',
@@ -33,7 +35,7 @@ def finding(entries: Sequence[NotFinite]) -> Finding:
     evidence = []
     if first.what == "loss":
         summary = f"the loss of {name_ranks(everyone)} has been {first.defect} since step {step}"
-        evidence.append("the weights are still finite, as they stay when each step is skipped or has no gradient")
+        evidence.append("the weights are still finite, as they stay when a GradScaler or DeepSpeed skips each step")
     else:
         which = "the weights have" if first.are_many or not first.parameter else f"{first.parameter} has"
         summary = f"{which} been {first.defect} since step {first.step}{'' if first.is_exact else ' at the latest'}"
@@ -45,7 +47,8 @@ def finding(entries: Sequence[NotFinite]) -> Finding:
             evidence.append(f"a loss was not finite from step {step} on")
         elif first.is_exact and all(each.loss_good_until >= first.step for each in entries):
             evidence.append("that step's loss was still finite, so it began in the gradients or the optimizer")
-    advice = [_FROM_A_BATCH] if ranks else [_IF_IT_DIVERGED.get(first.framework, _IF_IT_DIVERGED[""])]
+    advice = [_IF_IT_DIVERGED.get(first.framework, _IF_IT_DIVERGED[""])]
+    advice = [_FROM_A_BATCH] if ranks else [_FROM_THE_START] if step <= _FIRST_STEPS else advice
     advice += [_TO_FIND_IT.get(first.framework, _TO_FIND_IT[""])]
     advice += ["Checkpoints from that step on are spoilt."] if first.what == "weights" else []
     at = (sources or [first])[0].at

@@ -38,18 +38,23 @@ _PAST = Reason("the model is called past its DistributedDataParallel wrapper, so
     "trainer": "In compute_loss and training_step, call the `model` that is passed in, and not self.model.",
     "accelerate": "Call the model that accelerator.prepare() returns, and not the original or unwrap_model()'s.",
     "lightning": "Compute the loss within training_step, and with manual optimization call self.manual_backward().",
+    "fabric": "Call the model that fabric.setup() returns, and not the original or its `module`.",
 }, is_sure=True)  # fmt: skip
 _NO_SYNC = Reason("each step's last backward pass is under no_sync, so its gradients are not averaged", {
     "": "Run the last forward and backward pass before each optimizer.step() outside no_sync().",
     "accelerate": "Use `with accelerator.accumulate(model)`, or leave no_sync() for each step's last batch.",
 })  # fmt: skip
 _NOT_AVERAGED = Reason("their gradients differ, although the model has a DistributedDataParallel wrapper", {
-    "": "Compute the whole loss through the wrapper, call loss.backward(), and change gradients alike in all ranks.",
+    "": "Clip or scale gradients alike in all ranks. Compute the whole loss through the wrapper, and call backward().",
 })  # fmt: skip
 _NO_WRAPPER = Reason("the model has no wrapper, and nothing else averages its gradients", {
     "": "Wrap it, and call what that returns: model = DistributedDataParallel(model).",
     "accelerate": "Use what accelerate returns: model, optimizer = accelerator.prepare(model, optimizer).",
     "lightning": 'Give the Trainer strategy="ddp".',
+    "fabric": "Use what Fabric returns: model, optimizer = fabric.setup(model, optimizer).",
+})  # fmt: skip
+_AVERAGED_IN_VAIN = Reason("the gradients that the script all-reduces are not those that the optimizer uses", {
+    "": "All-reduce each gradient in place, and wait for that, after backward() and before optimizer.step().",
 })  # fmt: skip
 _NO_GROUP = Reason("the script trains without a process group, so each rank has a model of its own", {
     "": "Call torch.distributed.init_process_group() and wrap the model, or start one rank.",
@@ -157,6 +162,8 @@ class ReplicaRule:
                 return _why_with_equal_gradients(part)
             if role == "wrapped" or not stays_quiet:
                 return None
+        if role == "bare" and all(each.is_in_each_step for each in traffic) and part.differing[0][0].turn <= 4:
+            return _AVERAGED_IN_VAIN
         if role != "wrapped":
             reason = {"bare": _NO_WRAPPER if part.began_alike else None, "outside": _OUTSIDE, "late": _LATE}[role]
             return reason if stays_quiet else None

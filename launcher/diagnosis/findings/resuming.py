@@ -25,31 +25,35 @@ _FIXES = {
     "accelerate": "At each start, call accelerator.load_state() if save_state() has left a checkpoint.",
     "deepspeed": "At each start, call engine.load_checkpoint(folder), which does nothing if there is none.",
 }
+_WRONG_KEYS = 'Load the weights too, and with strict=True: keys that differ by a prefix such as "module." load nothing.'
 
 
 def extended(trail: Trail | None, mark: Mark) -> Trail | None:
     """Return the job's trail with this mark. Its start stays that of the job's first attempt."""
     values = [list(each) for each in mark.values]
     if not trail:
-        return Trail(values, values, 0) if mark.turn == 1 else None
-    return Trail(trail.start, values, max(trail.steps, mark.turn - 1)) if mark.turn > 1 else trail
+        return Trail(values, values, 0, mark.is_fresh) if mark.turn == 1 else None
+    if mark.is_a_new_stage:
+        return Trail(**{**vars(trail), "has_stages": True})
+    return (
+        Trail(**{**vars(trail), "latest": values, "steps": max(trail.steps, mark.turn - 1)}) if mark.turn > 1 else trail
+    )
 
 
 def finding(trail: Trail, mark: Mark, occasion: str, ranks: list[int]) -> Finding | None:
     """Judge an attempt's first mark. `occasion` is what has ended the attempt before, such as "restart"."""
-    if not mark.is_fresh or trail.steps < _LEAST_STEPS or trail.start == trail.latest:
+    if trail.has_stages or trail.steps < _LEAST_STEPS or trail.start == trail.latest:
         return None
-    is_sure = list(mark.values) == trail.start
+    is_sure = list(mark.values) == trail.start and (mark.is_fresh or trail.began_fresh)
     correlations = [_correlation(mark.values, earlier) for earlier in (trail.start, trail.latest)]
-    if not (is_sure or all(each is not None and each < _UNRELATED for each in correlations)):
+    if not (is_sure or (mark.is_fresh and all(each is not None and each < _UNRELATED for each in correlations))):
         return None
     summary = f"after the {occasion}, training {'has' if is_sure else 'has likely'} begun at its first step again"
     weights = "those that the job first began with" if is_sure else "unrelated to those that it had before"
-    evidence = [
-        f"the optimizer has no state, and the weights are {weights}",
-        f"it had taken at least {trail.steps} steps",
-    ]
-    advice = ["If there is a checkpoint, stop the job before it saves over that.", _FIXES[mark.framework]]
+    state = "has no state, and" if mark.is_fresh else "has been restored, but"
+    evidence = [f"the optimizer {state} the weights are {weights}", f"it had taken at least {trail.steps} steps"]
+    fix = _FIXES.get(mark.framework, _FIXES[""]) if mark.is_fresh else _WRONG_KEYS
+    advice = ["If there is a checkpoint, stop the job before it saves over that.", fix]
     return Finding(kinds.NOT_RESUMED.name, summary, ranks, 1, mark.at, evidence, advice, is_sure)
 
 

@@ -9,7 +9,7 @@ from typing import List, Literal, Sequence
 
 from .records import Record
 
-Framework = Literal["", "trainer", "lightning", "accelerate", "deepspeed"]
+Framework = Literal["", "trainer", "lightning", "fabric", "accelerate", "deepspeed"]
 
 
 class Observation(Record):
@@ -61,7 +61,7 @@ class Traffic(Observation):
 
     sort: Literal["nothing", "averages", "other"] = "other"
     steps: int = 0
-    has_buckets: bool = False  # a DistributedDataParallel has averaged gradients meanwhile
+    is_in_each_step: bool = False  # the averages came in each step, for each parameter
     is_settled: bool = False  # there is traffic, or there has been none for longer than local SGD would wait
     is_last: bool = False  # it holds up to the script's end
 
@@ -69,7 +69,7 @@ class Traffic(Observation):
 class NotFinite(Observation):
     """The rank's weights, or a long row of its losses, are not finite from `step` on, or were found so then."""
 
-    what: Literal["weights", "loss"] = "weights"
+    what: Literal["weights", "loss", "recovery"] = "weights"  # "recovery": they are finite again from `step` on
     defect: Literal["NaN", "infinite"] = "NaN"
     step: int = 0
     is_exact: bool = True  # the step before was looked at, and was finite
@@ -81,16 +81,20 @@ class NotFinite(Observation):
 
 
 class Batches(Observation):
-    """Digests of the data of a few steps after `step`. Each is "" if the data hardly varied, or was not seen."""
+    """Digests of the data of a few steps after `step`. Each is "" if the data hardly varied, or was not seen.
+
+    A *blind* sampler is one of torch's that knows nothing of ranks, as its weighted one is too.
+    """
 
     group: str = ""  # a name for the ranks that should each have data of their own
     group_size: int = 0
     step: int = 0
-    source: Literal["none", "stream", "blind sampler", "own sampler"] = "none"  # blind: torch's, and not for ranks
+    source: Literal["none", "stream", "blind sampler", "weighted sampler", "own sampler"] = "none"
     batches: str = ""  # what the DataLoaders yielded
     fed: str = ""  # what the model's first layer got
     is_fed_whole: bool = False  # that was as large as the batch, so it is no slice of it
     losses: str = ""
+    has_dropout: bool = False
     samples: Sequence[str] = ()  # for each tensor of the batches, with the dataset, if the sampler is blind
 
 
@@ -115,6 +119,7 @@ class Mark(Observation):
     turn: int = 0
     is_fresh: bool = False  # this is the first turn, and the optimizer has no state from a checkpoint
     values: Sequence[List[float]] = ()
+    is_a_new_stage: bool = False  # another optimizer has begun, as for the next fold. Nothing else is then given
 
 
 class ProbeError(Observation):

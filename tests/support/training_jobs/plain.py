@@ -5,6 +5,7 @@ part of its summary. Each rank ends by printing a digest of its weights and its 
 """
 
 import contextlib
+import gc
 import hashlib
 import itertools
 import json
@@ -86,6 +87,10 @@ class Job:
     def update(self):
         self.optimizer.step()
 
+    def log(self):
+        if dist.is_initialized():
+            average([torch.ones(2, device=DEVICE)])
+
     def after_an_epoch(self):
         pass
 
@@ -100,16 +105,14 @@ class Job:
                 self.backward(inputs.to(DEVICE), labels.to(DEVICE))
                 self.update()
                 self.optimizer.zero_grad()
-                if dist.is_initialized():
-                    average([torch.ones(2, device=DEVICE)])  # metrics
+                self.log()
             self.after_an_epoch()
         weights = (getattr(each, "to_local", each.detach)().detach() for each in self.parameters())
         state = [*weights, torch.get_rng_state(), *([torch.cuda.get_rng_state()] if DEVICE == "cuda" else [])]
         digest = hashlib.sha256(b"".join(each.cpu().flatten().view(torch.uint8).numpy().tobytes() for each in state))
         counters = torch._dynamo.utils.counters
         print(json.dumps([digest.hexdigest(), dict(counters["stats"]), sum(counters["graph_break"].values())]))
-        del self.model
-        if dist.is_initialized():
+        if dist.is_initialized() and self.model is self.net:  # if a DDP is freed after its group, torch can deadlock
             dist.destroy_process_group()
 
 
@@ -218,6 +221,40 @@ class ByHandWithoutABroadcast(ByHand):
         return super().build()
 
 
+class AveragesAfterTheStep(ByHand):
+    expects, says = "replicas-differ", "not those that the optimizer uses"
+
+    def update(self):
+        self.optimizer.step()
+        average(each.grad for each in self.parameters())
+
+
+class DropsTheWrapper(Job):
+    expects, says = "replicas-differ", "has no wrapper"
+
+    def after_an_epoch(self):
+        self.model = self.net
+        gc.collect()
+
+
+class Joins(Job):
+    def batches(self, epoch):
+        with self.model.join():
+            yield from itertools.islice(super().batches(epoch), 16 - 7 * RANK)
+
+    def log(self):
+        pass
+
+
+class FitsAProbe(Job):
+    def after_an_epoch(self):
+        probe = nn.Linear(12, 6).to(DEVICE)
+        optimizer = torch.optim.SGD(probe.parameters(), lr=0.1)
+        for _ in range(20):
+            probe(INPUTS[RANK::WORLD].to(DEVICE)).square().mean().backward()
+            optimizer.step()
+
+
 class SchedulerInOneRank(Job):
     expects, says = "replicas-differ", "different settings"
 
@@ -318,13 +355,11 @@ class InBfloat16(BadSample):
 class GoesBackAfterANan(BadSample):
     expects = ""
 
-    def update(self):
-        before = [each.detach().clone() for each in self.parameters()]
-        super().update()
+    def after_an_epoch(self):
         if self.net[0].weight.isnan().any():
             self.optimizer.state.clear()
-            for parameter, kept in zip(self.parameters(), before, strict=True):
-                parameter.data.copy_(kept)
+            self.net.load_state_dict(self.snapshot)
+        self.snapshot = {name: each.clone() for name, each in self.net.state_dict().items()}
 
 
 class Scaled(Job):
@@ -411,11 +446,37 @@ class NoiseOnTheDevice(NoSampler):
         return super().forward(inputs + RANK / 100)
 
 
+class DropsOutWithItsOwnSeed(Job):
+    expects, says = "same-batches", Augmented.says
+
+    def build(self):
+        torch.manual_seed(RANK)
+        return super().build().insert(2, nn.Dropout(0.2))
+
+    def make_loader(self):
+        return DataLoader(Points(), batch_size=12)
+
+
+class SamplesItsOwnAnswers(NoSampler):
+    expects = ""
+
+    def loss(self, inputs, labels):
+        answers = torch.randint(6, labels.shape, generator=self.loader.dataset.generator)
+        return super().loss(inputs, answers.to(DEVICE))
+
+
 class OwnShardOfSortedData(Job):
     """Each rank has the same order and the same labels, and other samples."""
 
     def make_loader(self):
         return DataLoader(Subset(Points(), range(RANK, 192, WORLD)), batch_size=6, shuffle=True)
+
+
+class SharedPrompts(Job):
+    """The first layer gets the same in each rank, and only the labels are the rank's own."""
+
+    def batches(self, epoch):
+        return ((INPUTS[rows], (LABELS[rows] + RANK) % 6) for rows in torch.randint(192, (16, 6)))
 
 
 class DrawsWithOneSeed(Job):
@@ -464,6 +525,23 @@ class SeedsInEachEpoch(Job):
     def batches(self, epoch):
         torch.manual_seed(0)
         return self.loader
+
+
+class Shuffler(torch.utils.data.Sampler):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.randperm(192, generator=torch.Generator().manual_seed(self.epoch))[RANK::WORLD].tolist())
+
+
+class OwnSamplerWithoutAnEpoch(NoSetEpoch):
+    says = "although its Shuffler shuffles"
+
+    def make_loader(self):
+        return DataLoader(Points(), batch_size=6, sampler=Shuffler())
 
 
 class WarmsUp(Job):

@@ -106,7 +106,8 @@ class Probes:
 
     def _before_a_turn(self, optimizer: Any, by_deepspeed: bool) -> None:
         if (key := ref(optimizer)) not in self._trainees and len(self._trainees) < _MOST_OPTIMIZERS:
-            self._trainees[ref(optimizer, self._trainees.pop)] = Trainee(self._optimizers_so_far, by_deepspeed)
+            steps = self.scene.counter.steps
+            self._trainees[ref(optimizer, self._trainees.pop)] = Trainee(self._optimizers_so_far, by_deepspeed, steps)
             self._optimizers_so_far += 1
         if trainee := self._trainees.get(key):
             self._each("before_a_turn", optimizer, trainee)

@@ -59,7 +59,7 @@ class BatchProbe(Probe):
             self._steps.append(_Step())
         elif not self._is_over:
             self._is_over = True
-            self._fields["framework"] = self.scene.framework()
+            self._fields.update(framework=self.scene.framework(), has_dropout=self.scene.models.have_dropout())
             self.scene.peeker.peek([], 0, self._tell)
 
     def _begin(self, parameters: list[Any]) -> None:
@@ -83,6 +83,8 @@ class BatchProbe(Probe):
         if self._fields["source"] == "none":
             is_blind = data.knows_no_ranks(iterator)
             source = "stream" if data.is_a_stream(iterator) else "blind sampler" if is_blind else "own sampler"
+            is_weighted = is_blind and type(data.samplers_of(iterator)[-1]).__name__ == "WeightedRandomSampler"
+            source = "weighted sampler" if is_weighted else source
             self._fields.update(source=source, at=scene.line_of_the_loader(iterator))
             if is_blind:
                 scene.peeker.peek(data.identity_of(iterator._dataset), data.ELEMENTS, self._dataset.extend)

@@ -53,7 +53,7 @@ def identity_of(dataset: object) -> list[Any]:
     such as a shard's. Labels alone are not enough, since shards of sorted data have the same.
     """
     found: list[Any] = []
-    has_samples, owners = False, [(dataset, 3)]
+    has_samples, owners = False, [(dataset, 3), (_variables_of_getitem(dataset), 1)]
     for value, depth in owners:
         if _length(value) >= _LEAST_SAMPLES:
             found += [Piece("", repr(value).encode())] if type(value) is range else leaves(value)
@@ -67,6 +67,15 @@ def identity_of(dataset: object) -> list[Any]:
                 else:
                     owners.append((part, depth - 1))
     return found if has_samples else []
+
+
+def _variables_of_getitem(dataset: object) -> dict[str, object]:
+    """Return the global variables and the closure that a dataset's `__getitem__` names."""
+    function: Any = getattr(type(dataset), "__getitem__", None)
+    if type(function) is not type(_length):
+        return {}
+    named = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    return {**named, **dict(variables.parts(function))}
 
 
 def _length(value: Any) -> int:

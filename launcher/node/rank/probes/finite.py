@@ -25,7 +25,8 @@ _GPU_PERIOD = 0.025  # seconds. On a GPU a peek costs more, so of steps that are
 class FiniteProbe(Probe):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._has_told = self._skips_this_step = False
+        self._told, self._skips_this_step = "", False  # what it has told of, "weights" or "loss", while that lasts
+        self._bad_steps_to_tell, self._bad_losses_to_tell = _BAD_STEPS, _BAD_LOSSES
         self._looked_at, self._scanned = 0.0, 0
         self._were_finite: set[int] = set()  # the ids of parameters. One that begins with -inf in it may be a mask
         self._finite_until = 0  # the last step after which the weights were finite
@@ -37,7 +38,7 @@ class FiniteProbe(Probe):
         self._framework = ""
 
     def before_a_backward_pass(self, loss: Any) -> None:
-        if not (self._has_told or self._skips_this_step) and loss.numel() == 1:
+        if not self._skips_this_step and loss.numel() == 1:
             scene = self.scene
             self._framework = self._framework if scene.backward_passes > 1 else scene.framework()
             scene.peeker.peek([loss], 1, functools.partial(self._hear_of_a_loss, scene.counter.steps + 1, scene.line()))
@@ -51,17 +52,18 @@ class FiniteProbe(Probe):
         if not self._loss_bad_at:
             self._loss_bad_at, self._loss_line = step if defect else 0, line
             self._loss_good_until = min(self._loss_good_until, step - 1) if defect else step
+        if self._told == "loss" and not defect:
+            self._bad_losses_to_tell = 4 * self._bad_losses
+            self._recover(step)
         self._bad_losses = self._bad_losses + 1 if defect else 0
         self._bad_losses_since = step if self._bad_losses == 1 else self._bad_losses_since
-        if self._bad_losses == _BAD_LOSSES and not self._culprit:
+        if self._bad_losses == self._bad_losses_to_tell and not self._culprit:
             self._tell(what="loss", defect=defect, step=self._bad_losses_since, at=line)
 
     def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
-        if self._has_told:
-            return
         scene, now = self.scene, monotonic()
         if (culprit := self._culprit and self._culprit()) is not None:
-            scene.peeker.peek([culprit], _MANY, self._hear_of_the_culprit)
+            scene.peeker.peek([culprit], _MANY, functools.partial(self._hear_of_the_culprit, scene.counter.steps))
         elif not self._skips_this_step:
             self._looked_at = now
             self._peek(_first_and_last(optimizer), _FEW)
@@ -106,24 +108,31 @@ class FiniteProbe(Probe):
             self._finite_until = step
             self._loss_bad_at = self._loss_bad_at if self._loss_bad_at > step else 0
 
-    def _hear_of_the_culprit(self, pieces: Pieces) -> None:
+    def _hear_of_the_culprit(self, step: int, pieces: Pieces) -> None:
         self._bad_steps += 1
         if pieces[0] and not pieces[0].defect():
+            if self._told == "weights":
+                self._bad_steps_to_tell = 4 * self._bad_steps  # since this script takes that long to go back
+                self._recover(step)
             self._culprit, self._defect = None, {}
-        elif self._bad_steps >= _BAD_STEPS:
+        elif self._bad_steps >= self._bad_steps_to_tell:
             self._tell_of_the_weights()
+
+    def _recover(self, step: int) -> None:
+        self._told = ""
+        self.scene.tell("not_finite", what="recovery", step=self.scene.in_the_run(step))
 
     def at_the_end(self) -> None:
         self._tell_of_the_weights()
 
     def _tell_of_the_weights(self) -> None:
-        if self._defect:
+        if self._defect and not self._told:
             name = self.scene.models.names().get(id(self._culprit and self._culprit()), "")
             self._tell(**self._defect, parameter=name)
 
-    def _tell(self, step: int, at: str, **fields: object) -> None:
-        if not self._has_told:
-            self._has_told, in_the_run = True, self.scene.in_the_run
+    def _tell(self, what: str, step: int, at: str, **fields: object) -> None:
+        if not self._told:
+            self._told, in_the_run, fields["what"] = what, self.scene.in_the_run, what
             self.scene.tell(
                 "not_finite", step=in_the_run(step), at=self._loss_line if 0 < self._loss_bad_at <= step else at,
                 loss_bad_at=self._loss_bad_at and in_the_run(self._loss_bad_at), framework=self._framework,

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import Any
 
-from .. import torch_adapter
 from .peeks import Pieces
 from .scene import Probe, Trainee, parameters_of, spread
 
@@ -16,12 +15,14 @@ _PICKS, _ELEMENTS = 3, 32
 class MarkProbe(Probe):
     def before_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
         scene = self.scene
+        if not scene.rank and trainee.is_a_latecomer and trainee.turn == 1:
+            scene.tell("mark", is_a_new_stage=True)
         if scene.rank or trainee.number or not trainee.is_due:
             return
         shards = [each for each in map(scene.peeker.local, parameters_of(optimizer)) if each is not None]
         matrices = [each for each in shards if each.ndim > 1 and each.numel()]  # biases and scales start as constants
         is_fresh = trainee.turn == 1 and (
-            not any(optimizer.state.values()) or torch_adapter.steps_taken(optimizer) == 0
+            not any(optimizer.state.values()) or scene.counter.steps_behind(optimizer, False) == 0
         )
         fields = {"turn": trainee.turn, "is_fresh": is_fresh, "at": scene.line(), "framework": scene.framework()}
         scene.peeker.peek(spread(matrices or shards, _PICKS), _ELEMENTS, functools.partial(self._tell, fields))

@@ -103,10 +103,16 @@ class Models:
                 mesh = variables.attributes(variables.attributes(parameters).get("mesh_info"))
                 yield from map(mesh.get, ("shard_process_group", "replicate_process_group"))
 
+    def have_dropout(self) -> bool:
+        """Tell whether some layer drops units or paths at random."""
+        layers = (child for parent in list(self._parents.values()) for child in _children(parent))
+        rates = (map(vars(layer).get, ("p", "dropout", "drop_prob")) for layer in layers if layer is not None)
+        return any(type(rate) is float and 0 < rate < 1 for each in rates for rate in each)
+
     def names(self) -> dict[int, str]:
         """Name the parameters, by id, as the outermost model that holds each does. That takes a while."""
         parents = list(self._parents.values())
-        children = {id(child) for parent in parents for child in variables.values(vars(parent).get("_modules"))}
+        children = {id(child) for parent in parents for child in _children(parent)}
         roots = (each for each in reversed(parents) if id(each) not in children)
         return {id(parameter): name for root in roots for name, _, parameter in named_parameters(root)}
 
@@ -128,6 +134,10 @@ def named_parameters(model: Any) -> Iterator[tuple[str, Any, Any]]:
         for name, parameter in vars(module).get("_parameters", {}).items():
             if parameter is not None:
                 yield prefix + name, module, parameter
+
+
+def _children(module: Any) -> list[Any]:
+    return variables.values(vars(module).get("_modules"))
 
 
 def _named_modules(model: Any) -> list[tuple[str, Any]]:

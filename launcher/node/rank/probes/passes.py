@@ -10,7 +10,7 @@ import functools
 import sys
 from typing import Any
 
-from .. import variables
+from .. import places, variables
 from . import data
 from .peeks import Pieces, digest
 from .scene import Probe, Scene, Trainee
@@ -105,8 +105,15 @@ class PassProbe(Probe):
 
 
 def _shuffles(sampler: object) -> bool:
-    random = sys.modules["torch"].utils.data.RandomSampler
-    return variables.attributes(sampler).get("shuffle") is True or variables.is_a(sampler, random)
+    random, known = sys.modules["torch"].utils.data.RandomSampler, variables.attributes(sampler)
+    # A sampler of the script's own has no use for an epoch but to shuffle. One whose epoch is set may not, by design.
+    has_an_unused_epoch = vars(type(sampler)).keys() >= {"set_epoch", "__iter__"} and not known.get("epoch")
+    by_default = variables.is_a(sampler, random) or (has_an_unused_epoch and _is_the_scripts(sampler))
+    return known.get("shuffle", by_default) is True
+
+
+def _is_the_scripts(sampler: Any) -> bool:
+    return places.is_users(getattr(getattr(type(sampler).__iter__, "__code__", None), "co_filename", "<"))
 
 
 def _epoch_of_torchs_sampler(sampler: Any) -> tuple[int, int] | None:

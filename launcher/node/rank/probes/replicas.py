@@ -11,7 +11,7 @@ import functools
 import math
 from typing import Any
 
-from .. import torch_adapter
+from .. import torch_adapter, variables
 from . import traffic
 from .models import Wrapper, is_a_shard, ranks_of
 from .peeks import Piece, Pieces, digest
@@ -55,11 +55,15 @@ class ReplicaProbe(Probe):
                 layout = digest([str([tuple(each.shape) for each in parameters])])
                 self._identities[trainee.number] = f"{layout}.{self._layouts.count(layout)}"
                 self._layouts.append(layout)
-            self._parts = self._split([each for each in parameters if not is_a_shard(each)])
+            self._parts = self._split([each for each in parameters if self._is_a_replica(each)], trainee)
             for part in self._parts:
                 self.scene.peeker.peek(part.picks, _ELEMENTS, part.weights.extend)
 
-    def _split(self, loose: list[Any]) -> list[_Part]:
+    def _is_a_replica(self, tensor: Any) -> bool:
+        """A tensor that is no Parameter is rather an input that is being optimized, such as an adversarial one."""
+        return variables.is_a(tensor, self.scene.torch.nn.Parameter) and not is_a_shard(tensor)
+
+    def _split(self, loose: list[Any], trainee: Trainee) -> list[_Part]:
         scene, parts, size = self.scene, [], len(loose)
         everyone, wrappers = list(range(scene.world)), scene.models.wrappers()
         if not scene.models.has_a_group_of_all():
@@ -73,13 +77,15 @@ class ReplicaProbe(Probe):
             averaged = [each for each in inside if id(each) in wrapper.averaged]
             late = [each for each in inside if id(each) not in wrapper.averaged]
             for role, parameters in (("wrapped", averaged), ("late", late)):
-                if parameters and len(ranks := ranks_of(ddp.process_group)) > 1:
+                # Under Join the ranks take different numbers of steps, so their looks do not line up.
+                if parameters and len(ranks := ranks_of(ddp.process_group)) > 1 and not ddp._join_config.enable:
                     parts.append(_Part(role, wrapper, ranks, parameters))
                     parts[-1].names = [wrapper.names[id(each)] for each in parts[-1].picks]
         # Where data parallelism spans only some of the ranks, it is not known which of them share the loose parameters.
         sharding = scene.models.sharding() if loose else None
         spans = [ranks_of(ddp.process_group) for _, ddp in wrappers] + ([sharding.ranks] if sharding else [])
-        is_by_design = self._traffic and self._traffic.sort == traffic.OTHER
+        # Beside a wrapped model, what is first trained later on is rather each rank's own, such as a linear probe.
+        is_by_design = (self._traffic and self._traffic.sort == traffic.OTHER) or (spans and trainee.is_a_latecomer)
         if loose and not is_by_design and all(len(ranks) == scene.world for ranks in spans):
             parts.append(self._loose_part("outside" if spans else "bare", everyone, loose))
         return parts
@@ -122,6 +128,8 @@ class ReplicaProbe(Probe):
     def _how_called(self, wrapper: Any) -> str:
         """Say how a wrapper's model was called for this turn, as `Weights.called` does."""
         ddp = wrapper.ddp()
+        if ddp is None:
+            return "past"
         if ddp._comm_hooks:
             return "hooked"
         if self._bypassed.get(wrapper):
@@ -142,9 +150,11 @@ class ReplicaProbe(Probe):
     def before_a_call(self, module: Any, args: tuple[object, ...]) -> None:
         for wrapper in [each for each in self._awaited if id(module) in each.modules or module is each.ddp()]:
             self._awaited.remove(wrapper)
-            ddp: Any = wrapper.ddp()
+            ddp: Any = wrapper.ddp()  # None if the script has dropped it
             self._lines[wrapper] = line = self.scene.line()
-            self._bypassed[wrapper] = "" if module is ddp or type(ddp)._active_ddp_module is ddp else line
+            self._bypassed[wrapper] = (
+                "" if ddp is not None and (module is ddp or type(ddp)._active_ddp_module is ddp) else line
+            )
 
     def _follow(self, followed: traffic.Traffic, is_last: bool) -> None:
         """Read the traffic each time that the steps have doubled, until there is some or enough steps are known."""
@@ -155,7 +165,7 @@ class ReplicaProbe(Probe):
             is_enough = followed.steps >= (_STEPS_BESIDE_A_WRAPPER if followed.has_buckets else _STEPS_OF_TRAFFIC)
             self._follows_traffic = followed.sort == traffic.NOTHING and not is_enough
             self.scene.tell(
-                "traffic", sort=followed.sort, has_buckets=followed.has_buckets, steps=followed.steps,
+                "traffic", sort=followed.sort, steps=followed.steps, is_in_each_step=followed.averages_in_each_step,
                 is_settled=is_enough or followed.sort != traffic.NOTHING, is_last=is_last,
             )  # fmt: skip
 

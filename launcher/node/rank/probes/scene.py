@@ -17,6 +17,8 @@ _FRAMEWORKS = {
     "/transformers/trainer": "trainer",
     "lightning/pytorch/": "lightning",
     "/pytorch_lightning/": "lightning",
+    "lightning/fabric/": "fabric",
+    "/lightning_fabric/": "fabric",
     "/accelerate/": "accelerate",
     "/deepspeed/": "deepspeed",
 }
@@ -28,8 +30,9 @@ class Trainee:
     `number` counts the optimizers in the order of their first turns. `turn` is the one under way or just over, from 1.
     """
 
-    def __init__(self, number: int, by_deepspeed: bool) -> None:
+    def __init__(self, number: int, by_deepspeed: bool, steps_before: int) -> None:
         self.number, self.by_deepspeed, self.turn = number, by_deepspeed, 1
+        self.is_a_latecomer = steps_before > 8  # it is another stage's, fold's or trial's
 
     @property
     def is_due(self) -> bool:

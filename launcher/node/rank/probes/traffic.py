@@ -8,6 +8,7 @@ wrapper exchanges no more than a loss to log, and at times the results of an eva
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import Any
 
 from .. import entries, torch_adapter
@@ -33,6 +34,8 @@ class Traffic:
         sizes = [each.numel() for each in parameters]
         self._total, self._small = sum(sizes), min(_SMALL, max([2, *sizes]) - 1)
         self._sizes = {*sizes, self._total}
+        self._large_sizes = Counter(size for size in sizes if size > self._small)
+        self.averages_in_each_step = False  # it has all-reduced a tensor for each parameter in each of those steps
         self._buckets: set[int] = set()
 
     @property
@@ -84,7 +87,10 @@ class Traffic:
         if len(unlike) >= math.ceil(max(steps, 2) / 2) or reduced >= self._total / 2:
             self.sort = OTHER
         elif len(large) > len(unlike):
-            self.sort = AVERAGES
+            self.sort, counts = AVERAGES, Counter(call.elements for call in large if _plain_name(call) == "allreduce")
+            # With parameters of one size only, these could as well be the activations of tensor parallelism.
+            are_all = all(counts[size] >= number * max(steps - 1, 2) for size, number in self._large_sizes.items())
+            self.averages_in_each_step = are_all and len(self._large_sizes) > 1
 
     def _is_large(self, call: entries.Operation) -> bool:
         if _holds_objects(call):
