@@ -76,6 +76,23 @@ def test_the_probes_leave_no_frame_in_a_traceback_or_a_warning(here):
     ]
 
 
+def test_the_probes_keep_no_tensor_alive(here):
+    here.script("""
+        import gc, torch, weakref
+        torch.distributed.init_process_group("gloo")
+        def train():
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+            optimizer, data = torch.optim.SGD(model.parameters()), torch.randn(32, 2)
+            model[0].weight.optimizer = optimizer  # a cycle, as hooks on gradients make
+            for batch in torch.utils.data.DataLoader(data, 8, shuffle=True):
+                (loss := model(batch).sum()).backward(); optimizer.step()
+            return [*map(weakref.ref, (model, optimizer, data, batch, loss, *model.parameters()))]
+        held = train(); gc.collect()
+        print(json.dumps([each() is not None for each in held]))
+    """)
+    assert here.launch("--nproc-per-node", 2, *QUICK, "train.py").said() == {0: [False] * 7, 1: [False] * 7}
+
+
 def test_a_probe_that_raises_is_turned_off_and_the_others_go_on(here):
     here.script(f"""
         import runpy, torch

@@ -39,7 +39,7 @@ class Probes:
         self._main = main
         self._unsent: deque[tuple[str, object]] = deque(maxlen=_MOST_UNSENT)
         self.scene = Scene(torch, counter, self._tell)
-        self._probes: list[Probe] = [probe(self.scene) for probe in _PROBES]
+        self._use([probe(self.scene) for probe in _PROBES])
         self._trainees: dict[ref[Any], Trainee] = {}
         self._optimizers_so_far = self._calls_left = 0
         modules, loaders = sys.modules["torch.nn.modules.module"], sys.modules[torch_adapter.LOADER_MODULE]
@@ -90,13 +90,21 @@ class Probes:
         hide_from_the_compiler(torch, hook)
         return hook
 
-    def _each(self, method: str, *args: object) -> None:
-        for probe in self._probes:
+    def _use(self, probes: list[Probe]) -> None:
+        """List, for each method, the probes that have one of their own. A step has no time for calls in vain."""
+        self._probes = probes
+        self._having = {name: [each for each in probes if name in vars(type(each))] for name in vars(Probe)}
+
+    def _each(self, method: str, *args: object) -> bool:
+        """Call a method of the probes, and return whether any has returned something true."""
+        is_any = False
+        for probe in self._having[method]:
             try:
-                getattr(probe, method)(*args)
+                is_any |= bool(getattr(probe, method)(*args))
             except Exception as error:
                 self._tell("probe_errors", text=f"{type(probe).__name__} is off, after {method}: {error!r}")
-                self._probes = [each for each in self._probes if each is not probe]
+                self._use([each for each in self._probes if each is not probe])
+        return is_any
 
     def _note_a_child(self, parent: Any, name: str, child: Any) -> None:
         if self.scene.models.note_a_child(parent, name, child):
@@ -118,7 +126,7 @@ class Probes:
             self._each("after_a_turn", optimizer, trainee)
             trainee.turn += 1
         # A global hook makes a compiled module warn, and compile again.
-        if any(probe.wants_calls() for probe in self._probes) and not _uses_the_compiler():
+        if self._each("wants_calls") and not _uses_the_compiler():
             self._call_hooks[_KEY], self._calls_left = self._call_hook, _MOST_CALLS
         else:
             self._call_hooks.pop(_KEY, None)
@@ -127,7 +135,7 @@ class Probes:
         self._calls_left -= 1
         if self._torch.is_grad_enabled():
             self._each("before_a_call", module, args)
-        if self._calls_left <= 0 or not any(probe.wants_calls() for probe in self._probes):
+        if self._calls_left <= 0 or not self._each("wants_calls"):
             self._call_hooks.pop(_KEY, None)
 
     def _before_a_backward_pass(self, loss: Any) -> None:

@@ -74,7 +74,7 @@ class BatchProbe(Probe):
             self._ranks = list(range(self.scene.world))
             self.scene.peeker.peek(spread(parameters, 6), 256, self._model.extend)
         self._is_over = len(self._ranks) < 2
-        self._traffic = traffic.Traffic(self.scene, parameters, sharding)
+        self._traffic = traffic.Traffic(self.scene, [each.numel() for each in parameters], sharding)
 
     def after_a_batch(self, iterator: Any, batch: object) -> None:
         if not (step := self._step) or step.fetches >= _BATCHES_IN_A_STEP:

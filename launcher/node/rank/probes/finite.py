@@ -13,7 +13,7 @@ from typing import Any
 from weakref import ref
 
 from .peeks import Pieces
-from .scene import Probe, Scene, Trainee, parameters_of
+from .scene import Probe, Scene, Trainee
 
 _FEW, _MANY = 64, 16384  # elements of a parameter, in each step and in a scan
 _SCANNED = 6  # parameters in a scan. The next scan goes on with the next ones
@@ -41,7 +41,9 @@ class FiniteProbe(Probe):
         if not self._skips_this_step and loss.numel() == 1:
             scene = self.scene
             self._framework = self._framework if scene.backward_passes > 1 else scene.framework()
-            scene.peeker.peek([loss], 1, functools.partial(self._hear_of_a_loss, scene.counter.steps + 1, scene.line()))
+            scene.peeker.peek(
+                [loss], 1, functools.partial(self._hear_of_a_loss, scene.counter.steps + 1, scene.line_for_later())
+            )
         elif self._skips_this_step and monotonic() > self._looked_at + 10 * _GPU_PERIOD:
             self._skips_this_step = False  # the optimizer's turn may never come, if a scaler skips each
 
@@ -50,7 +52,7 @@ class FiniteProbe(Probe):
             return
         defect = pieces[0].defect()
         if not self._loss_bad_at:
-            self._loss_bad_at, self._loss_line = step if defect else 0, line
+            self._loss_bad_at, self._loss_line = (step, line or self.scene.line()) if defect else (0, "")
             self._loss_good_until = min(self._loss_good_until, step - 1) if defect else step
         if self._told == "loss" and not defect:
             self._bad_losses_to_tell = 4 * self._bad_losses
@@ -58,7 +60,7 @@ class FiniteProbe(Probe):
         self._bad_losses = self._bad_losses + 1 if defect else 0
         self._bad_losses_since = step if self._bad_losses == 1 else self._bad_losses_since
         if self._bad_losses == self._bad_losses_to_tell and not self._culprit:
-            self._tell(what="loss", defect=defect, step=self._bad_losses_since, at=line)
+            self._tell(what="loss", defect=defect, step=self._bad_losses_since, at=line or self.scene.line())
 
     def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
         scene, now = self.scene, monotonic()
@@ -66,12 +68,12 @@ class FiniteProbe(Probe):
             scene.peeker.peek([culprit], _MANY, functools.partial(self._hear_of_the_culprit, scene.counter.steps))
         elif not self._skips_this_step:
             self._looked_at = now
-            self._peek(_first_and_last(optimizer), _FEW)
-        if trainee.is_due and (trained := [each for each in parameters_of(optimizer) if each.grad is not None]):
+            self._peek(trainee.kept(FiniteProbe, lambda: _first_and_last(optimizer), trainee.is_due), _FEW)
+        if trainee.is_due and (parameters := [each for group in optimizer.param_groups for each in group["params"]]):
             self._scanned += _SCANNED
-            places = {place % len(trained) for place in range(self._scanned - _SCANNED, self._scanned)}
-            self._peek([trained[place] for place in sorted(places)], _MANY)
-        self._skips_this_step = scene.peeker.has_used_a_gpu and now < self._looked_at + _GPU_PERIOD and self._is_quick()
+            places = {place % len(parameters) for place in range(self._scanned - _SCANNED, self._scanned)}
+            self._peek([parameters[place] for place in sorted(places) if _is_trained(parameters[place])], _MANY)
+        self._skips_this_step = scene.peeker.may_wait and now < self._looked_at + _GPU_PERIOD and self._is_quick()
 
     def _is_quick(self) -> bool:
         counter = self.scene.counter
@@ -79,7 +81,7 @@ class FiniteProbe(Probe):
 
     def _peek(self, parameters: list[Any], elements: int) -> None:
         held = [ref(each) for each in parameters]
-        step, line = self.scene.counter.steps, self.scene.line()
+        step, line = self.scene.counter.steps, self.scene.line_for_later()
         self.scene.peeker.peek(parameters, elements, functools.partial(self._hear, step, line, held, elements == _MANY))
 
     def _hear(self, step: int, line: str, parameters: list[ref[Any]], is_a_scan: bool, pieces: Pieces) -> None:
@@ -91,7 +93,7 @@ class FiniteProbe(Probe):
             elif not (defect or is_a_scan) and len(self._were_finite) < 64:
                 self._were_finite.add(key)
         if bad and not self._defect:
-            self._culprit, self._bad_steps = bad[0][0], 1
+            self._culprit, self._bad_steps, line = bad[0][0], 1, line or self.scene.line()
             # A scan finds what the other looks have missed, so it is not known since when that has been there.
             self._defect = {
                 "what": "weights",
@@ -140,13 +142,17 @@ class FiniteProbe(Probe):
             )  # fmt: skip
 
 
+def _is_trained(parameter: Any) -> bool:
+    return bool(parameter.requires_grad) and parameter.grad is not None
+
+
 def _first_and_last(optimizer: Any) -> list[Any]:
     """Return the first and the last parameter that have a gradient, as far as a short search finds any."""
     groups = [group["params"] for group in optimizer.param_groups]
     orders = (itertools.chain(*groups), itertools.chain(*map(reversed, reversed(groups))))
     found = {}
     for order in orders:
-        trained = (each for each in itertools.islice(order, 512) if each.requires_grad and each.grad is not None)
+        trained = (each for each in itertools.islice(order, 512) if _is_trained(each))
         if (parameter := next(trained, None)) is not None:
             found[id(parameter)] = parameter
     return list(found.values())

@@ -19,15 +19,21 @@ class MarkProbe(Probe):
             scene.tell("mark", is_a_new_stage=True)
         if scene.rank or trainee.number or not trainee.is_due:
             return
-        shards = [each for each in map(scene.peeker.local, parameters_of(optimizer)) if each is not None]
-        matrices = [each for each in shards if each.ndim > 1 and each.numel()]  # biases and scales start as constants
+        picks = trainee.kept(MarkProbe, lambda: _picks(optimizer))
         is_fresh = trainee.turn == 1 and (
             not any(optimizer.state.values()) or scene.counter.steps_behind(optimizer, False) == 0
         )
-        fields = {"turn": trainee.turn, "is_fresh": is_fresh, "at": scene.line(), "framework": scene.framework()}
-        scene.peeker.peek(spread(matrices or shards, _PICKS), _ELEMENTS, functools.partial(self._tell, fields))
+        fields: dict[str, object] = {"turn": trainee.turn, "is_fresh": is_fresh}
+        fields.update({"at": scene.line(), "framework": scene.framework()} if trainee.turn == 1 else {})
+        scene.peeker.peek(picks, _ELEMENTS, functools.partial(self._tell, fields))
 
     def _tell(self, fields: dict[str, object], pieces: Pieces) -> None:
         values = [[float(f"{number:.6g}") for number in piece.numbers()] for piece in pieces if piece]
         if any(values) and all(math.isfinite(number) for numbers in values for number in numbers):
             self.scene.tell("mark", values=values, **fields)
+
+
+def _picks(optimizer: Any) -> list[Any]:
+    parameters = parameters_of(optimizer)
+    matrices = [each for each in parameters if each.ndim > 1]  # biases and scales start as constants
+    return spread(matrices or parameters, _PICKS)

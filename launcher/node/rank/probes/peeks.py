@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import sys
 import zlib
 from collections import deque
 from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Sequence
@@ -46,7 +47,7 @@ class Piece(NamedTuple):
         """Return "NaN" if it holds one, or else "infinite" if it holds such a number, or else ""."""
         width, suspects = _HIGHEST_BYTES.get(self.dtype, (1, b""))
         highest = self.data[width - 1 :: width]
-        if not any(byte in highest for byte in suspects):
+        if highest.translate(None, suspects) == highest:
             return ""
         numbers = self.numbers()
         return "NaN" if any(map(math.isnan, numbers)) else "infinite" if any(map(math.isinf, numbers)) else ""
@@ -72,16 +73,22 @@ class Peeker:
     """Takes peeks, and hands each to its callback once it can be read, in the order in which they were taken."""
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self.has_used_a_gpu = False
+        self._torch, self._plain_types = torch, (torch.Tensor, sys.modules["torch.nn.parameter"].Parameter)
         self._pending: deque[tuple[list[Any], list[Any], Callable[[Pieces], object]]] = deque()  # with events, copies
+
+    @property
+    def may_wait(self) -> bool:
+        """Tell whether the rank uses a GPU, so that a callback may come only at a later call."""
+        return bool(self._torch.cuda._initialized)
 
     def local(self, value: Any) -> Any:
         """Return the plain tensor that has this one's data in this rank, such as a DTensor's shard, or else None."""
-        value = value._local_tensor if is_a_dtensor(value) else value
-        if not variables.is_a(value, self._torch.Tensor) or value._python_dispatch or value.is_nested:
-            return None
-        return value if value.layout is self._torch.strided and (value.is_cpu or value.is_cuda) else None
+        if type(value) not in self._plain_types:
+            value = value._local_tensor if is_a_dtensor(value) else value
+            if not variables.is_a(value, self._torch.Tensor) or value._python_dispatch:
+                return None
+        is_dense = value.layout is self._torch.strided and not value.is_nested
+        return value if is_dense and (value.is_cpu or value.is_cuda) else None
 
     def peek(self, wanted: Iterable[Any], elements: int, done: Callable[[Pieces], object]) -> None:
         """Have `done` called with up to that many elements of each tensor. A `Piece` among them is passed as it is."""
@@ -99,7 +106,6 @@ class Peeker:
                 copies.append(tensor.detach().as_strided((count,), (1,)).to("cpu", non_blocking=True))
                 devices.add(tensor.get_device())
         if devices or self._pending:
-            self.has_used_a_gpu = True
             events = [self._torch.cuda.current_stream(device).record_event() for device in devices]
             self._pending.append((events, copies, done))
         else:

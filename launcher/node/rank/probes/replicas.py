@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from typing import Any
+from weakref import ref
 
 from .. import torch_adapter, variables
 from . import traffic
@@ -24,23 +25,29 @@ _STEPS_OF_TRAFFIC, _STEPS_BESIDE_A_WRAPPER = 600, 16
 
 
 class _Part:
-    """Some parameters of one optimizer, at one turn. `role` is as in `Weights`, of wire/observations.py."""
+    """Some parameters of one optimizer. `role` is as in `Weights`, of wire/observations.py."""
 
-    def __init__(self, role: str, wrapper: Wrapper | None, ranks: list[int], parameters: list[Any]) -> None:
-        self.role, self.wrapper, self.ranks, self.parameters = role, wrapper, ranks, parameters
-        self.picks = spread(parameters, _PICKS)
-        self.names: list[str] = []
+    def __init__(
+        self, role: str, wrapper: Wrapper | None, ranks: list[int], parameters: list[Any], names: dict[int, str]
+    ) -> None:
+        self.role, self.wrapper, self.ranks = role, wrapper, ranks
+        self.sizes = [each.numel() for each in parameters]
+        picks = spread(parameters, _PICKS)
+        self._picks, self.names = [*map(ref, picks)], [names.get(id(each), "") for each in picks]
+        self.framework = self.key = ""
         self.weights: Pieces = []  # filled in once the peek is over
+
+    @property
+    def picks(self) -> list[Any]:
+        return [each() for each in self._picks]
 
 
 class ReplicaProbe(Probe):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._parts: list[_Part] = []  # of the turn under way, if that is due
-        self._names: dict[int, str] = {}  # of loose parameters, by id
         self._identities: dict[int, str] = {}  # by an optimizer's number, a name that is the same in all ranks
         self._layouts: list[str] = []  # of the optimizers so far
-        self._sizes: dict[Wrapper, int] = {}  # the parameters that the optimizer had when each wrapper was surveyed
         self._awaited: list[Wrapper] = []  # those whose model has not been called since the look before
         self._bypassed: dict[Wrapper, str] = {}  # the line that has last called each one's model past it, or ""
         self._lines: dict[Wrapper, str] = {}  # and the line that has last called it at all
@@ -55,8 +62,16 @@ class ReplicaProbe(Probe):
                 layout = digest([str([tuple(each.shape) for each in parameters])])
                 self._identities[trainee.number] = f"{layout}.{self._layouts.count(layout)}"
                 self._layouts.append(layout)
-            self._parts = self._split([each for each in parameters if self._is_a_replica(each)], trainee)
+            # Splitting takes a while, so it is done again only if something that it goes by has changed.
+            models, sort = self.scene.models, self._traffic and self._traffic.sort
+            wrappers = [(wrapper, ddp._join_config.enable) for wrapper, ddp in models.wrappers()]
+            state = [*map(id, parameters)], wrappers, models.has_a_group_of_all(), sort
+            if trainee.notes.get(ReplicaProbe, [None])[0] != state:
+                parts = self._split([each for each in parameters if self._is_a_replica(each)], trainee)
+                trainee.notes[ReplicaProbe] = state, parts
+            self._parts = trainee.notes[ReplicaProbe][1]
             for part in self._parts:
+                part.weights = []
                 self.scene.peeker.peek(part.picks, _ELEMENTS, part.weights.extend)
 
     def _is_a_replica(self, tensor: Any) -> bool:
@@ -64,14 +79,13 @@ class ReplicaProbe(Probe):
         return variables.is_a(tensor, self.scene.torch.nn.Parameter) and not is_a_shard(tensor)
 
     def _split(self, loose: list[Any], trainee: Trainee) -> list[_Part]:
-        scene, parts, size = self.scene, [], len(loose)
+        scene, parts = self.scene, []
         everyone, wrappers = list(range(scene.world)), scene.models.wrappers()
         if not scene.models.has_a_group_of_all():
-            return [self._loose_part("alone", everyone, loose)] if loose and torch_adapter.never_had_peers() else []
+            is_alone = loose and torch_adapter.never_had_peers()
+            return [_Part("alone", None, everyone, loose, scene.models.names())] if is_alone else []
         for wrapper, ddp in wrappers:
-            if (wrapper, size) not in self._sizes.items() and not wrapper.names.keys() >= set(map(id, loose)):
-                wrapper.survey(ddp)
-                self._sizes[wrapper] = size
+            wrapper.survey(ddp)
             inside = [each for each in loose if id(each) in wrapper.names and id(each) not in wrapper.exempt]
             loose = [each for each in loose if id(each) not in wrapper.names]
             averaged = [each for each in inside if id(each) in wrapper.averaged]
@@ -79,30 +93,25 @@ class ReplicaProbe(Probe):
             for role, parameters in (("wrapped", averaged), ("late", late)):
                 # Under Join the ranks take different numbers of steps, so their looks do not line up.
                 if parameters and len(ranks := ranks_of(ddp.process_group)) > 1 and not ddp._join_config.enable:
-                    parts.append(_Part(role, wrapper, ranks, parameters))
-                    parts[-1].names = [wrapper.names[id(each)] for each in parts[-1].picks]
+                    parts.append(_Part(role, wrapper, ranks, parameters, wrapper.names))
         # Where data parallelism spans only some of the ranks, it is not known which of them share the loose parameters.
         sharding = scene.models.sharding() if loose else None
         spans = [ranks_of(ddp.process_group) for _, ddp in wrappers] + ([sharding.ranks] if sharding else [])
         # Beside a wrapped model, what is first trained later on is rather each rank's own, such as a linear probe.
         is_by_design = (self._traffic and self._traffic.sort == traffic.OTHER) or (spans and trainee.is_a_latecomer)
         if loose and not is_by_design and all(len(ranks) == scene.world for ranks in spans):
-            parts.append(self._loose_part("outside" if spans else "bare", everyone, loose))
+            parts.append(_Part("outside" if spans else "bare", None, everyone, loose, scene.models.names()))
         return parts
-
-    def _loose_part(self, role: str, ranks: list[int], parameters: list[Any]) -> _Part:
-        part = _Part(role, None, ranks, parameters)
-        if not self._names.keys() >= set(map(id, part.picks)):
-            self._names.update({**dict.fromkeys(map(id, parameters), ""), **self.scene.models.names()})
-        part.names = [self._names[id(each)] for each in part.picks]
-        return part
 
     def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
         parts, self._parts, scene = self._parts, [], self.scene
         for place, part in enumerate(parts):
             wrapper, called = part.wrapper, self._how_called(part.wrapper) if part.role == "wrapped" else ""
+            if not part.key:
+                part.key = f"{self._identities[trainee.number]} {place} {part.role} {digest([str(part.ranks)])}"
+                part.framework = scene.framework()
             fields = {
-                "part": f"{self._identities[trainee.number]} {place} {part.role} {digest([str(part.ranks)])}",
+                "part": part.key,
                 "role": part.role,
                 "group_size": len(part.ranks),
                 "turn": trainee.turn,
@@ -112,13 +121,13 @@ class ReplicaProbe(Probe):
                 "called": called,
                 "at": (self._lines.get(wrapper) if wrapper and called else "") or scene.line(),
                 "wrapped_at": wrapper.at if wrapper else "",
-                "framework": scene.framework(),
+                "framework": part.framework,
             }
             tell = functools.partial(self._tell, fields, part.names, part.weights)
-            scene.peeker.peek([each.grad for each in part.picks], _ELEMENTS, tell)
+            scene.peeker.peek([getattr(each, "grad", None) for each in part.picks], _ELEMENTS, tell)
             if not self._traffic and part.role != "alone" and called not in ("through", "hooked"):
-                everything = [each for one in parts for each in one.parameters if one is part or not one.wrapper]
-                self._traffic = traffic.Traffic(scene, everything, scene.models.sharding())
+                sizes = [each for one in parts for each in one.sizes if one is part or not one.wrapper]
+                self._traffic = traffic.Traffic(scene, sizes, scene.models.sharding())
                 self._follows_traffic = True
         if parts:
             self._awaited = [part.wrapper for part in parts if part.wrapper and part.role == "wrapped"]

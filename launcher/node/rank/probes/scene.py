@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from typing import Any, Callable, Sequence, TypeVar
+from weakref import ref
 
 from .. import places, variables
 from ..steps import StepCounter
@@ -33,11 +34,22 @@ class Trainee:
     def __init__(self, number: int, by_deepspeed: bool, steps_before: int) -> None:
         self.number, self.by_deepspeed, self.turn = number, by_deepspeed, 1
         self.is_a_latecomer = steps_before > 8  # it is another stage's, fold's or trial's
+        # By the class of a probe, what it keeps for as long as the optimizer lives. Tensors are held only weakly.
+        self.notes: dict[type, Any] = {}
+
+    def kept(self, key: type, find: Callable[[], list[Any]], is_stale: bool = False) -> list[Any]:
+        """Return the parameters that `find` has returned before, while they live. DeepSpeed makes its shards anew."""
+        found = [each() for each in self.notes.get(key, ())]
+        if is_stale or self.by_deepspeed or not found or any(each is None for each in found):
+            found = find()
+            self.notes[key] = [*map(ref, found)]
+        return found
 
     @property
     def is_due(self) -> bool:
         """Tell whether this turn gets a closer look. That goes by the count alone, so that all ranks look at once."""
-        return self.turn <= 4 or self.turn % (4 if self.turn < 32 else 8 if self.turn < 256 else 64) == 0
+        turn = self.turn
+        return turn <= 4 or turn % (4 if turn < 32 else 8 if turn < 128 else 16 if turn < 512 else 64) == 0
 
 
 class Probe:
@@ -84,6 +96,10 @@ class Scene:
     def line(self) -> str:
         """Describe the line of the user's own code that the script is at."""
         return self._places.line(sys._getframe())
+
+    def line_for_later(self) -> str:
+        """Return `line` for the callback of a peek, or "" if that runs at once and can ask for itself."""
+        return self.line() if self.peeker.may_wait else ""
 
     def framework(self) -> str:
         """Name the framework that the script is in or, failing that, has set up. Return "" for plain torch."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any
 
 from .. import entries, torch_adapter
 from .models import Sharding
@@ -23,15 +22,14 @@ NOTHING, AVERAGES, OTHER = "nothing", "averages", "other"
 class Traffic:
     """What the rank has exchanged from the step at which this was made, apart from what DDP or FSDP does.
 
-    `sort` is NOTHING; AVERAGES, for tensors of the sizes of `parameters`; or OTHER, which includes all that cannot be
+    `sort` is NOTHING; AVERAGES, for tensors of the parameters' `sizes`; or OTHER, which includes all that cannot be
     told. `has_buckets` says that a DDP has averaged gradients. Both hold for `steps` steps, as of the last `read`.
     """
 
-    def __init__(self, scene: Scene, parameters: list[Any], sharding: Sharding | None) -> None:
+    def __init__(self, scene: Scene, sizes: list[int], sharding: Sharding | None) -> None:
         self._scene, self._groups_of_shards = scene, sharding.groups if sharding else []
         self.sort, self.has_buckets, self.steps = NOTHING, False, 0
         self._began, self._counts = scene.counter.steps, torch_adapter.counts()
-        sizes = [each.numel() for each in parameters]
         self._total, self._small = sum(sizes), min(_SMALL, max([2, *sizes]) - 1)
         self._sizes = {*sizes, self._total}
         self._large_sizes = Counter(size for size in sizes if size > self._small)
