@@ -51,6 +51,7 @@ def talk(recorder, numbers, each_on_the_disk=True):
         recorder.finish() if each_on_the_disk else recorder._packer.flush()
 
 
+@pytest.mark.thorough
 def test_every_line_of_a_chatty_detached_job_is_kept_with_its_time_and_compressed(here):
     here.script("""
         if RANK: sys.exit(print("my only line"))
@@ -152,6 +153,7 @@ def test_a_log_that_82e3b72_wrote(here):
     )
 
 
+@pytest.mark.thorough
 def test_only_old_logs_are_pruned_by_size_and_logs_says_so(here):
     for name in ("old", "new"):
         here.launch("--name", name, here.script("print(os.urandom(5000).hex())"))

@@ -62,6 +62,7 @@ def test_launch_in_each_rank_of_two_hosts_is_stopped(hosts):
     assert job.verdict["advice"][1].split() == [sys.executable, "outer.py"]
 
 
+@pytest.mark.thorough
 def test_one_ranks_evaluation_and_a_job_for_each_rank_are_left_alone(here):
     here.script(RUNS)
     here.write("torch/__init__.py", "")

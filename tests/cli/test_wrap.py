@@ -26,6 +26,7 @@ def recorded(place, name):
     return [json.loads(path.read_text()) for path in sorted(place.path.glob(f"**/{name}-?.json"))]
 
 
+@pytest.mark.thorough
 def test_every_launcher_of_a_script_is_replaced(project):
     project.script(RECORD, "sub/train.py")
     project.write("own_bash_env", "export FROM_BASH_ENV=1")
@@ -185,6 +186,7 @@ def test_ctrl_c_leaves_a_tools_job_the_time_to_save(project):
     project.assert_clean()
 
 
+@pytest.mark.thorough
 def test_what_the_command_leaves_idle_is_ended_and_named(here):
     job = here.command("wrap", "--", "(trap '' TERM; exec sleep 999) & exit 4", status=4)
     assert "ending what the command has left running: sleep" in job.err

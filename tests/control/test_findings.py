@@ -22,6 +22,7 @@ TRAINS = """
 """
 
 
+@pytest.mark.thorough
 def test_a_finding_reaches_every_view_of_the_run(here):
     job = here.start("--quiet", *STALLS, here.script("print('step'); wait_for('go'); print('step')")).sees("runs on")
     assert [each["kind"] for each in json.loads(here.command("top", "--json").out)["findings"]] == ["stall"]

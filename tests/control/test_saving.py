@@ -10,6 +10,7 @@ AFTER_A_PEER = "if RANK: wait_for('0'); sys.exit(3)\ntouch('0'); wait_for('never
 
 
 @pytest.mark.parametrize("stage", ["train", "prepare"])
+@pytest.mark.thorough
 def test_launch_says_that_it_waits_for_a_rank_that_raised(here, stage):
     options = ("--prepare", "train.py") * (stage == "prepare")
     job = here.start("--grace", "50m", "--hang-timeout", 2, *options, here.script(HOOK))
@@ -19,6 +20,7 @@ def test_launch_says_that_it_waits_for_a_rank_that_raised(here, stage):
 
 
 @pytest.mark.parametrize("command", [["run", "--grace"], ["torchrun", "--shutdown-timeout"]])
+@pytest.mark.thorough
 def test_launch_says_that_it_waits_for_the_peers_of_a_failure(here, command):
     job = here.start(*command, 3000, "--nproc-per-node", 2, here.script(HANDLER + AFTER_A_PEER))
     job.sees("waiting for rank 0 on ").sees(" to exit, for up to 50 min\n")
@@ -52,6 +54,7 @@ def test_a_stop_neither_interrupts_nor_hides_a_rank_that_raised(here, number):
     assert (job.ends(1).verdict["kind"], job.out.count("saved")) == ("python-exception", 1)
 
 
+@pytest.mark.thorough
 def test_a_victim_saves_before_a_restart(here):
     here.script(f"""
 if ATTEMPT: sys.exit()

@@ -76,6 +76,7 @@ def test_a_host_that_cannot_confirm_a_stop_is_named(hosts):
     assert job.ends(130).verdict["evidence"][0].startswith("node2 did not confirm the stop")
 
 
+@pytest.mark.thorough
 def test_another_job_is_not_touched(here):
     other = here.start(here.script(UNRULY)).sees("] up", 2)
     before = here.processes()

@@ -76,6 +76,7 @@ def test_a_job_that_shows_no_progress_is_told_so_and_runs_on(here):
     assert job.ends().err.count("warning") == 1
 
 
+@pytest.mark.thorough
 def test_a_reader_that_is_behind_is_no_stall(here):
     here.script("for _ in range(300): print('step', 'x' * 100_000)")
     shell = "set -o pipefail; launch --progress ^step --stall-timeout 2 train.py | (sleep 5; wc -l)"

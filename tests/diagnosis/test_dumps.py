@@ -32,6 +32,7 @@ def test_an_absent_rank_is_found_across_groups(rank, stop, ahead, sends_wait, st
 
 @settings(max_examples=40)
 @given(st.dictionaries(RANKS, STOPS, min_size=2, max_size=3), AHEAD, STYLES)
+@pytest.mark.thorough
 def test_of_several_absent_ranks_all_are_named_that_wait_for_nobody(stops, ahead, style):
     job = Job(stops, ahead)
     named = culprits(job, style)

@@ -116,6 +116,7 @@ def test_a_failed_native_check_shows_its_useful_frames(here):
     assert here.launch("train.py", status=134).verdict["evidence"] == [lines[0], "in lib::Dim()"]
 
 
+@pytest.mark.thorough
 def test_a_crash_dump_follows_the_last_output_in_whole_lines(here):
     here.script("for n in range(3000): os.write(2, b'line %d\\n' % n)\nos.write(2, b'unfinished'); os.abort()")
     for _ in range(5):
@@ -123,6 +124,7 @@ def test_a_crash_dump_follows_the_last_output_in_whole_lines(here):
         assert lines[:3002] == [*(f"line {n}" for n in range(3000)), "unfinished", "Fatal Python error: Aborted"]
 
 
+@pytest.mark.thorough
 def test_steps_printed_just_before_an_error_do_not_count_as_surviving_it(here):
     here.script("""
         for n in range(3000): os.write(1, b"step %d\\n" % n)
@@ -204,11 +206,13 @@ def test_a_hang_names_a_stopped_rank_and_may_restart(here):
     assert "ranks 0,2 are in wait_for at train.py:4; rank 1 is stopped by a signal" in verdict["summary"]
 
 
+@pytest.mark.thorough
 def test_silent_preprocessing_does_not_count_towards_a_hang(here):
     here.write("quiet.py", "import time; time.sleep(4.5)")
     assert here.launch("--prepare", "quiet.py", "--hang-timeout", 4, here.script("time.sleep(1)")).report["ok"]
 
 
+@pytest.mark.thorough
 def test_output_from_any_rank_is_no_hang(here):
     here.script("for _ in range(25): RANK or print(end='.'); time.sleep(0.2)")
     assert here.launch("--nproc-per-node", 2, "--hang-timeout", 3, "train.py").report["ok"]

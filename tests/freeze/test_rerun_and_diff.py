@@ -76,6 +76,7 @@ def test_a_secret_is_asked_for_again_and_a_function_is_refused(here):
     assert "it ran a function" in here.command("rerun", "f", status=2).err
 
 
+@pytest.mark.thorough
 def test_diff_answers_why_it_worked_yesterday(here):
     here.write("site/tool-1.0.dist-info/METADATA", "")
     here.write("conf/a.yaml", "lr: 0.001\napi_key: SECRET-one\n")
@@ -101,9 +102,13 @@ def test_diff_answers_why_it_worked_yesterday(here):
     text = here.command("diff", "good", "bad").out
     assert all(line in text for line in ("-lr: 0.001\n", "+lr: 0.5\n", "tool: 1.0 -> 2.0\n", "exited with status 1"))
     assert "SECRET" not in text + json.dumps(found)
-    assert "the same: arguments, options, packages, variables, hosts, code" in here.command("diff", "bad", "bad").out
+    assert (
+        "the same: arguments, options, packages, variables, hosts, findings, code"
+        in here.command("diff", "bad", "bad").out
+    )
 
 
+@pytest.mark.thorough
 def test_copies_share_their_files_are_private_and_go_with_the_logs(here):
     for number in range(50):
         here.write(f"package/m{number}.py", f"X = '{os.urandom(4000).hex()}'")
@@ -172,6 +177,7 @@ def test_hydra_composes_the_frozen_settings_and_writes_where_it_always_did(here)
     assert (here / "outputs/again/model.pt").exists()
 
 
+@pytest.mark.thorough
 def test_preprocessing_is_of_the_code_that_ran_and_not_of_that_on_the_disk(here):
     here.write("cfg.yaml", "old")
     here.script("import glob; glob.glob('*.txt'); open('c/data', 'w').write('old ' + open('cfg.yaml').read())", "mk.py")

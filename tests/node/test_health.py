@@ -122,6 +122,7 @@ def test_memory_is_not_judged_beside_running_ranks_nor_where_it_holds_the_page_c
     assert look({"memory.used": "15000"}) == ["GPU 1 still has 15000 MiB in use, with the ranks gone"]
 
 
+@pytest.mark.thorough
 def test_a_job_starts_and_restarts_before_nvidia_smi_answers_and_is_warned_afterwards(here):
     fake_nvidia.install(here)
     fake_nvidia.afflict(here, {"fabric.state": "In Progress"})

@@ -202,6 +202,7 @@ def test_sigkill_at_any_point_is_followed_by_a_clean_rerun(hosts, victim):
         (lab / "go").unlink()
 
 
+@pytest.mark.thorough
 def test_timeout_and_bad_input(here):
     here.script("time.sleep(999)", "prep.py")
     assert here.launch(*WITH_DIR, "--prepare-timeout", 1, here.script(""), status=124).verdict["stage"] == "prepare"

@@ -108,6 +108,7 @@ def test_machines_that_were_given_back(hosts):
     assert [run["state"] for run in json.loads(lab.command("ps", "-a", "--json").out)] == ["unfinished", "failed"]
 
 
+@pytest.mark.thorough
 def test_a_notification_that_fails_at_the_end_is_in_the_log(here):
     detach(here, "--notify", "echo secret >/dev/null; exit 3", here.script(""))
     here.assert_clean(timeout=20)
@@ -149,6 +150,7 @@ def test_losing_the_lead_ends_the_job(here):
     assert "was killed" in here.command("attach", run_id, status=125).err
 
 
+@pytest.mark.thorough
 def test_a_stuck_agent_is_still_ended_by_its_guardian(here):
     detach(here, here.script("print('up'); os.kill(os.getppid(), signal.SIGSTOP); touch('stuck'); wait_for('never')"))
     wait_until((here / "stuck").exists)

@@ -13,6 +13,7 @@ from launcher.node.wire.frames import MESSAGE, PAYLOAD
 from launcher.views import fetching
 
 
+@pytest.mark.thorough
 def test_files_come_whole_with_modes_and_links_and_only_once(here):
     here.launch(here.write("train.py", ""))
     here.write("out/run.sh", "echo", executable=True)
@@ -90,6 +91,7 @@ def test_a_file_that_any_host_is_in_the_middle_of_is_refused_and_a_log_comes_as_
         }  # fmt: skip
 
 
+@pytest.mark.thorough
 def test_only_what_a_fetch_of_the_same_run_brought_is_replaced(here):
     def fetch(run, version):
         for name in ("edited", "untouched"):

@@ -27,6 +27,7 @@ def as_a_task(index, count):
     return {f"SLURM_{name}": str(value) for name, value in told.items()}
 
 
+@pytest.mark.thorough
 def test_the_failed_task_of_a_large_array_is_explained(here):
     here.script("assert os.environ['SLURM_ARRAY_TASK_ID'] != '1', 'bad shard'")
     here.launch("train.py", env=as_a_task(1, 230), status=1)

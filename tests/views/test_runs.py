@@ -40,6 +40,7 @@ def test_a_run_from_its_start_to_its_verdict(here):
     assert job.report["started"] == run["started"] < job.report["ended"]
 
 
+@pytest.mark.thorough
 def test_a_killed_launcher_leaves_an_unfinished_run_with_its_log(here):
     job = here.start(here.script(IDLE)).sees("] up")
     wait_until(lambda: "] up" in here.command("logs").out, "the log")
@@ -52,6 +53,7 @@ def test_a_killed_launcher_leaves_an_unfinished_run_with_its_log(here):
     assert json.loads(here.command("explain", "--json").out)["kind"] == "unfinished"
 
 
+@pytest.mark.thorough
 def test_a_word_that_is_too_short_to_be_meant_hits_no_job(here):
     job = here.start(here.script("signal.signal(10, lambda *_: print('got it'))\n" + IDLE)).sees("] up")
     [run] = listed(here)
@@ -65,6 +67,7 @@ def test_a_word_that_is_too_short_to_be_meant_hits_no_job(here):
     job.ends(143)
 
 
+@pytest.mark.thorough
 def test_signal_and_stop_never_guess(here):
     here.script("signal.signal(signal.SIGUSR1, lambda *_: print('saved'))\n" + IDLE)
     first, second = (here.start("--name", name, "train.py").sees("] up") for name in "ab")
@@ -87,6 +90,7 @@ def test_the_tail_of_a_log(here):
     assert here.command("logs", "--tail", 2001, "--rank", 0).out.split()[1] == "first"
 
 
+@pytest.mark.thorough
 def test_mistakes(here):
     assert "Did you mean attach?" in here.command("atach", status=2).err
     assert listed(here, "-a") == []
