@@ -21,6 +21,17 @@ def findings(job):
     return {each["kind"]: each for each in job.report["findings"]}
 
 
+def test_no_probe_breaks_a_capture_in_whichever_step(gpus):
+    job = start(gpus, FILLS + """
+    del model; __import__("gc").collect()  # DDP would tie the gradients to the default stream
+    def step(): train(net, 1, 1, 1); reduce()
+    for _ in range(12):
+        with torch.cuda.stream(torch.cuda.Stream()): work(0.02); step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): step()
+    torch.cuda.synchronize()""", "--verbose", ranks=2)  # fmt: skip
+    assert findings(job) == {}
+
+
 def test_no_probe_waits_for_the_gpu(gpus):
     """Rank 0 takes all its steps while its GPU waits in a collective, which rank 1 joins only after that."""
     job = start(gpus, FILLS + """
@@ -38,7 +49,7 @@ def test_a_nan_and_the_same_batches(gpus, is_healthy):
     job = start(gpus, FILLS + f"""
     for step in range(1, 20):
         is_spoilt = step >= 13 and not {is_healthy}
-        loss = float("nan") if is_spoilt and (RANK or step > 13) else 1
+        loss = float("nan") if is_spoilt and (RANK or step > 13) else step
         train(model, step + 100 * RANK * {is_healthy}, float("nan") if is_spoilt else step, step, loss)
         work(0.05); values.tolist()""", "--verbose", ranks=2)  # fmt: skip
     found = findings(job)

@@ -21,6 +21,7 @@ class GraphCounter:
 
     def __init__(self, counter: StepCounter) -> None:
         self.replays = 0
+        self.is_capturing = False  # on any thread and stream
         self._counter, self._hooked = counter, False
         self._steps_before_the_capture = 0
         self._steps_in: dict[object, int] = {}  # by a weak reference to each graph that holds any
@@ -35,9 +36,10 @@ class GraphCounter:
                 setattr(graph, name, _followed_by(getattr(graph, name), note))
 
     def _began(self, graph: object) -> None:
-        self._steps_before_the_capture = self._counter.steps
+        self._steps_before_the_capture, self.is_capturing = self._counter.steps, True
 
     def _ended(self, graph: object) -> None:
+        self.is_capturing = False
         if steps := self._counter.steps - self._steps_before_the_capture:
             self._counter.steps -= steps  # a step that is captured is not taken
             self._steps_in[ref(graph, self._steps_in.pop)] = steps

@@ -64,7 +64,7 @@ class Watcher:
         try:
             from .probes.attaching import Probes
 
-            self._probes = Probes(self._counter, self._main)
+            self._probes = Probes(self._counter, self._graphs, self._main)
         except Exception:
             return  # this torch is too old, or its internals differ from what we expect. The script's import goes on
 

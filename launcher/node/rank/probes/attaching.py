@@ -13,6 +13,7 @@ from typing import Any, Callable
 from weakref import ref
 
 from .. import torch_adapter
+from ..graphs import GraphCounter
 from ..steps import StepCounter
 from .batches import BatchProbe
 from .finite import FiniteProbe
@@ -32,11 +33,11 @@ _KEY = "launch"  # in torch's dicts of hooks. Registering in the public way woul
 class Probes:
     """All probes of a rank, whose main thread has the id `main`. torch's modules and DataLoader have to be loaded."""
 
-    def __init__(self, counter: StepCounter, main: int) -> None:
+    def __init__(self, counter: StepCounter, graphs: GraphCounter, main: int) -> None:
         torch = self._torch = sys.modules["torch"]
         for function in (BeforeEachCall.__get__, AfterEachCall.__get__, AfterEachCall.pass_on):
             hide_from_the_compiler(torch, function)
-        self._main = main
+        self._main, self._graphs = main, graphs
         self._unsent: deque[tuple[str, object]] = deque(maxlen=_MOST_UNSENT)
         self.scene = Scene(torch, counter, self._tell)
         self._use([probe(self.scene) for probe in _PROBES])
@@ -80,7 +81,7 @@ class Probes:
             if not hasattr(torch, "compiler") or torch.compiler.is_compiling():
                 return
             try:
-                if get_ident() == self._main and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
+                if get_ident() == self._main and self._runs_plainly():
                     with torch._C.DisableTorchFunction():  # so that no subclass or mode of the script's is called
                         note(*args)
             except Exception as error:
@@ -89,6 +90,15 @@ class Probes:
 
         hide_from_the_compiler(torch, hook)
         return hook
+
+    def _runs_plainly(self) -> bool:
+        """Tell whether nothing is tracing or capturing what torch does.
+
+        A copy would become part of a CUDA graph, and asking about an event, as the recorder does, would break it.
+        """
+        native, cuda = self._torch._C, self._torch.cuda
+        is_capturing = self._graphs.is_capturing or (cuda._initialized and cuda.is_current_stream_capturing())
+        return not (is_capturing or native._len_torch_dispatch_stack() or native._is_tracing())
 
     def _use(self, probes: list[Probe]) -> None:
         """List, for each method, the probes that have one of their own. A step has no time for calls in vain."""

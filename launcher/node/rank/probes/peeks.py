@@ -92,7 +92,7 @@ class Peeker:
 
     def peek(self, wanted: Iterable[Any], elements: int, done: Callable[[Pieces], object]) -> None:
         """Have `done` called with up to that many elements of each tensor. A `Piece` among them is passed as it is."""
-        if len(self._pending) >= _MOST_PENDING or self._is_capturing():
+        if len(self._pending) >= _MOST_PENDING:
             return
         copies, devices = [], set()
         for value in wanted:
@@ -113,15 +113,9 @@ class Peeker:
 
     def hand_over(self) -> None:
         """Call back for the peeks that the GPU has finished."""
-        if self._pending and not self._is_capturing():
-            while self._pending and all(event.query() for event in self._pending[0][0]):
-                _, copies, done = self._pending.popleft()
-                done([each if each is None or type(each) is Piece else _read(each, each.numel()) for each in copies])
-
-    def _is_capturing(self) -> bool:
-        """Tell whether a CUDA graph is being captured. A copy would become part of it, and a query would break it."""
-        cuda = self._torch.cuda
-        return bool(cuda._initialized and cuda.is_current_stream_capturing())
+        while self._pending and all(event.query() for event in self._pending[0][0]):
+            _, copies, done = self._pending.popleft()
+            done([each if each is None or type(each) is Piece else _read(each, each.numel()) for each in copies])
 
 
 def _readable_elements(tensor: Any, most: int) -> int:
