@@ -55,7 +55,7 @@ def test_hosts_that_shard_by_the_local_rank_repeat_each_other():
 @pytest.mark.parametrize(("good_until", "ranks"), [(40, [1]), (38, [0, 1])])
 def test_a_rank_is_the_first_only_if_the_others_were_looked_at_in_that_step(good_until, ranks):
     other = NotFinite([0], step=40, loss_bad_at=41, loss_good_until=good_until)
-    assert not_finite.finding([other, NotFinite([1], step=40, loss_bad_at=40, loss_good_until=39)]).ranks == ranks
+    assert not_finite.finding([other, NotFinite([1], step=40, loss_bad_at=40, loss_good_until=39)], 2).ranks == ranks
 
 
 def test_weights_that_have_come_far_from_both_marks_are_not_taken_for_a_fresh_start():

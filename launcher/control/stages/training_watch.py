@@ -6,6 +6,7 @@ rules in diagnosis/findings/.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -48,7 +49,7 @@ class TrainingWatch:
         self._replicas = ReplicaRule()
         self._batches: dict[str, list[Batches]] = defaultdict(list)  # by group
         self._heard_of_batches: Counter[str] = Counter()  # and from how many of its ranks
-        self._not_finite = _Gathering(not_finite.finding)
+        self._not_finite = _Gathering(functools.partial(not_finite.finding, world=world))
         self._spoilt: set[int] = set()  # the ranks whose weights or losses are not finite at present
         self._workers, self._epochs = _Gathering(batches.between_workers), _Gathering(batches.between_epochs)
         self._growths: dict[str, Growth] = {}  # the latest, by host
@@ -119,7 +120,7 @@ class TrainingWatch:
             return
         self._spoilt.difference_update(entry.ranks)
         if not self._spoilt:
-            self._not_finite = _Gathering(not_finite.finding)
+            self._not_finite = _Gathering(self._not_finite.rule)
             if self._findings.withdraw(kinds.NOT_FINITE, about=""):
                 self._exchange.say(f"the weights and the loss are finite again, from step {entry.step} on")
 

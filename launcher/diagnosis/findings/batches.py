@@ -18,7 +18,7 @@ _BY_FRAMEWORK = {
     "fabric": "Iterate over what Fabric returns: loader = fabric.setup_dataloaders(loader).",
 }
 _BY_SOURCE = {
-    "none": "Give each rank its own part of the data, or draw batches with a seed of its own, such as seed + rank.",
+    "none": "Give each rank its own part of the data, by dist.get_rank(), or draw batches with seed + rank.",
     "stream": "Have the IterableDataset yield only this rank's share, by dist.get_rank() or split_dataset_by_node.",
     "blind sampler": "Give the DataLoader sampler=DistributedSampler(dataset), and call its set_epoch() in each epoch.",
     "weighted sampler": "Give the sampler a generator of this rank's own: torch.Generator().manual_seed(seed + rank).",
@@ -52,7 +52,7 @@ def _samples_before_augmenting(entry: Batches) -> Sequence[object]:
 # make that only likely, and have a line of evidence.
 _WAYS = {
     _batches_and_losses: "",
-    _fed_without_a_loader: "no DataLoader was seen, and they have the same inputs and losses",
+    _fed_without_a_loader: "the main thread reads no DataLoader, and they have the same inputs and losses",
     _batches_as_fed: "their models get the same inputs. Their losses differ, as dropout makes them",
     _batches_before_a_change: "their DataLoaders yield the same, and each rank then only alters it",
     _samples_before_augmenting: "they have the same dataset, order and labels, and only augment differently",

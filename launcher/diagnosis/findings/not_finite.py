@@ -11,7 +11,7 @@ from ..stacks import name_ranks
 
 _FROM_A_BATCH = "Look at that step's batch there, for an empty mask, a bad sample, or a log or a division of 0."
 _FIRST_STEPS = 3  # too few for the training to have diverged
-_FROM_THE_START = "Look for a root, a log or a division at 0, a fully masked row, or weights in fp16 under Adam."
+_FROM_THE_START = "Look for a learning rate that is far too high, a root, log or division at 0, or fp16 under Adam."
 _TO_FIND_IT = {
     "": "To find the operation, run up to that step under torch.autograd.detect_anomaly().",
     "trainer": 'To find the layer, give TrainingArguments debug="underflow_overflow", in a job of one rank.',
@@ -25,8 +25,8 @@ _IF_IT_DIVERGED = {
 }
 
 
-def finding(entries: Sequence[NotFinite]) -> Finding:
-    """Word what the ranks have told, which has to be something."""
+def finding(entries: Sequence[NotFinite], world: int) -> Finding:
+    """Word what some of a job's `world` ranks have told."""
     first = min(entries, key=lambda each: (each.what != "weights", each.step, not each.is_exact))
     everyone = sorted(rank for each in entries for rank in each.ranks)
     sources = _sources(entries, first.step)
@@ -35,7 +35,8 @@ def finding(entries: Sequence[NotFinite]) -> Finding:
     evidence = []
     if first.what == "loss":
         summary = f"the loss of {name_ranks(everyone)} has been {first.defect} since step {step}"
-        evidence.append("the weights are still finite, as they stay when a GradScaler or DeepSpeed skips each step")
+        evidence.append("the weights are still finite, so each step is skipped, or that loss has no gradient")
+        ranks = everyone if len(everyone) < world else ranks
     else:
         which = "the weights have" if first.are_many or not first.parameter else f"{first.parameter} has"
         summary = f"{which} been {first.defect} since step {first.step}{'' if first.is_exact else ' at the latest'}"

@@ -17,7 +17,7 @@ from ...results import Finding
 from .. import kinds
 from ..stacks import name_ranks
 
-_LOOKS_IN_A_ROW, _LOOKS_AT_THE_END = 3, 2
+_LOOKS_IN_A_ROW = 3
 _LEAST_STEPS = 8  # without traffic, in a job that has finished
 _STEPS_ALONE = 10  # that a script may take before it makes its process group
 _ROUNDING = 1e-4  # weights that are this close may only have been rounded differently, as by unlike GPUs
@@ -52,6 +52,9 @@ _NO_WRAPPER = Reason("the model has no wrapper, and nothing else averages its gr
     "accelerate": "Use what accelerate returns: model, optimizer = accelerator.prepare(model, optimizer).",
     "lightning": 'Give the Trainer strategy="ddp".',
     "fabric": "Use what Fabric returns: model, optimizer = fabric.setup(model, optimizer).",
+})  # fmt: skip
+_DROPPED = Reason("the script has let go of the model's wrapper, so nothing averages its gradients", {
+    "": "Keep the wrapper, and call that. To save or evaluate, use model.module without assigning it to model.",
 })  # fmt: skip
 _AVERAGED_IN_VAIN = Reason("the gradients that the script all-reduces are not those that the optimizer uses", {
     "": "All-reduce each gradient in place, and wait for that, after backward() and before optimizer.step().",
@@ -145,7 +148,7 @@ class ReplicaRule:
                 return None
             summary = f"{_NO_GROUP.words}, which is likely not meant"
             return Finding(kinds.REPLICAS_DIFFER.name, summary, ranks, 1, look[0].at, [], [_fix(_NO_GROUP, look[0])])
-        if len(part.differing) < (_LOOKS_AT_THE_END if has_finished else _LOOKS_IN_A_ROW):
+        if len(part.differing) < (_LOOKS_IN_A_ROW if not has_finished else 1 if look[0].role == "wrapped" else 2):
             return None
         reason = self._reason(part, [self._traffic.get(rank, Traffic()) for rank in ranks], has_finished)
         return reason and _finding(part, reason)
@@ -156,7 +159,7 @@ class ReplicaRule:
         is_quiet = all(each.sort == "nothing" for each in traffic)
         is_over = has_finished and all(each.is_last and each.steps >= _LEAST_STEPS for each in traffic)
         stays_quiet = is_quiet and (is_over or all(each.is_settled for each in traffic))
-        if not any(_gradients_differ(each) for one in part.differing[1:] for each in _picks(one)):
+        if not any(_gradients_differ(each) for one in part.differing[-2:] for each in _picks(one)):
             are_averaged = role == "wrapped" or all(each.sort == "averages" for each in traffic)
             if are_averaged and any(map(_is_beyond_rounding, picks)):
                 return _why_with_equal_gradients(part)
@@ -165,7 +168,8 @@ class ReplicaRule:
         if role == "bare" and all(each.is_in_each_step for each in traffic) and part.differing[0][0].turn <= 4:
             return _AVERAGED_IN_VAIN
         if role != "wrapped":
-            reason = {"bare": _NO_WRAPPER if part.began_alike else None, "outside": _OUTSIDE, "late": _LATE}[role]
+            bare = _DROPPED if look[0].wrapped_at else _NO_WRAPPER
+            reason = {"bare": bare if part.began_alike else None, "outside": _OUTSIDE, "late": _LATE}[role]
             return reason if stays_quiet else None
         if "hooked" in called:
             return None

@@ -230,7 +230,7 @@ class AveragesAfterTheStep(ByHand):
 
 
 class DropsTheWrapper(Job):
-    expects, says = "replicas-differ", "has no wrapper"
+    expects, says = "replicas-differ", "has let go of the model's wrapper"
 
     def after_an_epoch(self):
         self.model = self.net
@@ -444,6 +444,19 @@ class NoiseOnTheDevice(NoSampler):
 
     def forward(self, inputs):
         return super().forward(inputs + RANK / 100)
+
+
+class EmbedsItsTimestepsFirst(NoiseOnTheDevice):
+    def forward(self, inputs):
+        self.net[1](torch.full((3,), float(RANK), device=DEVICE))
+        return super().forward(inputs)
+
+
+class GoesOnWithoutASampler(Job):
+    expects, says = "same-batches", NoSampler.says
+
+    def after_an_epoch(self):
+        self.earlier, self.loader = self.loader, NoSampler.make_loader(self)
 
 
 class DropsOutWithItsOwnSeed(Job):

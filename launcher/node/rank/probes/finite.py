@@ -85,12 +85,14 @@ class FiniteProbe(Probe):
         self.scene.peeker.peek(parameters, elements, functools.partial(self._hear, step, line, held, elements == _MANY))
 
     def _hear(self, step: int, line: str, parameters: list[ref[Any]], is_a_scan: bool, pieces: Pieces) -> None:
-        bad = []
+        bad, may_be_a_mask = [], False
         for parameter, piece in zip(parameters, pieces):
             defect, key = piece.defect() if piece else "", id(parameter())
             if defect == "NaN" or (defect and not is_a_scan and key in self._were_finite):
                 bad.append((parameter, defect))
-            elif not (defect or is_a_scan) and len(self._were_finite) < 64:
+            elif defect:
+                may_be_a_mask = True
+            elif not is_a_scan and len(self._were_finite) < 64:
                 self._were_finite.add(key)
         if bad and not self._defect:
             self._culprit, self._bad_steps, line = bad[0][0], 1, line or self.scene.line()
@@ -107,7 +109,7 @@ class FiniteProbe(Probe):
             if bad[0][0]() is None:  # such as a shard that DeepSpeed has made for this step alone
                 self._tell_of_the_weights()
         elif not (self._defect or is_a_scan):
-            self._finite_until = step
+            self._finite_until = 0 if may_be_a_mask and step == 1 else step
             self._loss_bad_at = self._loss_bad_at if self._loss_bad_at > step else 0
 
     def _hear_of_the_culprit(self, step: int, pieces: Pieces) -> None:

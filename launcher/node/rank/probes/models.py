@@ -61,6 +61,7 @@ class Models:
         self._world = world
         self._parents: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id, since a module may have no hash
         self._wrappers: list[Wrapper] = []
+        self.wrapped_at = ""  # the line that has made the latest wrapper, which may be gone
 
     def note_a_child(self, parent: Any, name: str, child: Any) -> bool:
         """Note that a module gets a child. Return whether that is a DistributedDataParallel getting its model."""
@@ -72,6 +73,7 @@ class Models:
     def add_a_wrapper(self, ddp: Any, model: Any, at: str) -> None:
         self._wrappers = [each for each in self._wrappers if each.ddp() not in (None, ddp)]
         self._wrappers.append(Wrapper(ddp, model, at))
+        self.wrapped_at = at
 
     def wrappers(self) -> list[tuple[Wrapper, Any]]:
         """List the wrappers that are alive and complete, the latest first, each with its DistributedDataParallel."""

@@ -120,7 +120,7 @@ class ReplicaProbe(Probe):
                 "settings": _settings(optimizer),
                 "called": called,
                 "at": (self._lines.get(wrapper) if wrapper and called else "") or scene.line(),
-                "wrapped_at": wrapper.at if wrapper else "",
+                "wrapped_at": wrapper.at if wrapper else scene.models.wrapped_at * (part.role == "bare"),
                 "framework": part.framework,
             }
             tell = functools.partial(self._tell, fields, part.names, part.weights)
