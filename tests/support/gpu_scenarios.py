@@ -143,6 +143,17 @@ def absent_rank(rig):
     return expect_verdict(rig, job, "collective-timeout")
 
 
+def findings(rig):
+    job = rig.start("--verbose", "wrong.py")
+    found = {each["kind"]: each for each in expect_success(rig, job)["findings"]}
+    failure = re.search("a probe failed.*", job.err)
+    expect(not failure, failure and failure[0], job)
+    expected = {"not-finite", *["replicas-differ"] * (rig.ranks > 1)}
+    expect(found.keys() == expected, f"it found {sorted(found)}, and not {sorted(expected)}", job)
+    expect(found["not-finite"]["step"] == 12, f"the NaN came in step 12: {found['not-finite']['summary']}", job)
+    return "; ".join(each["summary"] for each in found.values())
+
+
 def preload(rig):
     job = rig.start("--preload", "asks_for_cuda", "--max-restarts", 1, "restart.py")
     job.wait()
@@ -193,4 +204,4 @@ def deep_check(rig):
     return "; ".join([f"products at {show_flops(min(flops))}", *links, *causes])
 
 
-SCENARIOS = (training, out_of_memory, device_side_assert, absent_rank, preload, top, check, deep_check)
+SCENARIOS = (training, out_of_memory, device_side_assert, absent_rank, findings, preload, top, check, deep_check)
