@@ -10,6 +10,7 @@ from _weakref import ref
 from time import monotonic
 
 from . import torch_adapter
+from .interruptions import is_from_a_signal_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,8 +105,9 @@ class StepCounter:
             self._known.add(key)
             self._have_stepped.add(key)
             self.after_a_turn(optimizer)
-        except Exception:
-            return  # a count that is wrong is better than a job that fails
+        except Exception as error:  # a count that is wrong is better than a job that fails
+            if is_from_a_signal_handler(error):
+                raise
 
     def _uncount_shared_steps(self, returning: object) -> int:
         """Uncount the steps that new optimizers began, now that an older one returns, and return their number.

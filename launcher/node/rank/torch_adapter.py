@@ -10,6 +10,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .interruptions import is_from_a_signal_handler
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -26,7 +28,9 @@ _STAGES = ("enqueued", "started", "completed")
 def _optional(call: Callable[[], T]) -> T | None:
     try:
         return call()
-    except Exception:
+    except Exception as error:
+        if is_from_a_signal_handler(error):  # some of these calls are made on the main thread
+            raise
         return None
 
 

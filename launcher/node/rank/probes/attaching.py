@@ -14,6 +14,7 @@ from weakref import ref
 
 from .. import torch_adapter
 from ..graphs import GraphCounter
+from ..interruptions import is_from_a_signal_handler
 from ..steps import StepCounter
 from .batches import BatchProbe
 from .finite import FiniteProbe
@@ -85,6 +86,8 @@ class Probes:
                     with torch._C.DisableTorchFunction():  # so that no subclass or mode of the script's is called
                         note(*args)
             except Exception as error:
+                if is_from_a_signal_handler(error):
+                    raise
                 self._tell("probe_errors", text=f"all probes are off: {error!r}")
                 self._turn_off()
 
@@ -112,6 +115,8 @@ class Probes:
             try:
                 is_any |= bool(getattr(probe, method)(*args))
             except Exception as error:
+                if is_from_a_signal_handler(error):
+                    raise
                 self._tell("probe_errors", text=f"{type(probe).__name__} is off, after {method}: {error!r}")
                 self._use([each for each in self._probes if each is not probe])
         return is_any
