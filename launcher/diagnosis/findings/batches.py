@@ -27,8 +27,8 @@ _BY_SOURCE = {
 
 
 def _batches_and_losses(entry: Batches) -> Sequence[object]:
-    """A loader's batches alone are not enough, since each rank may take a slice of them."""
-    return [(entry.batches, entry.losses)] if entry.batches and entry.losses else []
+    """A loader's batches alone are not enough, since each rank may take a slice of them, and all-reduce its loss."""
+    return [(entry.batches, entry.fed, entry.losses)] if entry.batches and entry.losses else []
 
 
 def _fed_without_a_loader(entry: Batches) -> Sequence[object]:
