@@ -86,11 +86,26 @@ def test_the_probes_keep_no_tensor_alive(here):
             model[0].weight.optimizer = optimizer  # a cycle, as hooks on gradients make
             for batch in torch.utils.data.DataLoader(data, 8, shuffle=True):
                 (loss := model(batch).sum()).backward(); optimizer.step()
+                assert not any(map(weakref.getweakrefs, model.parameters()))  # or swap_tensors would raise
             return [*map(weakref.ref, (model, optimizer, data, batch, loss, *model.parameters()))]
         held = train(); gc.collect()
         print(json.dumps([each() is not None for each in held]))
     """)
     assert here.launch("--nproc-per-node", 2, *QUICK, "train.py").said() == {0: [False] * 7, 1: [False] * 7}
+
+
+def test_what_a_signal_handler_raises_in_a_probe_reaches_the_script(here):
+    here.script("""
+        import torch
+        class Preempted(Exception): pass
+        def leave(*_): raise Preempted
+        signal.signal(signal.SIGUSR1, leave)
+        probe = next(module for name, module in sys.modules.items() if name.endswith("probes.finite")).FiniteProbe
+        probe.after_a_turn = lambda *_: signal.raise_signal(signal.SIGUSR1)
+        try: torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+        except Preempted: print("saved")
+    """)
+    assert here.launch("--no-prefix", *QUICK, "train.py").out == "saved\n"
 
 
 def test_a_probe_that_raises_is_turned_off_and_the_others_go_on(here):

@@ -9,17 +9,24 @@ from __future__ import annotations
 import functools
 import itertools
 from time import monotonic
-from typing import Any
-from weakref import ref
+from typing import Any, NamedTuple
 
 from .peeks import Pieces
-from .scene import Probe, Scene, Trainee
+from .scene import Probe, Scene, Slot, Trainee, slots_of
 
 _FEW, _MANY = 64, 16384  # elements of a parameter, in each step and in a scan
 _SCANNED = 6  # parameters in a scan. The next scan goes on with the next ones
 _BAD_STEPS = 3  # in a row, since a script may notice a NaN and go back to a checkpoint
 _BAD_LOSSES = 24  # in a row, while the weights stay finite since each step is skipped
 _GPU_PERIOD = 0.025  # seconds. On a GPU a peek costs more, so of steps that are quicker only some are looked at
+
+
+class _Parameter(NamedTuple):
+    """A parameter that has been read."""
+
+    optimizer: int  # its trainee's number
+    slot: Slot
+    identity: int
 
 
 class FiniteProbe(Probe):
@@ -30,7 +37,7 @@ class FiniteProbe(Probe):
         self._looked_at, self._scanned = 0.0, 0
         self._were_finite: set[int] = set()  # the ids of parameters. One that begins with -inf in it may be a mask
         self._finite_until = 0  # the last step after which the weights were finite
-        self._culprit: ref[Any] | None = None  # the parameter that is not finite
+        self._culprit: _Parameter | None = None  # the parameter that is not finite
         self._defect: dict[str, Any] = {}  # what is known of that, as fields of `NotFinite`
         self._bad_steps = self._bad_losses = self._bad_losses_since = 0
         # The first step with a bad loss that the weights have not outlived, its line, and the last good one before it.
@@ -64,30 +71,35 @@ class FiniteProbe(Probe):
 
     def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
         scene, now = self.scene, monotonic()
-        if (culprit := self._culprit and self._culprit()) is not None:
-            scene.peeker.peek([culprit], _MANY, functools.partial(self._hear_of_the_culprit, scene.counter.steps))
+        if self._culprit and self._culprit.optimizer == trainee.number:
+            hear = functools.partial(self._hear_of_the_culprit, scene.counter.steps)
+            scene.peeker.peek([self._culprit.slot.within(optimizer)], _MANY, hear)
         elif not self._skips_this_step:
+            if trainee.is_due or not trainee.notes.get(FiniteProbe):
+                trainee.notes[FiniteProbe] = slots_of(optimizer, _first_and_last(optimizer))
             self._looked_at = now
-            self._peek(trainee.kept(FiniteProbe, lambda: _first_and_last(optimizer), trainee.is_due), _FEW)
+            self._peek(optimizer, trainee, trainee.notes[FiniteProbe], _FEW)
         if trainee.is_due and (parameters := [each for group in optimizer.param_groups for each in group["params"]]):
             self._scanned += _SCANNED
             places = {place % len(parameters) for place in range(self._scanned - _SCANNED, self._scanned)}
-            self._peek([parameters[place] for place in sorted(places) if _is_trained(parameters[place])], _MANY)
+            trained = [parameters[place] for place in sorted(places) if _is_trained(parameters[place])]
+            self._peek(optimizer, trainee, slots_of(optimizer, trained), _MANY)
         self._skips_this_step = scene.peeker.may_wait and now < self._looked_at + _GPU_PERIOD and self._is_quick()
 
     def _is_quick(self) -> bool:
         counter = self.scene.counter
         return counter.steps > 1 and counter.last_at - counter.first_at < _GPU_PERIOD * (counter.steps - 1)
 
-    def _peek(self, parameters: list[Any], elements: int) -> None:
-        held = [ref(each) for each in parameters]
+    def _peek(self, optimizer: Any, trainee: Trainee, slots: list[Slot], elements: int) -> None:
+        parameters = [slot.within(optimizer) for slot in slots]
+        held = [_Parameter(trainee.number, slot, id(each)) for slot, each in zip(slots, parameters)]
         step, line = self.scene.counter.steps, self.scene.line_for_later()
         self.scene.peeker.peek(parameters, elements, functools.partial(self._hear, step, line, held, elements == _MANY))
 
-    def _hear(self, step: int, line: str, parameters: list[ref[Any]], is_a_scan: bool, pieces: Pieces) -> None:
+    def _hear(self, step: int, line: str, parameters: list[_Parameter], is_a_scan: bool, pieces: Pieces) -> None:
         bad, may_be_a_mask = [], False
         for parameter, piece in zip(parameters, pieces):
-            defect, key = piece.defect() if piece else "", id(parameter())
+            defect, key = piece.defect() if piece else "", parameter.identity
             if defect == "NaN" or (defect and not is_a_scan and key in self._were_finite):
                 bad.append((parameter, defect))
             elif defect:
@@ -106,8 +118,6 @@ class FiniteProbe(Probe):
             }
             self._defect["finite_until"] = 0 if is_a_scan else self.scene.in_the_run(self._finite_until)
             self._defect["is_exact"] = not is_a_scan and self._finite_until >= step - 1
-            if bad[0][0]() is None:  # such as a shard that DeepSpeed has made for this step alone
-                self._tell_of_the_weights()
         elif not (self._defect or is_a_scan):
             self._finite_until = 0 if may_be_a_mask and step == 1 else step
             self._loss_bad_at = self._loss_bad_at if self._loss_bad_at > step else 0
@@ -130,8 +140,8 @@ class FiniteProbe(Probe):
         self._tell_of_the_weights()
 
     def _tell_of_the_weights(self) -> None:
-        if self._defect and not self._told:
-            name = self.scene.models.names().get(id(self._culprit and self._culprit()), "")
+        if self._culprit and not self._told:
+            name = self.scene.models.names().get(self._culprit.identity, "")
             self._tell(**self._defect, parameter=name)
 
     def _tell(self, what: str, step: int, at: str, **fields: object) -> None:

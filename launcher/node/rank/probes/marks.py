@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from .peeks import Pieces
-from .scene import Probe, Trainee, parameters_of, spread
+from .scene import Probe, Trainee, parameters_of, slots_of, spread
 
 _PICKS, _ELEMENTS = 3, 32
 
@@ -19,7 +19,9 @@ class MarkProbe(Probe):
             scene.tell("mark", is_a_new_stage=True)
         if scene.rank or trainee.number or not trainee.is_due:
             return
-        picks = trainee.kept(MarkProbe, lambda: _picks(optimizer))
+        if trainee.turn == 1:
+            trainee.notes[MarkProbe] = slots_of(optimizer, _picks(optimizer))
+        picks = [slot.within(optimizer) for slot in trainee.notes[MarkProbe]]
         is_fresh = trainee.turn == 1 and (
             not any(optimizer.state.values()) or scene.counter.steps_behind(optimizer, False) == 0
         )

@@ -10,13 +10,12 @@ from __future__ import annotations
 import functools
 import math
 from typing import Any
-from weakref import ref
 
 from .. import torch_adapter, variables
 from . import traffic
 from .models import Wrapper, is_a_shard, ranks_of
 from .peeks import Piece, Pieces, digest
-from .scene import Probe, Scene, Trainee, parameters_of, spread
+from .scene import Probe, Scene, Slot, Trainee, parameters_of, slots_of, spread
 
 _PICKS, _ELEMENTS = 6, 256  # parameters of a part, and elements of each
 # The steps for which traffic is followed. Local SGD commonly averages every 500 steps or sooner, and then has no DDP
@@ -33,13 +32,10 @@ class _Part:
         self.role, self.wrapper, self.ranks = role, wrapper, ranks
         self.sizes = [each.numel() for each in parameters]
         picks = spread(parameters, _PICKS)
-        self._picks, self.names = [*map(ref, picks)], [names.get(id(each), "") for each in picks]
+        self.ids, self.names = [*map(id, picks)], [names.get(id(each), "") for each in picks]
+        self.slots: list[Slot] = []  # of those picks
         self.framework = self.key = ""
         self.weights: Pieces = []  # filled in once the peek is over
-
-    @property
-    def picks(self) -> list[Any]:
-        return [each() for each in self._picks]
 
 
 class ReplicaProbe(Probe):
@@ -68,11 +64,14 @@ class ReplicaProbe(Probe):
             state = [*map(id, parameters)], wrappers, models.has_a_group_of_all(), sort
             if trainee.notes.get(ReplicaProbe, [None])[0] != state:
                 parts = self._split([each for each in parameters if self._is_a_replica(each)], trainee)
+                by_id = {id(each): each for each in parameters}
+                for part in parts:
+                    part.slots = slots_of(optimizer, [by_id[key] for key in part.ids])
                 trainee.notes[ReplicaProbe] = state, parts
             self._parts = trainee.notes[ReplicaProbe][1]
             for part in self._parts:
                 part.weights = []
-                self.scene.peeker.peek(part.picks, _ELEMENTS, part.weights.extend)
+                self.scene.peeker.peek([slot.within(optimizer) for slot in part.slots], _ELEMENTS, part.weights.extend)
 
     def _is_a_replica(self, tensor: Any) -> bool:
         """A tensor that is no Parameter is rather an input that is being optimized, such as an adversarial one."""
@@ -124,7 +123,7 @@ class ReplicaProbe(Probe):
                 "framework": part.framework,
             }
             tell = functools.partial(self._tell, fields, part.names, part.weights)
-            scene.peeker.peek([getattr(each, "grad", None) for each in part.picks], _ELEMENTS, tell)
+            scene.peeker.peek([getattr(slot.within(optimizer), "grad", None) for slot in part.slots], _ELEMENTS, tell)
             if not self._traffic and part.role != "alone" and called not in ("through", "hooked"):
                 sizes = [each for one in parts for each in one.sizes if one is part or not one.wrapper]
                 self._traffic = traffic.Traffic(scene, sizes, scene.models.sharding())

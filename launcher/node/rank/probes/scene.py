@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Callable, Sequence, TypeVar
-from weakref import ref
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from .. import places, variables
 from ..steps import StepCounter
@@ -34,22 +33,37 @@ class Trainee:
     def __init__(self, number: int, by_deepspeed: bool, steps_before: int) -> None:
         self.number, self.by_deepspeed, self.turn = number, by_deepspeed, 1
         self.is_a_latecomer = steps_before > 8  # it is another stage's, fold's or trial's
-        # By the class of a probe, what it keeps for as long as the optimizer lives. Tensors are held only weakly.
+        # By the class of a probe, what it keeps for as long as the optimizer lives. It holds no tensor: see `Slot`.
         self.notes: dict[type, Any] = {}
-
-    def kept(self, key: type, find: Callable[[], list[Any]], is_stale: bool = False) -> list[Any]:
-        """Return the parameters that `find` has returned before, while they live. DeepSpeed makes its shards anew."""
-        found = [each() for each in self.notes.get(key, ())]
-        if is_stale or self.by_deepspeed or not found or any(each is None for each in found):
-            found = find()
-            self.notes[key] = [*map(ref, found)]
-        return found
 
     @property
     def is_due(self) -> bool:
         """Tell whether this turn gets a closer look. That goes by the count alone, so that all ranks look at once."""
         turn = self.turn
         return turn <= 4 or turn % (4 if turn < 32 else 8 if turn < 128 else 16 if turn < 512 else 64) == 0
+
+
+class Slot(NamedTuple):
+    """Where an optimizer has a parameter.
+
+    The probes keep these, and not tensors. A reference would keep a tensor's memory, and even a weak one makes
+    `torch.utils.swap_tensors` raise, by which torch moves a sharded model.
+    """
+
+    group: int
+    place: int
+
+    def within(self, optimizer: Any) -> Any:
+        """Return the parameter, or None if the optimizer no longer has so many."""
+        groups = optimizer.param_groups
+        parameters = groups[self.group]["params"] if self.group < len(groups) else ()
+        return parameters[self.place] if self.place < len(parameters) else None
+
+
+def slots_of(optimizer: Any, parameters: Sequence[Any]) -> list[Slot]:
+    wanted, groups = set(map(id, parameters)), enumerate(group["params"] for group in optimizer.param_groups)
+    found = {id(each): Slot(n, place) for n, group in groups for place, each in enumerate(group) if id(each) in wanted}
+    return [found[id(each)] for each in parameters]
 
 
 class Probe:
