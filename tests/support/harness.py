@@ -21,11 +21,13 @@ BIN = Path(sys.executable).parent
 PROGRAMS = ":".join(filter(None, (os.environ.get("TEST_PROGRAMS"), str(BIN))))  # such as another ssh
 LAUNCH = str(BIN / "launch")
 EXAMPLES = ROOT / "examples"
+# `wait_for` asks twice. --prepare's tracer looks at a path just before the call does, and so could note a file as
+# missing which that very call finds. The work would then rightly be redone.
 PRELUDE = """\
 import json, os, signal, subprocess, sys, time
 RANK, ATTEMPT = int(os.environ.get("RANK", -1)), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 def wait_for(name):
-    while not os.path.exists(name): time.sleep(0.02)
+    while not (os.path.exists(name) and os.path.exists(name)): time.sleep(0.02)
 def touch(name): open(name, "a").close()
 """
 # By default, the idle threads of OpenMP and OpenBLAS spin, on cores that other ranks are waiting for.
