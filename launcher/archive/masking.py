@@ -6,9 +6,13 @@ A verdict quotes exceptions and lines of output, and those may hold a token or a
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 from ..results import Finding, Result, Verdict
 from ..text.secrets import Secrets
+
+_Worded = TypeVar("_Worded", Finding, Verdict)
 
 
 def masked(result: Result, secrets: Secrets) -> Result:
@@ -26,8 +30,9 @@ def masked(result: Result, secrets: Secrets) -> Result:
     )
 
 
-def masked_finding(finding: Finding, secrets: Secrets) -> Finding:
-    mask = secrets.mask_message
+def masked_finding(finding: _Worded, secrets: Secrets) -> _Worded:
+    """Return a copy of a finding with its texts masked. A verdict has the same ones, and a traceback."""
+    mask: Callable[[str], str] = secrets.mask_message
     return dataclasses.replace(
         finding,
         summary=mask(finding.summary),
@@ -42,12 +47,5 @@ def masked_verdict(verdict: Verdict, secrets: Secrets) -> Verdict:
 
     `at` is later looked up in the traceback by its text, so the two have to be masked alike.
     """
-    mask = secrets.mask_message
-    return dataclasses.replace(
-        verdict,
-        summary=mask(verdict.summary),
-        at=verdict.at and mask(verdict.at),
-        evidence=[*map(mask, verdict.evidence)],
-        advice=[*map(mask, verdict.advice)],
-        traceback=verdict.traceback and mask(verdict.traceback),
-    )
+    traceback = verdict.traceback and secrets.mask_message(verdict.traceback)
+    return dataclasses.replace(masked_finding(verdict, secrets), traceback=traceback)
