@@ -88,6 +88,15 @@ def members() -> dict[str, dict[int, int]]:
     return found or {}
 
 
+def ranks_of(group: Any) -> list[int]:
+    """List the ranks of a process group. One that is None or destroyed has none."""
+    return list(_world().pg_group_ranks.get(group, ()))
+
+
+def default_group() -> Any:
+    return _world().default_pg
+
+
 def never_had_peers() -> bool:
     """Tell whether the script has never made a process group, nor used another way to reach other ranks.
 

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..torch_adapter import ranks_of
 from . import data, traffic
-from .models import is_a_shard, ranks_of
+from .models import is_a_shard
 from .peeks import Pieces, digest
 from .scene import Probe, Scene, Trainee, parameters_of, spread
 

@@ -11,6 +11,7 @@ from typing import Any, Iterator, NamedTuple
 from weakref import WeakValueDictionary, ref
 
 from .. import torch_adapter, variables
+from ..torch_adapter import ranks_of
 from .peeks import is_a_dtensor
 
 
@@ -82,9 +83,7 @@ class Models:
 
     def has_a_group_of_all(self) -> bool:
         """Tell whether there is a default process group, and it has all the ranks of the job."""
-        return (
-            self._world > 1 and len(ranks_of(sys.modules[torch_adapter.C10D_MODULE]._world.default_pg)) == self._world
-        )
+        return self._world > 1 and len(ranks_of(torch_adapter.default_group())) == self._world
 
     def sharding(self) -> Sharding | None:
         """Return how the model is sharded, if it is. Call it within an optimizer's turn, which leads to DeepSpeed."""
@@ -117,11 +116,6 @@ class Models:
         children = {id(child) for parent in parents for child in _children(parent)}
         roots = (each for each in reversed(parents) if id(each) not in children)
         return {id(parameter): name for root in roots for name, _, parameter in named_parameters(root)}
-
-
-def ranks_of(group: Any) -> list[int]:
-    """List the ranks of a process group. One that is None or destroyed has none."""
-    return list(sys.modules[torch_adapter.C10D_MODULE]._world.pg_group_ranks.get(group, ()))
 
 
 def is_a_shard(parameter: Any) -> bool:

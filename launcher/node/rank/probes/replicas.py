@@ -12,8 +12,9 @@ import math
 from typing import Any
 
 from .. import torch_adapter, variables
+from ..torch_adapter import ranks_of
 from . import traffic
-from .models import Wrapper, is_a_shard, ranks_of
+from .models import Wrapper, is_a_shard
 from .peeks import Piece, Pieces, digest
 from .scene import Probe, Scene, Slot, Trainee, parameters_of, slots_of, spread
 
