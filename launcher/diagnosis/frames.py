@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ..node.rank.places import most_telling
+
 # A frame as Python, faulthandler and loguru print it (File "a.py", line 3, in f), or as rich does (│ a.py:3 in f).
 _FRAME = re.compile(
     r'[\s>]*File "([^"]{1,500})", line (\d{1,9}|\?+),?(?: in (<[\w ]{1,60}>|[\w.]{1,200}))?'
@@ -68,6 +70,14 @@ def frames_in(text: str) -> list[Frame]:
 def place(frames: Sequence[Frame]) -> Frame | None:
     """Return the innermost frame of the user's own code, else the innermost."""
     return next((frame for frame in reversed(frames) if frame.is_users), frames[-1] if frames else None)
+
+
+def telling_place(frames: Sequence[Frame]) -> Frame | None:
+    """Return where a running rank is: as `place`, unless that is only the line which starts a framework's loop."""
+    users = max((index for index, frame in enumerate(frames) if frame.is_users), default=-1)
+    if users < 0:
+        return place(frames)
+    return frames[most_telling([(frame.file, frame.function) for frame in frames], users)]
 
 
 def as_traceback(frames: Iterable[Frame]) -> str:

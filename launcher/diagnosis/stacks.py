@@ -15,7 +15,7 @@ from ..node.rank.places import READS_A_RESULT
 from ..node.rank.responder import CALLING
 from ..node.wire.evidence import RankStack
 from ..text.ranges import fold_numbers
-from .frames import Frame, frames_in, place
+from .frames import Frame, frames_in, telling_place
 
 _COLLECTIVE = re.compile(r"(torch/distributed(?!/checkpoint)|torch/nn/parallel|deepspeed/comm)/")
 _MAY_WAIT = ("_engine_run_backward", "backward", "synchronize")  # DDP reduces gradients inside these
@@ -53,7 +53,7 @@ class Stack(NamedTuple):
         in_torch = _COLLECTIVE.search(inner.file) or (inner.function in _MAY_WAIT and "/torch/" in inner.file)
         if not in_torch:
             return self.calling if self.calling in _NATIVE_WAITS else ""
-        own = place(self.frames)
+        own = telling_place(self.frames)
         below = self.frames[self.frames.index(own) + 1 :] if own else ()
         names = [
             frame.function for frame in below if frame.function != "wrapper" and not frame.function.startswith("_")
@@ -89,14 +89,13 @@ class Stack(NamedTuple):
         return bool(self.waits_in) and bool(re.search(r"torch/distributed/[^/]*$", self.frames[-1].file))
 
     def describe(self, many: bool) -> str:
-        own = place(self.frames)
+        own = telling_place(self.frames)
         where = f" at {own._replace(function='')}" if own else ""
         if self.waits_in:
             return f"{'wait' if many else 'waits'} in {self.waits_in}{where}"
         parts = [self.stuck] if self.stuck else []
         if own:
             parts.append(f"in {own.function}{where}")
-        # Under a Trainer all ranks are at the same line of the user's code, so the innermost frame is named too.
         if own and self.frames[-1] != own:
             parts.append(f"down in {self.frames[-1]._replace(function='')}")
         silent = f"not showing a Python stack ({self.note})" if self.note else "running, with no Python stack"

@@ -1,6 +1,11 @@
 """Who the others were waiting for: in hangs, and behind wrappers. tests/gpu/ has NCCL's time-outs."""
 
+import os
+
 import pytest
+
+from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.stacks import Stack
 
 GLOO = """
     import torch, torch.distributed as dist
@@ -56,3 +61,23 @@ def test_ranks_behind_a_shell_that_joins_their_streams(here):
     verdict = here.launch("--nproc-per-node", 2, "--no-python", "sh", "-c", "python train.py 2>&1", status=1).verdict
     assert (verdict["ranks"], verdict["measured"]) == ([1], False)
     assert verdict["summary"].endswith("raised ValueError: bad sample")
+
+
+@pytest.mark.parametrize(
+    ("inner", "says"),
+    [
+        (
+            ["accelerate/accelerator.py backward", "torch/_tensor.py backward", "torch/autograd/graph.py backward"],
+            "waits in backward at accelerate/accelerator.py:1",
+        ),
+        (
+            ["torch/nn/modules/module.py _call_impl", "peft/tuners/lora.py forward", "torch/nn/functional.py linear"],
+            "is in forward at peft/tuners/lora.py:1, down in torch/nn/functional.py:1",
+        ),
+        (["/home/data.py collate", "numpy/pad.py pad"], "is in collate at data.py:1, down in numpy/pad.py:1"),
+    ],
+)
+def test_under_a_framework_the_place_is_not_the_line_that_starts_its_loop(inner, says):
+    pairs = (each.split() for each in ["/home/train.py <module>", "transformers/trainer.py train", *inner])
+    frames = tuple(Frame(os.path.join("/env/site-packages", file), "1", function) for file, function in pairs)
+    assert Stack(frames, "S").describe(many=False) == says

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ...results import Finding
 from .. import absence, collectives, kinds, stacks, stuck_gpus, wording
-from ..frames import place
+from ..frames import telling_place
 from ..outcome import Outcome, RunEvidence
 
 
@@ -37,7 +37,7 @@ def finding(lead: str, outcomes: Sequence[Outcome], step: int | None, only_a_mis
         who.append(stuck_gpus.STUCK_CALL_SO_FAR)
     summary, ranks = f"{lead}: {'; '.join([*who, *lines])}", [each.rank for each in culprits]
     is_in_its_code = bool(culprits) and not holdup.gpus
-    frame = place(culprits[0].stack.frames) if is_in_its_code and culprits[0].stack else None
+    frame = telling_place(culprits[0].stack.frames) if is_in_its_code and culprits[0].stack else None
     at = str(frame) if frame else None
     advice = kinds.STALL.advice if is_in_its_code else []
     return Finding(kinds.STALL.name, summary, ranks, step, at, [], advice, measured=bool(culprits) and sure)

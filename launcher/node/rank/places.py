@@ -1,4 +1,4 @@
-"""Reading from a stack frame where a rank's main thread is: at which line of the user's own code, and doing what.
+"""Reading from a rank's stack at which line it is, and what its innermost frame does.
 
 The watcher (watcher.py) asks many times a second, inside the rank. It needs to tell a rank that is busy with work of
 its own from one that waits for the others, since a slow rank is the one that never waits.
@@ -12,6 +12,7 @@ from .native_calls import PYTHON, native_call
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Sequence
 
 # What a rank is doing, by its innermost frame. BACKWARD is apart because DDP may wait for other ranks in a backward
 # pass, and only torch's flight recorder, its log of collectives, can tell whether it does.
@@ -25,6 +26,17 @@ READS_A_RESULT = ("item", "cpu", "tolist", "numpy", "float", "int", "bool", "to"
 # The functions of torch.distributed that make a group, and the native calls in which NCCL then connects its ranks.
 _MAKES_A_GROUP = ("init_process_group", "new_group", "split_group")
 _CONNECTS = ("eager_connect_single_device", "perform_nocolor_split", "split_group")
+# Frameworks that run the training loop themselves, so that the user's innermost line may be just `trainer.train()`.
+_LOOPS = (
+    "/transformers/trainer", "lightning/pytorch/trainer/", "/pytorch_lightning/trainer/", "lightning/pytorch/loops/",
+    "/pytorch_lightning/loops/", "/trl/trainer/", "/ignite/engine/", "/mmengine/runner/", "/composer/trainer/",
+    "/fastai/learner", "/ultralytics/engine/", "/speechbrain/core", "/megatron/training/", "/torchtitan/train",
+)  # fmt: skip
+# Functions that only pass a call on, as a decorator's do.
+_GO_BETWEENS = (
+    "wrapper", "_wrapper", "wrapped", "wrapped_fn", "wrapped_func", "wrap_func", "inner", "_fn", "decorate_context",
+    "decorate_autocast", "_call_impl", "_wrapped_call_impl", "_run_ddp_forward", "_use_grad", "recursively_apply",
+)  # fmt: skip
 _CACHE_SIZE = 4096
 
 
@@ -35,6 +47,28 @@ def is_users(file: str) -> bool:
 
 def _is_pythons(file: str) -> bool:
     return file.startswith("<") or (("/lib/python" in file or "/lib64/python" in file) and "-packages/" not in file)
+
+
+def is_plumbing(file: str, function: str) -> bool:
+    """Tell whether a frame says nothing: it is ours, it starts or imports a module, or it only passes a call on."""
+    is_pythons_own = file.startswith("<frozen") or (_is_pythons(file) and file.endswith(("/runpy.py", "contextlib.py")))
+    return is_pythons_own or file.startswith(NODE_FOLDER) or (function in _GO_BETWEENS and not is_users(file))
+
+
+def most_telling(frames: Sequence[tuple[str, str]], users: int) -> int:
+    """Return the index of the frame that best says where a rank is. Each is a file and a function, outermost first.
+
+    That is the user's innermost one, whose index is `users`, or -1 without any. But where that only starts a
+    framework's loop, it is the innermost frame of a library other than torch, such as the model's `forward`.
+    """
+    below = range(len(frames) - 1, users, -1)
+    if users >= 0 and not any(loop in frames[index][0] for index in below for loop in _LOOPS):
+        return users
+    for index in below:
+        file, function = frames[index]
+        if not ("/torch/" in file or _is_pythons(file) or is_plumbing(file, function)):
+            return index
+    return len(frames) - 1
 
 
 def describe(file: str, line: int | None, function: str) -> str:
