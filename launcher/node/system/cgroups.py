@@ -1,10 +1,11 @@
-"""Reading the memory cgroups that this process is in, of version 1 or 2.
+"""Reading the cgroups that this process is in, of version 1 or 2.
 
-The agent reports their limits and use, so that a death by the OOM killer can be named as one.
+The agent reports their limits and use of memory, so that a death by the OOM killer can be named as one.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import re
 
@@ -12,14 +13,33 @@ from ..wire.evidence import GroupMemory
 from .procs import read_text
 
 
+def _cgroups(controller: str) -> list[str]:
+    """List the folder of this process's cgroup for a controller, then those above it."""
+    # Each line is ID:CONTROLLERS:PATH. In version 2, the list of controllers is empty.
+    rows = (line.split(":", 2) for line in read_text("/proc/self/cgroup").splitlines())
+    groups = {name: path for _, names, path in rows for name in names.split(",")}
+    root = f"/sys/fs/cgroup/{controller}" if controller in groups else "/sys/fs/cgroup"
+    parts = groups.get(controller, groups.get("", "/")).rstrip("/").split("/")
+    return [root + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
+
+
 def memory_cgroups() -> list[str]:
     """List this process's memory cgroup, then those above it."""
-    # Each line is ID:CONTROLLERS:PATH. In version 2, the list of controllers is empty.
-    groups = dict(line.split(":", 2)[1:] for line in read_text("/proc/self/cgroup").splitlines())
-    root = "/sys/fs/cgroup/memory" if "memory" in groups else "/sys/fs/cgroup"
-    parts = groups.get("memory", groups.get("", "/")).rstrip("/").split("/")
-    paths = (root + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1))
+    paths = _cgroups("memory")
     return [path for path in paths if any(os.path.exists(f"{path}/memory.{n}") for n in ("events", "oom_control"))]
+
+
+def cpu_quota() -> tuple[float, float]:
+    """Return how many cores' time this process's job may use, and the CPU seconds that count against that so far."""
+    found = [(math.inf, 0.0)]
+    for group in _cgroups("cpu"):
+        in_version_1 = [read_text(f"{group}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+        quota, period = read_text(group + "/cpu.max").split() or in_version_1
+        if quota.isdigit():  # without a quota it is "max", or -1
+            microseconds = re.findall(r"^usage_usec (\d+)", read_text(group + "/cpu.stat"), re.M)
+            used = int(microseconds[0]) / 1e6 if microseconds else int(read_text(group + "/cpuacct.usage") or 0) / 1e9
+            found.append((int(quota) / int(period), used))
+    return min(found)
 
 
 def memory_limit(groups: list[str]) -> int:
@@ -27,6 +47,12 @@ def memory_limit(groups: list[str]) -> int:
     limits = [read_text(f"{group}/memory.{name}") for group in groups for name in ("max", "limit_in_bytes")]
     # For "no limit", version 2 writes "max", and version 1 a huge number.
     return min((int(text) for text in limits if text.strip().isdigit() and int(text) < 1 << 60), default=0)
+
+
+def memory_at_most() -> int:
+    """Return the limit on the memory of this process's job in bytes, or the machine's memory if that is less."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(memory_limit(memory_cgroups()) or machine, machine)
 
 
 def memory_room() -> tuple[int, int]:
