@@ -79,16 +79,34 @@ class SlowRank:
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How far and how fast the job has trained, over all attempts.
+class PeakMemory:
+    """The most bytes that a host's ranks have used together, or that one `rank` has on its GPU, and what there is."""
 
-    `seconds` divides its time into "startup", "prepare", "training", "stalls" and "restarts".
+    host: str
+    used: int
+    limit: int
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far and how fast the job has trained, over all attempts. What is not known is None, or empty.
+
+    `seconds` divides its time into "startup", "prepare", "training", "stalls" and "restarts". `startup` divides the
+    time before its first step into "connecting", "prepare", "imports" and "setup". `shares` divides the ranks' time
+    from then on into "data", "compute", "communication", "checkpoint" and "other". On GPUs, communication is None and
+    counts as compute, and `unsure_shares` names those whose time the GPU may hide.
     """
 
     steps: int | None = None
     steps_per_second: float | None = None
     slow: list[SlowRank] | None = None
     seconds: dict[str, float] = field(default_factory=dict)
+    startup: dict[str, float | None] = field(default_factory=dict)
+    shares: dict[str, float | None] | None = None
+    unsure_shares: list[str] = field(default_factory=list)
+    memory: PeakMemory | None = None  # of the host that has come nearest to its limit
+    gpu_memory: PeakMemory | None = None
 
 
 @dataclass(frozen=True)

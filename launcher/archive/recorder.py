@@ -1,4 +1,4 @@
-"""Writes a run's record and log to its folder while the job runs, and its report at the end. It runs in the launcher.
+"""Writes a run's record, log and series while the job runs, and its report at the end. It runs in the launcher.
 
 The writing is done on threads that nothing waits for while the job runs, so a full or hung disk cannot hold it up.
 """
@@ -16,10 +16,12 @@ from ..results import Result
 from ..text.secrets import Secrets
 from . import pruning, store
 from . import record as records
+from . import series as stored_series
 from .log_excerpts import Excerpts
 from .log_packer import Packer
 from .log_writer import LogWriter
 from .record import RunRecord
+from .series import Series
 
 HEARTBEAT = 10.0  # seconds between touches of the folder, which show life to machines that cannot see its lock
 _WRITE_PERIOD = 0.5
@@ -35,6 +37,8 @@ class Recorder:
     def __init__(self, record: RunRecord, secrets: Secrets) -> None:
         self.record = record
         self._written: RunRecord | None = None  # the version of the record that is on the disk
+        self.series: Series | None = None  # set it to have it written
+        self._written_series: Series | None = None
         excerpts = Excerpts()
         self._log = LogWriter(record.run_id, excerpts)
         self._packer = Packer(excerpts, secrets, self._take_member)
@@ -106,11 +110,15 @@ class Recorder:
                 self._wake.wait(_WRITE_PERIOD)
 
     def _write(self) -> None:
-        """Write what is new of the record and the log. After an error the job goes on, and the report warns of it."""
+        """Write what is new of the record, log and series. After an error the job goes on; the report warns of it."""
         with contextlib.suppress(OSError):
             self._write_record()
         with contextlib.suppress(OSError):
             self._log.write()
+        if (series := self.series) and series is not self._written_series and self._written:
+            self._written_series = series
+            with contextlib.suppress(OSError):
+                store.write_private(self.record.run_id, stored_series.FILE, stored_series.encode(series))
 
     def _write_record(self) -> None:
         if (record := self.record) is not self._written:

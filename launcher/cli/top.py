@@ -1,4 +1,4 @@
-"""`launch top`: a table of each rank's step, rate, memory and current line.
+"""`launch top`: a table of each rank's step, rate, split of time, memory and current line.
 
 It asks the job's launcher for a snapshot. On a terminal it does so every second, and redraws the table in place.
 """
@@ -8,8 +8,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import sys
+import termios
 import time
+import tty
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from rich.console import Console, Group, RenderableType
@@ -24,6 +28,7 @@ from ..results import Progress
 from ..runtime import control_socket
 from ..runtime.control_socket import RankRow, Snapshot
 from ..text.ansi import printable
+from ..text.progress import split
 from ..text.words import plural, show_duration, show_rate, show_size
 from ..views import catalogue
 from ..views.run import Run
@@ -32,7 +37,7 @@ from .jobs import ask
 
 _REDRAW_SECONDS = 1.0
 _MOST_FINDINGS = 8
-_HEADINGS = ("rank", "host", "step", "rate", "waiting", "memory", "gpu", "line")
+_PHASES = {"data": "data", "compute": "compute", "communication": "comm", "checkpoint": "ckpt", "other": "other"}
 
 
 def top(wanted: str | None, as_json: bool) -> None:
@@ -46,9 +51,9 @@ def top(wanted: str | None, as_json: bool) -> None:
             _keep_showing(run, snapshot)
         else:
             snapshot = snapshot or _final_snapshot(run)
-            print(_headline(run.run_id, snapshot), *_finding_lines(snapshot), sep="\n")
+            print(_headline(run.run_id, snapshot), *_split_lines(snapshot), *_finding_lines(snapshot), sep="\n")
             if snapshot.ranks:
-                print("\n" + table([_HEADINGS, *(_cells(snapshot, each) for each in snapshot.ranks)]), end="")
+                print("\n" + _table(snapshot, snapshot.ranks), end="")
 
 
 def _take_snapshot(run: Run) -> Snapshot | None:
@@ -66,34 +71,63 @@ def _final_snapshot(run: Run) -> Snapshot:
         raise LaunchError(f"job {run.title} is just starting or ending. Try again.")
     progress = (run.result.progress if run.has_report else None) or Progress()
     findings = run.result.findings if run.has_report else []
-    return Snapshot(run.state, progress.steps, progress.steps_per_second, None, [], progress.slow or [], findings)
+    snapshot = Snapshot(run.state, progress.steps, progress.steps_per_second, None, [], progress.slow or [], findings)
+    snapshot.shares, snapshot.unsure_shares = progress.shares, progress.unsure_shares
+    return snapshot
 
 
 def _keep_showing(run: Run, first: Snapshot) -> None:
-    """Redraw the table in place until the job ends or the user presses Ctrl-C. The last one stays on the screen."""
+    """Redraw the table in place until the job ends or the user presses q or Ctrl-C. The last stays on the screen."""
     snapshot: Snapshot | None = first
     console = Console()
     with contextlib.suppress(KeyboardInterrupt):
-        with Live(console=console, auto_refresh=False) as live:
+        with _keyboard() as is_told_to_quit, Live(console=console, auto_refresh=False) as live:
             while snapshot:
                 # Five of the terminal's rows are kept for the lines around the ranks.
-                room = max(console.height - 5 - len(_finding_lines(snapshot)), 1)
+                room = max(console.height - 5 - len(_split_lines(snapshot)) - len(_finding_lines(snapshot)), 1)
                 live.update(_render(run.run_id, snapshot, room), refresh=True)
-                time.sleep(_REDRAW_SECONDS)
+                if is_told_to_quit(_REDRAW_SECONDS):
+                    return
                 snapshot = _take_snapshot(run)
         print(f"launch: job {run.title} has ended", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], bool]]:
+    """Read single keys, if the terminal is ours. Yield a function that waits some seconds, and tells if q was typed."""
+    try:
+        before = termios.tcgetattr(0) if os.tcgetpgrp(0) == os.getpgrp() else None
+    except OSError:  # stdin is no terminal
+        before = None
+
+    def is_told_to_quit(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while select.select([0] if before else [], [], [], max(deadline - time.monotonic(), 0))[0]:
+            if not (keys := os.read(0, 64)) or b"q" in keys.lower():
+                return True
+        return False
+
+    try:
+        if before:
+            tty.setcbreak(0, termios.TCSANOW)
+        yield is_told_to_quit
+    finally:
+        if before:
+            with contextlib.suppress(termios.error):  # the terminal may have gone
+                termios.tcsetattr(0, termios.TCSANOW, before)
 
 
 def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     """Draw the headline and at most `room` ranks. If not all of them fit, the slow ones come first."""
     found = (Text(line, "yellow", no_wrap=True, overflow="ellipsis") for line in _finding_lines(snapshot))
-    headline = Group(Text(_headline(run_id, snapshot), "bold", no_wrap=True), *found)
+    shares = (Text(line, no_wrap=True, overflow="ellipsis") for line in _split_lines(snapshot))
+    headline = Group(Text(_headline(run_id, snapshot), "bold", no_wrap=True), *shares, *found)
     if not (ranks := snapshot.ranks):
         return headline
     slow = {each.rank for each in snapshot.slow}
     shown = ranks if len(ranks) <= room else sorted(ranks, key=lambda each: each.rank not in slow)[:room]
     styles = ["bold", *("yellow" if each.rank in slow else "" for each in shown)]
-    lines = table([_HEADINGS, *(_cells(snapshot, each) for each in shown)]).splitlines()
+    lines = _table(snapshot, shown).splitlines()
     rows = [Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in zip(lines, styles, strict=False)]
     return Group(headline, "", *rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
 
@@ -104,18 +138,37 @@ def _finding_lines(snapshot: Snapshot) -> list[str]:
     return [printable(f"{each.kind}: {each.summary}") for each in shown[:_MOST_FINDINGS]]
 
 
-def _cells(snapshot: Snapshot, row: RankRow) -> tuple[object, ...]:
-    slow = next((each for each in snapshot.slow if each.rank == row.rank), None)
-    return (
-        row.rank,
-        row.host,
-        "-" if row.steps is None else row.steps,
-        "-" if row.steps_per_second is None else show_rate(row.steps_per_second),
-        "-" if row.waiting is None else f"{row.waiting:.0%}",
-        show_size(row.memory) if row.memory else "-",
-        "-" if row.gpu_use is None else f"{row.gpu_use:.0%}, {show_size(row.gpu_memory or 0)}",
-        f"slow: {slow.at or row.at}" if slow else row.at or "-",
-    )
+def _split_lines(snapshot: Snapshot) -> list[str]:
+    return [f"time: {split(snapshot.shares, snapshot.unsure_shares)}"] if snapshot.shares else []
+
+
+def _table(snapshot: Snapshot, rows: list[RankRow]) -> str:
+    """Lay out the rows. Of the columns that not every job has, those that would be empty are left out."""
+    cells = [_cells(snapshot, row) for row in rows]
+    optional = (*_PHASES.values(), "waiting", "gpu")
+    headings = [name for name in cells[0] if name not in optional or any(each[name] != "-" for each in cells)]
+    return table([headings, *([each[name] for name in headings] for each in cells)])
+
+
+def _cells(snapshot: Snapshot, row: RankRow) -> dict[str, object]:
+    """Return a rank's cells, by their headings."""
+    slow, shares = next((each for each in snapshot.slow if each.rank == row.rank), None), row.shares or {}
+    return {
+        "rank": row.rank,
+        "host": row.host,
+        "step": "-" if row.steps is None else row.steps,
+        "rate": "-" if row.steps_per_second is None else show_rate(row.steps_per_second),
+        **{heading: _percent(shares.get(phase)) for phase, heading in _PHASES.items()},
+        # Under NCCL, who waits is known at a standstill, and communication is not.
+        "waiting": _percent(row.waiting if shares.get("communication") is None else None),
+        "memory": show_size(row.memory) if row.memory else "-",
+        "gpu": "-" if row.gpu_use is None else f"{row.gpu_use:.0%}, {show_size(row.gpu_memory or 0)}",
+        "line": f"slow: {slow.at or row.at}" if slow else row.at or "-",
+    }
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
 
 
 def _headline(run: str, snapshot: Snapshot) -> str:

@@ -12,6 +12,8 @@ import dataclasses
 import math
 import signal
 
+from ..archive.series import VERSION as SERIES_VERSION
+from ..archive.series import Series
 from ..config.job import Job
 from ..config.plan import Plan
 from ..diagnosis import group_oom, kinds, own_errors
@@ -21,7 +23,7 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.frames import PREPARE
 from ..node.wire.records import unreachable
-from ..results import RankResult, Result, Verdict
+from ..results import Progress, RankResult, Result, Verdict
 from .assembly import Assembly
 from .exchange import Action, Exchange, Linked, Resumable, StopRequest, Sweep
 from .findings import Findings
@@ -34,6 +36,7 @@ from .stages import checking
 from .stages.attempt import Attempt
 from .stages.stopping import Stopping
 from .time_accounts import TimeAccounts
+from .usage import Usage, shares_of
 
 
 class Life(abc.ABC):
@@ -72,7 +75,7 @@ class Machine:
         self.attempt: Attempt | None = None  # the latest attempt
         self.attempt_number = 0
         self.history: list[Verdict] = []  # the verdicts of the earlier attempts
-        self.time_accounts = TimeAccounts()
+        self._time_accounts, self._usage = TimeAccounts(), Usage()
         self.findings = Findings(self.exchange, job)
         self._preparation = self.assembly.preparation
         self._saving = SaveReports(self.exchange, self.stopping)
@@ -129,6 +132,12 @@ class Machine:
             case from_agent.Pulse():
                 if attempt:
                     attempt.pace_watch.hear(node, message)
+                    attempt.loss_watch.hear(node, message)
+            case from_agent.Tally():
+                if attempt:
+                    self._usage.hear(node, message)
+                    if self._usage.is_due_a_point(now):
+                        self._usage.add_a_point(now, *self._time_accounts.stepping(attempt.pace))
             case from_agent.SlowGpus():
                 if attempt:
                     attempt.pace_watch.hear_of_slow_gpus(node, message.gpus)
@@ -304,10 +313,34 @@ class Machine:
 
     def enter(self, stage: str, nodes: list[Node]) -> None:
         """Begin a stage on these hosts."""
-        self.time_accounts.book_stage(self.stage, self.exchange.now)
+        self._time_accounts.book_stage(self.stage, self.exchange.now)
         self._saving.forget()
         self.stage, self.stage_began = stage, self.exchange.now
         self.exchange.emit(StageStarted(stage, self.attempt_number, [node.label for node in nodes]))
+
+    def book(self, attempt: Attempt) -> None:
+        """Add an attempt that has ended to the job's accounts."""
+        attempt.loss_watch.conclude(self._usage)
+        self._usage.add_a_point(self.exchange.now, *self._time_accounts.stepping(attempt.pace))
+        self._usage.end_the_attempt()
+        self._time_accounts.book_attempt(attempt.pace, self.stage_began, self.exchange.now)
+
+    def progress(self) -> Progress:
+        """Sum up the job until now."""
+        ranks = self._usage.ranks()
+        memory, gpu_memory = self._usage.peaks(ranks)
+        return dataclasses.replace(
+            self._accounts_until_now().progress(), shares=shares_of([each.seconds for each in ranks]),
+            unsure_shares=sorted(self._usage.unsure), memory=memory, gpu_memory=gpu_memory,
+        )  # fmt: skip
+
+    def series(self, began: float) -> Series:
+        """Return how the job has gone until now. `began` is when its clock started, by the calendar's."""
+        usage, spans = self._usage, self._accounts_until_now().spans
+        return Series(SERIES_VERSION, began, spans, list(usage.points), usage.ranks(), usage.stacks())
+
+    def _accounts_until_now(self) -> TimeAccounts:
+        return self._time_accounts.as_if_ended(self.pace, self.stage, self.stage_began, self.exchange.now)
 
     def conclude(self, verdict: Verdict | None) -> Result:
         verdict = verdict and self.with_remarks(verdict)
@@ -315,7 +348,6 @@ class Machine:
 
     def _result(self, verdict: Verdict | None, ranks: list[RankResult]) -> Result:
         exit_code = (verdict.exit_code or 1) if verdict else 0
-        self.time_accounts.book_stage(self.stage, self.exchange.now)
         return self._describe(exit_code, self.attempt_number, verdict, self.history, ranks)
 
     def so_far(self, failed: AttemptFailed | None) -> Result:
@@ -329,7 +361,7 @@ class Machine:
         self, exit_code: int, attempt: int, verdict: Verdict | None, earlier: list[Verdict], ranks: list[RankResult]
     ) -> Result:
         return Result(
-            self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.time_accounts.progress(),
+            self.run_id, exit_code, attempt + 1, verdict, earlier, ranks, progress=self.progress(),
             host_changes=list(self.assembly.changes), cut_files=list(dict.fromkeys(self.stopping.cut_files)),
             findings=self.findings.all,
         )  # fmt: skip

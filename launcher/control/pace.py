@@ -28,8 +28,10 @@ class Pace:
     def __init__(self, job: Job, world: int) -> None:
         self._job, self._world = job, world
         self.first_at: float | None = None  # the time of the first progress
+        self.first_step_at: float | None = None
+        self.set_up: float | None = None  # as in `Pulse`
         self.moved_at = -math.inf  # the time of the latest progress
-        self.stalled_for = 0.0  # the seconds of all stalls that are over
+        self.stalls: list[tuple[float, float]] = []  # when each stall that is over began and ended
         self.is_stalled = False  # the user was warned of a stall, which still lasts
         self.slow: list[SlowRank] = []  # the ranks that are slow at present
         self.slow_gpus: dict[Node, list[SlowRank]] = {}  # the ranks whose GPU is slow at present
@@ -47,6 +49,10 @@ class Pace:
         self._heard.pop(node, None)
         self._heard[node] = now
         self.first_at = min(now - pulse.since_first, math.inf if self.first_at is None else self.first_at)
+        if pulse.since_first_step is not None and self.first_step_at is None:
+            self.first_step_at, self.set_up = now - pulse.since_first_step, None
+        if pulse.set_up is not None and (pulse.since_first_step is None) == (self.first_step_at is None):
+            self.set_up = min(pulse.set_up, math.inf if self.set_up is None else self.set_up)
         if pulse.steps:
             self._counts[node] = pulse
         if pulse.typical and pulse.busiest:
@@ -59,7 +65,8 @@ class Pace:
         self.moved_at, self._usual_gap = now - pulse.idle, pulse.usual_gap
         if not self.is_stalled:
             return 0
-        self.is_stalled, self.stalled_for = False, self.stalled_for + gap
+        self.is_stalled = False
+        self.stalls.append((self.moved_at - gap, self.moved_at))
         self._longest_stall = max(self._longest_stall, gap)
         return gap
 

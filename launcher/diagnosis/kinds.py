@@ -394,6 +394,14 @@ SLOW_RANK = _kind(
     "slow-rank", "the other ranks wait for one, or for its GPU",
     "Give that rank's extra work to all ranks, or to a thread, or do it less often.",
     is_a_finding=True, exit_status=1)
+WAITS_FOR_DATA = _kind(
+    "waits-for-data", "most ranks lose a fifth of their time or more, waiting for batches",
+    "Give the DataLoader more workers if cores are free, or make a batch cheaper.",
+    is_a_finding=True, exit_status=1)
+SLOW_CHECKPOINTS = _kind(
+    "slow-checkpoints", "saving takes a tenth of the time or more",
+    "Save less often, or while the steps go on.",
+    is_a_finding=True, exit_status=1)
 # fmt: on
 
 FINDINGS = [kind.name for kind in ALL.values() if kind.is_a_finding]

@@ -14,6 +14,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from ..archive.series import Series
+from ..control.usage import shares_of
 from ..node.errands import job_socket
 from ..node.system.private_dir import NodeError, node_dir
 from ..node.wire import messages
@@ -43,6 +45,10 @@ class Top(Record):
     pass
 
 
+class SoFar(Record):
+    """Send the job's series, with what its report would say by now."""
+
+
 class Signal(Record):
     """Send a signal to the ranks. Unless it `may_kill`, those without a handler are spared."""
 
@@ -60,7 +66,7 @@ class Signalled(Record):
 
 
 STAGES_WITH_RANKS = "train", "exec"
-Request = Status | Stacks | Stop | Top | Signal
+Request = Status | Stacks | Stop | Top | SoFar | Signal
 
 
 class JobStatus(Record):
@@ -74,8 +80,19 @@ class JobStatus(Record):
     ranks: int = 0
 
 
-class RankRow(Reading):
+class RankRow(Record):
+    """A rank's `Reading`, with its host, and with shares as the report has them."""
+
+    rank: int
     host: str
+    steps: int | None
+    steps_per_second: float | None
+    waiting: float | None
+    memory: int | None
+    gpu_use: float | None
+    gpu_memory: int | None
+    at: str | None
+    shares: dict[str, float | None] | None = None
 
 
 class Snapshot(Record):
@@ -88,6 +105,8 @@ class Snapshot(Record):
     ranks: list[RankRow]
     slow: list[SlowRank]
     findings: Sequence[Finding] = ()
+    shares: dict[str, float | None] | None = None  # of the ranks' recent time
+    unsure_shares: Sequence[str] = ()
 
 
 def _remove(path: str) -> str:
@@ -172,7 +191,7 @@ class ControlSocket:
             channel.on_frame = lambda _kind, _rank, body: self._serve(channel, messages.decode(body, Request))
 
     def _serve(self, channel: Channel, request: Request) -> None:
-        def reply(answer: JobStatus | Snapshot | Signalled | list[RankStack]) -> None:
+        def reply(answer: JobStatus | Snapshot | Signalled | Series | list[RankStack] | None) -> None:
             channel.write(dumps(answer).encode() + b"\n")
 
         match request:
@@ -182,6 +201,8 @@ class ControlSocket:
                 self._frontend.stacks(reply)
             case Top():
                 self._frontend.readings(lambda found: reply(self._snapshot(found)))
+            case SoFar():
+                reply(self._frontend.series())
             case Signal():
                 self._signal(request, reply)
             case Stop():
@@ -207,8 +228,17 @@ class ControlSocket:
 
     def _snapshot(self, found: list[tuple[str, Reading]]) -> Snapshot:
         overview = self._frontend.overview()
-        rows = [RankRow(**vars(reading), host=host) for host, reading in found]
+        rows = [_row(host, reading) for host, reading in found]
         # A rank's CPU may be many steps ahead of its GPU, so the job is only as far as the rank that is behind.
         last = min((row for row in rows if row.steps), key=lambda row: row.steps or 0, default=None)
         steps, rate = (last.steps, last.steps_per_second) if last else (None, None)
-        return Snapshot(overview.stage, steps, rate, overview.idle, rows, list(overview.slow), overview.findings)
+        snapshot = Snapshot(overview.stage, steps, rate, overview.idle, rows, list(overview.slow), overview.findings)
+        splits = [reading.split for _, reading in found if reading.split]
+        snapshot.shares = shares_of([split.seconds for split in splits])
+        snapshot.unsure_shares = sorted({phase for split in splits for phase in split.unsure})
+        return snapshot
+
+
+def _row(host: str, reading: Reading) -> RankRow:
+    fields = {name: value for name, value in vars(reading).items() if name != "split"}
+    return RankRow(**fields, host=host, shares=shares_of([reading.split.seconds]) if reading.split else None)

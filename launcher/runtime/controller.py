@@ -12,7 +12,8 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..archive.masking import masked_finding, masked_verdict
+from ..archive.masking import masked, masked_finding, masked_verdict
+from ..archive.series import Series
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
@@ -28,7 +29,7 @@ from ..node.wire import from_agent, to_agent
 from ..node.wire.frames import MESSAGE, STDOUT
 from ..node.wire.loop import Loop
 from ..node.wire.records import Word, unreachable
-from ..results import Result
+from ..results import Result, to_report
 from ..schedulers.base import EndingHandler
 from ..sync.keeper import CodeKeeper
 from ..text.ranges import fold
@@ -39,6 +40,7 @@ from .frontend import AgentLink, Frontend, Overview
 from .run_keeper import RunKeeper
 
 _RECORD_TIMEOUT = 5.0  # how long a follower's `RunIs` is held back for the run's record to be written
+_SERIES_PERIODS = 5.0, 60.0  # the seconds between two writings of the series: at first, and at most
 _LEFT_FIX = "Find out who sent the signal on that host, or check its network."
 _DOING = {"connect": "connecting to", "check": "checking", "prepare": "preprocessing on"}
 
@@ -77,6 +79,7 @@ class Controller(Frontend):
     def run(self) -> Result:
         self.keeper.start()
         self.loop.every(beat_period(self.job), self._beat)
+        self.loop.later(_SERIES_PERIODS[0], self._keep_the_series)
         while True:
             for action in self.machine.step(self.loop.now):
                 self.loop.call(functools.partial(self._perform, action))
@@ -84,6 +87,7 @@ class Controller(Frontend):
                 self.keeper.keep_the_trail(self.machine.findings.trail, is_final=bool(self.machine.result))
             if self.machine.result:
                 self.console.progress(None)
+                self.loop.call(self._keep_the_series)
                 self.loop.call(self._code.finish)
                 return self.machine.result
             self.loop.call(self._grant_credit)
@@ -130,6 +134,19 @@ class Controller(Frontend):
             return overview
         slow = {each.rank: each for ranks in (pace.slow, *pace.slow_gpus.values()) for each in ranks}
         return overview._replace(idle=pace.idle, slow=list(slow.values()))
+
+    def series(self) -> Series:
+        series, secrets = self.machine.series(began=time.time() - self.loop.now), self.job.secrets
+        series.stacks = {secrets.mask(stack): seconds for stack, seconds in series.stacks.items()}
+        if not self.machine.result:
+            series.so_far = to_report(self.keeper.described(masked(self.machine.so_far(None), secrets), ended=False))
+        return series
+
+    def _keep_the_series(self) -> None:
+        """Have the series written, now and then, so that a launcher which is killed leaves most of it."""
+        self.keeper.keep_the_series(self.series())
+        if not self.machine.result:
+            self.loop.later(min(max(self.loop.now / 4, _SERIES_PERIODS[0]), _SERIES_PERIODS[1]), self._keep_the_series)
 
     def _perform(self, action: Action) -> None:
         if isinstance(action, Connect | Sweep | Dismiss):

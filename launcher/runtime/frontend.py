@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..archive.series import Series
 from ..config.job import Job
 from ..config.plan import Plan
 from ..console.console import Console
@@ -118,6 +119,10 @@ class Frontend(abc.ABC):
     @abc.abstractmethod
     def answers_for(self) -> str | None:
         """The id of the run for which commands should ask this process, if there is one."""
+
+    def series(self) -> Series | None:
+        """Return how the job has gone so far, if this process knows."""
+        return None
 
     def show_the_end(self, result: Result) -> None:
         self.console.emit(Finished(result))

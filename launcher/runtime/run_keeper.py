@@ -15,6 +15,7 @@ from collections.abc import Callable
 from ..archive import git, pruning, requeued, store
 from ..archive.record import RunRecord, Trail, timestamp
 from ..archive.recorder import Recorder
+from ..archive.series import Series
 from ..config.job import Job
 from ..errors import LaunchError
 from ..events import Notice
@@ -129,6 +130,10 @@ class RunKeeper:
             if is_final or has_doubled or self._loop.now > self._trail_kept_at + _TRAIL_PERIOD:
                 self._trail_kept_at = self._loop.now
                 self.recorder.update(trail=trail)
+
+    def keep_the_series(self, series: Series) -> None:
+        if self.recorder:
+            self.recorder.series = series
 
     def log(self, prefix: bytes, lines: bytes) -> None:
         if self.recorder and lines:

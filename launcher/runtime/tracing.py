@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..node.wire import from_agent, to_agent
 from ..text.words import shorten
 
-_PERIODIC_MESSAGES = (from_agent.Beat, from_agent.Pulse, to_agent.Beat)
+_PERIODIC_MESSAGES = (from_agent.Beat, from_agent.Pulse, from_agent.Tally, to_agent.Beat)
 # Fields that are shown as "...". They are long, and a rank's own words may hold a variable's value too.
 _HIDDEN_FIELDS = ("evidence", "ranks", "stamps", "checksums", "files", "writes", "digests", "versions")
 

@@ -11,6 +11,7 @@ from ...diagnosis import hosts, kinds
 from ...diagnosis.hosts import Problem
 from ...events import AttemptFailed
 from ...results import Result, Verdict
+from ...text.progress import closing
 from ...text.words import show_duration
 from ..exchange import Failed, Resumable, Stopped
 from ..host_state import Checkup, HostEvent
@@ -84,12 +85,12 @@ class TrainingLife(Life):
         attempt = machine.attempt = Attempt(exchange, self._job, machine.findings, machine.attempt)
         self._training.start(attempt, machine.run_id, machine.attempt_number, address, port)
         verdict = yield from self._training.run_until_ranks_exit(attempt)
-        machine.time_accounts.book_attempt(attempt.pace, machine.stage_began, exchange.now)
+        machine.book(attempt)
         if not (verdict or attempt.makes_way):
             attempt.pace_watch.tell_of_no_progress()
             world = len(attempt.outcomes.each)
             everyone = {1: "the rank", 2: "both ranks"}.get(world, f"all {world} ranks")
-            exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{machine.time_accounts.summary()}")
+            exchange.say(f"{everyone} finished in {show_duration(exchange.now)}{closing(machine.progress())}")
         return attempt, verdict
 
     def _may_restart(self, attempt: Attempt, verdict: Verdict) -> Resumable[bool]:

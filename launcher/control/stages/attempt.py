@@ -26,6 +26,7 @@ from ..pace import Pace
 from ..restarts import Failure, failure_of
 from ..roster import Node
 from .doubling import Doubling
+from .loss_watch import LossWatch
 from .pace_watch import PaceWatch
 from .timeouts import Timeouts
 from .training_watch import TrainingWatch
@@ -53,6 +54,7 @@ class Attempt:
         self.timeouts = Timeouts(exchange, self.nodes, self.outcomes.each)
         self.pace_watch = PaceWatch(exchange, job, self.pace, self.outcomes, self.timeouts, findings)
         self.training_watch = TrainingWatch(exchange, len(self.outcomes.each), self.pace, findings)
+        self.loss_watch = LossWatch(exchange, len(self.outcomes.each), self.pace, findings)
         self.doubling = Doubling(job, len(self.outcomes.each))
         self.lost: list[Node] = []
         self.reaches: list[RankProgress] = []  # how far each rank had got, as reported at the end

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
+from ...node.rank.phases import COMPUTE, DATA
 from ...node.wire.from_agent import SlowGpu
 from ...node.wire.progress import Profile
 from ...results import Finding
@@ -22,6 +24,8 @@ from ..stacks import name_ranks
 LEAST_EXCESS = 0.09
 _LEAST_IN_EACH_QUARTER = 0.04
 _MOST_WAITING_FOR_THE_GPU = 0.05
+_IN_A_PHASE = {DATA: " at loading data", COMPUTE: " at computing"}
+_DATA_ADVICE = "Find out why its batches take longer: look at its shards, its host's disk and its free cores."
 _FALSE_ALARMS = 0.001  # the odds that chance alone gives a warning in a healthy job, however large and long
 
 
@@ -30,6 +34,7 @@ class Slow(NamedTuple):
     at: str | None
     excess: float  # the share of their time for which these ranks work and the others do not
     may_be_hidden: bool  # by their GPUs' work, so that it costs nothing
+    phase: str  # of the line `at`, if that is known
 
 
 def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: float) -> list[Slow]:
@@ -43,10 +48,13 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
     usual = sorted(typical, key=_busy)[(len(typical) - 1) // 2]
     # The standard deviations that chance is unlikely to exceed in so many looks, by the Gaussian tail bound.
     sigmas = math.sqrt(2 * math.log(max(chances, 1) / _FALSE_ALARMS))
+    # The others cannot go faster than their own workers make batches, however quick the slow rank becomes.
+    most = 1 - median_low(each.workers_busy for each in typical)
     return [
-        Slow(sorted(each.ranks), _where_its_time_goes(each, usual), _busy(each) - _busy(usual), _may_be_hidden(each))
+        _slow(each, usual, min(_busy(each) - _busy(usual), most))
         for each in busiest
-        if _busy(each) - _busy(usual) >= max(LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
+        if min(_busy(each) - _busy(usual), most)
+        >= max(LEAST_EXCESS, sigmas * math.sqrt(_variance(each) + _variance(usual)))
         and all(own - theirs >= _LEAST_IN_EACH_QUARTER for own, theirs in zip(each.busy, usual.busy, strict=False))
     ]
 
@@ -54,8 +62,10 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
 def of_ranks(slow: Slow, host: str, step: int | None) -> Finding:
     who = f"{name_ranks(slow.ranks)} on {host} {'are' if slow.ranks[1:] else 'is'}"
     where = f", mostly at {slow.at}" if slow.at else ""
-    summary = f"{who} slow{where}: the others lose about {slow.excess:.0%} of their time to that"
-    return Finding(kinds.SLOW_RANK.name, summary, slow.ranks, step, slow.at, [], kinds.SLOW_RANK.advice, measured=True)
+    loss = f"the others lose about {slow.excess:.0%} of their time to that"
+    summary = f"{who} slow{_IN_A_PHASE.get(slow.phase, '')}{where}: {loss}"
+    advice = [_DATA_ADVICE] if slow.phase == DATA else kinds.SLOW_RANK.advice
+    return Finding(kinds.SLOW_RANK.name, summary, slow.ranks, step, slow.at, [], advice, measured=True)
 
 
 def of_a_gpu(gpu: SlowGpu, host: str, step: int | None) -> Finding:
@@ -77,5 +87,15 @@ def _variance(profile: Profile) -> float:
     return abs(_busy(profile) * (1 - _busy(profile))) / max(profile.glances, 1)
 
 
-def _where_its_time_goes(profile: Profile, usual: Profile) -> str | None:
-    return max(profile.busy_at, key=lambda line: profile.busy_at[line] - usual.busy_at.get(line, 0), default=None)
+def _slow(profile: Profile, usual: Profile, excess: float) -> Slow:
+    """Describe a slow rank by the phase, and then the line, in which it spends most time beyond the usual."""
+    phases = {**(usual.phase_at or {}), **(profile.phase_at or {})}
+    extra = {
+        line: profile.busy_at.get(line, 0) - usual.busy_at.get(line, 0) for line in {**profile.busy_at, **usual.busy_at}
+    }
+    by_phase = {phase: sum(extra[line] for line in extra if phases.get(line) == phase) for phase in phases.values()}
+    phase = max(by_phase, key=by_phase.__getitem__, default="")
+    at = max((line for line in extra if phases.get(line, "") == phase), key=extra.__getitem__, default=None)
+    if phase == DATA and profile.workers_busy > 0.5:  # it waits for its workers
+        at = profile.worker_at
+    return Slow(sorted(profile.ranks), at, excess, _may_be_hidden(profile), phase)

@@ -1,7 +1,7 @@
 """Starting a node's ranks for each attempt, in the agent.
 
-Each attempt also gets a new `NodeWatch`, which follows the ranks' progress, a `MemoryWatch` and a `SlowGpuWatch`. With
-`--debug-rank`, the launcher's stdin is passed on to that rank from here.
+Each attempt also gets a new `NodeWatch`, which follows the ranks' progress, a `MemoryWatch`, a `SlowGpuWatch` and
+`Tallies`. With `--debug-rank`, the launcher's stdin is passed on to that rank from here.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from ..watch.memory import MemoryWatch
 from ..watch.node_watch import NodeWatch
 from ..watch.readings import reading
 from ..watch.slow_gpus import SlowGpuWatch
+from ..watch.tallies import Tallies
 from ..wire import from_agent, to_agent
 from ..wire.evidence import GpuState
 from ..wire.progress import Reading
@@ -55,6 +56,7 @@ class Starter:
         self._watch: NodeWatch | None = None
         self._gpu_watch: SlowGpuWatch | None = None
         self._memory_watch: MemoryWatch | None = None
+        self._tallies: Tallies | None = None
         self._handler_check: HandlerCheck | None = None
         self._nested: NestedLaunchers | None = None
         self._variables: dict[Child, dict[str, str]] = {}  # those that each rank of the attempt starts with
@@ -76,6 +78,7 @@ class Starter:
         survey, spec, children = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, survey.ranks)
         self._memory_watch = MemoryWatch(self._outbox, self._pids)
+        self._tallies = Tallies(self._outbox, watch, layout.nodes)
         if spec.watch and survey.gpus.are_nvidias:
             self._gpu_watch = SlowGpuWatch(self._outbox, survey.gpus, survey.devices, layout.first_rank)
         if spec.requeue_signal:
@@ -92,6 +95,7 @@ class Starter:
             # `upkeep.scratch` is the agent's own temporary folder.
             child.error_file = os.path.join(survey.upkeep.scratch, f"error-{layout.attempt}-{local}.json")
             child.responder.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
+            child.on_worker_glances = functools.partial(watch.take_worker_glances, rank) if spec.watch else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             children.append((child, child.error_file))
@@ -104,6 +108,10 @@ class Starter:
 
     def pulse(self) -> None:
         """With each heartbeat, report the ranks' progress, and check their GPUs, memory and signal handlers."""
+        for child in self._supervisor.running():
+            child.read_worker_glances()
+        if self._tallies:
+            self._tallies.tick(self._pids())
         if self._watch and not self._outbox.is_backed_up:
             # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
             self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())
@@ -132,11 +140,15 @@ class Starter:
             self._watch.finish()
             # The agent hears of the first progress up to a second late, so go back 2 s to be safe.
             self.trained_since = max(self.trained_since, time.time() - self._watch.seconds_of_progress - 2)
+        if self._tallies:
+            for child in self._variables:
+                self._tallies.footprints.note_an_exit(child.rank, child.peak_memory)
+            self._tallies.send(is_over=True)
         if self._gpu_watch:
             self._gpu_watch.has_ended = True
         if self._memory_watch:
             self._memory_watch.finish()
-        self._watch = self._gpu_watch = self._memory_watch = None
+        self._watch = self._gpu_watch = self._memory_watch = self._tallies = None
         if self._nested:
             self._nested.end()
 
@@ -145,9 +157,9 @@ class Starter:
 
         def finish(gpus: dict[int, tuple[float, int]] | None) -> None:
             histories = self._watch.histories if self._watch else {}
-            ranks = [child for child in self._supervisor.running() if child.pid and child.rank >= 0]
+            memory = self._tallies.footprints.read(self._pids(), is_asked=True) if self._tallies else {}
             gpu_by_rank = {self._first_rank + local: use for local, use in (gpus or {}).items()}
-            done([reading(each.rank, each.pid, histories.get(each.rank), gpu_by_rank.get(each.rank)) for each in ranks])
+            done([reading(rank, memory.get(rank), histories.get(rank), gpu_by_rank.get(rank)) for rank in self._pids()])
 
         survey = self._survey
         self._outbox.loop.background_within(_GPU_TIMEOUT, or_none(lambda: survey.gpus.use(survey.devices)), finish)

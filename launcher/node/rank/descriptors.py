@@ -50,6 +50,13 @@ def take_over() -> None:
             os.set_inheritable(int(fd), False)
 
 
+def adopt(name: str, fd: int) -> None:
+    """Move a descriptor that this process has opened to the top, below those that it has, and know it by that name."""
+    top = min(os.sysconf("SC_OPEN_MAX"), _HIGHEST)
+    _ours[name] = os.dup2(fd, top - len(_ours) - 1, inheritable=False), identity(fd)
+    os.close(fd)
+
+
 def find(name: str) -> int | None:
     """Return a descriptor's number, if it is still ours."""
     fd, known_as = _ours.get(name, (-1, None))

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from typing import Sequence
 
 # What a rank is doing, by its innermost frame. BACKWARD is apart because DDP may wait for other ranks in a backward
-# pass, and only torch's flight recorder, its log of collectives, can tell whether it does.
+# pass, and only the kernel can tell whether it does: see thread_state.py.
 WAITING, BACKWARD, ON_THE_CPU, COMPUTING, READING_A_RESULT = range(5)
 # torch's files in which a rank waits for others, and then the packages and the native calls that use no GPU.
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py", "nn/parallel/distributed.py")
 _OFF_THE_GPU = ("/torch/utils/data/", "/numpy/", "/PIL/", "/datasets/", "/pyarrow/", "/tokenization_utils")
 _CPU_CALLS = (PYTHON, "sleep", "read", "readline", "readinto", "write", "open", "recv", "stat", "fsync", "collect")
 # The native calls that wait for the GPU, if they are given one of its tensors.
-READS_A_RESULT = ("item", "cpu", "tolist", "numpy", "float", "int", "bool", "to", "synchronize", "_cuda_synchronize")
+READS_A_RESULT = (
+    "item", "cpu", "cuda", "tolist", "numpy", "float", "int", "bool", "to", "synchronize", "_cuda_synchronize",
+)  # fmt: skip
 # The functions of torch.distributed that make a group, and the native calls in which NCCL then connects its ranks.
 _MAKES_A_GROUP = ("init_process_group", "new_group", "split_group")
 _CONNECTS = ("eager_connect_single_device", "perform_nocolor_split", "split_group")
@@ -73,7 +75,7 @@ def most_telling(frames: Sequence[tuple[str, str]], users: int) -> int:
 
 def describe(file: str, line: int | None, function: str) -> str:
     name = file.rpartition("-packages/" if "-packages/" in file else "/")[2]
-    return f"{name}:{line} in {function}"
+    return f"{name}:{line} in {function}" if line else f"{name} in {function}"
 
 
 class Places:

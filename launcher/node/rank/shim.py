@@ -14,7 +14,7 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import arguments, descriptors, exceptions, frozen, gloo, nesting, responder
+from . import arguments, descriptors, exceptions, frozen, gloo, nesting, responder, worker_watch
 from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
@@ -51,7 +51,10 @@ def run(mode: str, target: str, args: list[str]) -> None:
 
         loader_workers.shield()
     reports_crashes = under_slurm or sys.version_info >= (3, 14)
-    if reports_crashes or frozen.table_path():
+    is_watched = descriptors.find(worker_watch.PIPE) is not None
+    if is_watched:
+        worker_watch.hook_in()
+    if reports_crashes or is_watched or frozen.table_path():
         from . import spawned_workers
 
         spawned_workers.set_up_when_spawned(reports_crashes, shields=under_slurm)

@@ -3,7 +3,8 @@
 From Python 3.14 on, multiprocessing does so by default. A forked worker inherits the pipe through which the agent holds
 and examines a crashing process (crashes.py). A fresh one has to be told of it, so an object that sets it up is added to
 the data that multiprocessing sends it: see `get_preparation_data` in multiprocessing/spawn.py. Under Slurm, the same
-object has the worker survive SIGTERM (loader_workers.py). It also has the worker run the frozen code (frozen.py).
+object has the worker survive SIGTERM (loader_workers.py). It also has the worker run the frozen code (frozen.py),
+and has it watched (worker_watch.py).
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import descriptors, frozen
+from . import descriptors, frozen, worker_watch
 from .crashes import LOADER_SIGNALS_MODULE, CrashReporter
 from .importing import once_imported
 
@@ -30,7 +31,8 @@ try:
     from _launch_node.rank import frozen, loader_workers, spawned_workers
     table and frozen.join(script, table)
     shielded_by and loader_workers.join(shielded_by)
-    pipe and spawned_workers.join(pipe, known_as)
+    glances and spawned_workers.have_it_watched(*glances)
+    crashes and spawned_workers.join(*crashes)
 except Exception:
     pass
 """
@@ -44,11 +46,23 @@ class _WorkerSetUp:
         self._shielded_by = shielded_by  # the rank's pid if workers are to survive SIGTERM, or else 0
 
     def __reduce__(self) -> tuple[object, ...]:
-        fd = descriptors.find("crash") if self._reports_crashes else None
-        pipe, known_as = ("", "") if fd is None else (f"/proc/{os.getpid()}/fd/{fd}", descriptors.identity(fd))
-        variables = {"folder": NODE_FOLDER, "pipe": pipe, "known_as": known_as, "shielded_by": self._shielded_by}
+        crashes, glances = _way_to("crash") if self._reports_crashes else None, _way_to(worker_watch.PIPE)
+        variables = {"folder": NODE_FOLDER, "crashes": crashes, "glances": glances, "shielded_by": self._shielded_by}
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""  # which the worker runs again
         return exec, (_IN_THE_WORKER, {**variables, "table": frozen.table_path(), "script": script})
+
+
+def _way_to(name: str) -> tuple[str, str] | None:
+    """Return the path by which a worker can open one of the rank's pipes, and the pipe's `descriptors.identity`."""
+    fd = descriptors.find(name)
+    return None if fd is None else (f"/proc/{os.getpid()}/fd/{fd}", descriptors.identity(fd))
+
+
+def _open(pipe: str, known_as: str) -> int | None:
+    """Open a pipe that `_way_to` has named, unless the path leads to another file by now."""
+    found = os.stat(pipe)
+    # A blocking open would hang if the agent has gone.
+    return os.open(pipe, os.O_WRONLY | os.O_NONBLOCK) if f"{found.st_dev}.{found.st_ino}" == known_as else None
 
 
 def set_up_when_spawned(reports_crashes: bool, shields: bool) -> None:
@@ -69,21 +83,25 @@ def set_up_when_spawned(reports_crashes: bool, shields: bool) -> None:
     once_imported("multiprocessing.spawn", extend_what_is_sent)
 
 
-def join(pipe: str, known_as: str) -> None:
-    """In a worker: open the rank's crash pipe by its path in /proc, and send faulthandler's dumps there.
+def have_it_watched(pipe: str, known_as: str) -> None:
+    """In a new process: once it turns out to be a DataLoader's worker, open the pipe for the glances at it."""
 
-    `known_as` is the pipe's `descriptors.identity`. Nothing is done if the path leads to another file by now.
-    """
+    def open_the_pipe() -> None:
+        if (fd := _open(pipe, known_as)) is not None:
+            descriptors.adopt(worker_watch.PIPE, fd)
+
+    worker_watch.hook_in(open_the_pipe)
+
+
+def join(pipe: str, known_as: str) -> None:
+    """In a worker: open the rank's crash pipe, and send faulthandler's dumps there."""
     import faulthandler
     import fcntl
 
-    found = os.stat(pipe)
-    if f"{found.st_dev}.{found.st_ino}" != known_as or faulthandler.is_enabled():
+    if faulthandler.is_enabled() or (fd := _open(pipe, known_as)) is None:
         return
-    fd = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)  # a blocking open would hang if the agent has gone
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)  # blocking, and in packets, like the rank's own end
-    os.environ[descriptors.VARIABLE] = descriptors.hand_over({"crash": fd})
-    descriptors.take_over()
+    descriptors.adopt("crash", fd)
     crashes = CrashReporter()
     crashes.arm()
     descriptors.guard(crashes.recheck)

@@ -6,6 +6,7 @@ The hooks run on the script's own thread. The watcher (watcher.py) reads the cou
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
 from _weakref import ref
 from time import monotonic
 
@@ -32,6 +33,7 @@ class StepCounter:
         self.steps = self.calls = 0
         self.resumed_at: int | None = None
         self.first_at = self.last_at = 0.0
+        self.thread = 0  # the id of the one that took the latest step
         # For the probes. The first also gets whether DeepSpeed is the caller.
         self.before_a_turn: Callable[[object, bool], None] = lambda _optimizer, _by_deepspeed: None
         self.after_a_turn: Callable[[object], None] = lambda _optimizer: None
@@ -124,7 +126,7 @@ class StepCounter:
 
     def begin_a_step(self) -> None:
         self._have_stepped.clear()
-        self.last_at = monotonic()
+        self.last_at, self.thread = monotonic(), get_ident()
         self.first_at = self.first_at or self.last_at
         self.steps += 1
 

@@ -131,21 +131,6 @@ def uses_a_gpu() -> bool:
     return started or any(backend.endswith("ccl") and ":" not in backend for backend in _backends().values())
 
 
-def gloo_status() -> dict[str, tuple[str, str]] | None:
-    """Return each group's last collective, and its last complete one.
-
-    torch reads this without its lock, so no thread may be making a group, or a group's first call.
-    """
-
-    def read() -> dict[str, tuple[str, str]]:
-        status = sys.modules["json"].loads(sys.modules[_NATIVE_MODULE]._dump_fr_trace_json(False, False))["pg_status"]
-        return {
-            key: (each["last_enqueued_collective"], each["last_completed_collective"]) for key, each in status.items()
-        }
-
-    return _optional(read)
-
-
 def labels() -> dict[str, str]:
     """Return what the script calls each group, by its name."""
     return _optional(lambda: {name: str(each.group_desc) for each, name in _world().pg_names.copy().items()}) or {}

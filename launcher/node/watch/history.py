@@ -2,7 +2,7 @@
 
 A watcher inside the rank *glances* at its main thread many times a second, and sends a `Sample` twice a second: the
 count of steps, and at which lines the glances found the rank busy, rather than waiting for other ranks. From those come
-its rate of steps, its share of waiting, and the `Profile` by which the controller finds a slow rank.
+its rate of steps, the split of its time, and the `Profile` by which the controller finds a slow rank.
 """
 
 from __future__ import annotations
@@ -11,7 +11,9 @@ import time
 from collections import deque
 from typing import Counter
 
-from ..wire.progress import Profile, RankProgress, Sample
+from ..wire.progress import Profile, RankProgress, Sample, Saves, Split
+from .totals import Totals
+from .workers import Workers, Workload
 
 QUARTERS = 4
 _MOST_LINES = 12  # lines of code that a profile lists
@@ -26,13 +28,25 @@ class History:
         self.rank = rank
         self.latest: Sample | None = None
         self.reach: RankProgress | None = None  # how far the rank has got
+        self.totals = Totals()  # since its first step, or without any, since its first progress
+        self.set_up: float | None = None  # the seconds from its script's start until then, without its imports
+        self.saves: Saves | None = None
+        self.gpu_memory = 0, 0  # the most bytes that it has reserved on its GPU, and those that the GPU has
+        self.workers = Workers()
         self._samples: deque[tuple[float, Sample]] = deque()  # each with its time of arrival
         self._steps: deque[tuple[float, int]] = deque()  # when the count last rose, and to what
 
     def add(self, sample: Sample, now: float, window: float) -> None:
         if self.latest and self.latest.sees_waiting != sample.sees_waiting:
             self._samples.clear()
-        self.latest = sample
+        if sample.steps and not self._steps:
+            self._samples.clear()
+            self.totals, self.set_up = Totals(), sample.first_step_at - sample.set_up_since
+        elif sample.moved and self.set_up is None:
+            self.set_up = time.monotonic() - sample.set_up_since
+        self.latest, self.saves = sample, sample.saves or self.saves
+        self.gpu_memory = max(self.gpu_memory, (sample.gpu_peak, sample.gpu_total))
+        self.totals.add(sample)
         self._note_how_far(sample)
         if self._samples or sample.moved:
             self._samples.append((now, sample))
@@ -84,32 +98,56 @@ class History:
             return None
         return 1 - sum(sum(sample.busy_at.values()) for _, sample in self._samples) / glances
 
-    def profile(self, now: float, shortest: float) -> Profile | None:
-        """Return how busy the rank was in each quarter of the window, and at which lines.
+    @property
+    def since(self) -> float:
+        """Return when the oldest sample in the window came, or 0 if there is none."""
+        return self._samples[0][0] if self._samples else 0
+
+    def recent_split(self) -> Split | None:
+        return Totals(sample for _, sample in self._samples).split()
+
+    def workload(self, now: float) -> Workload | None:
+        return self.workers.workload(self.since, now)
+
+    def quarters(self, now: float, shortest: float) -> list[list[Sample]] | None:
+        """Return the samples of each quarter of the window.
 
         Return None unless the rank has made progress in every quarter, and the samples span at least `shortest`
-        seconds. Otherwise a rank that saves a checkpoint or evaluates would look slow.
+        seconds. Otherwise a rank that evaluates would look slow.
         """
-        if not (self.latest and self.latest.has_peers and self._samples and now - self._samples[0][0] >= shortest):
+        if not (self.latest and self._samples and now - self.since >= shortest):
             return None
-        began, steps = self._samples[0][0], 0
-        glances, moved = [0] * QUARTERS, [False] * QUARTERS
-        quarters = [Counter[str]() for _ in range(QUARTERS)]
+        quarters: list[list[Sample]] = [[] for _ in range(QUARTERS)]
+        moved, steps = [False] * QUARTERS, 0
         for at, sample in self._samples:
-            quarter = min(int((at - began) / (now - began) * QUARTERS), QUARTERS - 1)
-            glances[quarter] += sample.glances
-            quarters[quarter].update(sample.busy_at)
+            quarter = min(int((at - self.since) / (now - self.since) * QUARTERS), QUARTERS - 1)
+            quarters[quarter].append(sample)
             # A rank that takes steps must have taken one in this quarter. For any other, a collective counts.
             moved[quarter] |= 0 < steps < sample.steps if self.latest.steps else sample.moved
             steps = sample.steps
-        if not (all(moved) and all(glances)):
+        return quarters if all(moved) and all(any(sample.glances for sample in each) for each in quarters) else None
+
+    def profile(self, now: float, shortest: float) -> Profile | None:
+        """Return how busy a rank that has peers was in each of the `quarters`, and at which lines."""
+        if not (self.latest and self.latest.has_peers and (samples := self.quarters(now, shortest))):
             return None
+        glances = [sum(sample.glances for sample in each) for each in samples]
+        quarters = [Counter[str]() for _ in samples]
+        phases: dict[str, str] = {}
+        for counts, each in zip(quarters, samples):
+            for sample in each:
+                counts.update(sample.busy_at)
+                phases.update((line, phase) for phase, lines in (sample.spent or {}).items() for line in lines)
         _drop_bursts(quarters, glances)
         lines = sum(quarters, Counter[str]())
         shares = {line: round(count / sum(glances), 3) for line, count in lines.most_common(_MOST_LINES)}
         busy = [round(sum(counts.values()) / total, 3) for counts, total in zip(quarters, glances)]
         waits = sum(sample.waits_for_its_gpu for _, sample in self._samples) / sum(glances)
-        return Profile([self.rank], sum(glances), busy, shares, round(waits, 3) if self.latest.on_a_gpu else None)
+        profile = Profile([self.rank], sum(glances), busy, shares, round(waits, 3) if self.latest.on_a_gpu else None)
+        profile.phase_at = {line: phases[line] for line in shares if line in phases}
+        if workload := self.workload(now):
+            profile.workers_busy, profile.worker_at = round(workload.busy, 3), workload.at
+        return profile
 
 
 def _drop_bursts(quarters: list[Counter[str]], glances: list[int]) -> None:

@@ -8,13 +8,15 @@ progress, and how the typical rank and the busiest one spend their time. What th
 from __future__ import annotations
 
 import re
+import time
 from collections import defaultdict, deque
 
-from ..wire import from_agent
+from ..wire import from_agent, stacks
 from ..wire.outbox import Outbox
-from ..wire.progress import Profile, RankProgress, Sample
+from ..wire.progress import Profile, RankProgress, Sample, Saving
 from ..wire.spec import Spec
 from .history import History
+from .hunger import HungerMeter
 from .joining import JoiningClock
 from .lines import LineSplitter
 from .observed import Observed
@@ -23,6 +25,7 @@ from .observed import Observed
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
 _PROFILE_PERIOD = 1.9  # a pulse carries the ranks' profiles at most once in this many seconds
 _SAME_STEP_SECONDS = 1.5  # signs of progress this close together count as one step, reported by several ranks
+_MOST_STACKS = 1000
 _ALIKE_MARGIN = 0.05  # two ranks are alike if their shares of busy time differ by less
 
 
@@ -35,7 +38,8 @@ class NodeWatch:
         self._fail_on = re.compile(spec.fail_on) if spec.fail_on else None
         self.reads_output = bool(self._progress or self._fail_on)
         self._joining = JoiningClock(ranks)
-        self._observed = Observed()
+        self._observed, self._hunger = Observed(), HungerMeter()
+        self._stacks: dict[str, float] = {}  # the seconds of all ranks, since `take_stacks`
         self.histories: dict[int, History] = {}
         self._splitters: dict[tuple[int, int], LineSplitter] = defaultdict(LineSplitter)  # by rank and stream
         self._matched_fail_on: set[int] = set()  # ranks whose match has been reported
@@ -71,13 +75,31 @@ class NodeWatch:
             self._observed.add(rank, observations)
             if any(mark.turn == 1 for mark in observations.mark):  # a start that has not resumed has to be told at once
                 self._send_observations()
-        history = self.histories.setdefault(rank, History(rank))
+        history = self.histories.get(rank) or self.histories.setdefault(rank, History(rank))
+        if sample.steps and not self.stepping_sample:
+            self._stacks.clear()  # all that came before was the script's set-up
+        stacks.add_to(self._stacks, sample.stacks or {}, _MOST_STACKS)
+        sample.stacks = None
         if sample.steps > (history.latest.steps if history.latest else 0):
             self._outbox.note_activity()  # a rank that steps without printing must not trigger --hang-timeout
         if sample.moved and not self._progress:
             self._note_progress()
         self._joining.note(rank, sample, self._loop.now)
         history.add(sample, self._loop.now, self._window())
+
+    def take_worker_glances(self, rank: int, lines: bytes) -> None:
+        if history := self.histories.get(rank):
+            stacks.add_to(self._stacks, history.workers.hear(lines, self._loop.now, self._window()), _MOST_STACKS)
+
+    def take_stacks(self, is_over: bool) -> dict[str, float]:
+        """Return the seconds of training since the last call, by stack.
+
+        Without steps, only the attempt's end tells that these were not its set-up.
+        """
+        if not (self.stepping_sample or (is_over and self._first_progress_at is not None)):
+            return {}
+        taken, self._stacks = self._stacks, {}
+        return taken
 
     def take_output(self, rank: int, stream: int, data: bytes) -> None:
         self._search(rank, self._splitters[rank, stream].feed(data))
@@ -117,9 +139,15 @@ class NodeWatch:
         pulse.stands_still = bool(standing)
         if counted := (min if standing else max)(standing or samples, key=lambda sample: sample.steps, default=None):
             pulse.steps, pulse.stepping = counted.steps, counted.last_step_at - counted.first_step_at
+        if samples:
+            pulse.since_first_step = time.monotonic() - min(sample.first_step_at for sample in samples)
+        training = [each for each in self.histories.values() if each.latest and (each.latest.steps or not samples)]
+        pulse.set_up = min((each.set_up for each in training if each.set_up is not None), default=None)
         if now >= self._profiled_at + _PROFILE_PERIOD:
             self._profiled_at = now
             pulse.typical, pulse.busiest = self._profiles()
+            pulse.hunger = self._hunger.read(list(self.histories.values()), now, self._window() / 2)
+            pulse.saving = self._saving()
         self._outbox.send(pulse)
 
     def finish(self) -> None:
@@ -154,6 +182,14 @@ class NodeWatch:
         rates = (history.rate() for history in self.histories.values())
         step = 1 / (next(filter(None, rates), 0) or 1)
         return min(max(_WINDOW, _STEPS_IN_A_WINDOW * step), _LONGEST_WINDOW)
+
+    def _saving(self) -> Saving | None:
+        found = [(each.saves, each.rank, each.latest) for each in self.histories.values() if each.saves and each.latest]
+        if not found:
+            return None
+        most, _, latest = max(found, key=lambda each: each[0].own_seconds)
+        writers = sorted(rank for saves, rank, _ in found if saves.own_seconds >= most.own_seconds / 2)
+        return Saving(most, writers, latest.framework)
 
     def _profiles(self) -> tuple[Profile | None, Profile | None]:
         """Return the profile of the median rank, and that of the busiest, which also lists the ranks like it."""

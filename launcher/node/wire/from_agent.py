@@ -12,7 +12,7 @@ from .evidence import Evidence, GroupMemory, RankStack
 from .facts import Facts, Health
 from .frozen import Writes
 from .observations import Growth, Observations
-from .progress import Profile, RankProgress, Reading
+from .progress import Hunger, Profile, RankProgress, RankTally, Reading, Saving
 from .records import Record
 from .trials import Trials
 
@@ -62,6 +62,20 @@ class Pulse(Record):
     typical: Optional[Profile] = None
     busiest: Optional[Profile] = None
     stands_still: bool = False  # under NCCL, where ranks may have counted steps that their GPUs have not taken
+    since_first_step: Optional[float] = None
+    set_up: Optional[float] = None  # the least time that a rank took to begin training, without its imports
+    # A pulse that has profiles has these too, if they are worth a look.
+    hunger: Optional[Hunger] = None
+    saving: Optional[Saving] = None
+
+
+class Tally(Record):
+    """The time and memory that its ranks have used. It comes now and then, and at an attempt's end."""
+
+    ranks: List[RankTally]
+    memory: int  # the most bytes that they have used together since the last such message, or 0 if that is not known
+    memory_limit: int  # that of the job there, or else the machine's memory
+    stacks: Dict[str, float]  # the seconds since the last such message, by stack
 
 
 class SlowGpu(Record):
@@ -394,6 +408,7 @@ News = Union[
     Hello,
     Beat,
     Pulse,
+    Tally,
     SlowGpus,
     Observed,
     Grows,

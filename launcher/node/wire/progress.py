@@ -1,4 +1,4 @@
-"""Records of how the training goes, for `launch top` and for the findings of stalls and slow ranks.
+"""Records of how the training goes, for `launch top`, the report, and the findings of stalls and of lost time.
 
 The watcher, a thread in each torch rank, glances at what the main thread is doing, and sends its agent a `Sample` of
 those glances. The agent sums samples up for the controller. A `Trace` holds a rank's latest collectives, from torch's
@@ -9,6 +9,29 @@ from typing import Dict, List, Literal, Optional, Sequence
 
 from .observations import Observations
 from .records import Record
+
+
+class Fetching(Record):
+    """A rank's fetches from DataLoaders since its last sample."""
+
+    seconds: float
+    cpu_seconds: float
+    timed_seconds: float  # those of the fetches for which it is known how long the GPU was idle
+    idle_seconds: float  # that time
+    passes: float  # how many were the first of a pass, for which any workers had to start
+    workers: int  # of the loader with the longest fetch
+    at: str  # the line that makes that loader
+
+
+class Saves(Record):
+    """A rank's checkpoints so far."""
+
+    count: int
+    seconds: float
+    own_seconds: float  # without those in which it waited for other ranks
+    seconds_between: float  # from the start of one to the start of the next, on average
+    steps_between: float
+    at: str  # the line with most of their time
 
 
 class Sample(Record):
@@ -35,6 +58,15 @@ class Sample(Record):
     joining: Literal["", "meeting", "connecting"] = ""
     first_epoch: Optional[float] = None  # the share of it that is done, while it lasts and if its length is known
     observations: Optional[Observations] = None
+    # Only from its first progress on: the seconds by phase and line, and by stack. A stack begins with its phase.
+    spent: Optional[Dict[str, Dict[str, float]]] = None
+    stacks: Optional[Dict[str, float]] = None
+    set_up_since: float = 0  # when its script began, plus the seconds that its imports have taken
+    fetching: Optional[Fetching] = None
+    saves: Optional[Saves] = None  # None while one is under way
+    framework: str = ""
+    gpu_peak: int = 0  # the most bytes that torch has reserved on its GPU
+    gpu_total: int = 0
 
 
 class RankProgress(Record):
@@ -55,6 +87,61 @@ class Profile(Record):
     busy: List[float]  # the share of glances that found it busy, in each quarter of that time
     busy_at: Dict[str, float]  # the lines with the largest shares
     waits_for_its_gpu: Optional[float] = None  # the share of glances that found it doing so. None without a GPU
+    phase_at: Optional[Dict[str, str]] = None  # the phase of each of those lines
+    workers_busy: float = 0  # the share of their time in which its DataLoader's workers make batches
+    worker_at: Optional[str] = None  # the line that takes most of that
+
+
+class Loading(Record):
+    """How one rank's batches are made."""
+
+    at: str  # the line at which it waits most for them
+    framework: str
+    is_measured: bool  # False where the GPU may hide that wait
+    cpu_share: Optional[float]  # how much of the time that it takes to make a batch is spent on a CPU
+    workers: Optional[int] = None  # None if no DataLoader is seen
+    loader_at: Optional[str] = None
+    working: int = 0  # how many of the workers make batches
+    worker_at: Optional[str] = None  # the line that takes most of their time
+    pass_seconds: Optional[float] = None  # the length of an epoch, if workers have lately started again and again
+
+
+class Hunger(Record):
+    """How a host's ranks have lately waited for data. All shares are of the time."""
+
+    ranks: List[int]
+    waits: List[float]  # for each rank, the share in which it waited
+    workers_busy: List[float]  # for each rank, as in `Profile`
+    longest_waits: List[float]  # in each quarter of that time, the largest share of any rank
+    seconds: float  # how long that time is
+    loading: Loading  # of the rank that waits most
+    cores: float  # that the job may use there
+    free_cores: float
+
+
+class Saving(Record):
+    """The checkpoints of the rank that spends most time on them, of a host's."""
+
+    saves: Saves
+    writers: List[int]  # the host's ranks that spend about as much, not counting their waits for others
+    framework: str
+
+
+class Split(Record):
+    """A rank's training time, in seconds by phase. It lacks "communication" where that counts as "compute"."""
+
+    seconds: Dict[str, float]
+    unsure: List[str]  # the phases whose time the GPU may hide
+
+
+class RankTally(Record):
+    """What one rank has used in an attempt so far. Sizes are in bytes, and 0 where they are not known."""
+
+    rank: int
+    split: Optional[Split]
+    peak: int  # of its memory, with its workers'
+    gpu_peak: int
+    gpu_total: int
 
 
 class Reading(Record):
@@ -64,10 +151,11 @@ class Reading(Record):
     steps: Optional[int]
     steps_per_second: Optional[float]
     waiting: Optional[float]  # the share of its time that the rank waits for others
-    memory: Optional[int]  # bytes
+    memory: Optional[int]  # bytes, with the processes that it has started
     gpu_use: Optional[float]  # utilization, from 0 to 1
     gpu_memory: Optional[int]
     at: Optional[str]  # the line of code that it is at
+    split: Optional[Split]  # of its recent time
 
 
 class Call(Record):

@@ -1,6 +1,6 @@
 """Hooking the probes into torch, and keeping whatever goes wrong in one of them from the script.
 
-The hooks are torch's global ones for optimizers and modules, and descriptors on three methods: see hooks.py.
+The hooks are torch's global ones for optimizers and modules, and descriptors on a few methods: see hooks.py.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from weakref import ref
 from .. import torch_adapter
 from ..graphs import GraphCounter
 from ..interruptions import is_from_a_signal_handler
+from ..landmarks import Landmarks
 from ..steps import StepCounter
 from .batches import BatchProbe
 from .finite import FiniteProbe
@@ -23,6 +24,7 @@ from .marks import MarkProbe
 from .passes import PassProbe
 from .replicas import ReplicaProbe
 from .scene import Probe, Scene, Trainee
+from .timing import TimingProbe
 
 _PROBES = (ReplicaProbe, FiniteProbe, BatchProbe, PassProbe, MarkProbe)
 _MOST_OPTIMIZERS = 8  # that are followed at a time. Some scripts have one for each parameter
@@ -34,14 +36,15 @@ _KEY = "launch"  # in torch's dicts of hooks. Registering in the public way woul
 class Probes:
     """All probes of a rank, whose main thread has the id `main`. torch's modules and DataLoader have to be loaded."""
 
-    def __init__(self, counter: StepCounter, graphs: GraphCounter, main: int) -> None:
+    def __init__(self, counter: StepCounter, graphs: GraphCounter, landmarks: Landmarks, main: int) -> None:
         torch = self._torch = sys.modules["torch"]
         for function in (BeforeEachCall.__get__, AfterEachCall.__get__, AfterEachCall.pass_on):
             hide_from_the_compiler(torch, function)
         self._main, self._graphs = main, graphs
         self._unsent: deque[tuple[str, object]] = deque(maxlen=_MOST_UNSENT)
-        self.scene = Scene(torch, counter, self._tell)
-        self._use([probe(self.scene) for probe in _PROBES])
+        self.scene = Scene(torch, counter, landmarks, self._tell)
+        self.timing = TimingProbe(self.scene)
+        self._use([self.timing, *(probe(self.scene) for probe in _PROBES)])
         self._trainees: dict[ref[Any], Trainee] = {}
         self._optimizers_so_far = self._calls_left = 0
         modules, loaders = sys.modules["torch.nn.modules.module"], sys.modules[torch_adapter.LOADER_MODULE]
@@ -52,7 +55,11 @@ class Probes:
         counter.after_a_turn = self._guarded(self._after_a_turn)
         torch.Tensor.backward = BeforeEachCall(torch.Tensor.backward, self._guarded(self._before_a_backward_pass))
         iterator, loader = loaders._BaseDataLoaderIter, loaders.DataLoader
-        iterator.__next__ = AfterEachCall(iterator.__next__, self._guarded(self._after_a_batch))
+        before_a_batch = self._guarded(lambda: self._each("before_a_batch"))
+        iterator.__next__ = AfterEachCall(iterator.__next__, before_a_batch, self._guarded(self._after_a_batch))
+        files = sys.modules["torch.serialization"]
+        for writer in (files._open_zipfile_writer_file, files._open_zipfile_writer_buffer):
+            writer.__enter__ = BeforeEachCall(writer.__enter__, self._guarded(lambda _: self._each("before_a_save")))
         made = self._guarded(self.scene.note_a_loader)  # each DataLoader calls this method as it is made
         loader.check_worker_number_rationality = BeforeEachCall(loader.check_worker_number_rationality, made)
         self.at_the_end = self._guarded(self._at_the_end)  # to be called as the script exits
@@ -159,6 +166,7 @@ class Probes:
         self._each("before_a_backward_pass", loss)
 
     def _after_a_batch(self, iterator: Any, batch: object) -> None:
+        self._each("after_any_batch", iterator)
         if self._torch.is_grad_enabled():
             self._each("after_a_batch", iterator, batch)
 

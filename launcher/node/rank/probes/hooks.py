@@ -34,10 +34,13 @@ class BeforeEachCall:
 
 
 class AfterEachCall:
-    """Stands in for a method without arguments, and calls `note` with the object and the result of each call."""
+    """Stands in for a method without arguments, and calls `note` with the object and the result of each call.
 
-    def __init__(self, plain: Any, note: Callable[[Any, Any], object]) -> None:
-        self._plain, self._note = plain, note
+    `announce` is called whenever the method is looked up on an object.
+    """
+
+    def __init__(self, plain: Any, announce: Callable[[], object], note: Callable[[Any, Any], object]) -> None:
+        self._plain, self._announce, self._note = plain, announce, note
 
     def pass_on(self, instance: object, result: object) -> object:
         self._note(instance, result)
@@ -46,5 +49,6 @@ class AfterEachCall:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._plain
+        self._announce()
         # `map` is native code, so it has no frame. It lets any exception through, StopIteration too.
         return map(self.pass_on, repeat(instance), map(self._plain, repeat(instance))).__next__

@@ -7,6 +7,7 @@ import sys
 from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from .. import places, variables
+from ..landmarks import Landmarks
 from ..steps import StepCounter
 from .models import Models
 from .peeks import Peeker
@@ -78,6 +79,10 @@ class Probe:
 
     def before_a_backward_pass(self, loss: Any) -> None: ...
 
+    def before_a_batch(self) -> None: ...
+
+    def after_any_batch(self, iterator: Any) -> None: ...
+
     def after_a_batch(self, iterator: Any, batch: object) -> None:
         """Hear of a batch that a DataLoader's iterator has yielded, unless that was under `no_grad`."""
 
@@ -88,14 +93,17 @@ class Probe:
     def before_a_call(self, module: Any, args: tuple[object, ...]) -> None:
         """Hear that a module is called, unless that is under `no_grad`, or the script uses torch.compile."""
 
+    def before_a_save(self) -> None:
+        """Hear that torch.save is about to write."""
+
     def at_the_end(self) -> None: ...
 
 
 class Scene:
     """The rank, as the probes see it. `tell` takes an observation's sort, and its fields by name."""
 
-    def __init__(self, torch: Any, counter: StepCounter, tell: Callable[..., None]) -> None:
-        self.torch, self.counter, self.tell = torch, counter, tell
+    def __init__(self, torch: Any, counter: StepCounter, landmarks: Landmarks, tell: Callable[..., None]) -> None:
+        self.torch, self.counter, self.landmarks, self.tell = torch, counter, landmarks, tell
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.peeker, self.models = Peeker(torch), Models(self.world)
         self.backward_passes = 0

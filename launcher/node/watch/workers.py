@@ -1,0 +1,63 @@
+"""What the DataLoader workers of one rank have lately done, as the agent hears it from rank/worker_watch.py."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+WORKERS = "workers"  # stands in the place of a phase, at the head of their stacks
+_WORKING_SHARE = 0.2  # of the busiest worker's time, for another to count as working
+
+
+class Glance(NamedTuple):
+    """One that has found a worker making a batch."""
+
+    heard_at: float
+    worker: int
+    seconds: float  # since the glance before
+    cpu_seconds: float  # since the last glance that found it so
+    at: str
+
+
+class Workload(NamedTuple):
+    working: int  # how many workers make batches
+    busy: float  # the share of their time that this takes
+    cpu_share: float  # how much of that is on a CPU
+    at: str  # the line with most of it
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._glances: deque[Glance] = deque(maxlen=1 << 14)
+
+    def hear(self, lines: bytes, now: float, window: float) -> dict[str, float]:
+        """Take in whole lines, and return their seconds by stack."""
+        stacks: dict[str, float] = defaultdict(float)
+        for line in lines.decode(errors="replace").split("\n")[:-1]:
+            try:
+                worker, seconds, cpu_seconds, at, stack = line.split("\t")
+                self._glances.append(Glance(now, int(worker), float(seconds), float(cpu_seconds), at))
+            except ValueError:  # garbage, if the script itself wrote to the pipe
+                continue
+            stacks[f"{WORKERS};{stack}"] += float(seconds)
+        while self._glances and self._glances[0].heard_at < now - window:
+            self._glances.popleft()
+        return stacks
+
+    def workload(self, since: float, now: float) -> Workload | None:
+        """Sum up the time between two moments. Return None if no worker was seen to work in it."""
+        seen: dict[int, float] = defaultdict(float)
+        on_a_cpu: dict[int, float] = defaultdict(float)
+        by_line: dict[str, float] = defaultdict(float)
+        for glance in self._glances:
+            if glance.heard_at > since:
+                seen[glance.worker] += glance.seconds
+                on_a_cpu[glance.worker] += glance.cpu_seconds
+                by_line[glance.at] += glance.seconds
+        # Glances miss short work in Python, which holds the GIL. The kernel's count of CPU time does not.
+        busy = [max(seconds, on_a_cpu[worker]) for worker, seconds in seen.items()]
+        if not (sum(busy) > 0 and now > since):
+            return None
+        working = [seconds for seconds in busy if seconds >= _WORKING_SHARE * max(busy)]
+        share = min(sum(working) / len(working) / (now - since), 1)
+        return Workload(len(working), share, sum(on_a_cpu.values()) / sum(busy), max(by_line, key=by_line.__getitem__))
