@@ -78,11 +78,9 @@ def _evidence(found: Starving) -> list[str]:
     if loading.workers == 0:
         lines.append("the DataLoader has no workers, so a rank makes each batch between two steps")
     elif loading.workers and loading.working:
-        some = f"{loading.working} of " if loading.working < loading.workers else ""
-        are = "is" if loading.working == 1 else "are"
-        lines.append(
-            f"{some}a rank's {plural(loading.workers, 'worker')} {are} busy for {_workers_busy(hunger):.0%} of the time"
-        )
+        some = f", and only {loading.working} with work" if loading.working < loading.workers else ""
+        busy = f"busy for {_workers_busy(hunger):.0%} of the time"
+        lines.append(f"a rank has {plural(loading.workers, 'worker')}{some}, {busy}")
     if loading.cpu_share is not None and (loading.working or not loading.workers):
         lines.append(f"making a batch is on a CPU for {min(loading.cpu_share, 1):.0%} of its time")
     if loading.pass_seconds:

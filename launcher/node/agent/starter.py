@@ -78,7 +78,7 @@ class Starter:
         survey, spec, children = self._survey, self._survey.spec, []
         watch = self._watch = NodeWatch(self._outbox, spec, survey.ranks)
         self._memory_watch = MemoryWatch(self._outbox, self._pids)
-        self._tallies = Tallies(self._outbox, watch, layout.nodes)
+        self._tallies = Tallies(self._outbox, watch, layout.nodes, are_forked=bool(self._preloader))
         if spec.watch and survey.gpus.are_nvidias:
             self._gpu_watch = SlowGpuWatch(self._outbox, survey.gpus, survey.devices, layout.first_rank)
         if spec.requeue_signal:
@@ -110,11 +110,11 @@ class Starter:
         """With each heartbeat, report the ranks' progress, and check their GPUs, memory and signal handlers."""
         for child in self._supervisor.running():
             child.read_worker_glances()
-        if self._tallies:
-            self._tallies.tick(self._pids())
         if self._watch and not self._outbox.is_backed_up:
             # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
             self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())
+        if self._tallies:
+            self._tallies.tick(self._pids())
         if self._watch and self._gpu_watch and self._watch.seconds_of_progress < math.inf:
             self._gpu_watch.tick()
         if self._watch and self._memory_watch and (sample := self._watch.stepping_sample):

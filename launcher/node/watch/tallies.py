@@ -18,10 +18,10 @@ _TALLIES_A_SECOND, _STACKS_IN_ALL = 32, 3000  # from all hosts together; the sec
 
 
 class Tallies:
-    """The sender for one attempt, which runs on `nodes` hosts."""
+    """The sender for one attempt, which runs on `nodes` hosts. With `are_forked`, its ranks come from --preload."""
 
-    def __init__(self, outbox: Outbox, watch: NodeWatch, nodes: int) -> None:
-        self.footprints = Footprints(outbox.loop)
+    def __init__(self, outbox: Outbox, watch: NodeWatch, nodes: int, are_forked: bool) -> None:
+        self.footprints = Footprints(outbox.loop, are_forked)
         self._outbox, self._watch, self._nodes = outbox, watch, nodes
         self._began_at = self._sent_at = outbox.loop.now
         self._memory = self._highest_sent = self._limit = 0  # the first is the most since the last tally
