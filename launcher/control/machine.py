@@ -188,8 +188,8 @@ class Machine:
             case from_agent.Readings():
                 if attempt:
                     attempt.pace_watch.gpu_loads.hear(message)
-            case from_agent.Handlers():
-                pass  # a late answer to `launch signal`
+            case from_agent.Handlers() | from_agent.ProfilePieces():
+                pass  # a late answer to `launch signal` or `launch profile`
             case from_agent.AtWork():
                 self._saving.hear(node, message)
             case from_agent.Idle() if node.state is HostState.LEAVING:

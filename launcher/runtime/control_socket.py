@@ -18,11 +18,12 @@ from ..archive.series import Series
 from ..control.usage import shares_of
 from ..node.errands import job_socket
 from ..node.system.private_dir import NodeError, node_dir
-from ..node.wire import messages
+from ..node.wire import messages, to_agent
 from ..node.wire.channel import Channel
 from ..node.wire.evidence import RankStack
+from ..node.wire.from_agent import ProfilePiece
 from ..node.wire.progress import Reading
-from ..node.wire.records import Record, dumps, unreachable
+from ..node.wire.records import Record, Word, dumps, unreachable
 from ..results import Finding, SlowRank
 from .controller import Controller
 from .frontend import Frontend
@@ -49,6 +50,22 @@ class SoFar(Record):
     """Send the job's series, with what its report would say by now."""
 
 
+class StartProfile(Record):
+    """As the order of that name to the agents. The answer is a `ProfilePiece` for each rank that is asked."""
+
+    name: Word
+    steps: int
+    ranks: list[int]
+
+
+class ReadProfile(Record):
+    """As the order of that name to an agent. The answer is a list of one `ProfilePiece`."""
+
+    name: Word
+    rank: int
+    offset: int
+
+
 class Signal(Record):
     """Send a signal to the ranks. Unless it `may_kill`, those without a handler are spared."""
 
@@ -66,7 +83,7 @@ class Signalled(Record):
 
 
 STAGES_WITH_RANKS = "train", "exec"
-Request = Status | Stacks | Stop | Top | SoFar | Signal
+Request = Status | Stacks | Stop | Top | SoFar | StartProfile | ReadProfile | Signal
 
 
 class JobStatus(Record):
@@ -191,7 +208,9 @@ class ControlSocket:
             channel.on_frame = lambda _kind, _rank, body: self._serve(channel, messages.decode(body, Request))
 
     def _serve(self, channel: Channel, request: Request) -> None:
-        def reply(answer: JobStatus | Snapshot | Signalled | Series | list[RankStack] | None) -> None:
+        def reply(
+            answer: JobStatus | Snapshot | Signalled | Series | list[RankStack] | list[ProfilePiece] | None,
+        ) -> None:
             channel.write(dumps(answer).encode() + b"\n")
 
         match request:
@@ -203,6 +222,10 @@ class ControlSocket:
                 self._frontend.readings(lambda found: reply(self._snapshot(found)))
             case SoFar():
                 reply(self._frontend.series())
+            case StartProfile():
+                self._frontend.profile(functools.partial(to_agent.StartProfile, **vars(request)), None, reply)
+            case ReadProfile():
+                self._frontend.profile(functools.partial(to_agent.ReadProfile, **vars(request)), request.rank, reply)
             case Signal():
                 self._signal(request, reply)
             case Stop():

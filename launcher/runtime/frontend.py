@@ -43,7 +43,8 @@ from .briefing import Briefing, window
 from .run_keeper import RunKeeper
 
 _HIGH_WATER_WHILE_ENDING = 64 << 20  # bytes of output that may wait for their reader while the ranks end
-_ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers  # answers that have an entry for each rank
+# Answers that have an entry for each rank.
+_ByRank = from_agent.Stacks | from_agent.Readings | from_agent.Handlers | from_agent.ProfilePieces
 
 
 class Overview(NamedTuple):
@@ -63,7 +64,7 @@ class AgentLink:
     def __init__(self, channel: Channel, label: str, trusted: bool = True) -> None:
         self.channel, self.label = channel, label
         self.trusted = trusted  # this launcher sent the agent its spec, so its output and return values are accepted
-        self.first_rank = 0
+        self.first_rank, self.has_had_ranks = 0, False
         self.owed = 0  # bytes received since it was last granted credit
         self.paused = False  # its node's own launcher is suspended, so its silence is no loss
         self.lease = Lease()
@@ -143,6 +144,13 @@ class Frontend(abc.ABC):
     def readings(self, reply: Callable[[list[tuple[str, Reading]]], object]) -> None:
         self._ask_all(to_agent.TakeReadings, reply)
 
+    def profile(
+        self, question: Callable[[int], to_agent.Order], rank: int | None,
+        reply: Callable[[list[from_agent.ProfilePiece]], object],
+    ) -> None:  # fmt: skip
+        """Put a question of `launch profile` to the host of that rank, or without one to all."""
+        self._ask_all(question, lambda found: reply([piece for _, piece in found]), only_about=rank)
+
     def signal_those_that_survive(self, number: int, reply: Callable[[list[int], list[int]], object]) -> None:
         """Send a signal to the ranks that it would not kill.
 
@@ -167,14 +175,19 @@ class Frontend(abc.ABC):
         self.signal_those_that_survive(number, warn)
 
     def _ask_all(
-        self, question: Callable[[int], to_agent.Order], reply: Callable[[list[tuple[str, Any]]], object]
-    ) -> None:
+        self, question: Callable[[int], to_agent.Order], reply: Callable[[list[tuple[str, Any]]], object],
+        only_about: int | None = None,
+    ) -> None:  # fmt: skip
         """Put a question to every agent, and call `reply` with each rank's host and entry once all have answered.
 
         `question` makes the order from a request number. After ten seconds, `reply` gets what has come.
+        With `only_about`, only the agent that has that rank is asked.
         """
         waiting = {link for link in self.links.values() if not link.channel.closed}
-        found: list[tuple[str, RankStack | Reading | from_agent.RankHandler]] = []
+        if only_about is not None:
+            first_rank = max((link.first_rank for link in waiting if link.first_rank <= only_about), default=0)
+            waiting = {link for link in waiting if link.first_rank == first_rank and link.has_had_ranks}
+        found: list[tuple[str, Any]] = []
         number = int.from_bytes(os.urandom(6), "big") + 1  # random, so as not to clash with other askers' numbers
 
         def finish() -> None:
@@ -234,7 +247,7 @@ class Frontend(abc.ABC):
         if isinstance(message, to_agent.Start | to_agent.Prepare):
             self.freezer.before_a_start(link.channel)
         if isinstance(message, to_agent.Start):
-            link.first_rank = message.first_rank
+            link.first_rank, link.has_had_ranks = message.first_rank, True
             self.returned.clear()
             self.console.begin_attempt(message.run_id, message.attempt, message.world)
         if self.job.verbose:
@@ -289,7 +302,7 @@ class Frontend(abc.ABC):
                     self._take_keyboard()
                     self.loop.background(self._read_stdin, lambda data: self._feed(link, data))
                 return None
-            case from_agent.Stacks() | from_agent.Readings() | from_agent.Handlers() if (
+            case from_agent.Stacks() | from_agent.Readings() | from_agent.Handlers() | from_agent.ProfilePieces() if (
                 message.number in self._requests
             ):
                 self._requests[message.number](link, message)

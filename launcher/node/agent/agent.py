@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _SURVEY_TIMEOUT = 120.0  # the survey takes milliseconds on a healthy host
 _OBEYED_WHILE_LEAVING = (
     to_agent.SavingElsewhere, to_agent.Credit, to_agent.Signal, to_agent.FindHandlers, to_agent.TakeStacks,
-    to_agent.TakeReadings,
+    to_agent.TakeReadings, to_agent.ReadProfile,
 )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """The agent's answers to those of the controller's questions that change nothing on the node.
 
 They are about files (does one exist, has anything been saved, which code is here) and about the running ranks (their
-signal handlers, their stacks, and their rows in `launch top`). Whatever may block runs in a thread.
+signal handlers, their stacks, their profiles and their rows in `launch top`). Whatever may block runs in a thread.
 """
 
 from __future__ import annotations
@@ -17,11 +17,21 @@ from ..system import recent_files
 from ..wire import from_agent, messages
 from ..wire.evidence import GpuState, RankStack
 from ..wire.records import unreachable
-from ..wire.to_agent import FindFile, FindHandlers, FindSaves, ListCode, TakeReadings, TakeStacks
+from ..wire.to_agent import (
+    FindFile,
+    FindHandlers,
+    FindSaves,
+    ListCode,
+    ReadProfile,
+    StartProfile,
+    TakeReadings,
+    TakeStacks,
+)
+from .profiles import Profiles
 from .starter import Starter
 
-QUERIES = (FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings)
-_Query = Union[FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings]
+QUERIES = (FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings, StartProfile, ReadProfile)
+_Query = Union[FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings, StartProfile, ReadProfile]
 _DISK_TIMEOUT = 2.0
 
 
@@ -57,6 +67,7 @@ class Queries:
     def __init__(self, supervisor: Supervisor) -> None:
         self.survey: Survey | None = None
         self.starter: Starter | None = None
+        self._profiles: Profiles | None = None
         self._supervisor, self._loop, self._send = supervisor, supervisor.outbox.loop, supervisor.outbox.send
 
     def answer(self, query: _Query) -> None:
@@ -72,8 +83,20 @@ class Queries:
             self._take_stacks(query)
         elif isinstance(query, TakeReadings):
             self._take_readings(query.number)
+        elif isinstance(query, (StartProfile, ReadProfile)):
+            self._profile(query)
         else:
             unreachable(query)
+
+    def _profile(self, query: StartProfile | ReadProfile) -> None:
+        if not self.survey:  # a spare may still be checking itself
+            self._send(from_agent.ProfilePieces(query.number, []))
+            return
+        self._profiles = self._profiles or Profiles(self._supervisor, self.survey.upkeep.scratch)
+        if isinstance(query, StartProfile):
+            self._profiles.start(query)
+        else:
+            self._profiles.read(query)
 
     def _find_file(self, path: str) -> None:
         self._loop.background_within(

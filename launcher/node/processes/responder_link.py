@@ -44,6 +44,10 @@ class ResponderLink:
         if self.answers.on_sample and self.ask(responder.TRACE_AT_THE_END if ending else responder.TRACE):
             self.answers.trace = None
 
+    def ask_for_a_profile(self, steps: int, path: str) -> bool:
+        """Have a rank trace its next steps into that file. Return False if it is not watched."""
+        return bool(self.answers.on_sample) and self.ask(responder.profile_request(steps, path))
+
     def can_dump(self, pid: int) -> bool:
         """Tell whether the rank still catches STACK_SIGNAL, and still has the socket that faulthandler dumps to."""
         return self._their_end in writes.descriptors(pid).values() and signal_masks.catches(pid, responder.STACK_SIGNAL)

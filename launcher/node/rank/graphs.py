@@ -26,6 +26,10 @@ class GraphCounter:
         self._steps_before_the_capture = 0
         self._steps_in: dict[object, int] = {}  # by a weak reference to each graph that holds any
 
+    @property
+    def replays_steps(self) -> bool:
+        return bool(self._steps_in)
+
     def hook_in(self) -> None:
         """Wrap the methods, once torch has them. It may be called again and again until then."""
         if self._hooked or not (graph := getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)):

@@ -38,11 +38,17 @@ STACK_SIGNAL = 41
 # Requests from the agent. The first byte says whether to watch. AT_THE_END means that the attempt has failed.
 WATCH, NO_WATCH, ASK, ASK_AT_THE_END, TRACE, TRACE_AT_THE_END, RECHECK = b"w", b"n", b"s", b"e", b"t", b"u", b"r"
 HOLD_STILL, GO_ON = b"h", b"g"  # sent during and after a crash: see `_listen`
+_PROFILE, _END_OF_PROFILE = b"<", b">"  # around what `profile_request` packs
 END_OF_ANSWER, GOODBYE, STILL = b"\0", b"\1", b"\3"  # to the agent. STILL confirms a HOLD_STILL
 START_OF_STACK = b"\4"  # sets our stacks apart from faulthandler's, which come on the same socket
 MARK, SAMPLE = b"\2", b"w"  # an answer that is no stack begins with the mark, and then SAMPLE or TRACE
 HANDLING, CALLING = "Handling ", "  Calling "  # prefixes of the lines that we add to faulthandler's format
 _MOST_FRAMES = 100
+
+
+def profile_request(steps: int, path: str) -> bytes:
+    """Return the request for a profile. It has no small letters, which would be taken for other requests."""
+    return _PROFILE + exceptions.pack((steps, path)).upper().encode() + _END_OF_PROFILE
 
 
 def start(recheck: Callable[[], None], new_watcher: Callable[[int], Watcher]) -> None:
@@ -163,6 +169,8 @@ class _Responder:
     def _answer(self, requests: bytes) -> None:
         if RECHECK in requests:
             self._recheck()
+        if packed := requests.rpartition(_END_OF_PROFILE)[0].rpartition(_PROFILE)[2]:
+            self._ask_watcher(lambda watcher: watcher.profile(*exceptions.unpack(packed.decode())))  # type: ignore[misc]
         if ASK in requests or ASK_AT_THE_END in requests:
             stacks = _describe(self._main, set(self._running), ASK_AT_THE_END in requests)
             _send(START_OF_STACK + stacks.encode(errors="backslashreplace"))

@@ -13,7 +13,7 @@ from _thread import get_ident
 from os import getpid
 from time import monotonic, thread_time
 
-from . import places, torch_adapter, traces
+from . import no_profile, places, torch_adapter, traces
 from .graphs import GraphCounter
 from .importing import once_imported
 from .steps import StepCounter
@@ -129,6 +129,15 @@ class Watcher:
             self._cpu_per_glance += (min((self._cpu_so_far - before) / glances, 0.001) - self._cpu_per_glance) / 4
         self._calls_at_last_sample, self._sampled_at = counter.calls, monotonic()
         return sample
+
+    def profile(self, steps: int, path: str) -> None:
+        """Have the script's thread trace its next steps into a file."""
+        if not (self._probes and self._probes.are_on):
+            no_profile.write(path, "launch's hooks are not in its torch. They need torch 2.7 or later")
+        elif self._counter.thread not in (0, self._main) or self._graphs.replays_steps:
+            no_profile.write(path, "its steps are taken in a CUDA graph, or on another thread than the main one")
+        else:
+            self._probes.profiling.ask(steps, path)
 
     def trace(self, ending: bool) -> str:
         return traces.trace(torch_adapter.members() or self._members, ending)

@@ -148,6 +148,22 @@ class Readings(Record):
     ranks: List[Reading]
 
 
+class ProfilePiece(Record):
+    """A piece of a rank's trace. With neither a size nor an error, the trace is still being made."""
+
+    rank: int
+    size: Optional[int] = None  # of the whole trace
+    data: str = ""  # compressed by zlib, as Base64
+    error: str = ""  # why there will be no trace
+
+
+class ProfilePieces(Record):
+    """The answer to `StartProfile` and `ReadProfile`."""
+
+    number: int
+    ranks: List[ProfilePiece]
+
+
 class Paused(Record):
     """The answer to `Pause`."""
 
@@ -420,6 +436,7 @@ News = Union[
     Matched,
     StartsLauncher,
     Readings,
+    ProfilePieces,
     Handlers,
     AtWork,
     Paused,

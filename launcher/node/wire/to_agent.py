@@ -183,6 +183,24 @@ class TakeReadings(Record):
     number: int  # comes back in the answer
 
 
+class StartProfile(Record):
+    """Have ranks trace their next steps with torch's profiler."""
+
+    number: int  # comes back in the answer
+    name: Word  # by which the traces are asked for
+    steps: int
+    ranks: List[int]  # empty for all
+
+
+class ReadProfile(Record):
+    """Send a piece of one rank's trace."""
+
+    number: int  # comes back in the answer
+    name: Word
+    rank: int
+    offset: int
+
+
 class Stop(Record):
     """End all of the job's processes on this node: with the signal, and after the grace with SIGKILL."""
 
@@ -223,6 +241,8 @@ Order = Union[
     FindHandlers,
     TakeStacks,
     TakeReadings,
+    StartProfile,
+    ReadProfile,
     Stop,
     SavingElsewhere,
 ]

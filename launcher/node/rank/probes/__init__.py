@@ -4,5 +4,6 @@
 *observation*, in a shape of wire/observations.py. The rules that judge those are in the launcher's diagnosis/findings/.
 
 A probe changes nothing: it makes no collective, draws no random number, adds nothing to a compiled graph, starts no
-kernel and never waits for the GPU. One that raises is turned off. This package is loaded only once torch is.
+kernel and never waits for the GPU, unless `launch profile` asks. One that raises is turned off. This package is loaded
+only once torch is.
 """

@@ -5,6 +5,7 @@ The hooks are torch's global ones for optimizers and modules, and descriptors on
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from _thread import get_ident
@@ -22,6 +23,7 @@ from .finite import FiniteProbe
 from .hooks import AfterEachCall, BeforeEachCall, hide_from_the_compiler
 from .marks import MarkProbe
 from .passes import PassProbe
+from .profiling import ProfilingProbe
 from .replicas import ReplicaProbe
 from .scene import Probe, Scene, Trainee
 from .timing import TimingProbe
@@ -43,8 +45,8 @@ class Probes:
         self._main, self._graphs = main, graphs
         self._unsent: deque[tuple[str, object]] = deque(maxlen=_MOST_UNSENT)
         self.scene = Scene(torch, counter, landmarks, self._tell)
-        self.timing = TimingProbe(self.scene)
-        self._use([self.timing, *(probe(self.scene) for probe in _PROBES)])
+        self.timing, self.profiling = TimingProbe(self.scene), ProfilingProbe(self.scene)
+        self._use([self.timing, *(probe(self.scene) for probe in _PROBES), self.profiling])
         self._trainees: dict[ref[Any], Trainee] = {}
         self._optimizers_so_far = self._calls_left = 0
         modules, loaders = sys.modules["torch.nn.modules.module"], sys.modules[torch_adapter.LOADER_MODULE]
@@ -62,8 +64,17 @@ class Probes:
             writer.__enter__ = BeforeEachCall(writer.__enter__, self._guarded(lambda _: self._each("before_a_save")))
         made = self._guarded(self.scene.note_a_loader)  # each DataLoader calls this method as it is made
         loader.check_worker_number_rationality = BeforeEachCall(loader.check_worker_number_rationality, made)
+        profiler = sys.modules["torch.autograd.profiler"].profile  # on which torch.profiler's is built
+        for name, method in (("_prepare_trace", "before_a_profiler_starts"), ("__exit__", "before_a_profiler_stops")):
+            note = self._guarded(functools.partial(self._each, method))
+            setattr(profiler, name, BeforeEachCall(getattr(profiler, name), note))
         self.at_the_end = self._guarded(self._at_the_end)  # to be called as the script exits
         os.register_at_fork(after_in_child=self._turn_off)
+        os.register_at_fork(after_in_child=self.profiling.in_a_forked_child)
+
+    @property
+    def are_on(self) -> bool:
+        return bool(self._main)
 
     def take_observations(self) -> dict[str, list[object]]:
         """Return what the probes have told since the last call, as the fields of `Observations`. Any thread may."""

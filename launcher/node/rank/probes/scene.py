@@ -96,6 +96,10 @@ class Probe:
     def before_a_save(self) -> None:
         """Hear that torch.save is about to write."""
 
+    def before_a_profiler_starts(self, profiler: Any) -> None: ...
+
+    def before_a_profiler_stops(self, profiler: Any) -> None: ...
+
     def at_the_end(self) -> None: ...
 
 
