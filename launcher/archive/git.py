@@ -1,4 +1,4 @@
-"""Asks git about the user's project: for the commit that a run's record keeps, and for --sync's choice of files.
+"""Asks git about the user's project: for a run's commit and the files in that, and for --sync's choice of files.
 
 A job never fails for it: without git or a checkout, the answer is empty.
 """
@@ -27,6 +27,12 @@ def git(folder: str, *words: str) -> bytes:
         return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return b""
+
+
+def blobs_of(top: str, commit: str) -> dict[str, str]:
+    """Return git's name for the content of each file in a commit, by its path from the checkout's top."""
+    rows = re.findall(rb"\d+ blob (\w+)\t([^\0]+)\0", git(top, "ls-tree", "-r", "-z", commit))
+    return {os.fsdecode(path): name.decode() for name, path in rows}
 
 
 def commit_of(folder: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..config.job import Option, flag
-from . import diffing, explaining, following, jobs
+from . import diffing, explaining, following, jobs, profiling, reporting
 from . import fetch as fetch_command
 from . import top as top_command
 from .help import JOB_COMMANDS
@@ -138,8 +138,31 @@ def stacks(run: Run = None) -> None:
 def top(
     run: Run = None, as_json: Annotated[bool, typer.Option("--json", help="Print it once, as JSON.")] = False
 ) -> None:
-    """Show each rank's step, rate and line, live."""
+    """Show each rank's step, rate, split of time and line, live. q quits."""
     top_command.top(run, as_json)
+
+
+@app.command()
+def report(
+    run: Run = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print its report.")] = False,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page with charts, to send on.")] = None,
+) -> None:
+    """Say how a run went, or is going: its rate, where its time went, findings, restarts and memory."""
+    reporting.report(run, as_json, html)
+
+
+@app.command()
+def profile(
+    run: Run = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, max=profiling.MOST_STEPS, help="How many to trace.")] = 3,
+    rank: Annotated[
+        list[int] | None, typer.Option(metavar="R", min=0, help="Only this rank. May be repeated. Default: all.")
+    ] = None,
+    to: Annotated[str | None, typer.Option(metavar="DIR", help="Default: profile-RUN.")] = None,
+) -> None:
+    """Have a running job trace a few steps with torch's profiler, and bring back a Chrome trace for each rank."""
+    raise typer.Exit(profiling.profile(run, steps, rank or [], to))
 
 
 @app.command()

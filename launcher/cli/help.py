@@ -46,7 +46,8 @@ _COMMANDS = {
     "explain": "Give the verdict for a run, or for any launcher's log.",
     "ps, logs, attach": "List jobs; show their output; follow one to its end.",
     "rerun, diff": "Run a job again as it was; show how two runs differ.",
-    "top, stacks": "Show each rank's step and rate; where it is.",
+    "top, stacks": "Show each rank's step, rate and time; where it is.",
+    "report, profile": "Say where a run's time went; trace a few steps.",
     "stop, signal, fetch": "Stop a job; signal its ranks; copy its files here.",
 }
 _FOOTER = """\

@@ -3,4 +3,6 @@
 app.py defines those commands. Their names are here so that main.py and commands.py know them without importing typer.
 """
 
-VIEW_COMMANDS = ("explain", "ps", "stacks", "stop", "top", "logs", "attach", "fetch", "signal", "diff")
+VIEW_COMMANDS = (
+    "explain", "ps", "stacks", "stop", "top", "logs", "attach", "fetch", "signal", "diff", "report", "profile",
+)  # fmt: skip

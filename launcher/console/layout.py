@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..diagnosis import kinds
 from ..diagnosis.frames import frame_of
@@ -40,7 +40,12 @@ def finding_rows(finding: Finding, coloured: bool = False) -> str:
     """Format what stands below a finding's summary. Its kind has another label than a verdict's, since it is none."""
     parts = {"at": [finding.at] if finding.at else [], "evidence": finding.evidence, "fix": finding.advice}
     parts["finding"] = [finding.kind]
-    return "".join(f"{row}\n" for label, lines in parts.items() for row in _rows(label, lines, coloured=coloured))
+    return labelled(parts, coloured, _ROWS)
+
+
+def labelled(parts: Mapping[str, Sequence[str]], coloured: bool, most: int = 100) -> str:
+    """Format lines behind their labels, at most so many for each."""
+    return "".join(f"{row}\n" for label, lines in parts.items() for row in _rows(label, lines, most, coloured=coloured))
 
 
 def _paint(code: str, text: str, coloured: bool) -> str:

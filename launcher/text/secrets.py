@@ -50,6 +50,7 @@ _SHAPES = (
     r"|https://(?:hooks\.slack\.com|discord\.com/api/webhooks)/[\w/-]+"
     r"|://[^\s/:@]*:(?P<password>[^\s/@]+)@|\b(?:[Bb]earer|wandb login) +(?P<argument>\w[\w.~+/=-]{7,})"
 )
+_ASSIGNMENT = r"""(?<![\w.-])([\w.-]+)["']?\]?\s*(?::\s*\w+\s*)?[:=]\s*["']?([^\s"',]{4,})"""  # as in api_key: abcd
 # Variables such as NCCL_SOCKET_IFNAME. Their values are not masked on suspicion, since a verdict's advice names them.
 _SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"
 _NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"  # common values, and short numbers
@@ -111,6 +112,17 @@ def in_text(text: str) -> Iterator[str]:
         if is_named_as_a_secret(found[1].rstrip("=:\"' ")) and not (found[4] or "").startswith("--"):
             yield from filter(_could_be_a_secret, [found[2] or found[3] or found[4] or ""])
     yield from _by_shape(text)
+
+
+def in_a_line(line: str) -> list[str]:
+    """List what looks like a secret in a line of code, of settings or of a log."""
+    assigned = (each[2] for each in re.finditer(_ASSIGNMENT, line) if is_named_as_a_secret(each[1]))
+    return [*assigned, *in_text(line)]
+
+
+def masked_by_its_looks(line: str) -> str:
+    """Hide what looks like a secret in a line that is to be sent on."""
+    return Secrets(filter(_could_be_a_secret, in_a_line(line))).mask(line)
 
 
 class Secrets:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -25,7 +26,6 @@ from .run import Run
 
 VERSION = 1
 _LINES_AROUND = 2
-_ASSIGNMENT = re.compile(r"""([\w.-]+)["']?\]?\s*(?::\s*\w+\s*)?[:=]\s*["']?([^\s"',]{4,})""")  # as in api_key: abcd
 
 
 @dataclass
@@ -78,7 +78,7 @@ def compare(first: Run, second: Run) -> Comparison:
     stored = [_copy(run) for run in runs]
     try:
         if stored[0] and stored[1]:
-            found.code = _code(stored[0], stored[1])
+            found.code = code_differences(stored[0], stored[1])
         else:
             why = "It was pruned, or the run had --no-freeze or an earlier release of launch"
             found.unknown.append(f"code: there is no copy of that of {_titles(runs, stored)}. {why}")
@@ -134,7 +134,12 @@ def _copy(run: Run) -> StoredCopy | None:
     return None
 
 
-def _files(copy: StoredCopy, written: set[str]) -> dict[str, FrozenFile]:
+def written_by(*stored: StoredCopy) -> set[str]:
+    """Return the paths of the code and settings that the runs of these copies have written themselves."""
+    return {path for copy in stored for each in copies.read_writes(copy.folder).values() for path in each.paths}
+
+
+def code_files(copy: StoredCopy, written: set[str]) -> dict[str, FrozenFile]:
     """Return a copy's files by their paths from its working folder, without the outputs among those `written`."""
     files = {}
     for path, file in copy.listing.files.items():
@@ -144,30 +149,33 @@ def _files(copy: StoredCopy, written: set[str]) -> dict[str, FrozenFile]:
     return files
 
 
-def _code(old: StoredCopy, new: StoredCopy) -> list[dict[str, Any]]:
-    written = {path for copy in (old, new) for each in copies.read_writes(copy.folder).values() for path in each.paths}
-    changes, exported = [], secrets.Secrets(environ=os.environ)
-    for path, (before, after) in _differences(_files(old, written), _files(new, written)).items():
-        if before and after and before.digest and before.digest == after.digest:
-            continue
-        lines = [
-            copy.content(file.digest).decode(errors="replace").splitlines() if file and file.digest else []
-            for copy, file in ((old, before), (new, after))
-        ]
-        differing = list(difflib.unified_diff(lines[0], lines[1], n=_LINES_AROUND, lineterm=""))[
-            2:
-        ]  # less the files' names
-        change = "added" if not before else "removed" if not after else "changed"
-        changes.append(
-            {"path": path, "change": change, "lines": [exported.mask(_masked(line, path)) for line in differing]}
-        )
+def code_differences(old: StoredCopy, new: StoredCopy) -> list[dict[str, Any]]:
+    written, changes = written_by(old, new), []
+    for path, files in _differences(code_files(old, written), code_files(new, written)).items():
+        if not (all(files) and files[0].digest and files[0].digest == files[1].digest):
+            sides = zip((old, new), files, strict=True)
+            changes.append(
+                difference(path, *(f and (copy.content(f.digest) if f.digest else b"") for copy, f in sides))
+            )
     return changes
+
+
+def difference(path: str, before: bytes | None, after: bytes | None) -> dict[str, Any]:
+    """Describe how a file has changed, as in `Comparison.code`. None stands for no such file."""
+    old, new = ((content or b"").decode(errors="replace").splitlines() for content in (before, after))
+    lines = list(difflib.unified_diff(old, new, n=_LINES_AROUND, lineterm=""))[2:]  # less the files' names
+    change, exported = "added" if before is None else "removed" if after is None else "changed", _exported()
+    return {"path": path, "change": change, "lines": [exported.mask(_masked(line, path)) for line in lines]}
+
+
+@functools.cache
+def _exported() -> secrets.Secrets:
+    return secrets.Secrets(environ=os.environ)
 
 
 def _masked(line: str, path: str) -> str:
     """Hide a line's secrets. In Python only a quoted value can be one, and any other is the name of a variable."""
-    found = [each[2] for each in _ASSIGNMENT.finditer(line) if secrets.is_named_as_a_secret(each[1])]
-    found += secrets.in_text(line)
+    found = secrets.in_a_line(line)
     if path.endswith(".py"):
         quoted = "\n".join(re.findall(r""""[^"]*"?|'[^']*'?|#.*""", line))
         found = [value for value in found if value in quoted]

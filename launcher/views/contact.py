@@ -75,6 +75,10 @@ class Contact:
     def read_log(self, name: str, offset: int) -> bytes:
         if self.has_the_log:
             return read_piece(self._run_id, name, offset)
+        return self.read_at_the_lead(name, offset)
+
+    def read_at_the_lead(self, name: str, offset: int) -> bytes:
+        """Return a piece of a file in the run's folder there, or nothing if it has no such file."""
         return base64.b64decode(cast(LogPiece, self._call(ReadLog(self._run_id, Word(name), offset))).data)
 
     def ask(self, request: Request, timeout: float, only_here: bool = False) -> Any:

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ..archive import log_format, store
+from ..archive import log_format, series, store
 from ..archive.log_format import Block, Damaged
 from ..links.visit import Unreachable
 from ..node.errands.run_files import LOG, PIECE, run_path
@@ -170,8 +170,18 @@ def _timed(moment: float, lines: bytes) -> bytes:
     return (stamp + lines.replace(b"\n", b"\n" + stamp))[: -len(stamp)]
 
 
+def keep_the_series(run: Run) -> bytes:
+    """Return the file of a detached job's series from its lead, and keep it here if the job has ended."""
+    content = b""
+    while piece := run.contact.read_at_the_lead(series.FILE, len(content)):
+        content += piece
+    if content and run.state not in MAY_GO_ON:
+        store.write_private(run.run_id, series.FILE, content)
+    return content
+
+
 def keep_a_copy(run: Run) -> None:
-    """Copy the log of a detached job that has ended to this machine, since a rented host may be gone tomorrow."""
+    """Copy the log and series of a detached job that has ended to here, since a rented host may be gone tomorrow."""
     if run.state in MAY_GO_ON or run.contact.has_the_log:
         return
     drafts: dict[str, str] = {}
@@ -182,6 +192,7 @@ def keep_a_copy(run: Run) -> None:
                 while file.tell() < size:
                     if not file.write(run.contact.read_log(name, file.tell())):
                         return  # the log has just been pruned on the lead
+        keep_the_series(run)
         # `has_the_log` takes these two names for a whole copy, so they are put in place last.
         for name in sorted(drafts, key=lambda name: name in (LOG, _PLAIN_FILES[-1])):
             os.replace(drafts.pop(name), run_path(run.run_id, name))
