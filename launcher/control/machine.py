@@ -331,7 +331,7 @@ class Machine:
         memory, gpu_memory = self._usage.peaks(ranks)
         return dataclasses.replace(
             self._accounts_until_now().progress(), shares=shares_of([each.seconds for each in ranks]),
-            unsure_shares=sorted(self._usage.unsure), memory=memory, gpu_memory=gpu_memory,
+            unsure_shares=self._usage.unsure(), memory=memory, gpu_memory=gpu_memory,
         )  # fmt: skip
 
     def series(self, began: float) -> Series:

@@ -6,6 +6,7 @@ that is kept here is bounded, however long the job runs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ..archive.series import Point, RankTime
@@ -24,7 +25,7 @@ _MOST_STACKS = 1500
 class Usage:
     def __init__(self) -> None:
         self.points: list[Point] = []
-        self.unsure: set[str] = set()  # the phases whose time a GPU may hide
+        self._unsure_earlier: list[str] = []
         self._stacks: dict[str, float] = {}
         self._earlier: dict[int, RankTime] = {}  # by rank, of the attempts that are over
         self._current: dict[int, tuple[str, RankTally]] = {}  # by rank, its host and its latest tally
@@ -35,7 +36,6 @@ class Usage:
         for each in tally.ranks:
             if each.rank in node.ranks:
                 self._current[each.rank] = node.label, each
-                self.unsure.update(each.split.unsure if each.split else ())
         stacks.add_to(self._stacks, tally.stacks, _MOST_STACKS)
         self._memory = max(self._memory, tally.memory)
         if tally.memory and tally.memory_limit:
@@ -51,7 +51,13 @@ class Usage:
         if len(self.points) > MOST_POINTS:
             self.points[:-_LATEST_POINTS] = thinned(self.points[:-_LATEST_POINTS], MOST_POINTS // 2)
 
+    def unsure(self) -> list[str]:
+        """Name the phases whose time a GPU may hide."""
+        splits = (tally.split for _, tally in self._current.values())
+        return sorted({*self._unsure_earlier, *(phase for split in splits if split for phase in split.unsure)})
+
     def end_the_attempt(self) -> None:
+        self._unsure_earlier = self.unsure()
         self._earlier, self._current = {each.rank: each for each in self.ranks()}, {}
 
     def ranks(self) -> list[RankTime]:
@@ -98,10 +104,11 @@ def shares_of(splits: Sequence[dict[str, float]], least_seconds: float = 2.0) ->
 
 
 def thinned(points: Sequence[Point], most: int) -> list[Point]:
-    """Keep the first point, and the last in each of `most` equal stretches of time, with the highest memory in that."""
-    stretch, kept = (points[-1].at - points[0].at) / most, {-1: points[0]}
+    """Keep the first point, and the last in each of at most `most` equal stretches, with the highest memory in that."""
+    # With powers of two, the stretches of each thinning are made of whole ones of the last.
+    stretch, kept = 2 ** math.ceil(math.log2(max(points[-1].at, 1) / most)), {-1: points[0]}
     for point in points[1:]:
-        place = int((point.at - points[0].at) / stretch)
+        place = int(point.at / stretch)
         memory = max(point.memory, kept[place].memory if place in kept else 0)
         kept[place] = Point(**{**vars(point), "memory": memory})
     return list(kept.values())

@@ -18,14 +18,14 @@ from ..text.progress import phase_name
 from ..text.words import show_duration
 
 Figure = dict[str, Any]
-# These stay apart for readers who are colour-blind: they are from the palette of Okabe and Ito.
+# These stay apart for readers who are colour-blind: they follow the palette of Okabe and Ito.
 COLOURS = {
-    "data": "#e69f00", "compute": "#009e73", "communication": "#56b4e9", "checkpoint": "#cc79a7", "other": "#a3a9b1",
+    "data": "#e69f00", "compute": "#3cbf9a", "communication": "#56b4e9", "checkpoint": "#cc79a7", "other": "#a3a9b1",
     "workers": "#f0c566",
 }  # fmt: skip
 _PARTS = {  # of the timeline, each with its name and colour
     "connecting": ("connecting", "#56b4e9"), "prepare": ("preprocessing", "#e69f00"), "imports": ("imports", "#0072b2"),
-    "setup": ("set-up", "#cc79a7"), "starting": ("imports and set-up", "#cc79a7"), "training": ("training", "#009e73"),
+    "setup": ("set-up", "#cc79a7"), "starting": ("imports and set-up", "#cc79a7"), "training": ("training", "#3cbf9a"),
     "running": ("ranks run, with no progress seen", "#a3a9b1"), "stalls": ("stall", "#d55e00"),
 }  # fmt: skip
 _LINE, _GRID = "#0072b2", "#e4e7eb"
@@ -77,11 +77,13 @@ class TimeAxis:
 def timeline(series: Series, axis: TimeAxis) -> Figure | None:
     """Draw a row of stages for each attempt, or with many attempts, one row for all."""
     attempts, traces = len({span.attempt for span in series.spans}), []
-    for part, (name, colour) in _PARTS.items():
+    # Training is drawn first, or it would cover the stages that are too short to have a pixel.
+    for part, (name, colour) in sorted(_PARTS.items(), key=lambda each: each[0] != "training"):
         if spans := [span for span in series.spans if span.part == part]:
             rows = [f"attempt {span.attempt + 1}" if attempts <= _MOST_ROWS else "all attempts" for span in spans]
             traces.append({
                 "type": "bar", "orientation": "h", "name": name, "y": rows, "hoverinfo": "text",
+                "legendrank": list(_PARTS).index(part),
                 # With an outline, a stage of seconds still shows in a run of days.
                 "marker": {"color": colour, "line": {"color": colour, "width": 1 if part != "training" else 0}},
                 "base": [axis.place(span.began) for span in spans],

@@ -59,10 +59,10 @@ def _flames(paths: Mapping[_Path, float], root: str) -> Figure | None:
 
 def _fitted(frame: str, share: float) -> str:
     """Shorten a frame for a box of that share of the width. Plotly shows no name that does not fit."""
-    place, _, function = frame.rpartition(" in ")
+    place, _, function = frame.partition(" in ")
     place = place.rpartition("/")[2]
-    if not place or len(place + function) + 4 <= share * _LETTERS_ACROSS:
-        return frame.rpartition("/")[2]
+    if not function or len(place + function) + 4 <= share * _LETTERS_ACROSS:
+        return f"{place} in {function}" if function else frame
     return place if function == "<module>" else function
 
 

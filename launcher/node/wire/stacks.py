@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Mapping
 
 
@@ -18,19 +19,22 @@ def add_to(tally: dict[str, float], more: Mapping[str, float], most: int) -> Non
 def thinned(tally: Mapping[str, float], most: int) -> dict[str, float]:
     """Return about `most` stacks or fewer, with the same seconds in all.
 
-    A stack with little time gives that to its neighbour in alphabetical order, which shares most of its frames. So the
-    time below any frame stays right to within a small part of the whole.
+    Stacks with little time are pooled with their neighbours in alphabetical order, which share most of their frames.
+    One of each pool gets all its time, and is drawn by its own time. So no frame gains or loses on average.
     """
     if len(tally) <= most:
         return dict(tally)
-    portion, kept, carried = sum(tally.values()) / most, {}, 0.0
+    portion, kept, drawn, pooled = sum(tally.values()) / most, {}, "", 0.0
     for stack, seconds in sorted(tally.items()):
         if seconds >= portion:
             kept[stack] = seconds
-        else:
-            carried, last = carried + seconds, stack
-            if carried >= portion:
-                kept[stack], carried = carried, 0.0
-    if carried:
-        kept[last] = carried
+            continue
+        if pooled >= portion or (pooled and drawn.partition(";")[0] != stack.partition(";")[0]):
+            kept[drawn], pooled = pooled, 0.0
+        pooled += seconds
+        # A checksum stands in for `random`, whose import hooks into fork: see system/threads.py.
+        if zlib.crc32(f"{portion}{stack}".encode(errors="replace")) / 2**32 * pooled <= seconds:
+            drawn = stack
+    if pooled:
+        kept[drawn] = pooled
     return kept
