@@ -145,7 +145,7 @@ def test_a_slow_rank_in_a_ddp_job(hosts):
 @pytest.mark.torch
 @pytest.mark.slow
 def test_a_soak(here):
-    assert soak(here, 20_000)["reads of the recorder's status"] > 0
+    assert soak(here, 20_000)["looks at a backward pass"] > 0
 
 
 @pytest.mark.torch

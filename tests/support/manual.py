@@ -16,6 +16,7 @@ NOT_RUN = {
     "pip install .": "test_installing.py installs it",
     "scripts/test": "that is this test",
     "scripts/demo": "it installs torch anew; other tests train that example",
+    "launch profile": "the stand-in for train.py takes no steps; tests/cli/test_profile.py has a job that does",
     "kubectl ": "tests/sites/test_kubernetes.py applies that manifest",
     "--container-image": "there is no pyxis",
     "apptainer ": "there is no Apptainer",

@@ -10,10 +10,11 @@ def counted(name, function):
         counts[name] += 1
         return function(*args)
     return call
-watcher.Watcher.pause, watcher._BETWEEN_SAMPLES = lambda _: 1e-6, 0.005
+watcher._GLANCE_PERIOD = watcher._IDLE_PERIOD = 1e-6
 watcher.Watcher.look = counted("polls", watcher.Watcher.look)
-for name in [name for name in vars(adapter) if name.endswith("_status")]:
-    setattr(adapter, name, counted("reads of the recorder's status", getattr(adapter, name)))
+state = next(module for name, module in sys.modules.items() if name.endswith("rank.thread_state")).ThreadState
+state.is_asleep = counted("looks at a backward pass", state.is_asleep)
+adapter.nccl_status = counted("reads of the recorder's status", adapter.nccl_status)
 adapter.counts = counted("reads of the groups' counters", adapter.counts)
 scene = next(module for name, module in sys.modules.items() if name.endswith("probes.scene"))
 scene.Trainee.is_due = property(counted("looks of the probes", lambda _: True))

@@ -1,0 +1,54 @@
+"""A DDP job that loses time in one way, or in none: `losing.py CASE`. It runs until there is a file called `enough`.
+
+Sleeps stand for its work, so that many ranks can share few cores.
+"""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+
+class Samples:
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        is_slow = case in ("slow-workers", "spawned-workers") or (case == "one-slow-worker" and rank == 1)
+        time.sleep((0.05 + 0.001 * rank) if is_slow else 0.001)  # the line of waits-for-data
+        if case == "slow-rank" and rank == 1:
+            time.sleep(0.02)  # the line of slow-rank
+        return torch.full((8,), float(index % 97 + rank))
+
+
+def hand_over(model):
+    torch.save(model.state_dict(), "weights.pt")
+    time.sleep(1 if case == "slow-checkpoints" else 0.03)  # the line of slow-checkpoints
+
+
+def train():
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    optimizer, stop = torch.optim.SGD(model.parameters(), lr=1e-6), torch.zeros(1)
+    workers = {"num_workers": int(case != "slow-rank")}
+    if case == "spawned-workers":
+        workers["multiprocessing_context"] = "spawn"
+    for step, batch in enumerate(DataLoader(Samples(), 4, **workers), 1):
+        model(batch).mean().backward()
+        optimizer.step()
+        time.sleep(0.05)
+        if step % 20 == 0 and rank == 0:
+            hand_over(model)
+        if step == 5:
+            print("settled")
+        dist.all_reduce(stop.fill_(os.path.exists("enough")))
+        if stop:
+            break
+
+
+case, rank = sys.argv[1], int(os.environ["RANK"])
+if __name__ == "__main__":
+    train()
