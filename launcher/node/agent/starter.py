@@ -28,6 +28,7 @@ from ..watch.node_watch import NodeWatch
 from ..watch.readings import reading
 from ..watch.slow_gpus import SlowGpuWatch
 from ..watch.tallies import Tallies
+from ..watch.workers import WorkerPipe
 from ..wire import from_agent, to_agent
 from ..wire.evidence import GpuState
 from ..wire.progress import Reading
@@ -57,6 +58,7 @@ class Starter:
         self._gpu_watch: SlowGpuWatch | None = None
         self._memory_watch: MemoryWatch | None = None
         self._tallies: Tallies | None = None
+        self._worker_pipe = WorkerPipe() if survey.spec.watch else None
         self._handler_check: HandlerCheck | None = None
         self._nested: NestedLaunchers | None = None
         self._variables: dict[Child, dict[str, str]] = {}  # those that each rank of the attempt starts with
@@ -95,7 +97,7 @@ class Starter:
             # `upkeep.scratch` is the agent's own temporary folder.
             child.error_file = os.path.join(survey.upkeep.scratch, f"error-{layout.attempt}-{local}.json")
             child.responder.answers.on_sample = functools.partial(watch.take_sample, rank) if spec.watch else None
-            child.on_worker_glances = functools.partial(watch.take_worker_glances, rank) if spec.watch else None
+            child.worker_pipe = self._worker_pipe.theirs if self._worker_pipe else None
             child.on_output = functools.partial(watch.take_output, rank) if watch.reads_output else None
             self._supervisor.children.append(child)
             children.append((child, child.error_file))
@@ -108,8 +110,8 @@ class Starter:
 
     def pulse(self) -> None:
         """With each heartbeat, report the ranks' progress, and check their GPUs, memory and signal handlers."""
-        for child in self._supervisor.running():
-            child.read_worker_glances()
+        if self._watch and self._worker_pipe:
+            self._watch.take_worker_glances(self._worker_pipe)
         if self._watch and not self._outbox.is_backed_up:
             # It is no stall if the ranks' output waits for a slow reader, or if they are not expected to be training.
             self._watch.pulse(is_held_up=self._outbox.is_starved or not self._supervisor.expects_output())

@@ -56,11 +56,11 @@ class Child:
         # The rank counts as exited, but stays until `release` to serve torch's key-value store. See rank/store.py.
         self.keeps_store = False
         self.on_output: Callable[[int, bytes], object] | None = None
-        self.on_worker_glances: Callable[[bytes], object] | None = None  # gets what rank/worker_watch.py writes
+        self.worker_pipe: int | None = None  # the end to which its DataLoader workers write: see rank/worker_watch.py
         self.error_file = ""  # where torch's @record writes
         self._outbox, self._loop, self._on_exit, self._payload = outbox, outbox.loop, on_exit, payload
         self._was_cut_short = self._is_debugged = False
-        self._report_fd, self._partial_report, self._workers_fd = -1, b"", -1
+        self._report_fd, self._partial_report = -1, b""
         self._evidence = Evidence(shimmed=shimmed, surroundings=outbox.surroundings)
         self._files = WrittenFiles()
         self._pipes = Pipes(self._loop)
@@ -108,16 +108,10 @@ class Child:
             self._report_fd = self._pipes.attach("report", socket_pair(), self._on_report, self._on_report_closed)
             self.responder.open()
             self._crash.open()
-        if self.shimmed and self.on_worker_glances:
-            self._workers_fd = self._pipes.attach(
-                worker_watch.PIPE, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), self.on_worker_glances
-            )
-            self._pipes.pause(self._workers_fd)  # so that not every line wakes the agent
+        if self.shimmed and self.worker_pipe is not None:
+            self._pipes.theirs[worker_watch.PIPE] = os.dup(self.worker_pipe)
 
     # While it runs
-
-    def read_worker_glances(self) -> None:
-        self._pipes.read(self._workers_fd)
 
     @property
     def peak_memory(self) -> int:

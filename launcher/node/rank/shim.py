@@ -53,7 +53,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
     reports_crashes = under_slurm or sys.version_info >= (3, 14)
     is_watched = descriptors.find(worker_watch.PIPE) is not None
     if is_watched:
-        worker_watch.hook_in()
+        worker_watch.hook_in(os.environ.get("RANK", "0"))
     if reports_crashes or is_watched or frozen.table_path():
         from . import spawned_workers
 

@@ -90,7 +90,7 @@ def have_it_watched(pipe: str, known_as: str) -> None:
         if (fd := _open(pipe, known_as)) is not None:
             descriptors.adopt(worker_watch.PIPE, fd)
 
-    worker_watch.hook_in(open_the_pipe)
+    worker_watch.hook_in(os.environ.get("RANK", "0"), open_the_pipe)
 
 
 def join(pipe: str, known_as: str) -> None:

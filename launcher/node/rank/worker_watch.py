@@ -30,12 +30,12 @@ _GOLDEN_RATIO = 0.618034
 _LONGEST_LINE = 4096  # PIPE_BUF: a longer write might be mixed with another worker's
 
 
-def hook_in(open_the_pipe: Callable[[], None] = lambda: None) -> None:
+def hook_in(rank: str, open_the_pipe: Callable[[], None] = lambda: None) -> None:
     """Have each worker start its thread. Call it in the rank, and in a process that may become a worker afresh."""
-    once_imported(_WORKER_MODULE, lambda module: _start_with_the_watchdog(module, open_the_pipe))
+    once_imported(_WORKER_MODULE, lambda module: _start_with_the_watchdog(module, rank, open_the_pipe))
 
 
-def _start_with_the_watchdog(module: Any, open_the_pipe: Callable[[], None]) -> None:
+def _start_with_the_watchdog(module: Any, rank: str, open_the_pipe: Callable[[], None]) -> None:
     """Wrap the constructor of the object that each worker makes once, just before its first batch."""
     if not (watchdog := getattr(module, "ManagerWatchdog", None)):
         return
@@ -47,7 +47,7 @@ def _start_with_the_watchdog(module: Any, open_the_pipe: Callable[[], None]) -> 
         try:
             if info := module.get_worker_info():
                 open_the_pipe()
-                _thread.start_new_thread(_WorkerWatch(info.id, info.num_workers).run, ())
+                _thread.start_new_thread(_WorkerWatch(rank, info.id, info.num_workers).run, ())
         except Exception:
             pass  # the worker needs no such thread
         finally:
@@ -57,10 +57,10 @@ def _start_with_the_watchdog(module: Any, open_the_pipe: Callable[[], None]) -> 
 
 
 class _WorkerWatch:
-    """Watches the thread that makes it, which is that of worker `number` of `count`."""
+    """Watches the thread that makes it, which is that of a rank's worker `number` of `count`."""
 
-    def __init__(self, number: int, count: int) -> None:
-        self._number, self._main = number, _thread.get_ident()
+    def __init__(self, rank: str, number: int, count: int) -> None:
+        self._who, self._main = f"{rank}\t{number}", _thread.get_ident()
         self._period = min(_PERIOD * count, _LONGEST_PERIOD)
         self._reader, self._no_collection = StackReader(), CollectorPause()
         self._cpu_clock = pthread_getcpuclockid(self._main)
@@ -88,7 +88,7 @@ class _WorkerWatch:
             return
         cpu_before, self._cpu_so_far = self._cpu_so_far, clock_gettime(self._cpu_clock)
         times = f"{self._glanced_at - before:.4f}\t{self._cpu_so_far - cpu_before:.4f}"
-        line = f"{self._number}\t{times}\t{seen.at}\t{seen.stack}".encode()[: _LONGEST_LINE - 1] + b"\n"
+        line = f"{self._who}\t{times}\t{seen.at}\t{seen.stack}".encode()[: _LONGEST_LINE - 1] + b"\n"
         try:  # noqa: SIM105  (contextlib is not ours to import)
             write(fd, line)
         except BlockingIOError:

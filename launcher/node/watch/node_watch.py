@@ -20,6 +20,7 @@ from .hunger import HungerMeter
 from .joining import JoiningClock
 from .lines import LineSplitter
 from .observed import Observed
+from .workers import WorkerPipe
 
 # Samples are kept for as long as this many steps take, but within these two bounds in seconds.
 _WINDOW, _LONGEST_WINDOW, _STEPS_IN_A_WINDOW = 20.0, 600.0, 8
@@ -87,9 +88,12 @@ class NodeWatch:
         self._joining.note(rank, sample, self._loop.now)
         history.add(sample, self._loop.now, self._window())
 
-    def take_worker_glances(self, rank: int, lines: bytes) -> None:
-        if history := self.histories.get(rank):
-            stacks.add_to(self._stacks, history.workers.hear(lines, self._loop.now, self._window()), _MOST_STACKS)
+    def take_worker_glances(self, pipe: WorkerPipe) -> None:
+        window = self._window()
+        for rank, glance, stack in pipe.read(self._loop.now):
+            if history := self.histories.get(rank):
+                history.workers.add(glance, window)
+                stacks.add_to(self._stacks, {stack: glance.seconds}, _MOST_STACKS)
 
     def take_stacks(self, is_over: bool) -> dict[str, float]:
         """Return the seconds of training since the last call, by stack.

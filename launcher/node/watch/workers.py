@@ -1,9 +1,14 @@
-"""What the DataLoader workers of one rank have lately done, as the agent hears it from rank/worker_watch.py."""
+"""What the DataLoader workers of a node's ranks have lately done, as the agent hears it from rank/worker_watch.py."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import os
 from collections import defaultdict, deque
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
+
+from ..processes.pipes import F_SETPIPE_SZ, PIPE_SIZE
 
 WORKERS = "workers"  # stands in the place of a phase, at the head of their stacks
 _WORKING_SHARE = 0.2  # of the busiest worker's time, for another to count as working
@@ -26,23 +31,36 @@ class Workload(NamedTuple):
     at: str  # the line with most of it
 
 
+class WorkerPipe:
+    """The one pipe to which all workers on this node write. It is read with each heartbeat, and wakes nobody."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._ours, F_SETPIPE_SZ, PIPE_SIZE)
+
+    def read(self, now: float) -> Iterator[tuple[int, Glance, str]]:
+        """Yield what has come, each with its rank and its stack."""
+        try:
+            lines = os.read(self._ours, PIPE_SIZE).decode(errors="replace").split("\n")[:-1]
+        except BlockingIOError:
+            return
+        for line in lines:
+            with contextlib.suppress(ValueError):  # garbage, if the script itself wrote to the pipe
+                rank, worker, seconds, cpu_seconds, at, stack = line.split("\t")
+                yield int(rank), Glance(now, int(worker), float(seconds), float(cpu_seconds), at), f"{WORKERS};{stack}"
+
+
 class Workers:
+    """The recent glances at one rank's workers."""
+
     def __init__(self) -> None:
         self._glances: deque[Glance] = deque(maxlen=1 << 14)
 
-    def hear(self, lines: bytes, now: float, window: float) -> dict[str, float]:
-        """Take in whole lines, and return their seconds by stack."""
-        stacks: dict[str, float] = defaultdict(float)
-        for line in lines.decode(errors="replace").split("\n")[:-1]:
-            try:
-                worker, seconds, cpu_seconds, at, stack = line.split("\t")
-                self._glances.append(Glance(now, int(worker), float(seconds), float(cpu_seconds), at))
-            except ValueError:  # garbage, if the script itself wrote to the pipe
-                continue
-            stacks[f"{WORKERS};{stack}"] += float(seconds)
-        while self._glances and self._glances[0].heard_at < now - window:
+    def add(self, glance: Glance, window: float) -> None:
+        self._glances.append(glance)
+        while self._glances[0].heard_at < glance.heard_at - window:
             self._glances.popleft()
-        return stacks
 
     def workload(self, since: float, now: float) -> Workload | None:
         """Sum up the time between two moments. Return None if no worker was seen to work in it."""
