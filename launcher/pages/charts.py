@@ -30,7 +30,6 @@ _PARTS = {  # of the timeline, each with its name and colour
 }  # fmt: skip
 _LINE, _GRID = "#0072b2", "#e4e7eb"
 _MOST_ROWS, _MOST_BARS = 12, 16  # attempts that get a row each; ranks that get a bar with their name
-_LAG = 1.0  # seconds by which a point's count of steps may be behind
 _MOST_MARKS = 30  # of restarts
 _MARGIN = {"l": 90, "r": 20, "t": 10, "b": 45}
 
@@ -110,9 +109,7 @@ def rates(points: Sequence[Point]) -> list[float | None]:
         waiting.append(point)
         if (steps := point.intervals - before.intervals) > 0 and (seconds := point.stepping - before.stepping) > 0:
             # Points from before these steps began belong to a start or a restart.
-            found += [
-                steps / seconds if each is point or each.at > point.at - seconds - _LAG else 0 for each in waiting
-            ]
+            found += [steps / seconds if each is point or each.at > point.at - seconds else 0 for each in waiting]
             before, waiting = point, []
     # At the end, a step may be under way. One that is long overdue is not.
     overdue_at = before.at + 2 * before.stepping / max(before.intervals, 1) + 10

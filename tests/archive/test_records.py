@@ -32,7 +32,7 @@ def test_the_record_is_private_and_names_the_commit(here):
     folder = (here / job.report["log"]).parent
     assert {path.name: path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {
         folder.name: 0o700, "record.json": 0o600, "output.log.gz": 0o600, "report.json": 0o600,
-        "command.json": 0o600, "packages.json": 0o600, "code": 0o700,
+        "command.json": 0o600, "packages.json": 0o600, "code": 0o700, "series.json.gz": 0o600,
     }  # fmt: skip
     assert not any("hush" in path.read_text() for path in folder.glob("*.json"))
     assert b"hush" not in gzip.decompress((folder / "output.log.gz").read_bytes())

@@ -19,6 +19,7 @@ RIGS = {
     scenarios.findings: ({"gpus": 1, **QUICK}, "called past"),
     scenarios.preload: ({"gpus": 2}, "two attempts"),
     scenarios.top: ({"gpus": 2, **QUICK}, "step"),
+    scenarios.split_and_profile: ({"gpus": 2, **QUICK}, "lost to data"),
     scenarios.check: ({"gpus": 4}, "fit"),
     scenarios.deep_check: ({"gpus": 2}, "all-reduce at"),
 }

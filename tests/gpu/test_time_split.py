@@ -1,9 +1,6 @@
 """The split of time under NCCL, where the GPU may hide what the CPU does."""
 
-import json
-
 import pytest
-from harness import wait_until
 from nccl_script import start
 
 LOOP = """
@@ -39,14 +36,3 @@ def test_a_wait_for_data_counts_as_far_as_the_gpu_is_idle(gpus, before, after, d
     ) * 2
     assert [each["kind"] for each in findings if each["measured"]] == (kinds or []), findings
     assert 0 < progress["gpu_memory"]["used"] < progress["gpu_memory"]["limit"] == 16384 << 20
-
-
-@pytest.mark.slow
-def test_a_job_goes_on_after_a_profile(gpus):
-    """CUPTI is not simulated, so the trace has no kernels."""
-    script = LOOP.format(before="pass", after="pass").replace("time.monotonic() > began + 16", "os.path.exists('done')")
-    job = start(gpus, script, ranks=2).sees("starting")
-    wait_until(lambda: json.loads(gpus.command("top", "--json").out)["steps"], "a step", costly=True)
-    assert "all_reduce" in (gpus / gpus.command("profile", "--rank", 1).out.strip()).read_text()
-    (gpus / "done").touch()
-    job.ends()

@@ -75,7 +75,9 @@ def assert_listed_whole(entry, folder):
 def test_reports_lose_no_field(report):
     stored = read(HERE / report)
     stored |= {"verdict": with_later_fields(stored["verdict"]), "history": [*map(with_later_fields, stored["history"])]}
-    assert stored.items() <= json.loads(json.dumps(to_report(from_report(stored)))).items()
+    today = json.loads(json.dumps(to_report(from_report(stored))))
+    assert stored.pop("progress", {}).items() <= (today["progress"] or {}).items()
+    assert stored.items() <= today.items()
 
 
 @pytest.mark.parametrize("run", FIRST_RUNS)
@@ -105,6 +107,9 @@ def test_a_run_is_listed_shown_and_explained(here, state, name, hosts):
     assert folder.name in here.command("ps", "-a").out
     assert here.command("logs", name).out == (folder / "output.log").read_text()
     assert explained(here, name) == with_later_fields(verdict)
+    assert (verdict["summary"] if verdict else "succeeded") in here.command("report", name).out
+    here.command("report", name, "--html", "run.html")
+    assert folder.name in (here / "run.html").read_text()
     if verdict:
         assert essence(explained(here, f"{name}.log")) == essence(verdict)
 

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import signal
+import statistics
 import sys
 from dataclasses import dataclass
 
@@ -182,6 +183,22 @@ def top(rig):
     return "it shows each rank's step, " + (f"and a GPU load of {', '.join(loads)}" if loads else "but no GPU load")
 
 
+def split_and_profile(rig):
+    need("typer", "rich")
+    job = rig.start("hungry.py").sees("lost", 30 * rig.ranks)
+    shares = json.loads(rig.command("top", "--json").ends().out)["shares"]
+    lost = statistics.median(map(float, re.findall(r"lost ([\d.]+)", job.out)))
+    path = rig.command("profile", "--rank", 0).ends().out.strip()
+    kernels = [
+        event for event in json.loads((rig.place / path).read_text())["traceEvents"] if event.get("cat") == "kernel"
+    ]
+    job.sees("lost", job.out.count("lost") + 2 * rig.ranks).signal(signal.SIGINT)
+    job.ends(128 + signal.SIGINT)
+    said = f"{shares['data']:.0%} of the time is lost to data, and {lost:.0%} by the script's timers"
+    expect(abs(shares["data"] - lost) < 0.05, said, job)
+    return f"{said}; a profile has {len(kernels)} kernels"  # simulated GPUs show none
+
+
 def check(rig):
     process, found, causes = checked(rig)
     counted = found["hosts"][0]["gpus"]
@@ -204,4 +221,15 @@ def deep_check(rig):
     return "; ".join([f"products at {show_flops(min(flops))}", *links, *causes])
 
 
-SCENARIOS = (training, out_of_memory, device_side_assert, absent_rank, findings, preload, top, check, deep_check)
+SCENARIOS = (
+    training,
+    out_of_memory,
+    device_side_assert,
+    absent_rank,
+    findings,
+    preload,
+    top,
+    split_and_profile,
+    check,
+    deep_check,
+)
