@@ -88,8 +88,13 @@ def _masked(name: str, value: str | bool | list[str], job: Job) -> str | bool | 
     return job.secrets.mask(value)
 
 
+def value_check(name: str, value: str) -> str:
+    """Return a digest by which a variable's value is known again. It is too short to give the value away."""
+    return digest(name, value)[:6]
+
+
 def _check(name: str, value: str, job: Job) -> str:
-    return "" if job.secrets.are_in(value) else digest(name, value)[:6]  # too short to give a value away
+    return "" if job.secrets.are_in(value) else value_check(name, value)
 
 
 def _variable(setting: Setting, job: Job, is_an_option: bool) -> Variable:

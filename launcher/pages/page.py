@@ -1,7 +1,6 @@
 """Making the page of `launch report --html`: one file, with its charts' library within it.
 
-The page is meant to be sent on. So every text on it is masked once more, for secrets that the job did not know as such,
-as when a script prints its settings. The template escapes all text, and the page's own policy forbids any request.
+The template masks and escapes all text, and the page's own policy forbids any request.
 """
 
 from __future__ import annotations
@@ -17,13 +16,12 @@ from plotly.offline import get_plotlyjs
 from .. import __version__
 from ..archive import invocation
 from ..links.visit import Unreachable
-from ..text import secrets
-from ..text.ansi import printable
 from ..text.words import shorten
 from ..views import code_changes
 from ..views.account import Account
 from ..views.log import Log
 from . import charts, facts, flames
+from .masking import PageMask
 
 _LOG_LINES, _LONGEST_LINE = 200, 1000
 _MOST_FILES, _MOST_LINES = 50, 400  # of changed code; the second is for each file
@@ -34,13 +32,10 @@ _MAIN_PACKAGES = (
 
 
 def render(account: Account) -> str:
-    exported = secrets.Secrets(environ=os.environ)
+    mask = PageMask(account.run.run_id)
 
     def masked(value: object) -> object:
-        if not isinstance(value, str) or isinstance(value, Markup):
-            return value
-        lines = (exported.mask(secrets.masked_by_its_looks(line)) for line in value.split("\n"))
-        return "\n".join(printable(line.expandtabs(4)) for line in lines)
+        return mask.text(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(os.path.dirname(__file__)), autoescape=True, finalize=masked, trim_blocks=True,
@@ -54,7 +49,7 @@ def render(account: Account) -> str:
         rank_table=facts.rank_table(account.series.ranks if account.series else []),
         code=code_changes.of(account.run), most_files=_MOST_FILES, most_lines=_MOST_LINES, packages=packages,
         main_packages={name: version for name, version in packages.items() if name.lower() in _MAIN_PACKAGES},
-        log=_end_of_the_log(account), version=__version__, plotly=Markup(get_plotlyjs() if figures else ""),
+        log=_end_of_the_log(account, mask), version=__version__, plotly=Markup(get_plotlyjs() if figures else ""),
     )  # fmt: skip
 
 
@@ -74,9 +69,9 @@ def _figures(account: Account) -> dict[str, Any]:
     return {name: figure for name, figure in found.items() if figure}
 
 
-def _end_of_the_log(account: Account) -> list[str]:
+def _end_of_the_log(account: Account, mask: PageMask) -> list[str]:
     with contextlib.suppress(Unreachable):
         lines = (line.decode(errors="replace").rstrip("\n") for line in Log(account.run).tail(_LOG_LINES))
         # A line is masked before it is cut, or a part of a secret could stay.
-        return [shorten(secrets.masked_by_its_looks(line[: 4 * _LONGEST_LINE]), _LONGEST_LINE) for line in lines]
+        return [shorten(mask.text(line[: 4 * _LONGEST_LINE]), _LONGEST_LINE) for line in lines]
     return []

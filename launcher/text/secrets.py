@@ -51,6 +51,9 @@ _SHAPES = (
     r"|://[^\s/:@]*:(?P<password>[^\s/@]+)@|\b(?:[Bb]earer|wandb login) +(?P<argument>\w[\w.~+/=-]{7,})"
 )
 _ASSIGNMENT = r"""(?<![\w.-])([\w.-]+)["']?\]?\s*(?::\s*\w+\s*)?[:=]\s*["']?([^\s"',]{4,})"""  # as in api_key: abcd
+_DEFAULT = (
+    r"""\(\s*["']([\w.-]+)["'],\s*(?:\w+=\w+,\s*)?(?:default=)?["']([^"']{4,})"""  # as in getenv("DB_PASS", "abcd")
+)
 # Variables such as NCCL_SOCKET_IFNAME. Their values are not masked on suspicion, since a verdict's advice names them.
 _SETTINGS = r"(NCCL|CUDA|TORCH|PYTORCH|OMP|GLOO|UCX|PYTHON|LD|ACCELERATE|FSDP)_?\w*"
 _NO_SECRET = r"(?i)true|false|none|null|auto|online|offline|disabled|[\d.e+-]{1,8}"  # common values, and short numbers
@@ -117,7 +120,8 @@ def in_text(text: str) -> Iterator[str]:
 def in_a_line(line: str) -> list[str]:
     """List what looks like a secret in a line of code, of settings or of a log."""
     assigned = (each[2] for each in re.finditer(_ASSIGNMENT, line) if is_named_as_a_secret(each[1]))
-    return [*assigned, *in_text(line)]
+    defaults = (each[2] for each in re.finditer(_DEFAULT, line) if is_named_as_a_secret(each[1]))
+    return [*assigned, *defaults, *in_text(line)]
 
 
 def masked_by_its_looks(line: str) -> str:

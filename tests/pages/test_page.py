@@ -14,7 +14,8 @@ from launcher.control.usage import Usage
 from launcher.pages.charts import rates
 
 MARKUP = "</script><img src=x onerror=alert(1)><a href='//example.com'>&amp;{{7*7}}</a>"
-SECRETS = "hunter2hunter2", "hf_" + "a1B2" * 8, "printed1234secret", "incode1234secret"
+SECRETS = "hunter2hunter2", "hf_" + "a1B2" * 8, "printed1234secret", "incode1234secret", "opaquevalue", "defaultpw"
+KEYS = "3f9a" * 10, "MIIEow+IBAAKCAQ/EA7x2kQ9z" * 3  # as W&B's, and a line of a private one
 JOB = f"""
     import torch
     class Samples:
@@ -23,7 +24,8 @@ JOB = f"""
     def odd(): time.sleep(0.1)
     odd.__code__ = odd.__code__.replace(co_name="<b>bold</b>")
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
-    print(os.environ["DB_PASSWORD"], open("token").read(), dict(api_key=open("key").read()), {MARKUP!r})
+    print(os.environ["DB_PASSWORD"], os.environ["THING"] + ".")
+    print(open("token").read(), dict(api_key=open("key").read()), {MARKUP!r})
     for step, _ in zip(range(25), torch.utils.data.DataLoader(Samples(), 2, num_workers=1)):
         optimizer.step(); odd()
     raise ValueError({MARKUP!r} + open("token").read())
@@ -51,19 +53,21 @@ def test_a_run_that_failed_twice_with_odd_text_and_secrets(here, browser):
     here.script(JOB)
     here.spawn("bash", "-ec", "git init -q; git add train.py; git -c user.name=a -c user.email=a@b commit -qm a").ends()
     with open(here / "train.py", "a") as file:
+        file.write(f"\nwandb.login(key='{KEYS[0]}'); os.getenv('DB_PASSWORD', '{SECRETS[5]}')\n'''\n{KEYS[1]}\n'''")
         file.write(f"\nwandb_key = '{SECRETS[3]}'  # {MARKUP}\n")
     here.write("token", SECRETS[1])
     here.write("key", SECRETS[2])
     options = ("--name", "<i>x</i>", "--env", f"DB_PASSWORD={SECRETS[0]}", "--max-restarts", 1)
+    options += ("--env", f"THING={SECRETS[4]}")
     here.launch("--preload", "torch,torch._dynamo", *options, "train.py", status=1)
     page = page_of(here, browser)
-    assert [secret for secret in SECRETS if secret in (here / "out/run.html").read_text()] == []
+    assert [secret for secret in (*SECRETS, *KEYS, KEYS[1][:20]) if secret in (here / "out/run.html").read_text()] == []
     assert page.all("body img, body a, body i, body b") == []
     assert re.fullmatch(r"run \S+ \(<i>x</i>\) failed", page.texts("h1")[0])
     assert MARKUP in page.texts("h3")[0]  # the verdict comes first
     assert MARKUP in page.texts("#log")[0]
     assert page.texts(".added")[-1] == f"+wandb_key = '...'  # {MARKUP}"
-    assert re.search(r"torch \d", page.texts("body")[0])
+    assert re.search(r"(?s)commit\s*[0-9a-f]{40}-dirty.*torch \d", page.texts("body")[0])
     assert sorted(page.texts("#timeline .ytick")) == ["attempt 1", "attempt 2"]
     assert {"imports", "training"} <= set(page.texts("#timeline .legendtext"))
     assert all(page.all(f"#{name} .scatterlayer .js-line") for name in ("rate", "memory"))
