@@ -1,5 +1,6 @@
 """Which phase of training, and which place, a stack stands for. Each stack is made of real frames."""
 
+import os
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ def sight(*frames, saver=None):
     for file, function in (each.split() for each in reversed(frames)):
         names = {"inner_call": call}
         source = f"def {function}():\n    return inner_call()"
-        exec(compile(source, file[1:] if file.startswith("./") else SITE + file, "exec"), names)
+        exec(compile(source, file[1:] if file.startswith("./") else os.path.join(SITE, file), "exec"), names)
         call = names[function]
     return call()
 
@@ -30,6 +31,9 @@ def sight(*frames, saver=None):
         (["accelerate/data_loader.py __iter__", BARRIER], "data"),
         (["./t.py get_batch", "numpy/memmap.py __new__"], "data"),
         (["./t.py get_batch", MODEL, "./t.py forward"], "compute"),
+        (["./t.py train", "/lib/python3.11/queue.py get"], "data"),
+        (["./t.py train", "wandb/log.py log", "/lib/python3.11/queue.py get"], "other"),
+        (["transformers/trainer_callback.py call_event", "./t.py on_save", "numpy/io.py write"], "checkpoint"),
         (["./t.py train", SAVE], "checkpoint"),
         (["transformers/trainer.py _save_checkpoint", BARRIER], "checkpoint"),
         (["./t.py save", "numpy/io.py write"], "checkpoint"),

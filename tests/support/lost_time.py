@@ -12,6 +12,7 @@ EXPECTED = {
     "slow-rank": ("slow-rank", [1], "slow-rank"),
     "one-slow-worker": ("slow-rank", [1], "waits-for-data"),
     "slow-checkpoints": ("slow-checkpoints", [0], "slow-checkpoints"),
+    "inline-checkpoints": ("slow-checkpoints", [0], "an upload"),
     "healthy": None,
 }
 LONG_ENOUGH = 22  # seconds of training, after which every rule has had its look

@@ -15,8 +15,9 @@ START, FETCH, AFTER_A_FETCH, BACKWARD, TURN, AFTER_A_TURN = range(6)
 
 class Landmarks:
     def __init__(self) -> None:
-        # The file and name of the function that has last called torch.save, and the count of steps at that time.
-        self.saver: tuple[tuple[str, str], int] | None = None
+        # Of the last call of torch.save: the count of steps then; the file and name of the user's function that made
+        # it; or if that is the training loop, the lines that follow the call.
+        self.save: tuple[int, tuple[str, str] | None, tuple[str, ...]] = -1, None, ()
         self._seconds = [0.0] * 6  # of each leg
         # Each of the latest has its time, the leg that it begins, and all the seconds of that leg until then.
         self._latest: deque[tuple[float, int, float]] = deque([(monotonic(), START, 0.0)], maxlen=64)

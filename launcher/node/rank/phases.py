@@ -25,6 +25,7 @@ _FETCHING_VERBS = {"get", "load", "next", "fetch", "read", "make", "sample", "pr
 _FETCHED = {"batch", "batches", "data", "minibatch", "shard"}
 _SAVING_VERBS = {"save", "dump", "write", "store", "upload", "persist", "rotate", "remove"}
 _SAVED = {"checkpoint", "checkpoints", "ckpt", "snapshot", "model", "weights", "state", "pretrained"}
+_FILLERS = {"on", "maybe", "do"}
 _IS_A_GENERATOR = 0x20  # inspect.CO_GENERATOR
 _MOST_FRAMES, _OUTER_FRAMES = 40, 24  # of a stack that is kept, and how many of those are its outermost
 _MOST_FUNCTIONS, _MOST_SIGHTINGS = 8192, 2048  # that are cached
@@ -92,6 +93,8 @@ class StackReader:
         if len(labels) > _MOST_FRAMES:
             labels[_OUTER_FRAMES : _OUTER_FRAMES - _MOST_FRAMES + 1] = ["..."]
         marks = [_SAYS_SAVING if each.where == saver else each.mark for each in functions]
+        if users >= 0 and functions[users + 1 :] and _takes_from_a_queue(*functions[users + 1].where):
+            marks[users + 1] = _SAYS_DATA  # as from a thread that reads ahead
         seen = Sighting(_phase(marks, doing), doing, at, ";".join(labels))
         seen.is_importing, seen.runs_torch = _IMPORT in marks[users + 1 :], _MODEL in marks or COMPUTE in marks
         return seen
@@ -123,6 +126,10 @@ def _phase(marks: list[str], doing: int) -> str:
     return COMPUTE if doing != places.ON_THE_CPU or _MODEL in marks or COMPUTE in marks else OTHER
 
 
+def _takes_from_a_queue(file: str, function: str) -> bool:
+    return function == "get" and file.endswith(("/queue.py", "/multiprocessing/queues.py"))
+
+
 def _mark_of_a_library(file: str, function: str) -> str:
     if file.startswith("<frozen importlib"):
         return _IMPORT
@@ -146,7 +153,7 @@ def _mark_of_a_library(file: str, function: str) -> str:
 
 def _mark_by_name(code: CodeType, is_users: bool) -> str:
     words = set(code.co_name.lower().split("_")) - {""}
-    if (words & _SAVING_VERBS and words & _SAVED) or (is_users and words in ({"save"}, {"checkpoint"})):
+    if (words & _SAVING_VERBS and words & _SAVED) or (is_users and words - _FILLERS in ({"save"}, {"checkpoint"})):
         return _SAYS_SAVING
     if not is_users:
         return ""

@@ -14,6 +14,7 @@ from time import monotonic
 
 from . import landmarks, places
 from .phases import CHECKPOINT, COMMUNICATION, COMPUTE, DATA, OTHER, Sighting, StackReader
+from .save_tally import SaveTally
 from .thread_state import ThreadState
 
 TYPE_CHECKING = False
@@ -42,40 +43,6 @@ class _Leg:
         self.seconds = 0.0
         # By a sighting, its phase and whether the rank waits for others: the time from each glance to the one before.
         self.weights: dict[tuple[Sighting, str, bool], float] = {}
-
-
-class SaveTally:
-    """Counts a rank's checkpoints. All glances that find it saving between two steps are one checkpoint."""
-
-    def __init__(self) -> None:
-        self._count = self._first_step = self._last_step = 0
-        self._first_at = self._last_at = self._seconds = self._own_seconds = 0.0
-        self._by_line: dict[str, float] = {}
-
-    def note(self, step: int, since: float) -> None:
-        """Note that a checkpoint is under way after this step, and was not yet at the time `since`."""
-        if step != self._last_step:
-            self._count, self._last_step, self._last_at = self._count + 1, step, since
-            self._first_step, self._first_at = self._first_step or step, self._first_at or since
-
-    def add(self, at: str, seconds: float, is_waiting: bool) -> None:
-        self._seconds += seconds
-        self._own_seconds += 0 if is_waiting else seconds
-        if at in self._by_line or len(self._by_line) < 256:
-            self._by_line[at] = self._by_line.get(at, 0) + seconds
-
-    def fields(self, step: int) -> dict[str, object] | None:
-        """Return the fields of a `Saves`, once there have been two, and while none is under way."""
-        if self._count < 2 or step == self._last_step:
-            return None
-        return {
-            "count": self._count,
-            "seconds": self._seconds,
-            "own_seconds": self._own_seconds,
-            "seconds_between": (self._last_at - self._first_at) / (self._count - 1),
-            "steps_between": (self._last_step - self._first_step) / (self._count - 1),
-            "at": max(self._by_line, key=self._by_line.__getitem__),
-        }
 
 
 class TimeSplit:
@@ -113,8 +80,8 @@ class TimeSplit:
         seconds = max(so_far - self._counted.get(leg, 0), 0)
         self._counted[leg] = self._counted.get(leg, 0) + seconds
         before, self._glanced_at = self._glanced_at, moment
-        saver = self.landmarks.saver
-        seen = self._reader.read(frame, saver[0] if saver and saver[1] == steps else None)
+        saved_at_step, saver, next_lines = self.landmarks.save
+        seen = self._reader.read(frame, saver if saved_at_step == steps else None)
         self.at = seen.at
         if not steps and seen.is_importing:
             self._import_seconds += seconds
@@ -124,7 +91,10 @@ class TimeSplit:
                 return
         if steps or is_training:
             seen = self._as_it_was(seen, leg, next_leg, is_late=moment < now)
-            phase, is_waiting = self._judge(seen, waits_in_backward, frame)
+            goes_on_saving = self._saves.may_go_on_saving(seen, next_lines if saved_at_step == steps else ())
+            phase, is_waiting = self._judge(
+                seen, CHECKPOINT if goes_on_saving else seen.phase, waits_in_backward, frame
+            )
             if phase == CHECKPOINT:
                 self._saves.note(steps, since=before)
             part, key = self._uncounted.get(leg) or self._uncounted.setdefault(leg, _Leg()), (seen, phase, is_waiting)
@@ -142,7 +112,7 @@ class TimeSplit:
                 by_line[seen.at] = by_line.get(seen.at, 0) + weight * scale
                 stacks[stack] = stacks.get(stack, 0) + weight * scale
                 if phase == CHECKPOINT:
-                    self._saves.add(seen.at, weight * scale, is_waiting)
+                    self._saves.add(seen.at, weight * scale, is_waiting, is_a_guess=seen.phase != CHECKPOINT)
         fields = {
             "glances": self.glances,
             "busy_at": self._busy_at,
@@ -180,9 +150,9 @@ class TimeSplit:
             return self._last_seen.get((leg, phase)) or Sighting(phase, places.ON_THE_CPU, place, place)
         return seen
 
-    def _judge(self, seen: Sighting, waits_in_backward: bool, frame: FrameType) -> tuple[str, bool]:
+    def _judge(self, seen: Sighting, phase: str, waits_in_backward: bool, frame: FrameType) -> tuple[str, bool]:
         """Count a glance, and return its phase and whether the rank waits for others."""
-        phase, doing = seen.phase, seen.doing
+        doing = seen.doing
         is_waiting = doing == places.WAITING or (waits_in_backward and doing == places.BACKWARD)
         if is_waiting and phase == COMPUTE:
             phase = COMMUNICATION

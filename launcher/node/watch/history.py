@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import Counter
 
+from ..rank.phases import COMMUNICATION
 from ..wire.progress import Profile, RankProgress, Sample, Saves, Split
 from .totals import Totals
 from .workers import Workers, Workload
@@ -133,11 +134,13 @@ class History:
             return None
         glances = [sum(sample.glances for sample in each) for each in samples]
         quarters = [Counter[str]() for _ in samples]
-        phases: dict[str, str] = {}
+        spent: Counter[tuple[str, str]] = Counter()  # milliseconds, by line and phase
         for counts, each in zip(quarters, samples):
             for sample in each:
                 counts.update(sample.busy_at)
-                phases.update((line, phase) for phase, lines in (sample.spent or {}).items() for line in lines)
+                for phase, by_line in (sample.spent or {}).items():
+                    spent.update({(line, phase): int(1000 * seconds) for line, seconds in by_line.items()})
+        phases = dict(key for key, _ in reversed(spent.most_common()) if key[1] != COMMUNICATION)  # each line's largest
         _drop_bursts(quarters, glances)
         lines = sum(quarters, Counter[str]())
         shares = {line: round(count / sum(glances), 3) for line, count in lines.most_common(_MOST_LINES)}

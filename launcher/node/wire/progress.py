@@ -32,6 +32,7 @@ class Saves(Record):
     seconds_between: float  # from the start of one to the start of the next, on average
     steps_between: float
     at: str  # the line with most of their time
+    is_a_guess: bool = False  # most of that time is in lines which only follow a call of torch.save
 
 
 class Sample(Record):

@@ -40,7 +40,10 @@ def train():
         model(batch).mean().backward()
         optimizer.step()
         time.sleep(0.05)
-        if step % 20 == 0 and rank == 0:
+        if step % 20 == 0 and rank == 0 and case == "inline-checkpoints":
+            torch.save(model.state_dict(), "weights.pt")
+            time.sleep(1)  # the line of an upload
+        elif step % 20 == 0 and rank == 0:
             hand_over(model)
         if step == 5:
             print("settled")

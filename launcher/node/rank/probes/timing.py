@@ -16,6 +16,7 @@ from .scene import Probe, Scene, Trainee, parameters_of
 
 _NOTICEABLE_SHARE = 0.02  # of the time, for fetches to be timed on the GPU
 _MOST_PENDING = 64  # pairs of events that the GPU has yet to reach
+_LINES_OF_A_SAVE = 6  # in a training loop, from its call of torch.save on
 _SUMS = ("seconds", "cpu_seconds", "timed_seconds", "idle_seconds", "passes")
 
 
@@ -86,10 +87,14 @@ class TimingProbe(Probe):
         frame = sys._getframe().f_back
         while frame and not (frame.f_code.co_name == "save" and frame.f_code.co_filename.endswith("serialization.py")):
             frame = frame.f_back
-        if frame and frame.f_back and self._loop:
-            caller = frame.f_back.f_code.co_filename, frame.f_back.f_code.co_name
-            if places.is_users(caller[0]) and caller not in self._loop:
-                self.scene.landmarks.saver = caller, self.scene.counter.steps
+        if not (frame and (caller := frame.f_back) and self._loop and places.is_users(caller.f_code.co_filename)):
+            return
+        file, name, steps = caller.f_code.co_filename, caller.f_code.co_name, self.scene.counter.steps
+        if (file, name) in self._loop:
+            lines = (places.describe(file, caller.f_lineno + more, name) for more in range(1, _LINES_OF_A_SAVE))
+            self.scene.landmarks.save = steps, None, tuple(lines)
+        else:
+            self.scene.landmarks.save = steps, (file, name), ()
 
     def _begin(self, leg: int) -> None:
         if self._loop:  # until the first step, all is set-up
