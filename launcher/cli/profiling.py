@@ -59,7 +59,7 @@ def _check_that_it_trains(run: Run, ranks: list[int]) -> None:
     snapshot = load(Snapshot, answer)
     running = [row.rank for row in snapshot.ranks]
     if not running:
-        raise LaunchError(f"job {run.title} has no running rank: its stage is {snapshot.stage}. Try again later.")
+        raise LaunchError(f"job {run.title} is starting or ending, and has no running rank. See launch top.")
     if missing := sorted(set(ranks) - set(running)):
         raise LaunchError(f"job {run.title} has no running {name_ranks(missing)}. It has {fold_numbers(running)}.")
     if not any(row.steps for row in snapshot.ranks):

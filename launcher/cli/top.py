@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import sys
@@ -37,6 +38,7 @@ from .jobs import ask
 
 _REDRAW_SECONDS = 1.0
 _MOST_FINDINGS = 8
+_FIRST_TO_GO = "other", "compute", "rate", "ckpt", "step"  # of the columns, on a narrow terminal
 _PHASES = {"data": "data", "compute": "compute", "communication": "comm", "checkpoint": "ckpt", "other": "other"}
 
 
@@ -85,7 +87,7 @@ def _keep_showing(run: Run, first: Snapshot) -> None:
             while snapshot:
                 # Five of the terminal's rows are kept for the lines around the ranks.
                 room = max(console.height - 5 - len(_split_lines(snapshot)) - len(_finding_lines(snapshot)), 1)
-                live.update(_render(run.run_id, snapshot, room), refresh=True)
+                live.update(_render(run.run_id, snapshot, room, console.width), refresh=True)
                 if is_told_to_quit(_REDRAW_SECONDS):
                     return
                 snapshot = _take_snapshot(run)
@@ -117,7 +119,7 @@ def _keyboard() -> Iterator[Callable[[float], bool]]:
                 termios.tcsetattr(0, termios.TCSANOW, before)
 
 
-def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
+def _render(run_id: str, snapshot: Snapshot, room: int, width: int) -> RenderableType:
     """Draw the headline and at most `room` ranks. If not all of them fit, the slow ones come first."""
     found = (Text(line, "yellow", no_wrap=True, overflow="ellipsis") for line in _finding_lines(snapshot))
     shares = (Text(line, no_wrap=True, overflow="ellipsis") for line in _split_lines(snapshot))
@@ -127,7 +129,7 @@ def _render(run_id: str, snapshot: Snapshot, room: int) -> RenderableType:
     slow = {each.rank for each in snapshot.slow}
     shown = ranks if len(ranks) <= room else sorted(ranks, key=lambda each: each.rank not in slow)[:room]
     styles = ["bold", *("yellow" if each.rank in slow else "" for each in shown)]
-    lines = _table(snapshot, shown).splitlines()
+    lines = _table(snapshot, shown, width).splitlines()
     rows = [Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in zip(lines, styles, strict=False)]
     return Group(headline, "", *rows, *([f"and {len(ranks) - len(shown)} more"] if len(shown) < len(ranks) else []))
 
@@ -142,12 +144,16 @@ def _split_lines(snapshot: Snapshot) -> list[str]:
     return [f"time: {split(snapshot.shares, snapshot.unsure_shares)}"] if snapshot.shares else []
 
 
-def _table(snapshot: Snapshot, rows: list[RankRow]) -> str:
-    """Lay out the rows. Of the columns that not every job has, those that would be empty are left out."""
+def _table(snapshot: Snapshot, rows: list[RankRow], width: float = math.inf) -> str:
+    """Lay out the rows, without the columns that would be empty, or would push the lines beyond that width."""
     cells = [_cells(snapshot, row) for row in rows]
     optional = (*_PHASES.values(), "waiting", "gpu")
     headings = [name for name in cells[0] if name not in optional or any(each[name] != "-" for each in cells)]
-    return table([headings, *([each[name] for name in headings] for each in cells)])
+    widths = {name: max(len(name), *(len(str(each[name])) for each in cells)) + 2 for name in headings}
+    for name in _FIRST_TO_GO:
+        if name in widths and sum(widths.values()) > width + 2:
+            del widths[name]
+    return table([list(widths), *([each[name] for name in widths] for each in cells)])
 
 
 def _cells(snapshot: Snapshot, row: RankRow) -> dict[str, object]:

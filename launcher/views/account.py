@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..archive import series as stored_series
 from ..archive.record import timestamp
 from ..archive.series import Series
+from ..diagnosis.kinds import INTERRUPTED
 from ..errors import LaunchError
 from ..links.visit import Unreachable
 from ..node.errands.run_files import run_path
@@ -36,8 +37,10 @@ class Account(NamedTuple):
     def outcome(self) -> str:
         """Say how the run stands, in words that follow its name."""
         if self.has_ended:
-            return "failed" if self.result.verdict else self.result.how_it_succeeded
-        return "is running" if self.run.state == "running" else "has no verdict"
+            if not self.result.verdict:
+                return self.result.how_it_succeeded
+            return "was stopped" if self.result.verdict.kind == INTERRUPTED.name else "failed"
+        return "is running" if self.run.state == "running" else "did not finish"
 
 
 def of(run: Run) -> Account:

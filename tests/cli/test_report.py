@@ -40,7 +40,7 @@ def test_a_launcher_that_was_killed_leaves_its_last_figures(here):
     job.signal(signal.SIGKILL)
     job.wait()
     text = here.command("report").out
-    assert "has no verdict\n" in text
+    assert "did not finish\n" in text
     assert re.search(r"its launcher was killed.*last that it wrote.*time +[\d.]+ s: ", text, re.S)
     here.assert_clean(timeout=30)
 

@@ -138,6 +138,22 @@ def test_top_quits_on_q_and_leaves_the_terminal_and_the_job_as_they_were(here):
     job.ends()
 
 
+@pytest.mark.torch
+def test_on_a_narrow_terminal_top_keeps_the_line(here):
+    here.script("""
+        import torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+        def wait_a_little_longer(): time.sleep(1)
+        while not os.path.exists("go"): optimizer.step(); wait_a_little_longer()
+    """)
+    job = here.start(*PRELOAD, "train.py").sees("starting")
+    terminal = Terminal(here, LAUNCH, "top", size=(24, 80)).shows("time: other")
+    wait_until(lambda: any(row.rstrip().endswith("in wait_a_little_longer") for row in terminal.rows), "the whole line")
+    (here / "go").touch()
+    job.ends()
+    terminal.ends()
+
+
 def test_a_week_of_points_stays_bounded_and_keeps_its_ends_and_its_peak():
     usage, node, week = Usage(), SimpleNamespace(label="node1", ranks=range(8)), 7 * 86400
     for now in range(2, week + 1, 30):

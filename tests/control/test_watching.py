@@ -129,7 +129,7 @@ def test_top_on_a_terminal_in_a_pipe_and_with_gpus(here):
         "rank",
         "launch:",
     ]
-    assert re.fullmatch(r"run \S+: succeeded, step \d+ at .*\n", here.command("top").out)
+    assert re.fullmatch(r"run \S+: succeeded, step \d+ at .*\n(time: .*\n)?", here.command("top").out)
 
 
 @pytest.mark.torch
