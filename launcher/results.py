@@ -105,6 +105,7 @@ class Progress:
     startup: dict[str, float | None] = field(default_factory=dict)
     shares: dict[str, float | None] | None = None
     unsure_shares: list[str] = field(default_factory=list)
+    other_at: str | None = None  # the line with most of the time in "other", if one has
     memory: PeakMemory | None = None  # of the host that has come nearest to its limit
     gpu_memory: PeakMemory | None = None
 

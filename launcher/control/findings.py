@@ -54,6 +54,11 @@ class Findings:
         """Take a finding for the report alone, since a verdict is about to say it."""
         self._by_kind.setdefault(finding.kind, {}).setdefault(about, finding)
 
+    def revise(self, finding: Finding) -> None:
+        """Put later figures in the place of a finding that has been said, if there is one."""
+        if None in self._by_kind.get(finding.kind, {}):
+            self._by_kind[finding.kind][None] = finding
+
     def withdraw(self, kind: kinds.Kind, about: Hashable) -> bool:
         """Drop a finding that has ceased to hold, and has done no harm. Return whether there was one."""
         return self._by_kind.get(kind.name, {}).pop(about, None) is not None

@@ -19,6 +19,7 @@ from ..config.plan import Plan
 from ..diagnosis import group_oom, kinds, own_errors
 from ..diagnosis.hosts import Problem
 from ..events import AttemptFailed, StageStarted
+from ..node.rank.phases import OTHER
 from ..node.wire import from_agent, to_agent
 from ..node.wire.evidence import GroupMemory
 from ..node.wire.frames import PREPARE
@@ -320,7 +321,7 @@ class Machine:
 
     def book(self, attempt: Attempt) -> None:
         """Add an attempt that has ended to the job's accounts."""
-        attempt.loss_watch.conclude(self._usage)
+        attempt.loss_watch.conclude()
         self._usage.add_a_point(self.exchange.now, *self._time_accounts.stepping(attempt.pace))
         self._usage.end_the_attempt()
         self._time_accounts.book_attempt(attempt.pace, self.stage_began, self.exchange.now)
@@ -332,6 +333,7 @@ class Machine:
         return dataclasses.replace(
             self._accounts_until_now().progress(), shares=shares_of([each.seconds for each in ranks]),
             unsure_shares=self._usage.unsure(), memory=memory, gpu_memory=gpu_memory,
+            other_at=self._usage.mostly_at(OTHER),
         )  # fmt: skip
 
     def series(self, began: float) -> Series:

@@ -7,6 +7,7 @@ that is kept here is bounded, however long the job runs.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ..archive.series import Point, RankTime
@@ -72,9 +73,13 @@ class Usage:
     def stacks(self) -> dict[str, float]:
         return {stack: round(seconds, 3) for stack, seconds in stacks.thinned(self._stacks, _MOST_STACKS).items()}
 
-    def most_seconds_in(self, phase: str) -> float:
-        """Return the most that one rank of the current attempt has spent in a phase."""
-        return max((each.split.seconds.get(phase, 0) for _, each in self._current.values() if each.split), default=0)
+    def mostly_at(self, phase: str) -> str | None:
+        """Return the line that has most of a phase's time, if one has."""
+        by_line: dict[str | None, float] = defaultdict(float)
+        for stack, seconds in self._stacks.items():
+            if stack.startswith(f"{phase};"):
+                by_line[next((frame for frame in reversed(stack.split(";")) if ":" in frame), None)] += seconds
+        return next((line for line, seconds in by_line.items() if seconds > sum(by_line.values()) / 2), None)
 
     def peaks(self, ranks: Sequence[RankTime]) -> tuple[PeakMemory | None, PeakMemory | None]:
         """Return the fullest host, and the fullest GPU of these ranks."""

@@ -15,6 +15,7 @@ _ACCOUNTS = {
     "restarts": "restarts",
 }
 _STARTUP = {"connecting": "connecting", "prepare": "preprocessing", "imports": "imports", "setup": "set-up"}
+_LARGE_SHARE = 0.15  # of "other", for its line to be named
 _FEW_SECONDS = 10  # shares from a shorter time may be off by more than 5 points
 
 
@@ -43,19 +44,20 @@ def phase_name(phase: str, shares: Mapping[str, float | None]) -> str:
     return "checkpoints" if phase == "checkpoint" else phase
 
 
-def split(shares: Mapping[str, float | None] | None, unsure: Sequence[str] = ()) -> str:
+def split(shares: Mapping[str, float | None] | None, unsure: Sequence[str] = (), other_at: str | None = None) -> str:
     """Word the shares of the time, but for those below half a percent. `unsure` names those that a GPU may hide."""
     if not shares:
         return ""
     shown = {phase: share for phase, share in shares.items() if share and share >= 0.005}
     words = ", ".join(f"{phase_name(phase, shares)} {share:.0%}" for phase, share in shown.items())
+    words += f", mostly at {other_at}" if other_at and shown.get("other", 0) >= _LARGE_SHARE else ""
     doubtful = " and ".join(f'"{phase}"' for phase in shown if phase in unsure)
     return words + (f"; how much of {doubtful} the GPU hides is not known" if doubtful else "")
 
 
 def split_of_the_training(progress: Progress) -> str:
     is_rough = progress.shares and progress.seconds.get("training", 0) < _FEW_SECONDS
-    return ("roughly " if is_rough else "") + split(progress.shares, progress.unsure_shares)
+    return ("roughly " if is_rough else "") + split(progress.shares, progress.unsure_shares, progress.other_at)
 
 
 def peak(memory: PeakMemory) -> str:

@@ -1,5 +1,7 @@
 """The findings of time that is lost to data, to checkpoints or to one rank: in real jobs, and rule by rule."""
 
+import re
+
 import lost_time
 import pytest
 
@@ -17,7 +19,9 @@ def test_a_real_job(here, case):
     if case.endswith("-workers"):
         assert "in the DataLoader's workers" in said
         assert "for the DataLoader at losing.py:" in said
+    assert [each["measured"] for each in job.report["findings"]] == [case != "inline-checkpoints"] * bool(said)
     assert ("slow at loading data" in said) == (case in ("slow-rank", "one-slow-worker"))
+    assert case != "healthy" or re.search(r"other \d+%, mostly at losing.py:\d+ in train\)", job.err)
 
 
 def host(waits, busy=None, free=8.0, first=0, **loading):
@@ -98,11 +102,15 @@ def saves(each, between, count=3, waits=False, rank=0, framework=""):
 
 
 def test_slow_checkpoints_name_the_rank_that_writes_and_an_interval():
-    finding = saving.finding([saves(30, 130, waits=True, rank=1), saves(30, 130, framework="trainer")], world=2)
+    finding = saving.finding([saves(30, 130, waits=True, rank=1), saves(30, 130, framework="trainer")], 2, 30 / 130)
     assert (finding.ranks, "about 23%" in finding.summary) == ([0], True)
     assert finding.advice[0].startswith("Save every 1000 steps, with save_steps=1000 in TrainingArguments")
 
 
-@pytest.mark.parametrize("figures", [saves(30, 600), saves(0.2, 1)], ids=["seldom", "over-in-a-moment"])
-def test_checkpoints_that_cost_little_are_no_finding(figures):
-    assert saving.finding([figures], world=1) is None
+@pytest.mark.parametrize(
+    ("figures", "training_seconds", "loss"),
+    [(saves(30, 600), 1300, 0.05), (saves(0.2, 1), 3, 0), (saves(30, 100), 9000, 0.01)],
+    ids=["just-after-one", "over-in-a-moment", "only-at-first"],
+)
+def test_what_checkpoints_cost(figures, training_seconds, loss):
+    assert saving.loss_to(figures.saves, training_seconds) == pytest.approx(loss)

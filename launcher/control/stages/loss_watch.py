@@ -10,15 +10,15 @@ import math
 
 from ...diagnosis import kinds
 from ...diagnosis.findings import hunger, saving
-from ...node.rank.phases import CHECKPOINT, DATA
 from ...node.wire.from_agent import Pulse
 from ...node.wire.progress import Hunger, Saving
+from ...results import Finding
 from ..exchange import Exchange
 from ..findings import Findings
 from ..pace import Pace
 from ..roster import Node
-from ..usage import Usage
 
+_REPORT_LAG = 1.0
 _PERIOD, _FRESH_SECONDS = 1.0, 5.0  # between two looks; for which a host's `Hunger` counts
 # A wait for data is said once it has cost this share of the attempt's time, or these seconds. So a slow patch is not.
 _SHARE_WORTH_A_WORD, _SECONDS_WORTH_A_WORD = 0.1, 120.0
@@ -31,7 +31,8 @@ class LossWatch:
         self._exchange, self._world, self._pace, self._findings = exchange, world, pace, findings
         self._hungers: dict[str, tuple[Hunger, float]] = {}  # by host, with the time of its arrival
         self._savings: dict[str, Saving] = {}
-        self._looked_at, self._lost_to_data = -math.inf, 0.0
+        self._looked_at, self._starved_at, self._lost_to_data = -math.inf, -math.inf, 0.0
+        self._starving: hunger.Starving | None = None  # as it was last
         self._known_before = {finding.kind for finding in findings.all}
 
     def hear(self, node: Node, pulse: Pulse) -> None:
@@ -42,32 +43,48 @@ class LossWatch:
             self._savings[node.label] = pulse.saving
         if (pulse.hunger or pulse.saving) and now >= self._looked_at + _PERIOD:
             self._look_at_the_data(now)
-            self._look_at_the_checkpoints()
+            if self._lost_to_saving() >= saving.LEAST_LOSS:
+                self._findings.report(self._slow_checkpoints())
             self._looked_at = now
 
-    def conclude(self, usage: Usage) -> None:
-        """Drop what this attempt has found, if in the end it has lost little to that, as with a cold cache."""
-        self._look_at_the_checkpoints()
-        limits = (
-            (kinds.WAITS_FOR_DATA, DATA, hunger.LEAST_LOSS),
-            (kinds.SLOW_CHECKPOINTS, CHECKPOINT, saving.LEAST_LOSS),
-        )
-        for kind, phase, least_loss in limits:
-            if kind.name not in self._known_before and usage.most_seconds_in(phase) < least_loss / 3 * self._seconds:
-                self._findings.withdraw(kind, about=None)
+    def conclude(self) -> None:
+        """Give the findings the figures of the whole attempt. Drop one that has cost little, as a cold cache does."""
+        loss = self._lost_to_saving()
+        if loss >= saving.LEAST_LOSS:
+            self._findings.report(self._slow_checkpoints())
+        if loss >= saving.LEAST_LOSS / 3:
+            self._findings.revise(self._slow_checkpoints())
+        else:
+            self._withdraw(kinds.SLOW_CHECKPOINTS)
+        if found := self._starving:
+            # The hosts' last figures are a moment older than the last step.
+            loss = self._lost_to_data / max(self._seconds - _REPORT_LAG, found.hunger.seconds)
+            if loss >= hunger.LEAST_LOSS / 3:
+                self._findings.revise(hunger.finding(found._replace(loss=loss), self._world))
+            else:
+                self._withdraw(kinds.WAITS_FOR_DATA)
 
     @property
     def _seconds(self) -> float:
-        return self._pace.steps()[1]
+        """Those from the first step to the latest, or without steps, from the first progress."""
+        return self._pace.steps()[1] or self._pace.moved_at - (self._pace.first_at or 0)
+
+    def _withdraw(self, kind: kinds.Kind) -> None:
+        if kind.name not in self._known_before:
+            self._findings.withdraw(kind, about=None)
 
     def _look_at_the_data(self, now: float) -> None:
         fresh = {host: each for host, (each, at) in self._hungers.items() if now < at + _FRESH_SECONDS}
         if found := hunger.starving(fresh, self._world):
-            self._lost_to_data += found.loss * min(now - self._looked_at, _FRESH_SECONDS)
-            lost = max(self._lost_to_data, found.loss * found.hunger.seconds)
-            if lost >= min(_SHARE_WORTH_A_WORD * self._seconds, _SECONDS_WORTH_A_WORD):
+            # The figures cover a stretch of time, of which a part may have been counted before.
+            self._lost_to_data += found.loss * min(now - self._starved_at, found.hunger.seconds)
+            self._starving, self._starved_at = found, now
+            if self._lost_to_data >= min(_SHARE_WORTH_A_WORD * self._seconds, _SECONDS_WORTH_A_WORD):
                 self._findings.report(hunger.finding(found, self._world))
 
-    def _look_at_the_checkpoints(self) -> None:
-        if finding := saving.finding(list(self._savings.values()), self._world):
-            self._findings.report(finding)
+    def _lost_to_saving(self) -> float:
+        savings = list(self._savings.values())
+        return saving.loss_to(saving.slowest_of(savings).saves, self._seconds) if savings else 0
+
+    def _slow_checkpoints(self) -> Finding:
+        return saving.finding(list(self._savings.values()), self._world, self._lost_to_saving())

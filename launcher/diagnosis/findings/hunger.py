@@ -53,10 +53,11 @@ def starving(hungers: Mapping[str, Hunger], world: int) -> Starving | None:
 
 def finding(found: Starving, world: int) -> Finding:
     loading = found.hunger.loading
-    at = loading.worker_at if loading.worker_at and _workers_are_busy(found.hunger) else loading.at
+    at = (loading.worker_at if _workers_are_busy(found.hunger) else loading.loader_at) or loading.at
     who = name_ranks(found.ranks) if len(found.ranks) < world else "all ranks" if world > 1 else "the rank"
     waits = "waits" if len(found.ranks) == 1 else "wait"
     where = f", mostly at {at}" + (" in the DataLoader's workers" if at == loading.worker_at else "")
+    where = where if _workers_are_busy(found.hunger) else f", while the workers of the DataLoader at {at} start"
     loses = f"the job loses about {found.loss:.0%} of its time to that"
     if not loading.is_measured:
         loses = f"that takes about {found.loss:.0%} of the time, of which the GPU may hide a part"
@@ -75,6 +76,9 @@ def _workers_are_busy(hunger: Hunger) -> bool:
 
 def _evidence(found: Starving) -> list[str]:
     hunger, loading, lines = found.hunger, found.hunger.loading, []
+    restarts = [f"the workers start anew with each epoch, about every {show_duration(loading.pass_seconds or 0)}"]
+    if not _workers_are_busy(hunger):
+        return restarts
     if loading.workers == 0:
         lines.append("the DataLoader has no workers, so a rank makes each batch between two steps")
     elif loading.workers and loading.working:
@@ -84,7 +88,7 @@ def _evidence(found: Starving) -> list[str]:
     if loading.cpu_share is not None and (loading.working or not loading.workers):
         lines.append(f"making a batch is on a CPU for {min(loading.cpu_share, 1):.0%} of its time")
     if loading.pass_seconds:
-        lines.append(f"the workers start anew with each epoch, about every {show_duration(loading.pass_seconds)}")
+        lines += restarts
     if mean(hunger.waits) < 0.75 * found.loss:
         lines.append("some ranks wait for the others instead, but their own workers are as slow")
     return [*lines, f"{hunger.free_cores:.1f} of the job's {hunger.cores:g} cores on {found.host} are free"]
@@ -93,7 +97,7 @@ def _evidence(found: Starving) -> list[str]:
 def _advice(hunger: Hunger, at: str) -> list[str]:
     loading = hunger.loading
     if loading.workers is None:
-        return ["Make the batches ahead of the steps, as a DataLoader with num_workers does."]
+        return ["Make the batches ahead of the steps and in several processes, as a DataLoader with num_workers does."]
     lasting = [f"Set {_setting(loading, 'persistent_workers', True)}."] if loading.pass_seconds else []
     if loading.workers and not _workers_are_busy(hunger):
         return lasting

@@ -23,30 +23,35 @@ _INTERVALS = {
 }
 
 
-def finding(savings: Sequence[Saving], world: int) -> Finding | None:
-    """Judge the hosts' latest figures."""
-    slowest = max(savings, key=lambda each: each.saves.own_seconds, default=None)
-    if not slowest or slowest.saves.seconds < _LEAST_SECONDS or (loss := _loss(slowest.saves)) < LEAST_LOSS:
-        return None
+def slowest_of(savings: Sequence[Saving]) -> Saving:
+    return max(savings, key=lambda each: each.saves.own_seconds)
+
+
+def loss_to(saves: Saves, training_seconds: float) -> float:
+    """Return the share of the time that is lost. The last checkpoint counts with the steps that will follow it."""
+    seconds = max(training_seconds, saves.count * saves.seconds_between)
+    return min(saves.seconds / seconds, 0.99) if saves.seconds >= _LEAST_SECONDS and seconds else 0
+
+
+def finding(savings: Sequence[Saving], world: int, loss: float) -> Finding:
+    slowest = slowest_of(savings)
     saves = slowest.saves
     ranks = sorted(r for each in savings if each.saves.own_seconds >= saves.own_seconds / 2 for r in each.writers)
-    summary = f"checkpoints are slow, mostly at {saves.at}: the job loses about {loss:.0%} of its time to them"
+    what = "what is likely part of each checkpoint is" if saves.is_a_guess else "checkpoints are"
+    summary = f"{what} slow, mostly at {saves.at}: the job loses about {loss:.0%} of its time to saving"
     steps = round(saves.steps_between)
     every = f"every {plural(steps, 'step') if steps > 1 else 'step'}, or {show_duration(saves.seconds_between)}"
     evidence = [f"one takes {show_duration(saves.seconds / saves.count)}, and one begins {every}"]
     if len(ranks) < world:
-        evidence.append(f"{name_ranks(ranks)} {'save' if ranks[1:] else 'saves'}, and the others wait")
-    advice = _advice(slowest, loss, is_by_one_rank=len(ranks) == 1 < world)
-    return Finding(kinds.SLOW_CHECKPOINTS.name, summary, ranks, None, saves.at, evidence, advice, measured=True)
+        who = f"{name_ranks(ranks)} {'save' if ranks[1:] else 'saves'}"
+        evidence.append(f"{who}, and the others wait, which may count as their communication")
+    advice = _advice(slowest, is_by_one_rank=len(ranks) == 1 < world)
+    return Finding(kinds.SLOW_CHECKPOINTS.name, summary, ranks, None, saves.at, evidence, advice, not saves.is_a_guess)
 
 
-def _loss(saves: Saves) -> float:
-    return min(saves.seconds / saves.count / saves.seconds_between, 0.99) if saves.seconds_between > 0 else 0
-
-
-def _advice(saving: Saving, loss: float, is_by_one_rank: bool) -> list[str]:
+def _advice(saving: Saving, is_by_one_rank: bool) -> list[str]:
     saves, advice = saving.saves, []
-    step_seconds = saves.seconds_between * (1 - loss) / saves.steps_between
+    step_seconds = max(saves.seconds_between - saves.seconds / saves.count, 0.01) / saves.steps_between
     seconds = min(saves.seconds / saves.count / _FAIR_LOSS, _LONGEST_INTERVAL)
     steps = int(float(f"{math.ceil(seconds / step_seconds):.1g}"))  # a round number
     if steps > 1.5 * saves.steps_between:
