@@ -120,10 +120,12 @@ def test_top_on_a_terminal_in_a_pipe_and_with_gpus(here):
     terminal = Terminal(here, LAUNCH, "top").shows("/s").shows("87%, 2 GiB")
     first = terminal.rows[1:2]
     wait_until(lambda: terminal.rows[1:2] not in (first, []), "a redraw")
-    assert re.search(r"step \d+ at .*\n\nrank +host +step.*\n0 .*train.py:\d+ in <module>\n$", here.command("top").out)
+    assert re.search(
+        r"step \d+ at .*\n(time: .*\n)?\nrank +host +step.*\n0 .*train.py:\d+ in <module>\n$", here.command("top").out
+    )
     (here / "done").touch()
     job.ends()
-    assert [row.split()[0] for row in terminal.ends().rows if not row.startswith("0 ")] == [
+    assert [row.split()[0] for row in terminal.ends().rows if not row.startswith(("0 ", "time: "))] == [
         "launch:",
         "run",
         "rank",

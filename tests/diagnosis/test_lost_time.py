@@ -19,6 +19,7 @@ def test_a_real_job(here, case):
     if case.endswith("-workers"):
         assert "in the DataLoader's workers" in said
         assert "for the DataLoader at losing.py:" in said
+        assert 50 < int(re.search(r"loses about (\d+)%", said)[1]) < 80  # a step of 0.2 s needs 0.05 s itself
     assert [each["measured"] for each in job.report["findings"]] == [case != "inline-checkpoints"] * bool(said)
     assert ("slow at loading data" in said) == (case in ("slow-rank", "one-slow-worker"))
     assert case != "healthy" or re.search(r"other \d+%, mostly at losing.py:\d+ in train\)", job.err)
@@ -44,7 +45,7 @@ def test_ranks_whose_workers_are_as_busy_are_as_short_of_data_as_the_one_that_wa
     assert "about 78%" in finding.summary
 
 
-@pytest.mark.parametrize(("workers_busy", "excess"), [(0.97, None), (0.6, 0.4), (0.1, 0.8)])
+@pytest.mark.parametrize(("workers_busy", "excess"), [(0.97, None), (0.85, None), (0.6, 0.4), (0.1, 0.8)])
 def test_a_rank_is_slow_only_as_far_as_the_others_workers_could_go_faster(workers_busy, excess):
     usual, slow = (
         Profile([0], 600, [0.2] * 4, {"a": 0.2}, workers_busy=workers_busy),

@@ -18,7 +18,6 @@ from ..findings import Findings
 from ..pace import Pace
 from ..roster import Node
 
-_REPORT_LAG = 1.0
 _PERIOD, _FRESH_SECONDS = 1.0, 5.0  # between two looks; for which a host's `Hunger` counts
 # A wait for data is said once it has cost this share of the attempt's time, or these seconds. So a slow patch is not.
 _SHARE_WORTH_A_WORD, _SECONDS_WORTH_A_WORD = 0.1, 120.0
@@ -31,7 +30,8 @@ class LossWatch:
         self._exchange, self._world, self._pace, self._findings = exchange, world, pace, findings
         self._hungers: dict[str, tuple[Hunger, float]] = {}  # by host, with the time of its arrival
         self._savings: dict[str, Saving] = {}
-        self._looked_at, self._starved_at, self._lost_to_data = -math.inf, -math.inf, 0.0
+        self._looked_at = self._starved_at = -math.inf
+        self._starved_for = self._lost_to_data = 0.0  # seconds
         self._starving: hunger.Starving | None = None  # as it was last
         self._known_before = {finding.kind for finding in findings.all}
 
@@ -57,8 +57,7 @@ class LossWatch:
         else:
             self._withdraw(kinds.SLOW_CHECKPOINTS)
         if found := self._starving:
-            # The hosts' last figures are a moment older than the last step.
-            loss = self._lost_to_data / max(self._seconds - _REPORT_LAG, found.hunger.seconds)
+            loss = self._lost_to_data / max(self._seconds, self._starved_for)
             if loss >= hunger.LEAST_LOSS / 3:
                 self._findings.revise(hunger.finding(found._replace(loss=loss), self._world))
             else:
@@ -77,7 +76,9 @@ class LossWatch:
         fresh = {host: each for host, (each, at) in self._hungers.items() if now < at + _FRESH_SECONDS}
         if found := hunger.starving(fresh, self._world):
             # The figures cover a stretch of time, of which a part may have been counted before.
-            self._lost_to_data += found.loss * min(now - self._starved_at, found.hunger.seconds)
+            seconds = min(now - self._starved_at, found.hunger.seconds)
+            self._starved_for += seconds
+            self._lost_to_data += found.loss * seconds
             self._starving, self._starved_at = found, now
             if self._lost_to_data >= min(_SHARE_WORTH_A_WORD * self._seconds, _SECONDS_WORTH_A_WORD):
                 self._findings.report(hunger.finding(found, self._world))

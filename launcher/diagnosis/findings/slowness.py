@@ -23,6 +23,8 @@ from ..stacks import name_ranks
 # rank that is 25% slower has an excess of 0.2.
 LEAST_EXCESS = 0.09
 _LEAST_IN_EACH_QUARTER = 0.04
+# Workers that are as slow as the slowest rank's still idle for this share of the time, after a hiccup of that one.
+_LEAST_ROOM_OF_WORKERS = 0.25
 _MOST_WAITING_FOR_THE_GPU = 0.05
 _IN_A_PHASE = {DATA: " at loading data", COMPUTE: " at computing"}
 _DATA_ADVICE = "Find out why its batches take longer: look at its shards, its host's disk and its free cores."
@@ -49,7 +51,8 @@ def slow_ranks(typical: Sequence[Profile], busiest: Sequence[Profile], chances: 
     # The standard deviations that chance is unlikely to exceed in so many looks, by the Gaussian tail bound.
     sigmas = math.sqrt(2 * math.log(max(chances, 1) / _FALSE_ALARMS))
     # The others cannot go faster than their own workers make batches, however quick the slow rank becomes.
-    most = 1 - median_low(each.workers_busy for each in typical)
+    if (most := 1 - median_low(each.workers_busy for each in typical)) < _LEAST_ROOM_OF_WORKERS:
+        return []
     return [
         _slow(each, usual, min(_busy(each) - _busy(usual), most))
         for each in busiest
