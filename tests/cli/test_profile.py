@@ -55,6 +55,7 @@ def test_it_gives_way_to_the_scripts_own_profiler(here):
     here.script(LOOP + """
     while not torch.autograd._profiler_enabled(): step()  # until launch's is on
     with torch.profiler.profile() as own: print("own"); train_until("second")
+    with torch.autograd.profiler.profile() as kept: step()
     print(len(own.key_averages()) > 0, "after"); train_until("enough")
     """)  # fmt: skip
     job = here.start(*PRELOAD, "train.py").sees("starting")

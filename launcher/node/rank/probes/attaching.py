@@ -5,7 +5,6 @@ The hooks are torch's global ones for optimizers and modules, and descriptors on
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from _thread import get_ident
@@ -65,9 +64,8 @@ class Probes:
         made = self._guarded(self.scene.note_a_loader)  # each DataLoader calls this method as it is made
         loader.check_worker_number_rationality = BeforeEachCall(loader.check_worker_number_rationality, made)
         profiler = sys.modules["torch.autograd.profiler"].profile  # on which torch.profiler's is built
-        for name, method in (("_prepare_trace", "before_a_profiler_starts"), ("__exit__", "before_a_profiler_stops")):
-            note = self._guarded(functools.partial(self._each, method))
-            setattr(profiler, name, BeforeEachCall(getattr(profiler, name), note))
+        starts = self._guarded(lambda each: self._each("before_a_profiler_starts", each))
+        profiler._prepare_trace = BeforeEachCall(profiler._prepare_trace, starts)
         self.at_the_end = self._guarded(self._at_the_end)  # to be called as the script exits
         os.register_at_fork(after_in_child=self._turn_off)
         os.register_at_fork(after_in_child=self.profiling.in_a_forked_child)

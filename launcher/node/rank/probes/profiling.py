@@ -11,7 +11,7 @@ import os
 import warnings
 from time import monotonic
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from .. import no_profile
 from ..interruptions import is_from_a_signal_handler
@@ -32,7 +32,8 @@ class ProfilingProbe(Probe):
         self._request: _Request | None = None
         self._running: tuple[Any, str] | None = None  # our profiler, and the path for its trace
         self._last_step, self._ends_at = 0, 0.0
-        self._scripts: WeakSet[Any] = WeakSet()  # its profilers that are under way
+        # The script's own profilers, each with the id of the results that it had at its start. Its end gives it others.
+        self._scripts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._is_our_call = False
 
     def ask(self, steps: int, path: str) -> None:
@@ -56,10 +57,7 @@ class ProfilingProbe(Probe):
     def before_a_profiler_starts(self, profiler: Any) -> None:
         if not self._is_our_call:
             self._finish(why_not=_GIVES_WAY)
-            self._scripts.add(profiler)
-
-    def before_a_profiler_stops(self, profiler: Any) -> None:
-        self._scripts.discard(profiler)
+            self._scripts[profiler] = id(profiler.kineto_results)
 
     def in_a_forked_child(self) -> None:
         """Keep a DataLoader's new worker from recording events for as long as it lives."""
@@ -68,7 +66,10 @@ class ProfilingProbe(Probe):
 
     def _begin(self, request: _Request) -> None:
         torch = self.scene.torch
-        if len(self._scripts) or torch.autograd._profiler_enabled():
+        if (
+            any(id(each.kineto_results) == at_first for each, at_first in self._scripts.items())
+            or torch.autograd._profiler_enabled()
+        ):
             no_profile.write(request.path, _GIVES_WAY)
             return
         # Asking for CUDA's activity would start CUDA in a rank that does without.
