@@ -144,7 +144,8 @@ class Controller(Frontend):
 
     def _keep_the_series(self) -> None:
         """Have the series written, now and then, so that a launcher which is killed leaves most of it."""
-        self.keeper.keep_the_series(self.series())
+        if self.machine.has_begun_its_work:  # else a lead may yet take the job over, and write its own
+            self.keeper.keep_the_series(self.series())
         if not self.machine.result:
             self.loop.later(min(max(self.loop.now / 4, _SERIES_PERIODS[0]), _SERIES_PERIODS[1]), self._keep_the_series)
 

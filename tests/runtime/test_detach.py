@@ -78,6 +78,8 @@ def test_from_a_laptop_to_a_verdict_and_the_outputs(hosts):
     lab.control("crash", "node1")
     assert launch("logs", "night", "--rank", 3).out.count("version 2") == 2
     assert "attempt 1" in launch("explain", "night").out
+    launch("report", "night", "--html", lab / "night.html")
+    assert '"attempt 2: ranks run' in (lab / "night.html").read_text()  # the timeline has come from the lead
 
 
 def test_a_waiting_spare_takes_over_and_stop_reaches_the_job(hosts):
