@@ -79,7 +79,8 @@ class Usage:
         for stack, seconds in self._stacks.items():
             if stack.startswith(f"{phase};"):
                 by_line[next((frame for frame in reversed(stack.split(";")) if ":" in frame), None)] += seconds
-        return next((line for line, seconds in by_line.items() if seconds > sum(by_line.values()) / 2), None)
+        half = sum(by_line.values()) / 2
+        return next((line for line, seconds in by_line.items() if seconds > half), None)
 
     def peaks(self, ranks: Sequence[RankTime]) -> tuple[PeakMemory | None, PeakMemory | None]:
         """Return the fullest host, and the fullest GPU of these ranks."""

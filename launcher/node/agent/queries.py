@@ -7,7 +7,7 @@ signal handlers, their stacks, their profiles and their rows in `launch top`). W
 from __future__ import annotations
 
 import os
-from typing import Callable, Union
+from typing import TYPE_CHECKING, Callable, Union
 
 from ..checks.survey import Survey
 from ..processes.stacks import StackRequest
@@ -27,8 +27,10 @@ from ..wire.to_agent import (
     TakeReadings,
     TakeStacks,
 )
-from .profiles import Profiles
 from .starter import Starter
+
+if TYPE_CHECKING:
+    from .profiles import Profiles
 
 QUERIES = (FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings, StartProfile, ReadProfile)
 _Query = Union[FindFile, FindSaves, ListCode, FindHandlers, TakeStacks, TakeReadings, StartProfile, ReadProfile]
@@ -92,6 +94,8 @@ class Queries:
         if not self.survey:  # a spare may still be checking itself
             self._send(from_agent.ProfilePieces(query.number, []))
             return
+        from .profiles import Profiles  # only where needed: its imports take memory
+
         self._profiles = self._profiles or Profiles(self._supervisor, self.survey.upkeep.scratch)
         if isinstance(query, StartProfile):
             self._profiles.start(query)
