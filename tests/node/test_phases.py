@@ -12,9 +12,9 @@ MODEL, FETCH = "torch/nn/modules/module.py _call_impl", "torch/utils/data/datalo
 SAVE, BARRIER = "torch/serialization.py save", "torch/distributed/distributed_c10d.py barrier"
 
 
-def sight(*frames, saver=None):
+def sight(*frames, loop=(), saver=None):
     """Read a stack with these files and functions, outermost first. A file that begins with ./ is the user's."""
-    call = lambda: StackReader().read(sys._getframe(1), saver, below="sight")  # noqa: E731
+    call = lambda: StackReader().read(sys._getframe(1), frozenset(loop), saver, below="sight")  # noqa: E731
     for file, function in (each.split() for each in reversed(frames)):
         names = {"inner_call": call}
         source = f"def {function}():\n    return inner_call()"
@@ -50,6 +50,11 @@ def sight(*frames, saver=None):
 )
 def test_the_phase(frames, phase):
     assert sight(*frames).phase == phase
+
+
+def test_the_training_loop_is_not_judged_by_its_name():
+    frames = "./t.py train_and_save_model", "numpy/io.py write"
+    assert sight(*frames, loop=[("/t.py", "train_and_save_model")]).phase == "other"
 
 
 def test_a_function_that_has_called_torch_save_goes_on_saving():

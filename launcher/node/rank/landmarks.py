@@ -15,6 +15,7 @@ START, FETCH, AFTER_A_FETCH, BACKWARD, TURN, AFTER_A_TURN = range(6)
 
 class Landmarks:
     def __init__(self) -> None:
+        self.loop: frozenset[tuple[str, str]] = frozenset()  # the files and names of the functions that lead to a step
         # Of the last call of torch.save: the count of steps then; the file and name of the user's function that made
         # it; or if that is the training loop, the lines that follow the call.
         self.save: tuple[int, tuple[str, str] | None, tuple[str, ...]] = -1, None, ()

@@ -12,10 +12,14 @@ from . import places
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType, FrameType
+    from typing import Tuple
+
+    _Where = Tuple[str, str]  # a function's file and name
 
 DATA, COMPUTE, COMMUNICATION, CHECKPOINT, OTHER = PHASES = "data", "compute", "communication", "checkpoint", "other"
 # The further marks: a model is being run; by its name, a function loads data, or saves; a module is being imported.
 _MODEL, _SAYS_DATA, _SAYS_SAVING, _IMPORT = "model", "says data", "says saving", "import"
+_BY_NAME = _SAYS_DATA, _SAYS_SAVING
 _LOADERS = (
     "/torch/utils/data/", "/torchdata/", "/accelerate/data_loader", "/loops/fetchers.py", "/runtime/dataloader.py",
     "/datasets/iterable_dataset", "/datasets/arrow_dataset", "/webdataset/", "/nvidia/dali/", "/litdata/", "/ffcv/",
@@ -61,23 +65,25 @@ class StackReader:
         self._functions: dict[tuple[str, str, int], Function] = {}
         self._sightings: dict[int, Sighting] = {}  # by a hash of each frame's code and instruction
 
-    def read(self, innermost: FrameType, saver: tuple[str, str] | None = None, below: str = "") -> Sighting:
-        """Sight a thread. `saver` is the file and name of a function that is known to be writing a checkpoint.
+    def read(
+        self, innermost: FrameType, loop: frozenset[_Where] = frozenset(), saver: _Where | None = None, below: str = ""
+    ) -> Sighting:
+        """Sight a thread. With `below`, the stack begins below the function of that name.
 
-        With `below`, the stack begins below the function of that name.
+        The functions of the training `loop` are not judged by their names. `saver` is known to write a checkpoint.
         """
         frame: FrameType | None = innermost
-        parts: list[object] = [saver, innermost.f_code.co_name]
+        parts: list[object] = [loop, saver, innermost.f_code.co_name]
         while frame:
             parts += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
         if (key := hash(tuple(parts))) not in self._sightings:
             if len(self._sightings) > _MOST_SIGHTINGS:
                 self._sightings.clear()
-            self._sightings[key] = self._sight(innermost, saver, below)
+            self._sightings[key] = self._sight(innermost, loop, saver, below)
         return self._sightings[key]
 
-    def _sight(self, innermost: FrameType, saver: tuple[str, str] | None, below: str) -> Sighting:
+    def _sight(self, innermost: FrameType, loop: frozenset[_Where], saver: _Where | None, below: str) -> Sighting:
         functions, frames = self._walk(innermost, below)
         doing = self.places.doing(innermost)
         users = next((index for index in range(len(functions) - 1, -1, -1) if functions[index].is_users), -1)
@@ -93,6 +99,7 @@ class StackReader:
         if len(labels) > _MOST_FRAMES:
             labels[_OUTER_FRAMES : _OUTER_FRAMES - _MOST_FRAMES + 1] = ["..."]
         marks = [_SAYS_SAVING if each.where == saver else each.mark for each in functions]
+        marks = ["" if each.where in loop and mark in _BY_NAME else mark for each, mark in zip(functions, marks)]
         if users >= 0 and functions[users + 1 :] and _takes_from_a_queue(*functions[users + 1].where):
             marks[users + 1] = _SAYS_DATA  # as from a thread that reads ahead
         seen = Sighting(_phase(marks, doing), doing, at, ";".join(labels))
@@ -116,7 +123,7 @@ class StackReader:
 
 def _phase(marks: list[str], doing: int) -> str:
     decisive = next((mark for mark in marks if mark in (DATA, CHECKPOINT, COMMUNICATION, OTHER)), "")
-    by_name = "" if _MODEL in marks else next((mark for mark in marks if mark in (_SAYS_DATA, _SAYS_SAVING)), "")
+    by_name = "" if _MODEL in marks else next((mark for mark in marks if mark in _BY_NAME), "")
     if by_name and decisive not in (DATA, CHECKPOINT):
         return DATA if by_name == _SAYS_DATA else CHECKPOINT
     if decisive:

@@ -81,7 +81,7 @@ class TimeSplit:
         self._counted[leg] = self._counted.get(leg, 0) + seconds
         before, self._glanced_at = self._glanced_at, moment
         saved_at_step, saver, next_lines = self.landmarks.save
-        seen = self._reader.read(frame, saver if saved_at_step == steps else None)
+        seen = self._reader.read(frame, self.landmarks.loop, saver if saved_at_step == steps else None)
         self.at = seen.at
         if not steps and seen.is_importing:
             self._import_seconds += seconds

@@ -2,8 +2,8 @@
 
 It runs on a thread of responder.py. Up to 30 times a second it *glances* at the thread that trains, to see where that
 is: see time_split.py. Twice a second it sums that up with the count of steps, as a `Sample` of wire/progress.py, which
-goes to the agent with what the probes have observed. It never imports torch, and
-while the job goes on it never touches CUDA.
+goes to the agent with what the probes have observed. It never imports torch, and while the job goes on it never touches
+CUDA.
 """
 
 from __future__ import annotations

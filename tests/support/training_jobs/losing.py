@@ -29,7 +29,7 @@ def hand_over(model):
     time.sleep(1 if case == "slow-checkpoints" else 0.03)  # the line of slow-checkpoints
 
 
-def train():
+def train_and_save_model():
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer, stop = torch.optim.SGD(model.parameters(), lr=1e-6), torch.zeros(1)
@@ -54,4 +54,4 @@ def train():
 
 case, rank = sys.argv[1], int(os.environ["RANK"])
 if __name__ == "__main__":
-    train()
+    train_and_save_model()

@@ -30,7 +30,7 @@ class TimingProbe(Probe):
         self._stream: Any = None  # the one on which the optimizer steps, if that is on a GPU
         self._first_event: Any = None
         self._pending: deque[tuple[Any, Any, float]] = deque()  # a fetch's two events, and its seconds on the CPU
-        self._loop: set[tuple[str, str]] = set()  # the files and names of the functions that lead to a step
+        self._landmarks = scene.landmarks
         self._of_the_rank: dict[str, object] = {}
 
     def take(self) -> dict[str, object]:
@@ -69,7 +69,7 @@ class TimingProbe(Probe):
             self._loader = {"workers": iterator._num_workers, "at": self.scene.line_of_the_loader(iterator)}
 
     def after_a_turn(self, optimizer: Any, trainee: Trainee) -> None:
-        self.scene.landmarks.begin(landmarks.AFTER_A_TURN)
+        self._landmarks.begin(landmarks.AFTER_A_TURN)
         while self._pending and self._pending[0][1].query():
             first, second, seconds = self._pending.popleft()
             self._sums["timed_seconds"] += seconds
@@ -87,23 +87,25 @@ class TimingProbe(Probe):
         frame = sys._getframe().f_back
         while frame and not (frame.f_code.co_name == "save" and frame.f_code.co_filename.endswith("serialization.py")):
             frame = frame.f_back
-        if not (frame and (caller := frame.f_back) and self._loop and places.is_users(caller.f_code.co_filename)):
+        if not (
+            frame and (caller := frame.f_back) and self._landmarks.loop and places.is_users(caller.f_code.co_filename)
+        ):
             return
         file, name, steps = caller.f_code.co_filename, caller.f_code.co_name, self.scene.counter.steps
-        if (file, name) in self._loop:
+        if (file, name) in self._landmarks.loop:
             lines = (places.describe(file, caller.f_lineno + more, name) for more in range(1, _LINES_OF_A_SAVE))
-            self.scene.landmarks.save = steps, None, tuple(lines)
+            self._landmarks.save = steps, None, tuple(lines)
         else:
-            self.scene.landmarks.save = steps, (file, name), ()
+            self._landmarks.save = steps, (file, name), ()
 
     def _begin(self, leg: int) -> None:
-        if self._loop:  # until the first step, all is set-up
-            self.scene.landmarks.begin(leg)
+        if self._landmarks.loop:  # until the first step, all is set-up
+            self._landmarks.begin(leg)
 
     def _note_the_loop(self, optimizer: Any) -> None:
         frame = sys._getframe().f_back
         while frame:
-            self._loop.add((frame.f_code.co_filename, frame.f_code.co_name))
+            self._landmarks.loop |= {(frame.f_code.co_filename, frame.f_code.co_name)}
             frame = frame.f_back
         self._of_the_rank = {**self._of_the_rank, "framework": self.scene.framework()}
         weights = self.scene.peeker.local(next(iter(parameters_of(optimizer)), None))
