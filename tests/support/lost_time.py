@@ -9,6 +9,7 @@ LOSING = ROOT / "tests/support/training_jobs/losing.py"
 EXPECTED = {
     "slow-workers": ("waits-for-data", None, "waits-for-data"),
     "spawned-workers": ("waits-for-data", None, "waits-for-data"),
+    "short-epochs": ("waits-for-data", None, "a loader"),
     "slow-rank": ("slow-rank", [1], "slow-rank"),
     "one-slow-worker": ("slow-rank", [1], "waits-for-data"),
     "slow-checkpoints": ("slow-checkpoints", [0], "slow-checkpoints"),

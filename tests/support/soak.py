@@ -57,5 +57,6 @@ def soak(place, polls, backend="gloo"):
     )
     first, second = job.said().values()
     assert job.report["progress"]["steps"] == 8 * first["groups"], job
-    assert (job.report["findings"], "a probe failed" in job.err) == ([], False), job
+    found = {finding["kind"] for finding in job.report["findings"]} - {"waits-for-data"}  # it does, for new workers
+    assert (found, "a probe failed" in job.err) == (set(), False), job
     return {name: count + second.get(name, 0) for name, count in first.items()}

@@ -81,12 +81,14 @@ def _loading(rank: _Rank, seconds: float) -> Loading:
     loading = Loading(at, rank.samples[-1].framework, rank.is_measured, None)
     fetches = [sample.fetching for sample in rank.samples if sample.fetching]
     fetch_seconds = sum(each.seconds for each in fetches)
-    if not (rank.workload or fetch_seconds > sum(by_line.values()) / 2):
+    with_workers, passes = [each for each in fetches if each.workers], sum(each.passes for each in fetches)
+    is_in_fetches = fetch_seconds > sum(by_line.values()) / 2
+    # Starting and ending workers takes time outside the fetches.
+    if not (rank.workload or is_in_fetches or (with_workers and passes >= 2)):
         return loading
-    if longest := max(fetches, key=lambda each: each.seconds, default=None):
+    if longest := max(fetches if is_in_fetches else with_workers, key=lambda each: each.seconds, default=None):
         loading.workers, loading.loader_at = longest.workers, longest.at
         loading.cpu_share = sum(each.cpu_seconds for each in fetches) / (fetch_seconds or 1)
-        passes = sum(each.passes for each in fetches)
         loading.pass_seconds = seconds / passes if passes >= 2 and longest.workers else None
     if rank.workload and loading.workers != 0:
         loading.working, _, loading.cpu_share, loading.worker_at = rank.workload

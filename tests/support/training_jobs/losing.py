@@ -3,6 +3,7 @@
 Sleeps stand for its work, so that many ranks can share few cores.
 """
 
+import itertools
 import os
 import sys
 import time
@@ -36,7 +37,11 @@ def train_and_save_model():
     workers = {"num_workers": int(case != "slow-rank")}
     if case == "spawned-workers":
         workers["multiprocessing_context"] = "spawn"
-    for step, batch in enumerate(DataLoader(Samples(), 4, **workers), 1):
+    loader = DataLoader(Samples(), 4, **workers)
+    if case == "short-epochs":
+        os.register_at_fork(before=lambda: time.sleep(0.3))  # as a large process takes to fork
+        loader = DataLoader(range(16), 4, num_workers=1, collate_fn=lambda _: torch.randn(4, 8))  # the line of a loader
+    for step, batch in enumerate(itertools.chain.from_iterable(itertools.repeat(loader)), 1):
         model(batch).mean().backward()
         optimizer.step()
         time.sleep(0.05)
