@@ -119,6 +119,10 @@ def test_short_checkpoints_do_not_tip_a_small_difference():
     assert slow_ranks([usual], [saving], 2) == []
 
 
+def test_a_rank_whose_work_is_missing_from_one_quarter_is_no_yardstick():
+    assert sampled(1, lambda tick: {"load": 16} if tick < 30 else {}) is None
+
+
 def test_a_wait_for_data_in_every_few_steps_is_slowness():
     usual = sampled(1, lambda tick: {"load": 0 if tick % 5 < 1 else 16})
     starved = sampled(0, lambda tick: {"fetch": 20} if tick % 5 < 1 else {"load": 16})

@@ -19,6 +19,7 @@ from .workers import Workers, Workload
 QUARTERS = 4
 _MOST_LINES = 12  # lines of code that a profile lists
 _RATE_WINDOW = 10.0  # seconds over which the rate of steps is measured
+_MOST_IN_BURSTS = 0.25  # of the glances, for the rest to say how busy a rank is
 _BURST_SHARE = 0.05  # a line with this share of a quarter's glances is large enough for `_drop_bursts` to test
 
 
@@ -141,8 +142,12 @@ class History:
                 for phase, by_line in (sample.spent or {}).items():
                     spent.update({(line, phase): int(1000 * seconds) for line, seconds in by_line.items()})
         phases = dict(key for key, _ in reversed(spent.most_common()) if key[1] != COMMUNICATION)  # each line's largest
+        with_bursts = sum(sum(counts.values()) for counts in quarters)
         _drop_bursts(quarters, glances)
         lines = sum(quarters, Counter[str]())
+        # A pause can keep even a step's main work out of one quarter. Without that work, the rank would seem to wait.
+        if with_bursts - sum(lines.values()) > _MOST_IN_BURSTS * sum(glances):
+            return None
         shares = {line: round(count / sum(glances), 3) for line, count in lines.most_common(_MOST_LINES)}
         busy = [round(sum(counts.values()) / total, 3) for counts, total in zip(quarters, glances)]
         waits = sum(sample.waits_for_its_gpu for _, sample in self._samples) / sum(glances)
