@@ -19,7 +19,7 @@ def test_a_real_job(here, case):
     if case.endswith("-workers"):
         assert "in the DataLoader's workers" in said
         assert "for the DataLoader at losing.py:" in said
-        assert 50 < int(re.search(r"loses about (\d+)%", said)[1]) < 80  # a step of 0.2 s needs 0.05 s itself
+        assert 50 < int(re.search(r"loses about (\d+)%", said)[1]) < 80  # a step of 0.8 s needs 0.2 s itself
     assert [each["measured"] for each in job.report["findings"]] == [case != "inline-checkpoints"] * bool(said)
     assert ("Set persistent_workers=True" in said) == (case == "short-epochs")
     assert ("slow at loading data" in said) == (case in ("slow-rank", "one-slow-worker"))

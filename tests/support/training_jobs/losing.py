@@ -1,6 +1,6 @@
 """A DDP job that loses time in one way, or in none: `losing.py CASE`. It runs until there is a file called `enough`.
 
-Sleeps stand for its work, so that many ranks can share few cores.
+Long sleeps stand for its work, so that on a crowded machine a rank's wait for a core does not make it a slow one.
 """
 
 import itertools
@@ -19,9 +19,9 @@ class Samples:
 
     def __getitem__(self, index):
         is_slow = case in ("slow-workers", "spawned-workers") or (case == "one-slow-worker" and rank == 1)
-        time.sleep((0.05 + 0.001 * rank) if is_slow else 0.001)  # the line of waits-for-data
+        time.sleep((0.2 + 0.002 * rank) if is_slow else 0.001)  # the line of waits-for-data
         if case == "slow-rank" and rank == 1:
-            time.sleep(0.02)  # the line of slow-rank
+            time.sleep(0.08)  # the line of slow-rank
         return torch.full((8,), float(index % 97 + rank))
 
 
@@ -39,16 +39,16 @@ def train_and_save_model():
         workers["multiprocessing_context"] = "spawn"
     loader = DataLoader(Samples(), 4, **workers)
     if case == "short-epochs":
-        os.register_at_fork(before=lambda: time.sleep(0.3))  # as a large process takes to fork
+        os.register_at_fork(before=lambda: time.sleep(1))  # as a large process takes to fork
         loader = DataLoader(range(16), 4, num_workers=1, collate_fn=lambda _: torch.randn(4, 8))  # the line of a loader
     for step, batch in enumerate(itertools.chain.from_iterable(itertools.repeat(loader)), 1):
         model(batch).mean().backward()
         optimizer.step()
-        time.sleep(0.05)
-        if step % 20 == 0 and rank == 0 and case == "inline-checkpoints":
+        time.sleep(0.2)
+        if step % 10 == 0 and rank == 0 and case == "inline-checkpoints":
             torch.save(model.state_dict(), "weights.pt")
             time.sleep(1)  # the line of an upload
-        elif step % 20 == 0 and rank == 0:
+        elif step % 10 == 0 and rank == 0:
             hand_over(model)
         if step == 5:
             print("settled")
