@@ -32,7 +32,7 @@ class LossWatch:
         self._savings: dict[str, Saving] = {}
         self._looked_at = self._starved_at = -math.inf
         self._starved_for = self._lost_to_data = 0.0  # seconds
-        self._starving: hunger.Starving | None = None  # as it was last
+        self._starving: hunger.Starving | None = None  # the first look with most ranks
         self._known_before = {finding.kind for finding in findings.all}
 
     def hear(self, node: Node, pulse: Pulse) -> None:
@@ -79,9 +79,13 @@ class LossWatch:
             seconds = min(now - self._starved_at, found.hunger.seconds)
             self._starved_for += seconds
             self._lost_to_data += found.loss * seconds
-            self._starving, self._starved_at = found, now
-            if self._lost_to_data >= min(_SHARE_WORTH_A_WORD * self._seconds, _SECONDS_WORTH_A_WORD):
-                self._findings.report(hunger.finding(found, self._world))
+            # Hosts begin and cease to report at different moments, so a look may lack some of their ranks.
+            is_complete = bool(self._starving and len(found.ranks) <= len(self._starving.ranks))
+            self._starving, self._starved_at = self._starving if is_complete else found, now
+            if (is_complete or len(found.ranks) == self._world) and self._lost_to_data >= min(
+                _SHARE_WORTH_A_WORD * self._seconds, _SECONDS_WORTH_A_WORD
+            ):
+                self._findings.report(hunger.finding(self._starving or found, self._world))
 
     def _lost_to_saving(self) -> float:
         savings = list(self._savings.values())

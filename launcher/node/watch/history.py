@@ -109,7 +109,8 @@ class History:
         return Totals(sample for _, sample in self._samples).split()
 
     def workload(self, now: float) -> Workload | None:
-        return self.workers.workload(self.since, now)
+        """Sum up its workers over the window, up to its latest progress. After the last step they have no work."""
+        return self.workers.workload(self.since, next((at for at, each in reversed(self._samples) if each.moved), now))
 
     def quarters(self, now: float, shortest: float) -> list[list[Sample]] | None:
         """Return the samples of each quarter of the window.
@@ -117,7 +118,7 @@ class History:
         Return None unless the rank has made progress in every quarter, and the samples span at least `shortest`
         seconds. Otherwise a rank that evaluates would look slow.
         """
-        if not (self.latest and self._samples and now - self.since >= shortest):
+        if not (self.latest and self._samples and now - self.since >= shortest) or self.latest.is_last:
             return None
         quarters: list[list[Sample]] = [[] for _ in range(QUARTERS)]
         moved, steps = [False] * QUARTERS, 0

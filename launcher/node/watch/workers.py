@@ -62,20 +62,20 @@ class Workers:
         while self._glances[0].heard_at < glance.heard_at - window:
             self._glances.popleft()
 
-    def workload(self, since: float, now: float) -> Workload | None:
+    def workload(self, since: float, until: float) -> Workload | None:
         """Sum up the time between two moments. Return None if no worker was seen to work in it."""
         seen: dict[int, float] = defaultdict(float)
         on_a_cpu: dict[int, float] = defaultdict(float)
         by_line: dict[str, float] = defaultdict(float)
         for glance in self._glances:
-            if glance.heard_at > since:
+            if since < glance.heard_at <= until:
                 seen[glance.worker] += glance.seconds
                 on_a_cpu[glance.worker] += glance.cpu_seconds
                 by_line[glance.at] += glance.seconds
         # Glances miss short work in Python, which holds the GIL. The kernel's count of CPU time does not.
         busy = [max(seconds, on_a_cpu[worker]) for worker, seconds in seen.items()]
-        if not (sum(busy) > 0 and now > since):
+        if not (sum(busy) > 0 and until > since):
             return None
         working = [seconds for seconds in busy if seconds >= _WORKING_SHARE * max(busy)]
-        share = min(sum(working) / len(working) / (now - since), 1)
+        share = min(sum(working) / len(working) / (until - since), 1)
         return Workload(len(working), share, sum(on_a_cpu.values()) / sum(busy), max(by_line, key=by_line.__getitem__))
