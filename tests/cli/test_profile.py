@@ -83,6 +83,26 @@ def test_a_job_that_ends_during_a_trace_succeeds(here):
     assert "Traceback" not in job.ends().err
 
 
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_worker_that_starts_during_a_trace_does_not_fill_its_memory_with_events(here):
+    here.script(LOOP + """
+    def resident(): return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    def growth_in_megabytes(_):
+        one = torch.ones(1); one.add_(1); before = resident()
+        for _ in range(200_000): one.add_(1)
+        return resident() - before >> 20
+    while not torch.autograd._profiler_enabled(): step()
+    print(list(torch.utils.data.DataLoader([0], collate_fn=growth_in_megabytes, num_workers=1)))
+    train_until("enough")
+    """)  # fmt: skip
+    job = here.start(*PRELOAD, "train.py").sees("starting")
+    wait_until(lambda: has_stepped(here), "a step", costly=True)
+    assert steps_in(here / here.command("profile").out.strip()) == 3
+    (here / "enough").touch()
+    assert job.ends().said()[0][0] < 10
+
+
 def test_a_job_without_steps_and_one_that_has_ended_are_refused(here):
     job = here.start(here.script("print('up'); wait_for('go')")).sees("up")
     assert "has taken no optimizer step" in here.command("profile", status=2).err
