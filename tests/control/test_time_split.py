@@ -69,6 +69,27 @@ def test_each_ranks_split_is_that_of_its_own_timers(here, on_a_thread):
 
 @pytest.mark.torch
 @pytest.mark.slow
+def test_an_evaluation_is_not_a_wait_for_its_data(here):
+    here.script("""
+        import torch
+        class Net(torch.nn.Linear):
+            def forward(self, x): time.sleep(0.05); return super().forward(x)
+        model, loader = Net(4, 1), torch.utils.data.DataLoader(torch.ones(20, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        @torch.no_grad()
+        def evaluate():
+            for batch in loader: model(batch); time.sleep(0.05)
+        for epoch in range(3):
+            for batch in loader: model(batch).sum().backward(); optimizer.step()
+            evaluate()
+    """)
+    shares = here.launch(*PRELOAD, "train.py").report["progress"]["shares"]
+    assert max(shares, key=shares.get) == "compute"
+    assert shares["data"] < shares["other"] / 2
+
+
+@pytest.mark.torch
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
 def test_under_a_framework(here, framework):
     """`scripts/bench split` has the accuracy of the shares that chance bears on."""
