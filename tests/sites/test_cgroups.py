@@ -1,4 +1,4 @@
-"""Memory limits under cgroup v2, on hosts from scripts/machines."""
+"""Limits on memory and cores under cgroup v2, on hosts from scripts/machines."""
 
 import pytest
 from machines import OnNfs
@@ -11,6 +11,7 @@ def lab(machines):
     with OnNfs(machines()) as lab:
         yield lab
         lab.sh("node1 node2", "cd /sys/fs/cgroup/logins; echo max >memory.max; echo 0 >memory.oom.group")
+        lab.sh("node1", "echo max >/sys/fs/cgroup/logins/cpu.max")
 
 
 def limit(lab, host, as_a_group):
@@ -79,3 +80,18 @@ def test_other_losses_there_are_not_put_down_to_memory(lab, fault):
     status = job.wait()
     lab.control("heal", "node2")
     assert (status, job.verdict["kind"]) == (125, "host-lost")
+
+
+def test_a_quota_bounds_the_free_cores_and_the_jobs_own_work_uses_it_up(lab):
+    lab.sh("node1", "echo 50000 100000 >/sys/fs/cgroup/logins/cpu.max")
+    lab.script("""
+        from launcher.node.system.cores import CoreMeter
+        meter = CoreMeter(); meter.read(longest=999)
+        time.sleep(2); idle = meter.read(longest=999)
+        until = time.monotonic() + 2
+        while time.monotonic() < until: pass
+        print(json.dumps([idle, meter.read(longest=999)]))
+    """)
+    (usable, free_while_idle), (_, free_while_busy) = lab.launch("--hosts", "node1,", "train.py").said()[0]
+    assert usable == 0.5
+    assert free_while_busy < 0.2 < free_while_idle <= 0.5
