@@ -11,21 +11,13 @@ import signal
 from collections.abc import Sequence
 
 from ..node.wire.evidence import Evidence, Report
-from ..text.words import shorten, signal_name, signal_named
-from . import chains, gpu_memory, kinds, phases, rules, signals, stacks, tracebacks, watchdog
+from ..text.words import shorten, signal_name
+from . import chains, children, gpu_memory, kinds, phases, rules, signals, stacks, tracebacks, watchdog
 from .cause import Cause, Grade
 from .errors import Error, Gravity, Raised
 from .frames import as_traceback
 from .rules import Match
 
-# A message that a child process crashed. The groups hold the signal as a status ("worker exited with code -11"), as a
-# name ("terminated with signal SIGSEGV") or in words ("is killed by signal: Bus error").
-_CHILD_DIED = re.compile(
-    r"(?i)(?:process|child|worker|command)\b.{0,2000}(?:exited with (?:exit )?|exit |return )(?:status|code)[ :=]{1,3}"
-    r"(-(?:4|6|7|8|9|11)|13[24-79])\b"
-    r"|(?:terminated with signal |died with <Signals\.|exit codes of the workers are \{)(SIG[A-Z]{3,4})\b"
-    r"|is killed by signal: ([a-z -]{5,30})"
-)
 # Frames of a native stack trace that say nothing of the crash: those of logging, of Python and of the abort itself.
 _LOGGING_FRAME = re.compile(
     r"google::|absl::|c10::(Error|detail)|\b_?Py|__libc|_start\b|\(unknown\)|<unknown|abort|raise"
@@ -87,7 +79,7 @@ def _recognise(outward: Sequence[Raised]) -> tuple[Match, Raised] | None:
 
 
 def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host: str) -> Cause:
-    outward = _from_a_workers_death(error.chain[chains.root_of(error.chain) :], hints, evidence)
+    outward = children.from_the_death_on(error.chain[chains.root_of(error.chain) :])
     root, grade = outward[0], Grade.OBSERVED if error.chain[-1].observed else Grade.READ
     frames = tuple(dict.fromkeys(frame for raised in reversed(outward) for frame in raised.frames))
     cause = Cause(kinds.PYTHON_EXCEPTION, f"raised {root.short_name}", shorten(root.message, 300), grade=grade)
@@ -96,7 +88,7 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
     said, surfaced = shorten(str(root), 300), _surfaced_as(outward)
     if root.name == tracebacks.CUT_OFF:
         return cause._replace(why="its traceback is cut off, so which is not established", blame=rules.DOUBTFUL)
-    if number := _signal_of_its_child(root) or _signal_of_a_vanished_worker(root, hints, evidence):
+    if number := children.signal_behind(root, evidence.report):
         cause = cause._replace(what=f"had a child process killed by {signal_name(number)}", evidence=(said, *surfaced))
         return signals.explain(cause._replace(blame=_blame_for_a_child(root)), number, hints, evidence, host)
     match, matched = _recognise(outward) or (None, root)
@@ -110,40 +102,6 @@ def _from_exception(error: Error, hints: Sequence[str], evidence: Evidence, host
         grade = Grade.READ
     cause = _explained_by_rule(cause._replace(grade=grade, evidence=(said,)), match, root, evidence.report)
     return signals.with_figures(cause._replace(evidence=(*cause.evidence, *surfaced)), evidence, host)
-
-
-def _from_a_workers_death(outward: Sequence[Raised], hints: Sequence[str], evidence: Evidence) -> Sequence[Raised]:
-    """Drop the first exceptions, if they only show that a worker died while multiprocessing was talking to it."""
-    if outward[0].frames and "/multiprocessing/" in outward[0].frames[-1].file:
-        for place, raised in enumerate(outward):
-            if _signal_of_its_child(raised) or _signal_of_a_vanished_worker(raised, hints, evidence):
-                return outward[place:]
-    return outward
-
-
-def _signal_of_its_child(raised: Raised) -> int | None:
-    """Return the signal, if the exception reports that a child process crashed."""
-    number = signals.signal_of(raised.returncode)
-    if not number and raised.family == "RuntimeError" and "once_per_machine: " not in raised.message:
-        died = _CHILD_DIED.search(" ".join(raised.lines[:3])[-4000:])
-        number = died and signal_named((died[1] or died[2] or died[3]).strip())
-    return number if number in signals.CRASHES else None
-
-
-def _signal_of_a_vanished_worker(raised: Raised, hints: Sequence[str], evidence: Evidence) -> int | None:
-    """Return the signal that killed a DataLoader worker, where torch only says that it is gone.
-
-    A fork server's workers are not the rank's children, so torch does not learn how they died (`_try_get_data` in
-    torch/utils/data/dataloader.py). The agent on the node may have seen it.
-    """
-    if not (evidence.shimmed and re.match(r"DataLoader worker .{0,60} exited unexpectedly", raised.message)):
-        return None
-    if dumped := re.match(r"Fatal Python error: ([A-Za-z -]+)$", evidence.crash, re.M):
-        number = signal_named(dumped[1])
-        return number if number in signals.CRASHES else None
-    if any("Unexpected bus error" in line for line in hints):
-        return signal.SIGBUS
-    return signal.SIGKILL if evidence.oom and evidence.oom.counter == "cgroup" else None
 
 
 def _blame_for_a_child(raised: Raised) -> str:

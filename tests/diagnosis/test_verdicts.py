@@ -221,13 +221,3 @@ def test_output_from_any_rank_is_no_hang(here):
 def test_a_script_in_a_folder_called_node_keeps_its_frames(here):
     verdict = here.launch(here.write("node/train.py", "import os\nos.abort()"), status=134).verdict
     assert (verdict["at"], verdict["traceback"].count("File")) == ("train.py:2 in <module>", 1)
-
-
-def test_a_worker_that_dies_while_it_hands_over_a_batch(here):
-    here.script("""
-        import multiprocessing
-        ours, theirs = multiprocessing.Pipe(); theirs.close()
-        try: ours.recv()
-        except EOFError: raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Segmentation fault. ")
-    """)
-    assert here.launch("train.py", status=1).verdict["kind"] == "native-crash"

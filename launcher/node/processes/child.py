@@ -31,7 +31,7 @@ from .written_files import WrittenFiles
 
 # Tracebacks that are worth a closer look: a worker may have died of SIGBUS, ranks may disagree about a collective, or
 # the GPU may have an error that a library does not name.
-_MAY_BE_SIGBUS = r"(?i)bus error|sigbus|-7\b|\b135\b|signal:? 7|terminated abruptly|unexpectedly|abruptly died"
+_MAY_BE_SIGBUS = r"(?i)bus error|sigbus|-7\b|\b135\b|signal:? 7"
 _IS_WORTH_A_TRACE = r"torch/distributed/|torch/nn/parallel/|gloo|NCCL|CU(BLAS|DNN)_STATUS"
 _TIMED_OUT = b"] Watchdog caught collective operation timeout"  # from checkTimeout in torch's ProcessGroupNCCL.cpp
 
@@ -188,8 +188,10 @@ class Child:
         self._pipes.drain()
         self._files.note_logs(self.writers())
         self._evidence.stderr_age = self._loop.now - self._output.stderr_at
-        traceback = self._evidence.report.traceback if self._evidence.report and self.returncode is None else ""
-        if re.search(_MAY_BE_SIGBUS, traceback) and "Bus error" not in self._crash.dump.text:
+        report = self._evidence.report if self.returncode is None else None
+        traceback = report.traceback if report else ""
+        may_be_sigbus = (report and signal.SIGBUS in report.worker_signals) or re.search(_MAY_BE_SIGBUS, traceback)
+        if may_be_sigbus and "Bus error" not in self._crash.dump.text:
             self._examiner.measure_mappings(lambda: self._examiner.take_trace(self._acknowledge), crash_is_held=False)
         elif re.search(_IS_WORTH_A_TRACE, traceback) and not (self.stopped or self.responder.has_traced_a_timeout):
             self._examiner.take_trace(self._acknowledge)

@@ -8,13 +8,14 @@ Every rank pays for this file's imports, and a script's folder can shadow any mo
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import os
 import sys
 
 from ..location import NODE_FOLDER
-from . import arguments, descriptors, exceptions, frozen, gloo, nesting, responder, worker_watch
+from . import arguments, child_deaths, descriptors, exceptions, frozen, gloo, nesting, responder, worker_watch
 from .crashes import CrashReporter
 from .store import StoreKeeper
 from .watcher import Watcher
@@ -44,6 +45,7 @@ def run(mode: str, target: str, args: list[str]) -> None:
     crashes = CrashReporter()
     crashes.arm()
     descriptors.guard(crashes.recheck)
+    child_deaths.hook_in()
     frozen.join(target if mode == "script" else "", is_the_shim=True)
     under_slurm = "SLURM_JOB_ID" in os.environ
     if under_slurm:
@@ -98,15 +100,17 @@ def run(mode: str, target: str, args: list[str]) -> None:
             else:
                 exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), module.__dict__)
     except SystemExit as leaving:
-        if leaving.code and os.getpid() == pid:
-            _report(_hide_own_frames(leaving))
+        if leaving.code:
+            _report(leaving, pid)
         elif leaving.code in (0, None):
             keeper.script_succeeded()
         raise
     except BaseException as error:
+        try:
+            _report(error, pid)
+        except Exception:  # from a handler of a signal that came as the stack unwound, which Python runs only now
+            _report(error, pid)
         script_traceback = _hide_own_frames(error).__traceback__
-        if os.getpid() == pid:
-            _report(error)
         # Raise again, so that the interpreter sets the exit status and calls the script's excepthook. The wrapper below
         # gives that hook a traceback without our frames.
         hook = getattr(sys, "excepthook", None)
@@ -206,23 +210,42 @@ def _state_of_training(error: BaseException) -> dict[str, object]:
     return found
 
 
-def _report(error: BaseException) -> None:
-    """Tell the agent how the script has ended, and wait while it examines this process."""
+def _report(error: BaseException, pid: int) -> None:
+    """If this is the rank `pid` and no fork of it: tell the agent how the script has ended, and wait to be examined.
+
+    A handler of SIGCHLD is put off until then. A DataLoader's raises if a worker has died, and would cut this short.
+    """
+    if os.getpid() != pid:
+        return
+    put_off: list[int] = []
+    if callable(handler := _signal.getsignal(_signal.SIGCHLD)):
+        _signal.signal(_signal.SIGCHLD, lambda number, _: put_off.append(number))
     try:
-        training = _state_of_training(error)  # first, before a collection can free anything
-        text = _render(error).replace("\r", "\\r")  # on a screen, a carriage return would overwrite the text before it
-        report = {
-            "chain": exceptions.describe(error, may_read_files=True),
-            "exiting": isinstance(error, SystemExit),
-            "traceback": exceptions.abridged(text, 60000),
-            "paths": exceptions.paths_read(error),
-            "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
-            **training,
-        }
-        body = f"ending {exceptions.pack(report)}\0".encode()
-        if (fd := descriptors.find("report")) is not None:
-            while body:
-                body = body[os.write(fd, body) :]
-            os.read(fd, 1)
+        try:
+            _send_report(_hide_own_frames(error))
+        finally:
+            if callable(handler):
+                _signal.signal(_signal.SIGCHLD, handler)
+            if put_off:
+                _signal.raise_signal(_signal.SIGCHLD)
     except Exception:
         pass  # the script's own error must not give way to ours, and its stderr still tells the story
+
+
+def _send_report(error: BaseException) -> None:
+    training = _state_of_training(error)  # first, before a collection can free anything
+    text = _render(error).replace("\r", "\\r")  # on a screen, a carriage return would overwrite the text before it
+    report = {
+        "chain": exceptions.describe(error, may_read_files=True),
+        "exiting": isinstance(error, SystemExit),
+        "traceback": exceptions.abridged(text, 60000),
+        "worker_signals": child_deaths.recent_signals(),
+        "paths": exceptions.paths_read(error),
+        "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
+        **training,
+    }
+    body = f"ending {exceptions.pack(report)}\0".encode()
+    if (fd := descriptors.find("report")) is not None:
+        while body:
+            body = body[os.write(fd, body) :]
+        os.read(fd, 1)

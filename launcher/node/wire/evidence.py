@@ -73,6 +73,7 @@ class Report(Record):
     torch: str = ""  # its version
     steps: Optional[StepsTaken] = None
     census: Optional[Census] = None  # if it ran out of GPU memory
+    worker_signals: Sequence[int] = ()  # those that have just killed workers of multiprocessing
 
 
 class Surroundings(Record):
