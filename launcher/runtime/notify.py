@@ -12,6 +12,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Literal
@@ -36,7 +37,8 @@ class Notifier:
         self._job, self._loop, self._say = job, loop, say
         self._waiting: deque[Callable[[], str]] = deque(maxlen=_MOST_WAITING)
         self._process: subprocess.Popen[bytes] | None = None
-        self.busy = False
+        self._lock = threading.Lock()  # makes starting or killing a command, and noting that in `_process`, one step
+        self._is_closed = self.busy = False
 
     def notify(self, occasion: Occasion, message: str, result: Result) -> None:
         """Queue a notification. If too many wait, the oldest are dropped."""
@@ -73,10 +75,13 @@ class Notifier:
         """
         try:
             with tempfile.TemporaryFile() as output:
-                process = self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", f'eval "${_COMMAND_VARIABLE}"'], stdin=subprocess.PIPE, stdout=output,
-                    stderr=output, env={**os.environ, **variables}, start_new_session=True,
-                )  # fmt: skip
+                with self._lock:
+                    if self._is_closed:
+                        return ""
+                    process = self._process = subprocess.Popen(
+                        ["/bin/sh", "-c", f'eval "${_COMMAND_VARIABLE}"'], stdin=subprocess.PIPE, stdout=output,
+                        stderr=output, env={**os.environ, **variables}, start_new_session=True,
+                    )  # fmt: skip
                 try:
                     process.communicate(report, TIME_LIMIT)
                 finally:
@@ -92,11 +97,14 @@ class Notifier:
         return f"ended with status {process.returncode}{said}" if process.returncode else ""
 
     def _kill(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+        with self._lock:
+            process, self._process = self._process, None
+            if process:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
     def close(self) -> None:
+        """Kill the command, even one that is just being started, and start no other."""
+        self._is_closed = True
         self._waiting.clear()
         self._kill()

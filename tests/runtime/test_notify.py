@@ -38,3 +38,17 @@ def test_ctrl_c_gives_up_on_one_that_hangs(here):
     job.signal(signal.SIGINT)
     assert "was killed" not in job.ends(3).err
     here.assert_clean(timeout=10)
+
+
+def test_ctrl_c_while_one_is_being_started_leaves_nothing_running(here):
+    here.write("fails.py", "raise SystemExit(3)")
+    here.python("""
+        import runpy, subprocess
+        class SlowToReturn(subprocess.Popen):
+            def __init__(self, argv, **options):
+                super().__init__(argv, **options)
+                if "LAUNCH_NOTIFY" in argv[-1]: os.kill(os.getpid(), signal.SIGINT); time.sleep(1)
+        subprocess.Popen, sys.argv[1:] = SlowToReturn, ["--notify", "sleep 999", "fails.py"]
+        runpy.run_module("launcher", run_name="__main__")
+    """, status=3)  # fmt: skip
+    here.assert_clean(timeout=10)
