@@ -20,6 +20,8 @@ WORKS = """
         ours, theirs = context.Pipe()
         worker = context.Process(target=work, args=(theirs,)); worker.start(); theirs.close()
         return worker, ours
+    def end(count):
+        for _ in range(count): worker, _ = start(idles); worker.terminate(); worker.join()
     def over_a_pipe(work): start(work)[1].recv()
     def through_a_queue(work):
         queue = context.Queue(); start(work)[0].join(); queue.get(timeout=0.01)
@@ -40,6 +42,13 @@ def test_a_workers_signal_is_named_however_its_rank_notices(here, way, method):
     verdict = here.launch(script(here, f"{way}(segfaults)", method), status=1).verdict
     assert (verdict["kind"], verdict["measured"]) == ("native-crash", True)
     assert "had a child process killed by SIGSEGV" in verdict["summary"]
+
+
+@pytest.mark.thorough
+def test_a_crash_is_not_forgotten_over_the_many_workers_that_are_ended_after_it(here):
+    crashes = "worker, ours = start(segfaults); worker.join()"
+    verdict = here.launch(script(here, f"{crashes}; end(100); ours.recv()"), status=1).verdict
+    assert (verdict["kind"], verdict["measured"]) == ("native-crash", True)
 
 
 @pytest.mark.parametrize("stage", [("train.py",), ("--prepare", "train.py", "train.py")], ids=["train", "prepare"])

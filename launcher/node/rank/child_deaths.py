@@ -19,12 +19,11 @@ if TYPE_CHECKING:
 _PACKAGES = ("multiprocessing", "multiprocess")  # the second is a fork of the first, which Hugging Face datasets uses
 _RECENT_SECONDS = 10.0  # a script that has gone on for longer than this after a death has dealt with it
 _PATIENCE = 1.0  # seconds for another thread, or the fork server, to pass on the status of a worker that it has reaped
-_MOST_KEPT = 64
 _KILLED_ON_PURPOSE = "_launch_killed_on_purpose"  # an attribute of a `Popen`
 # Places in /proc/PID/stat after the name, and a bit of the first: see proc_pid_stat(5) and include/linux/sched.h.
 _FLAGS, _EXIT_CODE, _PF_EXITING = 6, 49, 0x4
 
-_reaped: list[tuple[float, int]] = []  # when a worker's status became known, and the signal that had killed it
+_reaped_at: dict[int, float] = {}  # by signal: when a worker that it had killed was last reaped
 
 
 class _ReturnCode:
@@ -33,7 +32,7 @@ class _ReturnCode:
     def __set__(self, popen: object, status: int | None) -> None:
         vars(popen)["returncode"] = status
         if status and status < 0 and _KILLED_ON_PURPOSE not in vars(popen):
-            _reaped[:] = [*_reaped[-_MOST_KEPT:], (monotonic(), -status)]
+            _reaped_at[-status] = monotonic()
 
 
 def hook_in() -> None:
@@ -60,7 +59,8 @@ def recent_signals() -> list[int]:
         unreaped = [_signal_if_unreaped(popen, deadline) for each in children if (popen := each._popen)]
     except Exception:  # a library may start its workers with a `Popen` of its own, and the report must still go out
         unreaped = []
-    reaped = [number for at, number in _reaped if at > monotonic() - _RECENT_SECONDS]
+    oldest_first = sorted(_reaped_at, key=_reaped_at.__getitem__)
+    reaped = [number for number in oldest_first if _reaped_at[number] > monotonic() - _RECENT_SECONDS]
     return list(dict.fromkeys(filter(None, reaped + unreaped)))
 
 
