@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from faults import memory_cgroup
-from harness import LAUNCH, REPORT, wait_until
+from faults import memory_cgroup, start_in_cgroup
+from harness import wait_until
 from requeueing import release_when_requeued
 from training_cases import PLAIN
 
@@ -143,8 +143,7 @@ def test_a_leak_in_a_worker_is_announced_and_named_when_memory_runs_out(here):
                 yield 0
     for _ in torch.utils.data.DataLoader(Leaky(), num_workers=1): train(1)""")  # fmt: skip
     with memory_cgroup(1 << 30) as procs:
-        words = ("--report", REPORT, "--nproc-per-node", 2, *QUICK, "train.py")
-        job = here.spawn("sh", "-c", f'echo $$ >{procs}; exec {LAUNCH} "$@"', "sh", *words).sees("finding ")
+        job = start_in_cgroup(here, procs, "--nproc-per-node", 2, *QUICK, "train.py").sees("finding ")
         (here / "hurry").touch()
         wait_until(lambda: job.popen.poll(), job.__str__)
     assert re.search(r"the workers of rank 1 on \S+ grows by .* limit of 1 GiB was about", job.err), str(job)

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from faults import FAULTS, inject, memory_cgroup, oom_counter
+from faults import FAULTS, inject, memory_cgroup, oom_counter, start_in_cgroup
 from samples import IDLE
 
 MAP = """
@@ -145,7 +145,7 @@ def test_sigkill_from_outside_is_not_called_oom(here):
 def test_an_oom_kill_by_the_cgroups_own_counter(here, command):
     here.script("hoard = [b'x' * (16 << 20) for _ in range(99)]")
     with memory_cgroup(200 << 20) as procs:
-        job = here.spawn("sh", "-c", f'echo $$ >{procs}; exec launch "$@"', "sh", *command).ends(137)
+        job = start_in_cgroup(here, procs, *command).ends(137)
     assert "by the job's cgroup, whose limit is 200 MiB" in job.err
 
 

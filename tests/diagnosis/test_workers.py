@@ -1,8 +1,7 @@
 """Verdicts on a rank whose worker dies of a signal, and which raises only what it has noticed of that."""
 
 import pytest
-from faults import memory_cgroup, oom_counter
-from harness import LAUNCH, REPORT
+from faults import memory_cgroup, oom_counter, start_in_cgroup
 
 WORKS = """
     import concurrent.futures, ctypes, mmap, multiprocessing
@@ -65,7 +64,7 @@ def test_a_pool_workers_sigbus_is_measured(here, stage):
 def test_a_worker_that_the_oom_killer_takes(here, way):
     script(here, f"{way}(fills_memory)")
     with memory_cgroup(256 << 20) as procs:
-        job = here.spawn("sh", "-c", f'echo $$ >{procs}; exec {LAUNCH} "$@"', "sh", "--report", REPORT, "train.py")
+        job = start_in_cgroup(here, procs, "train.py")
         assert job.wait() == 1
     assert (job.verdict["kind"], job.verdict["measured"]) == ("host-oom", True), job
 

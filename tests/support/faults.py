@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from harness import wait_until
+from harness import LAUNCH, REPORT, wait_until
 
 JOB = """
 import datetime, mmap, torch, torch.distributed as dist
@@ -142,6 +142,11 @@ def memory_cgroup(limit):
         finally:
             wait_until(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
             group.rmdir()
+
+
+def start_in_cgroup(here, procs, *args):
+    """Start `launch`, with a report, in the cgroup whose file `memory_cgroup` has yielded."""
+    return here.spawn("sh", "-c", f'echo $$ >{procs}; exec {LAUNCH} "$@"', "sh", "--report", REPORT, *args)
 
 
 def inject(lab, name, rank, *options):
