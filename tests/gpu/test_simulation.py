@@ -89,3 +89,19 @@ def test_ddp_trains_on_two_hosts_and_a_peer_that_leaves_is_a_remote_error(hosts)
     assert job.report["progress"]["steps"] == 5
     assert "Connection closed by remote peer node2" in job.err
     lab.assert_clean()
+
+
+def test_a_rank_may_exit_while_its_watchdog_waits_for_a_call(gpus):
+    gpus.script("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.sleep, 1, None)  # the watchdog gets a second after torch's destructors have run
+        import torch, torch.distributed as dist
+        torch.cuda.set_device(RANK)
+        dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
+        values = torch.zeros(8, device="cuda")
+        torch.cuda._sleep(2 * 10**9)  # torch's exit waits for this
+        dist.all_reduce(values)
+    """)
+    job = gpus.launch("--nproc-per-node", 2, "train.py")
+    assert "Watchdog::run" not in job.err
